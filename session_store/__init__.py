@@ -1,0 +1,1 @@
+"""A column-based session service for Google ADK 2.x."""

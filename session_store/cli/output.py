@@ -1,0 +1,26 @@
+"""Printing that keeps stored text as text."""
+
+import json
+from typing import Any
+
+import click
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+
+# Persian, Indic scripts and emoji need the two joiners, which cannot move the cursor or reorder text.
+_JOINERS = "\u200c\u200d"
+
+
+def printable(text: str) -> str:
+    """One line in which control characters, terminal escapes among them, are spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in _JOINERS else ascii(c)[1:-1] for c in text)
+
+
+def say(line: str = "") -> None:
+    click.echo(printable(line))
+
+
+def say_json(report: Any) -> None:
+    click.echo(json.dumps(report, indent=2))

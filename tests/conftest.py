@@ -1,0 +1,63 @@
+import contextlib
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import servers
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+DATABASES = os.environ.get("TEST_DATABASES", "sqlite,postgresql").split(",")
+
+
+@contextlib.contextmanager
+def needing_a_server():
+    """A missing server skips the test, and fails it in CI."""
+    try:
+        yield
+    except servers.NoServer as missing:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(missing))
+
+
+@pytest.fixture(scope="session")
+def postgresql_server():
+    with needing_a_server(), servers.server("postgresql") as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def mysql_server():
+    with needing_a_server(), servers.server("mysql") as url:
+        yield url
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path}/sessions.db"
+
+
+@pytest.fixture
+def postgresql_url(postgresql_server):
+    with servers.new_database(postgresql_server) as url:
+        yield url
+
+
+@pytest.fixture
+def mysql_url(mysql_server):
+    with servers.new_database(mysql_server) as url:
+        yield url
+
+
+@pytest.fixture(params=DATABASES)
+def url(request):
+    """An empty database of each kind. The URL names no driver."""
+    return request.getfixturevalue(f"{request.param}_url")

@@ -1,0 +1,210 @@
+"""Real database servers for tests and benchmarks: a URL from the environment, a container, or local binaries."""
+
+import asyncio
+import contextlib
+import glob
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import create_async_engine
+
+DRIVERS = {"sqlite": "aiosqlite", "postgresql": "asyncpg", "mysql": "aiomysql", "mariadb": "aiomysql"}
+
+
+class NoServer(Exception):
+    pass
+
+
+def with_driver(url):
+    url = sa.make_url(url)
+    backend = url.get_backend_name()
+    return url.set(drivername=f"{backend}+{DRIVERS[backend]}").render_as_string(hide_password=False)
+
+
+async def sql(url, *statements, **parameters):
+    """Runs each statement in a transaction of its own, past the store. Returns the last one's rows."""
+    engine = create_async_engine(with_driver(url), isolation_level="AUTOCOMMIT")
+    try:
+        async with engine.connect() as connection:
+            for statement in statements:
+                result = await connection.execute(sa.text(statement), parameters)
+            return [tuple(row) for row in result] if result.returns_rows else None
+    finally:
+        await engine.dispose()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for_port(port, process, seconds=60):
+    deadline = time.monotonic() + seconds
+    while process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
+            return
+        time.sleep(0.05)
+    raise RuntimeError(f"{process.args[0]} did not start listening")
+
+
+def find_binary(name):
+    folders = [os.environ["PATH"], *sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True), "/usr/sbin"]
+    path = shutil.which(name, path=os.pathsep.join(folders))
+    if path is None:
+        raise NoServer(f"{name} is not installed")
+    return path
+
+
+class LocalServer:
+    """A throwaway server in a temporary folder. These servers refuse to run as root."""
+
+    def __init__(self):
+        self.port = free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="session-store-"))
+        self.as_user = {"cwd": self.folder}
+        if hasattr(os, "geteuid") and os.geteuid() == 0:
+            shutil.chown(self.folder, "nobody")
+            self.as_user["user"] = "nobody"
+
+    def run(self, binary, *arguments):
+        subprocess.run([find_binary(binary), *arguments], check=True, capture_output=True, **self.as_user)
+
+    def spawn(self, binary, *arguments):
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self.process = subprocess.Popen([find_binary(binary), *arguments], **quiet, **self.as_user)
+        wait_for_port(self.port, self.process)
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait()
+
+    def __enter__(self):
+        try:
+            self.initialise()
+            self.start()
+        except BaseException:
+            shutil.rmtree(self.folder)
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+
+class LocalPostgres(LocalServer):
+    @property
+    def url(self):
+        return f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
+
+    def initialise(self):
+        self.run("initdb", "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "-N")
+
+    def start(self):
+        options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories= -c timezone=UTC"
+        self.run("pg_ctl", "start", "-w", "-D", "data", "-l", "log", "-o", options)
+
+    def stop(self, mode="immediate"):
+        self.run("pg_ctl", "stop", "-w", "-D", "data", "-m", mode)
+
+
+class LocalMariaDB(LocalServer):
+    @property
+    def url(self):
+        return f"mysql://root@127.0.0.1:{self.port}/mysql"
+
+    def initialise(self):
+        self.options = ["--no-defaults", f"--datadir={self.folder}/data"]
+        self.run(
+            "mariadb-install-db", *self.options, "--auth-root-authentication-method=normal", "--skip-test-db"
+        )
+
+    def start(self):
+        self.spawn(
+            "mariadbd",
+            *self.options,
+            f"--port={self.port}",
+            f"--socket={self.folder}/socket",
+            "--bind-address=127.0.0.1",
+            "--character-set-server=utf8mb4",
+            "--default-time-zone=+00:00",
+            "--max-allowed-packet=256M",
+        )
+
+
+class LocalPgBouncer(LocalServer):
+    """Transaction pooling in front of `upstream`, with fewer server connections than clients."""
+
+    def __init__(self, upstream):
+        super().__init__()
+        self.upstream = sa.make_url(upstream)
+
+    def route(self, url):
+        return sa.make_url(url).set(host="127.0.0.1", port=self.port).render_as_string(hide_password=False)
+
+    def initialise(self):
+        to = self.upstream
+        password = f"password={to.password}" if to.password else ""
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host={to.host} port={to.port or 5432} user={to.username} {password}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+        )
+
+    def start(self):
+        self.spawn("pgbouncer", "pgbouncer.ini")
+
+
+def docker_answers():
+    try:
+        return subprocess.run(["docker", "info"], capture_output=True, timeout=10).returncode == 0
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+
+
+def container(kind):
+    if kind == "postgresql":
+        from testcontainers.postgres import PostgresContainer
+
+        return PostgresContainer("postgres:17", driver=None)
+    from testcontainers.mysql import MySqlContainer
+
+    return MySqlContainer("mariadb:11.4", username="root").with_command("--max-allowed-packet=256M")
+
+
+@contextlib.contextmanager
+def server(kind):
+    """An administrator's URL for `postgresql` or `mysql`. Raises NoServer when there is no way to get one."""
+    variable = f"TEST_{kind.upper()}_URL"
+    if os.environ.get(variable):
+        yield os.environ[variable]
+    elif docker_answers():
+        with container(kind) as running:
+            yield running.get_connection_url()
+    else:
+        try:
+            with LocalPostgres() if kind == "postgresql" else LocalMariaDB() as local:
+                yield local.url
+        except NoServer as missing:
+            raise NoServer(
+                f"no {kind} server: {variable} is unset, Docker does not answer, and {missing}"
+            ) from None
+
+
+@contextlib.contextmanager
+def new_database(server_url):
+    name = f"test_{uuid.uuid4().hex[:16]}"
+    force = " WITH (FORCE)" if server_url.startswith("postgresql") else ""
+    asyncio.run(sql(server_url, f"CREATE DATABASE {name}"))
+    try:
+        yield sa.make_url(server_url).set(database=name).render_as_string(hide_password=False)
+    finally:
+        asyncio.run(sql(server_url, f"DROP DATABASE {name}{force}"))
