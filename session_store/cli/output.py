@@ -24,3 +24,14 @@ def say(line: str = "") -> None:
 
 def say_json(report: Any) -> None:
     click.echo(json.dumps(report, indent=2))
+
+
+def say_table(headings: list[str], rows: list[list[Any]]) -> None:
+    """Aligned, and never cut: an id has to survive copy and paste."""
+    from rich.cells import cell_len
+
+    lines = [["" if cell is None else printable(str(cell)) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
+        click.echo("  ".join(padded).rstrip())

@@ -1,0 +1,5 @@
+# `adk web` and `adk api_server` look for this file, or a services.py, in the folder of agents.
+services:
+  - {scheme: store+sqlite, type: session, class: session_store.service_from_uri}
+  - {scheme: store+postgresql, type: session, class: session_store.service_from_uri}
+  - {scheme: store+mysql, type: session, class: session_store.service_from_uri}

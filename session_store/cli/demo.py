@@ -1,0 +1,34 @@
+import tempfile
+
+import click
+
+from session_store.cli.output import say, say_table
+from session_store.errors import StoreError
+
+
+@click.command("demo")
+@click.argument("url", required=False)
+def demo_command(url: str | None) -> None:
+    """Pause a real workflow, kill its process, and resume it in a new one.
+
+    Without a URL it uses a temporary SQLite file, whatever SESSION_STORE_URL says. With one, its session stays
+    in that database. It needs no API key.
+
+    Example: session-store demo postgresql://localhost/scratch
+    """
+    from session_store.demo import EXPECTED_NODES, run_demo
+
+    with tempfile.TemporaryDirectory() as folder:
+        result = run_demo(url or f"sqlite:///{folder}/demo.db", say)
+    say()
+    say(f"store_events, for {result.key}:")
+    say_table(
+        ["seq", "author", "node_path", "route", "output"],
+        [[seq, row.author, row.node_path, row.route, row.output] for seq, row in result.events],
+    )
+    say()
+    if result.nodes_run != EXPECTED_NODES:
+        raise StoreError(
+            f"The nodes ran as {result.nodes_run}. Each of {EXPECTED_NODES} should have run once."
+        )
+    say("Resumed after the kill, and every node ran once.")

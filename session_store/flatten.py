@@ -1,0 +1,221 @@
+"""Turns events and state into plain JSON data, within limits of size and nesting.
+
+Pydantic's own dump cannot leave out ADK's unset fields and still keep a `None` in the user's model,
+and it fails on binary data in such a model and on half a surrogate pair.
+"""
+
+import base64
+import contextlib
+import functools
+import logging
+import typing
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple
+
+from google.adk.events.event import Event
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from session_store.errors import InvalidInputError
+
+logger = logging.getLogger("session_store")
+
+DEFAULT_MAX_EVENT_BYTES = 256 * 2**20
+DEFAULT_MAX_DEPTH = 200
+# Reading and writing recurse, and have to stay inside Python's default stack.
+DEEPEST = 400
+# Python refuses to parse a longer integer.
+_INTEGER_BOUND = 10**4299
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_event_bytes: int = DEFAULT_MAX_EVENT_BYTES
+    max_depth: int = DEFAULT_MAX_DEPTH
+
+    def __post_init__(self) -> None:
+        if self.max_event_bytes < 1 or not 1 <= self.max_depth <= DEEPEST:
+            raise InvalidInputError(f"max_event_bytes must be positive, and max_depth from 1 to {DEEPEST}.")
+
+    def too_large(self) -> InvalidInputError:
+        return InvalidInputError(
+            f"The event or state is larger than max_event_bytes ({self.max_event_bytes:,}). "
+            "Keep large data in an artifact, or raise the limit."
+        )
+
+    def too_deep(self) -> InvalidInputError:
+        return InvalidInputError(
+            f"The event or state is nested deeper than max_depth ({self.max_depth}), or contains itself. "
+            "Flatten the value, or raise the limit."
+        )
+
+    def check_size(self, texts: list[str]) -> None:
+        limit = self.max_event_bytes
+        if 4 * sum(map(len, texts)) > limit and sum(len(text.encode()) for text in texts) > limit:
+            raise self.too_large()
+
+
+DEFAULT_LIMITS = Limits()
+
+
+class _Style(NamedTuple):
+    """How values without a JSON form are written. Each follows ADK's own service for the same place."""
+
+    as_state: bool = False
+    unknown_as_text: bool = False
+
+
+_PLAIN = _Style()
+_STATE = _Style(as_state=True, unknown_as_text=True)
+_STYLE_BY_FIELD = {"state_delta": _STATE, "agent_state": _Style(unknown_as_text=True)}
+
+
+def flatten(value: Any, limits: Limits = DEFAULT_LIMITS) -> Any:
+    return _Flattener(limits).run(value, _PLAIN)
+
+
+def flatten_state(state: dict[str, Any], limits: Limits = DEFAULT_LIMITS) -> dict[str, Any]:
+    flat: dict[str, Any] = _Flattener(limits).run(state, _STATE)
+    return flat
+
+
+class _Shape(NamedTuple):
+    kept_when_none: frozenset[str]
+    dropped_when_empty: frozenset[str]
+    renamed: dict[str, str]
+
+
+@functools.lru_cache(maxsize=1024)
+def _shape_of(model: type[BaseModel]) -> _Shape | None:
+    """None for an application's own model."""
+    if not issubclass(model, Event) and not model.__module__.startswith(
+        ("google.adk.", "google.genai.", "fastapi.openapi.")
+    ):
+        return None
+    fields = model.model_fields
+    return _Shape(
+        frozenset(name for name, field in fields.items() if field.default is not None),
+        frozenset(name for name, field in fields.items() if field.default_factory is dict),
+        # An auth scheme is only recognised again by `type` and `in`, not by `type_` and `in_`.
+        {name: field.alias for name, field in fields.items() if name.endswith("_") and field.alias},
+    )
+
+
+class _Flattener:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._room = limits.max_event_bytes
+
+    def run(self, value: Any, style: _Style) -> Any:
+        try:
+            return self._value(value, self._limits.max_depth, style)
+        except RecursionError:
+            raise self._limits.too_deep() from None
+
+    def _value(self, value: Any, levels: int, style: _Style) -> Any:
+        kind = type(value)
+        if kind is str:
+            self._room -= len(value)
+            return value
+        if value is None or kind is bool:
+            return value
+        if kind is int:
+            if abs(value) > _INTEGER_BOUND:
+                raise InvalidInputError("An integer has 4,300 digits or more. Store it as text.")
+            return value
+        if kind is float:
+            if value != value:
+                logger.warning("JSON has no NaN: one was stored as null.")
+                return None
+            return value
+        if isinstance(value, dict):
+            self._enter(len(value), levels)
+            members = {}
+            for key, member in value.items():
+                members[key if type(key) is str else self._key(key)] = self._value(member, levels - 1, style)
+            if len(members) < len(value):
+                raise InvalidInputError(
+                    "Two keys of one dict, such as 1 and '1', are the same in JSON. Rename one."
+                )
+            return members
+        if isinstance(value, list | tuple | set | frozenset):
+            self._enter(len(value), levels)
+            items = []
+            for item in value:
+                items.append(self._value(item, levels - 1, style))
+            return items if isinstance(value, list | tuple) else _in_stable_order(items)
+        if isinstance(value, BaseModel) and not style.as_state and (shape := _shape_of(kind)):
+            return self._adk_model(value, shape, levels, style)
+        return self._value(self._simpler(value, style), levels, style)
+
+    def _enter(self, length: int, levels: int) -> None:
+        # Counted on the way, so that a value which shares its parts many times over is refused early.
+        self._room -= length + 1
+        if self._room < 0:
+            raise self._limits.too_large()
+        if levels < 1:
+            raise self._limits.too_deep()
+
+    def _adk_model(self, model: BaseModel, shape: _Shape, levels: int, style: _Style) -> dict[str, Any]:
+        self._enter(0, levels)
+        kept_when_none, dropped_when_empty, renamed = shape
+        fields = {}
+        for name, value in (model.__dict__ | (model.__pydantic_extra__ or {})).items():
+            if value is None and name not in kept_when_none:
+                continue
+            if name in dropped_when_empty and not value:
+                continue
+            fields[renamed.get(name, name)] = self._value(value, levels - 1, _STYLE_BY_FIELD.get(name, style))
+        return fields
+
+    def _key(self, key: Any) -> str:
+        if isinstance(key, str):
+            return str.__str__(key)
+        try:
+            return typing.cast(str, next(iter(to_jsonable_python({key: None}, bytes_mode="base64"))))
+        except (TypeError, ValueError):
+            raise InvalidInputError(
+                f"A dict key of type {type(key).__name__} has no JSON form. Use text."
+            ) from None
+
+    def _simpler(self, value: Any, style: _Style) -> Any:
+        if isinstance(value, Enum):
+            return value.value
+        if isinstance(value, str):
+            return str.__str__(value)
+        if isinstance(value, bytes | bytearray):
+            return self._bytes(value, style)
+        if isinstance(value, BaseModel):
+            # The second way leaves to this class what Pydantic cannot write, such as binary data.
+            for mode in ("json", "python"):
+                with contextlib.suppress(TypeError, ValueError):
+                    return value.model_dump(mode=mode, by_alias=style.as_state or None)  # type: ignore[arg-type]
+        with contextlib.suppress(TypeError, ValueError):
+            return to_jsonable_python(value, by_alias=style.as_state, bytes_mode="base64")
+        if not style.unknown_as_text:
+            raise InvalidInputError(
+                f"A value of type {type(value).__name__} has no JSON form. Use plain data or a Pydantic model."
+            )
+        logger.warning(
+            "A state value of type %s has no JSON form, and was stored as text.", type(value).__name__
+        )
+        return str(value)
+
+    def _bytes(self, data: bytes | bytearray, style: _Style) -> str:
+        if len(data) > self._room:
+            raise self._limits.too_large()
+        if not style.as_state:
+            return base64.urlsafe_b64encode(data).decode()
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return base64.b64encode(data).decode()
+
+
+def _in_stable_order(items: list[Any]) -> list[Any]:
+    """A set's order changes from process to process, and a resent event must give the same row."""
+    try:
+        return sorted(items)
+    except TypeError:
+        return sorted(items, key=repr)

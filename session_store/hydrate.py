@@ -1,0 +1,186 @@
+"""Builds an `Event` from a stored document.
+
+Validation is most of the cost of loading a session, because genai runs Python hooks for every part. A document
+whose values already have their fields' types is therefore assembled directly. All else goes to Pydantic.
+"""
+
+import binascii
+import copy
+import functools
+import logging
+import types
+import typing
+from collections.abc import Callable
+from enum import Enum
+from typing import Any
+
+from google.adk.events.event import Event
+from pydantic import BaseModel, ValidationError
+
+from session_store.adk import INERT_MODEL_HOOKS
+
+logger = logging.getLogger("session_store")
+
+_Reader = Callable[[Any], Any]
+_SCALARS = (str, bool, int, float)
+_TO_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
+
+
+class _NeedsValidation(Exception):
+    pass
+
+
+def build_event(document: dict[str, Any]) -> Event:
+    """Raises ValueError, naming fields but no values. The event may share parts of `document`."""
+    try:
+        event: Event = _model_reader(Event)(document)
+    except (_NeedsValidation, KeyError, ValueError):
+        return _validated(document)
+    return event
+
+
+def _validated(document: dict[str, Any]) -> Event:
+    known = {name: value for name, value in document.items() if name in Event.model_fields}
+    for name in document.keys() - known.keys():
+        _warn_of_unknown(name)
+    while True:
+        try:
+            return Event.model_validate(known)
+        except ValidationError as error:
+            faults = error.errors(include_input=False, include_url=False)
+        unknown = [fault["loc"] for fault in faults if fault["type"] == "extra_forbidden"]
+        if not unknown:
+            raise ValueError("; ".join(f"{'.'.join(map(str, f['loc']))}: {f['msg']}" for f in faults[:3]))
+        for path in unknown:
+            known = _without(known, path)
+            _warn_of_unknown(".".join(step for step in path if isinstance(step, str)))
+
+
+def _without(value: Any, path: tuple[int | str, ...]) -> Any:
+    value = copy.copy(value)
+    try:
+        if len(path) == 1:
+            del value[path[0]]
+        else:
+            value[path[0]] = _without(value[path[0]], path[1:])
+    except (LookupError, TypeError):
+        raise ValueError(f"{path[-1]}: not a field here") from None
+    return value
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn_of_unknown(field: str) -> None:
+    logger.warning("The installed ADK has no event field %r. Rows keep it; loaded events go without.", field)
+
+
+def _refuse(value: Any) -> Any:
+    raise _NeedsValidation
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _read_bytes(value: Any) -> bytes:
+    if type(value) is not str:
+        raise _NeedsValidation
+    return binascii.a2b_base64(value.encode().translate(_TO_STANDARD_BASE64), strict_mode=True)
+
+
+def _alternatives(annotation: Any) -> list[Any]:
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        return list(typing.get_args(annotation))
+    return [annotation]
+
+
+def _reading(annotation: Any) -> tuple[frozenset[type], _Reader]:
+    """The types that a field takes as they are, and the reader for any other value."""
+    choices = _alternatives(annotation)
+    as_is = frozenset(choice for choice in choices if choice in _SCALARS or choice is type(None))
+    others = [choice for choice in choices if choice not in as_is]
+    return as_is, _reader(others[0]) if len(others) == 1 else _refuse
+
+
+def _reader(annotation: Any) -> _Reader:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if annotation is Any:
+        return _unchanged
+    if annotation is bytes:
+        return _read_bytes
+    if origin is dict and arguments == (str, Any):
+        return lambda value: value if type(value) is dict else _refuse(value)
+    if origin in (list, set):
+        as_is, read = _reading(arguments[0])
+
+        def read_items(value: Any) -> Any:
+            if type(value) is not list:
+                raise _NeedsValidation
+            items = [item if type(item) in as_is else read(item) for item in value]
+            return items if origin is list else set(items)
+
+        return read_items
+    if origin is None and isinstance(annotation, type):
+        if issubclass(annotation, BaseModel):
+            return lambda value: _model_reader(annotation)(value)
+        if issubclass(annotation, Enum):
+            members = {member.value: member for member in annotation}
+            return lambda value: members[value] if type(value) is str else _refuse(value)
+    return _refuse
+
+
+def _has_active_hooks(model: type[BaseModel]) -> bool:
+    declared = model.__pydantic_decorators__
+    hooks: list[Any] = [
+        hook.func for hook in (*declared.model_validators.values(), *declared.field_validators.values())
+    ]
+    hooks += [model.__init__] if model.__pydantic_custom_init__ else []
+    hooks += [model.model_post_init] if model.__pydantic_post_init__ else []
+    return model.model_config.get("extra") == "allow" or any(
+        h.__qualname__ not in INERT_MODEL_HOOKS for h in hooks
+    )
+
+
+@functools.cache
+def _model_reader(model: type[BaseModel]) -> _Reader:
+    model.model_rebuild()
+    fields = model.model_fields
+    if _has_active_hooks(model) or any(field.metadata for field in fields.values()):
+        return model.model_validate
+    readings = {name: _reading(field.annotation) for name, field in fields.items()}
+    if "requested_auth_configs" in readings:
+        # Typed as Any in newer releases, and parsed by a hook.
+        readings["requested_auth_configs"] = (
+            frozenset(),
+            lambda value: {} if value == {} else _refuse(value),
+        )
+    defaults = {name: field.default for name, field in fields.items()}
+    factories: list[tuple[str, Any]] = [
+        (name, field.default_factory or _missing(field.default))
+        for name, field in fields.items()
+        if field.default is not None and type(field.default) not in _SCALARS
+    ]
+    new, assign = object.__new__, object.__setattr__
+
+    def read_model(data: Any) -> BaseModel:
+        if type(data) is not dict:
+            raise _NeedsValidation
+        values = defaults.copy()
+        for name, value in data.items():
+            as_is, read = readings[name]
+            values[name] = value if type(value) in as_is else read(value)
+        for name, factory in factories:
+            if name not in data:
+                values[name] = factory()
+        instance = new(model)
+        assign(instance, "__dict__", values)
+        assign(instance, "__pydantic_fields_set__", set(data))
+        assign(instance, "__pydantic_extra__", None)
+        assign(instance, "__pydantic_private__", None)
+        return instance
+
+    return read_model
+
+
+def _missing(default: Any) -> Callable[[], Any]:
+    """A required field, or a default that Pydantic would copy."""
+    return functools.partial(_refuse, default)

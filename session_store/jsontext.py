@@ -1,0 +1,41 @@
+"""JSON text that every supported database accepts, and that reads back exactly."""
+
+import json
+import re
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, from_json, to_json
+
+_STRING_OR_INFINITY = re.compile(r'("(?:[^"\\]++|\\.)*+")|Infinity')
+_NOT_FOR_TEXT_COLUMNS = re.compile("[\0\ud800-\udfff]")
+
+
+def dumps(value: Any) -> str:
+    """Takes plain data without NaN. Infinity is written as 1e999, which is JSON and parses to infinity."""
+    try:
+        text = to_json(value).decode()
+    except (PydanticSerializationError, UnicodeEncodeError):
+        # Half a surrogate pair, or deep nesting: only the slower standard library writes those.
+        text = json.dumps(value, separators=(",", ":"))
+    if "Infinity" in text:
+        return _STRING_OR_INFINITY.sub(lambda match: match[1] or "1e999", text)
+    return text
+
+
+def loads(text: str | bytes) -> Any:
+    try:
+        return from_json(text)
+    except ValueError:
+        return json.loads(text)
+
+
+def canonical(value: Any) -> str:
+    """Equal for equal data whatever the key order, and unlike `==` it tells 1 from true."""
+    return json.dumps(value, sort_keys=True)
+
+
+def for_text_column(text: str) -> str:
+    """The text with U+FFFD for NUL and half surrogate pairs, which SQL text cannot hold."""
+    if text.isascii() and "\0" not in text:
+        return text
+    return _NOT_FOR_TEXT_COLUMNS.sub("\ufffd", text)

@@ -1,0 +1,19 @@
+"""Plugs the service into `adk web`, `adk api_server` and `adk run`."""
+
+from typing import Any
+
+from session_store.service import ColumnSessionService
+from session_store.storage.urls import SCHEMES
+
+
+def service_from_uri(uri: str, *, agents_dir: str | None = None, **options: Any) -> ColumnSessionService:
+    """The factory to name in `services.yaml`. ADK passes `agents_dir`, which a database has no use for."""
+    return ColumnSessionService(uri, **options)
+
+
+def register() -> None:
+    """Call this in `services.py` to make `--session_service_uri store+postgresql://...` work."""
+    from google.adk.cli.service_registry import get_service_registry
+
+    for scheme in SCHEMES:
+        get_service_registry().register_session_service(f"store+{scheme}", service_from_uri)

@@ -1,0 +1,75 @@
+"""Opens the right kind of `Database` for a URL or an engine."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+
+from session_store.errors import InvalidInputError
+from session_store.storage.database import Database
+from session_store.storage.urls import parse_url, shown
+
+_MAX_SCHEMA_BYTES = 63
+
+
+def open_database(
+    db_url: str | sa.URL | None,
+    db_engine: AsyncEngine | None = None,
+    schema: str | None = None,
+    **options: Any,
+) -> Database:
+    """Connects on first use."""
+    if (db_url is None) == (db_engine is None):
+        raise InvalidInputError("Pass exactly one of db_url and db_engine.")
+    if db_url is not None:
+        url = parse_url(db_url)
+        schema = schema or url.normalized_query.get("schema", [None])[0]
+        db_engine = _create_engine(url.difference_update_query(["schema"]), options)
+    if not isinstance(db_engine, AsyncEngine):
+        raise InvalidInputError("db_engine must be an AsyncEngine, as create_async_engine returns.")
+    schema = schema or (db_engine.get_execution_options().get("schema_translate_map") or {}).get(None)
+    if schema and db_engine.name != "postgresql":
+        raise InvalidInputError("schema= is for PostgreSQL. Here, name another database in the URL.")
+    if schema and (not schema.isprintable() or len(schema.encode()) > _MAX_SCHEMA_BYTES):
+        raise InvalidInputError(f"schema= must be printable text of at most {_MAX_SCHEMA_BYTES} bytes.")
+    return _kind(db_engine.name, db_engine.driver)(db_engine, owned=db_url is not None, schema=schema)
+
+
+@contextlib.asynccontextmanager
+async def opened(url: str, *, create: bool = False) -> AsyncIterator[Database]:
+    """For one command."""
+    database = open_database(url)
+    try:
+        if not create:
+            database.must_exist()
+        yield database
+    finally:
+        await database.close()
+
+
+def _create_engine(url: sa.URL, given: dict[str, Any]) -> AsyncEngine:
+    options = {"hide_parameters": True, **given, "connect_args": dict(given.get("connect_args", {}))}
+    try:
+        url = _kind(url.get_backend_name(), url.get_driver_name()).configure(url, options)
+        return create_async_engine(url, **options)
+    except ImportError as error:
+        needed = "adk-session-store[mysql]" if url.get_backend_name() in ("mysql", "mariadb") else error.name
+        raise InvalidInputError(
+            f"The driver {url.get_driver_name()} for {shown(url)} is not installed. Install {needed}."
+        ) from error
+    except (TypeError, ValueError, sa.exc.SQLAlchemyError) as error:
+        raise InvalidInputError(f"Cannot make an engine for {shown(url)}: {error}") from None
+
+
+def _kind(backend: str, driver: str) -> type[Database]:
+    if backend == "sqlite":
+        from session_store.storage.sqlite import SqliteDatabase
+
+        return SqliteDatabase
+    if backend == "postgresql":
+        from session_store.storage.postgresql import AsyncpgDatabase, PostgresDatabase
+
+        return AsyncpgDatabase if driver == "asyncpg" else PostgresDatabase
+    raise InvalidInputError(f"{backend} is not supported. Use SQLite or PostgreSQL.")

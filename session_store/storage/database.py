@@ -1,0 +1,185 @@
+"""Connections, transactions, retries and the translation of driver errors."""
+
+import asyncio
+import contextlib
+import enum
+import functools
+import random
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncEngine
+from sqlalchemy.util import greenlet_spawn
+
+from session_store.errors import DatabaseError, InvalidInputError
+from session_store.storage.engines import LoopEngines
+from session_store.storage.records import NewEvent, Revision, SessionKey
+from session_store.storage.transaction import (
+    Compiled,
+    CoreTransaction,
+    Parameters,
+    Row,
+    Statement,
+    Transaction,
+)
+from session_store.storage.urls import shown
+
+T = TypeVar("T")
+
+CONNECT_TIMEOUT_SECONDS = 10
+# After a restart of the server every pooled connection is dead, and each one costs an attempt.
+_MAX_ATTEMPTS = 40
+_LOCK_PATIENCE_SECONDS = 300
+
+
+class Mode(enum.Enum):
+    STATEMENT = "one reading statement, which is a snapshot by itself"
+    READ = "one snapshot"
+    WRITE = "all or nothing"
+    YIELDING = "a write that gives up waiting for a lock, and comes again, so that nobody queues behind it"
+
+
+class Failure(enum.Enum):
+    DISCONNECT = enum.auto()
+    DEADLOCK = enum.auto()
+    LOCK_TIMEOUT = enum.auto()
+    OTHER = enum.auto()
+
+
+class Disconnected(Exception):
+    """Raised from a driver's error when the connection died under it."""
+
+
+class Database:
+    """Work is a plain function of a transaction. It may run more than once, also after its commit."""
+
+    driver_errors: ClassVar[tuple[type[Exception], ...]] = ()
+    transactional_ddl: ClassVar[bool] = True
+
+    def __init__(self, engine: AsyncEngine, *, owned: bool, schema: str | None) -> None:
+        self.engine = engine
+        self.dialect = engine.dialect
+        self.schema = schema
+        self.name = shown(engine.url)
+        self._owned = owned
+        self._engines = LoopEngines(engine, owned=owned)
+        self._errors = (sa.exc.SQLAlchemyError, OSError, Disconnected, *self.driver_errors)
+        self._compiled = functools.lru_cache(maxsize=512)(
+            functools.partial(Compiled, dialect=engine.dialect, schema=schema)
+        )
+
+    @classmethod
+    def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
+        """Fills in this database's defaults for `create_async_engine`."""
+        return url
+
+    async def query(self, statement: Statement, parameters: Parameters) -> Sequence[Row]:
+        return await self.run(lambda tx: tx.rows(statement, parameters), Mode.STATEMENT)
+
+    async def read(self, work: Callable[[Transaction], T]) -> T:
+        return await self.run(work, Mode.READ)
+
+    async def write(self, work: Callable[[Transaction], T]) -> T:
+        return await self.run(work, Mode.WRITE)
+
+    async def run(self, work: Callable[[Transaction], T], mode: Mode) -> T:
+        return await self._retrying(lambda: self._run_once(work, mode), mode)
+
+    async def connected(self, work: Callable[[sa.Connection], T], mode: Mode) -> T:
+        """For DDL and reflection, which need SQLAlchemy's own connection."""
+        return await self._retrying(lambda: self._connected_once(work, mode), mode)
+
+    async def append_in_one_statement(self, key: SessionKey, revision: Revision, event: NewEvent) -> bool:
+        """False, with nothing written, unless this is an ordinary append on a database that can do that."""
+        return False
+
+    @contextlib.contextmanager
+    def schema_lock(self, connection: sa.Connection) -> Iterator[None]:
+        """Keeps other processes from changing our tables, and aims unqualified DDL at our schema."""
+        yield
+
+    def must_exist(self) -> None:
+        """For commands, where a mistyped name should not become a new, empty database."""
+
+    async def close(self) -> None:
+        await self._engines.close()
+
+    async def _run_once(self, work: Callable[[Transaction], T], mode: Mode) -> T:
+        return await self._connected_once(lambda connection: work(self._core_transaction(connection)), mode)
+
+    def _core_transaction(self, connection: sa.Connection) -> Transaction:
+        return CoreTransaction(connection)
+
+    async def _connected_once(self, work: Callable[[sa.Connection], T], mode: Mode) -> T:
+        engine = (await self._engines.current()).sync_engine
+
+        def transact() -> T:
+            with self._connect(engine.connect) as connection:
+                if self.schema:
+                    connection.execution_options(schema_translate_map={None: self.schema})
+                self._begin(connection, mode)
+                result = work(connection)
+                connection.commit()
+                return result
+
+        return await greenlet_spawn(transact)
+
+    def _begin(self, connection: sa.Connection, mode: Mode) -> None:
+        level = "REPEATABLE READ" if mode is Mode.READ else "READ COMMITTED"
+        if not self._owned or level != connection.default_isolation_level:
+            connection.execution_options(isolation_level=level)
+
+    def _connect(self, connect: Callable[[], T]) -> T:
+        try:
+            return connect()
+        except sa.exc.TimeoutError as error:
+            raise DatabaseError(
+                f"No connection to {self.name} became free in time. Raise pool_size."
+            ) from error
+        except self._errors as error:
+            raise DatabaseError(
+                f"Cannot connect to {self.name}: {_cause_of(error)}. "
+                "Check that the database is there and running, and the URL's address and credentials."
+            ) from error
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InvalidInputError(f"The driver refuses an option of the URL {self.name}: {error}") from None
+
+    async def _retrying(self, attempt: Callable[[], Awaitable[T]], mode: Mode) -> T:
+        attempts = 0
+        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+        while True:
+            try:
+                return await attempt()
+            except self._errors as error:
+                attempts += 1
+                lost = isinstance(error, Disconnected) or getattr(error, "connection_invalidated", False)
+                failure = Failure.DISCONNECT if lost else self._classify(_original(error))
+                if failure is Failure.LOCK_TIMEOUT and mode is Mode.YIELDING and time.monotonic() < deadline:
+                    await asyncio.sleep(random.uniform(0.5, 1) * min(0.2 * attempts, 2))
+                elif failure in (Failure.DISCONNECT, Failure.DEADLOCK) and attempts < _MAX_ATTEMPTS:
+                    await asyncio.sleep(random.uniform(0, 0.002 * attempts))
+                else:
+                    remedy = self._remedy(_original(error))
+                    if failure is Failure.LOCK_TIMEOUT:
+                        remedy = "Another transaction holds a lock. End it, and try again."
+                    raise DatabaseError(f"{self.name}: {_cause_of(error)}. {remedy}".rstrip()) from error
+
+    def _classify(self, error: BaseException) -> Failure:
+        return Failure.OTHER
+
+    def _remedy(self, error: BaseException) -> str:
+        return ""
+
+
+def _original(error: BaseException) -> BaseException:
+    return getattr(error, "orig", None) or (isinstance(error, Disconnected) and error.__cause__) or error
+
+
+def _cause_of(error: BaseException) -> str:
+    """The first line only: later ones quote the statement and the users' data."""
+    original = _original(error)
+    if isinstance(original, TimeoutError):
+        return "no answer in time"
+    return str(original).partition("\n")[0].rstrip(".") or type(original).__name__

@@ -1,0 +1,63 @@
+"""Locks for tasks that may run on different event loops, as the turns of a sync `Runner.run` do."""
+
+import asyncio
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Hashable
+
+
+class Locks:
+    """One first-come, first-served lock for each key. A key takes memory only while it is held."""
+
+    def __init__(self) -> None:
+        self._guard = threading.Lock()
+        self._waiting: dict[Hashable, deque[asyncio.Future[None]]] = {}
+
+    def held(self, key: Hashable = None) -> "_Held":
+        return _Held(self, key)
+
+    async def acquire(self, key: Hashable) -> None:
+        with self._guard:
+            queue = self._waiting.get(key)
+            if queue is None:
+                self._waiting[key] = deque()
+                return
+            turn = asyncio.get_running_loop().create_future()
+            queue.append(turn)
+        try:
+            await turn
+        except asyncio.CancelledError:
+            with self._guard:
+                if turn in queue:
+                    queue.remove(turn)
+                    raise
+            self.release(key)  # It was handed over in the same moment.
+            raise
+
+    def release(self, key: Hashable) -> None:
+        with self._guard:
+            queue = self._waiting[key]
+            while queue:
+                turn = queue.popleft()
+                with contextlib.suppress(RuntimeError):  # That waiter's loop is closed.
+                    turn.get_loop().call_soon_threadsafe(_wake, turn)
+                    return
+            del self._waiting[key]
+
+
+def _wake(turn: asyncio.Future[None]) -> None:
+    if not turn.done():
+        turn.set_result(None)
+
+
+class _Held:
+    def __init__(self, locks: Locks, key: Hashable) -> None:
+        self._locks = locks
+        self._key = key
+
+    async def __aenter__(self) -> None:
+        await self._locks.acquire(self._key)
+
+    async def __aexit__(self, *_: object) -> None:
+        self._locks.release(self._key)

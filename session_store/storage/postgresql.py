@@ -1,0 +1,229 @@
+"""PostgreSQL. With asyncpg, statements go straight to the driver and an ordinary append is one of them."""
+
+import contextlib
+import functools
+import logging
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+
+import asyncpg
+import sqlalchemy as sa
+from sqlalchemy.util import await_only, greenlet_spawn
+
+from session_store.codec import EventRow
+from session_store.storage.database import CONNECT_TIMEOUT_SECONDS, Database, Disconnected, Failure, Mode
+from session_store.storage.records import SETTLED_PHASES, NewEvent, Revision, SessionKey
+from session_store.storage.state import SCOPES, first_ordinal
+from session_store.storage.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
+
+logger = logging.getLogger("session_store")
+T = TypeVar("T")
+
+_SHORT_LOCK_WAITS = "SET LOCAL lock_timeout = '150ms'"
+_BEGIN = {
+    Mode.READ: "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
+    Mode.WRITE: "BEGIN ISOLATION LEVEL READ COMMITTED",
+    Mode.YIELDING: f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SHORT_LOCK_WAITS}",
+}
+# Any constant would do: "store_dl" in ASCII.
+_SCHEMA_LOCK = 0x73746F72655F646C
+_ROLLBACK_TIMEOUT_SECONDS = 2
+# asyncpg understands these libpq parameters in a DSN, but not as the keywords that SQLAlchemy makes of them.
+_LIBPQ_PARAMETERS = (
+    "sslmode",
+    "sslrootcert",
+    "sslcert",
+    "sslkey",
+    "sslcrl",
+    "sslpassword",
+    "sslnegotiation",
+    "application_name",
+    "options",
+)
+
+
+class PostgresDatabase(Database):
+    """Any async driver, through SQLAlchemy."""
+
+    @classmethod
+    def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
+        if "connect_timeout" not in url.query:
+            options["connect_args"].setdefault("connect_timeout", CONNECT_TIMEOUT_SECONDS)
+        return url
+
+    @contextlib.contextmanager
+    def schema_lock(self, connection: sa.Connection) -> Iterator[None]:
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.literal(_SCHEMA_LOCK, sa.BigInteger))))
+        if self.schema:
+            quoted = self.dialect.identifier_preparer.quote_identifier(self.schema)
+            if not sa.inspect(connection).has_schema(self.schema):
+                connection.exec_driver_sql(f"CREATE SCHEMA {quoted}")
+            connection.exec_driver_sql(f"SET LOCAL search_path TO {quoted}")
+        yield
+
+    def _begin(self, connection: sa.Connection, mode: Mode) -> None:
+        super()._begin(connection, mode)
+        if mode is Mode.YIELDING:
+            connection.exec_driver_sql(_SHORT_LOCK_WAITS)
+
+    def _classify(self, error: BaseException) -> Failure:
+        return {
+            "40001": Failure.DEADLOCK,
+            "40P01": Failure.DEADLOCK,
+            "55P03": Failure.LOCK_TIMEOUT,
+            "57P01": Failure.DISCONNECT,
+            "57P02": Failure.DISCONNECT,
+        }.get(getattr(error, "sqlstate", ""), Failure.OTHER)
+
+    def _remedy(self, error: BaseException) -> str:
+        pooler = "Behind PgBouncer in transaction mode, add ?pgbouncer=true to the URL."
+        return {
+            "42501": "Grant the role the rights that docs/deployment.md lists.",
+            "42P05": pooler,
+            "26000": pooler,
+        }.get(getattr(error, "sqlstate", ""), "")
+
+
+class AsyncpgDatabase(PostgresDatabase):
+    driver_errors = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+
+    @classmethod
+    def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
+        query, arguments = dict(url.query), options["connect_args"]
+        timeout = query.pop("connect_timeout", query.pop("timeout", CONNECT_TIMEOUT_SECONDS))
+        arguments.setdefault("timeout", float(str(timeout)) or None)
+        if query.pop("channel_binding", None) == "require":
+            logger.warning(
+                "asyncpg cannot enforce channel_binding=require. Use sslmode=verify-full in its place."
+            )
+        if query.pop("pgbouncer", "false") == "true":
+            arguments.setdefault("statement_cache_size", 0)
+            arguments.setdefault("prepared_statement_cache_size", 0)
+            arguments.setdefault("prepared_statement_name_func", lambda: f"store_{uuid.uuid4().hex}")
+        if libpq := {name: query.pop(name) for name in _LIBPQ_PARAMETERS if name in query}:
+            arguments.setdefault("dsn", f"postgresql://?{urlencode(libpq)}")
+        return url.set(query=query)
+
+    async def _run_once(self, work: Callable[[Transaction], T], mode: Mode) -> T:
+        def transact(driver: Any) -> T:
+            tx = _AsyncpgTransaction(driver, self.dialect, self._compiled)
+            if mode is Mode.STATEMENT:
+                return work(tx)
+            await_only(driver.execute(_BEGIN[mode]))
+            result = work(tx)
+            await_only(driver.execute("COMMIT"))
+            return result
+
+        return await self._with_driver(transact)
+
+    async def _with_driver(self, work: Callable[[Any], T]) -> T:
+        engine = (await self._engines.current()).sync_engine
+
+        def borrow() -> T:
+            pooled = self._connect(engine.raw_connection)
+            driver: Any = pooled.driver_connection
+            try:
+                return work(driver)
+            except BaseException as error:
+                if (
+                    not _roll_back(pooled)
+                    and isinstance(error, self._errors)
+                    and not isinstance(error, TimeoutError)
+                ):
+                    raise Disconnected from error
+                raise
+            finally:
+                pooled.close()
+
+        return await greenlet_spawn(borrow)
+
+    async def append_in_one_statement(self, key: SessionKey, revision: Revision, event: NewEvent) -> bool:
+        arguments: list[Any] = [*key, *revision, *event.row]
+        for scope, entries in event.state.items():
+            *texts, places = zip(*sorted(entries), strict=True)
+            # Arrays of text are the ones that asyncpg sends without asking the server about their type.
+            arguments += [first_ordinal(scope, revision.seq + 1), *texts, list(map(str, places))]
+        quote = self.dialect.identifier_preparer.quote_identifier
+        sql = _append_sql(f"{quote(self.schema)}." if self.schema else "", tuple(event.state))
+
+        def send(driver: Any) -> bool:
+            try:
+                status: str = await_only(driver.execute(sql, *arguments))
+            except asyncpg.UniqueViolationError:
+                return False
+            return status == "INSERT 0 1"
+
+        return await self._retrying(lambda: self._with_driver(send), Mode.WRITE)
+
+
+def _roll_back(pooled: sa.PoolProxiedConnection) -> bool:
+    """Leaves the connection idle, or else takes it out of the pool. A cancelled statement ends first."""
+    driver: Any = pooled.driver_connection
+    idle = False
+    try:
+        with contextlib.suppress(Exception):
+            await_only(driver.execute("ROLLBACK", timeout=_ROLLBACK_TIMEOUT_SECONDS))
+            idle = True
+    finally:
+        if not idle:
+            driver.terminate()
+            pooled.invalidate()
+    return idle
+
+
+@functools.cache
+def _append_sql(prefix: str, scopes: tuple[str, ...]) -> str:
+    """Every write selects from `head`, which is empty unless the revision matches and no upgrade is under way."""
+    columns = {name: f"${number}" for number, name in enumerate(EventRow._fields, start=6)}
+    settled = ", ".join(f"'{phase}'" for phase in SETTLED_PHASES)
+    steps = [
+        f"""head AS (
+            UPDATE {prefix}store_sessions
+            SET seq = seq + 1, update_time = {columns["timestamp"]}, write_time = date_part('epoch', clock_timestamp())
+            WHERE app_name = $1 AND user_id = $2 AND id = $3 AND incarnation = $4 AND seq = $5
+              AND NOT EXISTS (SELECT FROM {prefix}store_upgrade WHERE phase NOT IN ({settled}))
+            RETURNING seq)"""
+    ]
+    number, previous = 6 + len(columns), "head"
+    for scope in scopes:
+        table, owner = SCOPES[scope].table.name, SCOPES[scope].owner
+        arrays = ", ".join(f"${number + place}::text[]" for place in range(1, 6))
+        # Counting the step before makes it finish first, which fixes the order of locks.
+        steps.append(
+            f"""{scope}_state AS (
+            INSERT INTO {prefix}{table} ({", ".join(owner)}, name_hash, name, exact_name, value, ordinal, update_time)
+            SELECT {", ".join(f"${place + 1}" for place in range(len(owner)))}, name_hash, name, exact_name,
+                   value::json, ${number}::bigint + place::bigint, {columns["timestamp"]}
+            FROM unnest({arrays}) AS entry (name_hash, name, exact_name, value, place)
+            WHERE (SELECT count(*) FROM {previous}) > 0
+            ON CONFLICT ({", ".join(owner)}, name_hash)
+            DO UPDATE SET value = excluded.value, update_time = excluded.update_time
+            RETURNING 1)"""
+        )
+        number, previous = number + 6, f"{scope}_state"
+    names = ", ".join(f'"{name}"' for name in columns)
+    return f"""WITH {", ".join(steps)}
+        INSERT INTO {prefix}store_events (app_name, user_id, session_id, seq, {names})
+        SELECT $1, $2, $3, seq, {", ".join(columns.values())} FROM head"""
+
+
+class _AsyncpgTransaction(Transaction):
+    def __init__(self, driver: Any, dialect: sa.Dialect, compile: Callable[[Statement], Compiled]) -> None:
+        self.dialect = dialect
+        self._driver = driver
+        self._compile = compile
+
+    def rows(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> Sequence[Row]:
+        compiled = self._compile(statement)
+        rows: Sequence[Row] = await_only(self._driver.fetch(compiled.sql, *compiled.arguments(parameters)))
+        return rows
+
+    def execute(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> None:
+        self.rows(statement, parameters)
+
+    def execute_many(self, statement: Statement, many: Sequence[Parameters]) -> None:
+        if many:
+            compiled = self._compile(statement)
+            await_only(self._driver.executemany(compiled.sql, map(compiled.arguments, many)))

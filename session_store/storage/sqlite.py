@@ -1,0 +1,170 @@
+"""SQLite through aiosqlite. A whole transaction is one hop to the connection's thread."""
+
+import contextlib
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncEngine
+from sqlalchemy.util import await_only, greenlet_spawn
+
+from session_store.errors import InvalidInputError
+from session_store.storage.database import Database, Failure, Mode
+from session_store.storage.locks import Locks
+from session_store.storage.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
+
+T = TypeVar("T")
+
+BUSY_TIMEOUT_SECONDS = 30
+_WRITING = (Mode.WRITE, Mode.YIELDING)
+
+
+def _in_memory(url: sa.URL) -> bool:
+    return url.database in (None, "", ":memory:", "file::memory:") or url.query.get("mode") == "memory"
+
+
+class SqliteDatabase(Database):
+    driver_errors = (sqlite3.Error,)
+
+    def __init__(self, engine: AsyncEngine, *, owned: bool, schema: str | None) -> None:
+        super().__init__(engine, owned=owned, schema=schema)
+        self._one_connection = isinstance(engine.pool, sa.StaticPool)
+        self._turns = Locks()
+        if self._one_connection or _in_memory(engine.url):
+            self._engines = _SameEngine(engine, owned=owned)  # type: ignore[assignment]
+
+    @classmethod
+    def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
+        if "timeout" not in url.query:
+            options["connect_args"].setdefault("timeout", BUSY_TIMEOUT_SECONDS)
+        if _in_memory(url):
+            options.setdefault("poolclass", sa.StaticPool)
+        # Every transaction here ends itself, and the pool's rollback would be a second hop.
+        options.setdefault("pool_reset_on_return", None)
+        return url
+
+    def must_exist(self) -> None:
+        url = self.engine.url
+        if not _in_memory(url) and "uri" not in url.query and not Path(url.database or "").is_file():
+            raise InvalidInputError(
+                f"There is no SQLite file {url.database}. An absolute path takes four slashes."
+            )
+
+    def _turn(self, mode: Mode) -> contextlib.AbstractAsyncContextManager[None]:
+        # SQLite's own waiting is a sleep, so writers of one process are better off in a queue.
+        return self._turns.held() if mode in _WRITING or self._one_connection else contextlib.nullcontext()
+
+    async def _run_once(self, work: Callable[[Transaction], T], mode: Mode) -> T:
+        engine = (await self._engines.current()).sync_engine
+
+        def transact(connection: sqlite3.Connection) -> T:
+            try:
+                if mode is not Mode.STATEMENT:
+                    connection.execute("BEGIN" if mode is Mode.READ else "BEGIN IMMEDIATE")
+                result = work(_SqliteTransaction(connection, self.dialect, self._compiled))
+                connection.commit()
+            except BaseException:
+                connection.rollback()
+                raise
+            return result
+
+        def hop() -> T:
+            pooled = self._connect(engine.raw_connection)
+            try:
+                _make_durable(pooled, mode)
+                return _on_its_thread(pooled, transact)
+            finally:
+                pooled.close()
+
+        async with self._turn(mode):
+            return await greenlet_spawn(hop)
+
+    async def _connected_once(self, work: Callable[[sa.Connection], T], mode: Mode) -> T:
+        async with self._turn(mode):
+            return await super()._connected_once(work, mode)
+
+    def _begin(self, connection: sa.Connection, mode: Mode) -> None:
+        _make_durable(connection.connection, mode)
+        connection.begin()
+        # The driver begins no transaction before DDL or a read, unless the caller's engine has a hook for it.
+        if not connection.connection.driver_connection.in_transaction:  # type: ignore[union-attr]
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if mode in _WRITING else "BEGIN")
+
+    def _classify(self, error: BaseException) -> Failure:
+        return Failure.LOCK_TIMEOUT if _is_busy(error) else Failure.OTHER
+
+    def _remedy(self, error: BaseException) -> str:
+        return {
+            "SQLITE_FULL": "Free some disk space, and try again.",
+            "SQLITE_NOTADB": "Check the path in the URL.",
+        }.get(getattr(error, "sqlite_errorname", ""), "")
+
+
+def _is_busy(error: BaseException) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+
+
+def _on_its_thread(pooled: sa.PoolProxiedConnection, work: Callable[[sqlite3.Connection], T]) -> T:
+    # aiosqlite has no public way to run a function on its thread.
+    driver: Any = pooled.driver_connection
+    result: T = await_only(driver._execute(lambda: work(driver._conn)))
+    return result
+
+
+def _make_durable(pooled: sa.PoolProxiedConnection, mode: Mode) -> None:
+    """Before a connection's first write, so that reading leaves a file as it was."""
+    if mode in _WRITING and "session_store.durable" not in pooled.info:
+        _on_its_thread(pooled, _use_synced_wal)
+        pooled.info["session_store.durable"] = True
+
+
+def _use_synced_wal(connection: sqlite3.Connection) -> None:
+    deadline = time.monotonic() + BUSY_TIMEOUT_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode=WAL").fetchall()
+            break
+        except sqlite3.OperationalError as error:
+            # Two connections that switch at once get this without any waiting.
+            if not _is_busy(error) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+    connection.execute("PRAGMA synchronous=FULL")
+
+
+class _SameEngine:
+    """The data lives in the connection, so every loop shares it. aiosqlite allows that."""
+
+    def __init__(self, engine: AsyncEngine, *, owned: bool) -> None:
+        self._engine = engine
+        self._owned = owned
+
+    async def current(self) -> AsyncEngine:
+        return self._engine
+
+    async def close(self) -> None:
+        if self._owned:
+            await self._engine.dispose()
+
+
+class _SqliteTransaction(Transaction):
+    def __init__(
+        self, connection: sqlite3.Connection, dialect: sa.Dialect, compile: Callable[[Statement], Compiled]
+    ) -> None:
+        self.dialect = dialect
+        self._connection = connection
+        self._compile = compile
+
+    def rows(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> Sequence[Row]:
+        compiled = self._compile(statement)
+        return self._connection.execute(compiled.sql, compiled.arguments(parameters)).fetchall()
+
+    def execute(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> None:
+        self.rows(statement, parameters)
+
+    def execute_many(self, statement: Statement, many: Sequence[Parameters]) -> None:
+        compiled = self._compile(statement)
+        self._connection.executemany(compiled.sql, map(compiled.arguments, many))

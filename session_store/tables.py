@@ -1,0 +1,169 @@
+"""The current schema. The revisions in `alembic/versions` build it, and a test holds the two together."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
+
+HEAD_REVISION = "0002"
+VERSION_TABLE = "store_alembic_version"
+# Four ids of this size fit an index entry of PostgreSQL and of InnoDB.
+MAX_ID_BYTES = 512
+
+
+class _PostgresJson(sa.types.UserDefinedType[str]):
+    """`json` keeps its text as given; `jsonb` would refuse NUL, reorder keys and rewrite numbers."""
+
+    cache_ok = True
+
+    def get_col_spec(self, **kw: Any) -> str:
+        return "JSON"
+
+    def column_expression(self, colexpr: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
+        return sa.cast(colexpr, sa.Text)
+
+
+class _MySqlId(sa.TypeDecorator[str]):
+    """Bytes compare exactly, whatever the database's collation."""
+
+    impl = mysql.VARBINARY(MAX_ID_BYTES)
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> Any:
+        return None if value is None else value.encode()
+
+    def process_result_value(self, value: Any, dialect: sa.Dialect) -> str | None:
+        return None if value is None else bytes(value).decode()
+
+
+_MYSQL = ("mysql", "mariadb")
+ID = sa.Text().with_variant(sa.Text(collation="C"), "postgresql").with_variant(_MySqlId(), *_MYSQL)
+TEXT = sa.Text().with_variant(mysql.LONGTEXT(), *_MYSQL)
+JSON = TEXT.with_variant(_PostgresJson(), "postgresql")
+WORD = sa.String(32)
+# Seconds since the epoch, as ADK has them: a timestamp type would round.
+EPOCH = sa.Double(asdecimal=False)
+
+metadata = sa.MetaData()
+
+
+def _table(name: str, *items: sa.schema.SchemaItem) -> sa.Table:
+    options = {"engine": "InnoDB", "charset": "utf8mb4", "collate": "utf8mb4_bin"}
+    for_mysql: dict[str, Any] = {f"{d}_{option}": value for d in _MYSQL for option, value in options.items()}
+    return sa.Table(name, metadata, *items, **for_mysql)
+
+
+def _key(*names: str) -> list[sa.Column[str]]:
+    return [sa.Column(name, ID, primary_key=True) for name in names]
+
+
+def _state_table(name: str, *owner: str) -> sa.Table:
+    """One row for each key, so that a delta is a blind write whose cost does not depend on the rest."""
+    return _table(
+        name,
+        *_key(*owner),
+        sa.Column("name_hash", WORD, primary_key=True),
+        sa.Column("name", TEXT, nullable=False),
+        # The name as a JSON string, if `name` cannot hold it.
+        sa.Column("exact_name", TEXT),
+        sa.Column("value", JSON, nullable=False),
+        sa.Column("ordinal", sa.BigInteger, nullable=False),
+        # NULL while the value is the one copied from ADK's tables.
+        sa.Column("update_time", EPOCH),
+    )
+
+
+sessions = _table(
+    "store_sessions",
+    *_key("app_name", "user_id", "id"),
+    # Random, so that a handle on a deleted session is stale for its successor too.
+    sa.Column("incarnation", sa.BigInteger, nullable=False),
+    sa.Column("seq", sa.BigInteger, nullable=False),
+    sa.Column("create_time", EPOCH, nullable=False),
+    # The last event's timestamp.
+    sa.Column("update_time", EPOCH, nullable=False),
+    # The database's clock at the last append, which hosts agree on.
+    sa.Column("write_time", EPOCH, nullable=False),
+    sa.Index("store_sessions_by_app", "app_name", "update_time", "user_id", "id"),
+    sa.Index("store_sessions_by_user", "app_name", "user_id", "update_time", "id"),
+)
+
+events = _table(
+    "store_events",
+    *_key("app_name", "user_id", "session_id"),
+    sa.Column("seq", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("id", ID, nullable=False),
+    sa.Column("invocation_id", TEXT, nullable=False),
+    sa.Column("author", TEXT, nullable=False),
+    sa.Column("branch", TEXT),
+    sa.Column("timestamp", EPOCH, nullable=False),
+    sa.Column("node_info", JSON),
+    sa.Column("node_path", TEXT),
+    sa.Column("output", JSON),
+    sa.Column("route", JSON),
+    sa.Column("isolation_scope", TEXT),
+    sa.Column("content", JSON),
+    sa.Column("actions", JSON),
+    sa.Column("long_running_tool_ids", JSON),
+    sa.Column("error_code", TEXT),
+    sa.Column("error_message", TEXT),
+    # Every other field, and the exact form of a text that its column cannot hold.
+    sa.Column("overflow", JSON),
+    sa.Index("store_events_by_id", "app_name", "user_id", "session_id", "id", unique=True),
+)
+
+session_states = _state_table("store_session_states", "app_name", "user_id", "session_id")
+user_states = _state_table("store_user_states", "app_name", "user_id")
+app_states = _state_table("store_app_states", "app_name")
+
+interrupts = _table(
+    "store_interrupts",
+    *_key("app_name", "user_id", "session_id"),
+    sa.Column("id_hash", WORD, primary_key=True),
+    sa.Column("id", TEXT, nullable=False),
+    sa.Column("kind", WORD, nullable=False),
+    sa.Column("node_path", TEXT),
+    sa.Column("timestamp", EPOCH, nullable=False),
+    sa.Column("asked_seq", sa.BigInteger, nullable=False),
+    # 0 while it is open.
+    sa.Column("answered_seq", sa.BigInteger, nullable=False),
+    sa.Index(
+        "store_interrupts_by_age", "answered_seq", "timestamp", "app_name", "user_id", "session_id", "id_hash"
+    ),
+)
+
+# At most one row, and none in a database that never had ADK's tables.
+upgrade = _table(
+    "store_upgrade",
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("phase", WORD, nullable=False),
+    sa.Column("timezone", TEXT),
+    sa.Column("adk_version", WORD),
+)
+
+# How far each session and its copy in ADK's tables agree.
+legacy_sessions = _table(
+    "store_legacy_sessions",
+    *_key("app_name", "user_id", "session_id"),
+    sa.Column("old_create_time", TEXT, nullable=False),
+    sa.Column("seq", sa.BigInteger, nullable=False),
+    sa.Column("last_event_id", ID),
+    sa.Column("order_checksum", sa.BigInteger, nullable=False),
+    sa.Column("last_old_write", EPOCH),
+)
+
+# Rows of ADK's `events` that this package wrote, and the release it wrote them for.
+legacy_mirrors = _table(
+    "store_legacy_mirrors",
+    *_key("app_name", "user_id", "session_id", "id"),
+    sa.Column("adk_version", WORD, nullable=False),
+)
+
+# Unreadable rows of ADK's tables that an operator chose to go on without.
+legacy_set_aside = _table(
+    "store_legacy_set_aside",
+    sa.Column("row_hash", WORD, primary_key=True),
+    sa.Column("table_name", WORD, nullable=False),
+    sa.Column("row_key", JSON, nullable=False),
+    sa.Column("reason", TEXT, nullable=False),
+)
