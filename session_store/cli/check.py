@@ -1,0 +1,81 @@
+"""`session-store check`."""
+
+import contextlib
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from session_store.cli.output import json_option, say, say_json
+
+if TYPE_CHECKING:
+    from session_store.testing._running import Result
+
+
+@click.command("check")
+@click.argument("service")
+@click.argument("url", envvar="SESSION_STORE_URL")
+@click.option(
+    "--only",
+    "patterns",
+    multiple=True,
+    metavar="NAME",
+    help="Run one check, a group such as restart, or a wildcard. May be repeated.",
+)
+@click.option("--strict", is_flag=True, help="Exit 1 when an advisable check fails, too.")
+@json_option
+def check_command(service: str, url: str, patterns: tuple[str, ...], strict: bool, as_json: bool) -> None:
+    """Test any session service against ADK's contract and across restarts.
+
+    SERVICE is module:name, a class or a function that takes URL and returns the service. URL may come from
+    SESSION_STORE_URL. The checks write under app names of their own, and delete their sessions.
+
+    \b
+    Example: session-store check my_store:MyService sqlite:///check.db
+    """
+    with _quietly():
+        from session_store.testing._report import check_service, select_checks, service_opener
+
+        open_service, checks = service_opener(service, url), select_checks(patterns)
+        # What a service prints must not end up inside the JSON.
+        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+            on_result = (lambda _: None) if as_json else _say_result
+            report = check_service(open_service, checks, strict=strict, on_result=on_result)
+    totals = report.as_json()
+    if as_json:
+        say_json({"service": service, **totals})
+    else:
+        say()
+        say(
+            f"{service} on ADK {totals['adk_version']}: {totals['passed']} passed, "
+            f"{totals['failed_required']} required and {totals['failed_advisable']} advisable failed, "
+            f"{totals['skipped']} skipped"
+        )
+        for note in report.left_behind:
+            say(f"Left behind: {note}")
+    if not report.ok:
+        raise click.exceptions.Exit(1)
+
+
+def _say_result(result: "Result") -> None:
+    failure = "FAIL" if result.level == "required" else "WARN"
+    label = {"passed": "ok", "skipped": "skip", "failed": failure}[result.status]
+    say(f"{label:<5} {result.name}" + (f" ({result.level})" if result.status == "failed" else ""))
+    if result.detail:
+        say(f"      {result.detail}")
+    if result.effect:
+        say(f"      What users would see: {result.effect}")
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The checks provoke errors on purpose, and a service's log of them may hold its password."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

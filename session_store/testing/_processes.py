@@ -1,0 +1,199 @@
+"""Runs calls in new processes.
+
+Importing ADK takes seconds. On Linux one helper imports it, never opens a service, and forks for each call.
+Elsewhere each call gets a new interpreter, started ahead of time. `multiprocessing` would do neither without
+changing settings that belong to the caller's program. Calls travel by pipe, since they may hold a password.
+"""
+
+import atexit
+import collections
+import dataclasses
+import io
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from session_store.testing import _worker
+from session_store.testing._services import KitUsageError, described
+
+START_METHOD_VARIABLE = "SESSION_STORE_START_METHOD"
+PROCESS_SECONDS = 120.0
+_MOST_SPARE_INTERPRETERS = 4
+
+# The reply pipe is set aside first, because an import may print.
+_BOOTSTRAP = (
+    "import os; replies = os.dup(1); os.dup2(2, 1); from session_store.testing import _worker; _worker.{}(replies)"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What one process recorded, and why it failed if it did."""
+
+    journal: list[tuple[str, Any]]
+    error: str | None
+
+    def all(self, kind: str) -> list[Any]:
+        return [value for recorded, value in self.journal if recorded == kind]
+
+    @property
+    def returned(self) -> Any:
+        return dict(self.journal).get("returned")
+
+
+class _Pickler(pickle.Pickler):
+    """Notes the file behind each function and class, for modules that a new process cannot find by name."""
+
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.module_files: dict[str, str] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | types.FunctionType):
+            file = getattr(sys.modules.get(value.__module__), "__file__", None)
+            if file:
+                self.module_files[value.__module__] = os.path.abspath(file)
+        return NotImplemented
+
+
+def _packed(call: object) -> tuple[bytes, dict[str, str]]:
+    stream = io.BytesIO()
+    pickler = _Pickler(stream)
+    try:
+        pickler.dump(call)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise KitUsageError(
+            f"a new process cannot be given this ({described(error)}). Pass a class or a module-level "
+            "function, with plain arguments in functools.partial, rather than a lambda or an open connection"
+        ) from None
+    return stream.getvalue(), pickler.module_files
+
+
+def _job(call: Callable[[], Any], journal: Path, seconds: float) -> _worker.Job:
+    return _worker.Job(*_packed(call), journal, seconds, list(sys.path), dict(os.environ), os.getcwd())
+
+
+def ensure_portable(value: object) -> None:
+    """Raises unless the value can be handed to a new process, and this process may start one."""
+    if _worker.loading_main_script:
+        raise KitUsageError('each new process imports your script: put the call under `if __name__ == "__main__":`')
+    start_method()
+    _packed(value)
+
+
+class _Interpreter:
+    def __init__(self, entry: str) -> None:
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the process)
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOTSTRAP.format(entry)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        )
+
+    def send(self, message: object) -> None:
+        assert self.process.stdin is not None
+        try:
+            self.process.stdin.write(pickle.dumps(message))
+            self.process.stdin.flush()
+        except OSError:
+            raise self._ended() from None
+
+    def await_reply(self) -> None:
+        assert self.process.stdout is not None
+        if not self.process.stdout.read(1):
+            raise self._ended()
+
+    def _ended(self) -> RuntimeError:
+        self.log.seek(0)
+        return RuntimeError(f"the kit's helper process ended: {_last_line(self.log.read())}")
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.communicate()
+        self.log.close()
+
+
+class _Launcher:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.forker: _Interpreter | None = None
+        self.spares: collections.deque[_Interpreter] = collections.deque()
+
+    def fork(self, jobs: list[_worker.Job]) -> None:
+        self.forker = self.forker or _Interpreter("fork_for_each_job")
+        try:
+            self.forker.send(jobs)
+            self.forker.await_reply()
+        except BaseException:
+            # Its late reply would be taken for the next call's.
+            self.stop()
+            raise
+
+    def spawn(self, jobs: list[_worker.Job]) -> None:
+        spare = min((os.cpu_count() or 1) - 1, _MOST_SPARE_INTERPRETERS)
+        while len(self.spares) < len(jobs) + spare:
+            self.spares.append(_Interpreter("run_one_job"))
+        running = [self.spares.popleft() for _ in jobs]
+        try:
+            for interpreter, job in zip(running, jobs, strict=True):
+                interpreter.send(job)
+            for interpreter in running:
+                interpreter.process.wait()
+        finally:
+            for interpreter in running:
+                interpreter.stop()
+
+    def stop(self) -> None:
+        while self.spares:
+            self.spares.pop().stop()
+        if self.forker:
+            forker, self.forker = self.forker, None
+            forker.stop()
+
+
+_launcher = _Launcher()
+atexit.register(_launcher.stop)
+
+
+def start_method() -> str:
+    # macOS has fork, but its system libraries may crash after one.
+    method = os.environ.get(START_METHOD_VARIABLE) or ("fork" if sys.platform == "linux" else "spawn")
+    allowed = ("fork", "spawn") if hasattr(os, "fork") else ("spawn",)
+    if method not in allowed:
+        raise KitUsageError(f"{START_METHOD_VARIABLE} is {method!r}; set it to {' or '.join(allowed)}")
+    return method
+
+
+def run_in_new_processes(*calls: Callable[[], Any], seconds: float = PROCESS_SECONDS) -> list[Outcome]:
+    """Runs the calls at the same time, one process each. A call may be a coroutine function."""
+    launch = _launcher.fork if start_method() == "fork" else _launcher.spawn
+    with tempfile.TemporaryDirectory(prefix="session-store-") as folder:
+        jobs = [_job(call, Path(folder, str(index)), seconds) for index, call in enumerate(calls)]
+        with _launcher.lock:
+            launch(jobs)
+        return [_outcome(job) for job in jobs]
+
+
+def _outcome(job: _worker.Job) -> Outcome:
+    journal = _worker.read_journal(job.journal)
+    last = dict(journal)
+    if last.keys() & {"returned", "raised", "killed"}:
+        return Outcome(journal, last.get("raised"))
+    log = job.journal.with_suffix(".log")
+    output = log.read_bytes() if log.exists() else b""
+    if b"Timeout (" in output:
+        return Outcome(journal, f"no answer within {job.seconds:g} s")
+    return Outcome(journal, f"the process ended early: {_last_line(output)}")
+
+
+def _last_line(output: bytes) -> str:
+    return output.decode(errors="replace").strip().rpartition("\n")[2] or "it printed nothing"
