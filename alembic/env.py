@@ -9,9 +9,7 @@ from session_store.storage.connect import opened
 
 async def run_online(url: str) -> None:
     async with opened(url, create=True) as database:
-        await schema.under_schema_lock(
-            database, lambda c: schema.run_revisions(context, database.schema, connection=c)
-        )
+        await schema.under_schema_lock(database, lambda c: schema.run_revisions(context, database.schema, connection=c))
 
 
 given = context.config.attributes

@@ -55,9 +55,7 @@ def run_demo(url: str, tell: Callable[[str], None]) -> DemoResult:
                     break
             else:
                 if child.wait() != 0:
-                    raise StoreError(
-                        f"The demo's process failed with status {child.returncode}; its error is above."
-                    )
+                    raise StoreError(f"The demo's process failed with status {child.returncode}; its error is above.")
     return DemoResult(key, nodes_run, asyncio.run(_stored_events(url, key)))
 
 
@@ -85,10 +83,7 @@ async def _run_leg(leg: str, session_id: str) -> None:
             part = types.Part(function_response=answer)
         runner = Runner(app_name=_APP, node=workflow, session_service=service)
         message = types.Content(role="user", parts=[part])
-        events = [
-            event
-            async for event in runner.run_async(user_id=_USER, session_id=session_id, new_message=message)
-        ]
+        events = [event async for event in runner.run_async(user_id=_USER, session_id=session_id, new_message=message)]
         for call in (call for event in events for call in event.get_function_calls()):
             print(f"paused: {(call.args or {})['message']}", flush=True)
             sys.stdin.read()  # Until it is killed, with its connections open.

@@ -135,9 +135,7 @@ class _Flattener:
             for key, member in value.items():
                 members[key if type(key) is str else self._key(key)] = self._value(member, levels - 1, style)
             if len(members) < len(value):
-                raise InvalidInputError(
-                    "Two keys of one dict, such as 1 and '1', are the same in JSON. Rename one."
-                )
+                raise InvalidInputError("Two keys of one dict, such as 1 and '1', are the same in JSON. Rename one.")
             return members
         if isinstance(value, list | tuple | set | frozenset):
             self._enter(len(value), levels)
@@ -145,7 +143,7 @@ class _Flattener:
             for item in value:
                 items.append(self._value(item, levels - 1, style))
             return items if isinstance(value, list | tuple) else _in_stable_order(items)
-        if isinstance(value, BaseModel) and not style.as_state and (shape := _shape_of(kind)):
+        if isinstance(value, BaseModel) and not style.as_state and (shape := _shape_of(value.__class__)):
             return self._adk_model(value, shape, levels, style)
         return self._value(self._simpler(value, style), levels, style)
 
@@ -175,9 +173,7 @@ class _Flattener:
         try:
             return typing.cast(str, next(iter(to_jsonable_python({key: None}, bytes_mode="base64"))))
         except (TypeError, ValueError):
-            raise InvalidInputError(
-                f"A dict key of type {type(key).__name__} has no JSON form. Use text."
-            ) from None
+            raise InvalidInputError(f"A dict key of type {type(key).__name__} has no JSON form. Use text.") from None
 
     def _simpler(self, value: Any, style: _Style) -> Any:
         if isinstance(value, Enum):
@@ -190,16 +186,14 @@ class _Flattener:
             # The second way leaves to this class what Pydantic cannot write, such as binary data.
             for mode in ("json", "python"):
                 with contextlib.suppress(TypeError, ValueError):
-                    return value.model_dump(mode=mode, by_alias=style.as_state or None)  # type: ignore[arg-type]
+                    return value.model_dump(mode=mode, by_alias=style.as_state or None)
         with contextlib.suppress(TypeError, ValueError):
             return to_jsonable_python(value, by_alias=style.as_state, bytes_mode="base64")
         if not style.unknown_as_text:
             raise InvalidInputError(
                 f"A value of type {type(value).__name__} has no JSON form. Use plain data or a Pydantic model."
             )
-        logger.warning(
-            "A state value of type %s has no JSON form, and was stored as text.", type(value).__name__
-        )
+        logger.warning("A state value of type %s has no JSON form, and was stored as text.", type(value).__name__)
         return str(value)
 
     def _bytes(self, data: bytes | bytearray, style: _Style) -> str:

@@ -130,14 +130,11 @@ def _reader(annotation: Any) -> _Reader:
 
 def _has_active_hooks(model: type[BaseModel]) -> bool:
     declared = model.__pydantic_decorators__
-    hooks: list[Any] = [
-        hook.func for hook in (*declared.model_validators.values(), *declared.field_validators.values())
-    ]
+    validators: list[Any] = [*declared.model_validators.values(), *declared.field_validators.values()]
+    hooks = [validator.func for validator in validators]
     hooks += [model.__init__] if model.__pydantic_custom_init__ else []
     hooks += [model.model_post_init] if model.__pydantic_post_init__ else []
-    return model.model_config.get("extra") == "allow" or any(
-        h.__qualname__ not in INERT_MODEL_HOOKS for h in hooks
-    )
+    return model.model_config.get("extra") == "allow" or any(h.__qualname__ not in INERT_MODEL_HOOKS for h in hooks)
 
 
 @functools.cache

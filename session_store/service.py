@@ -73,9 +73,7 @@ class ColumnSessionService(BaseSessionService):
     ) -> Session:
         key = _checked_key(app_name, user_id, session_id or adk_uuid.new_uuid())
         changes = state_changes(flatten_state(_without_temp(state or {}), self._limits))
-        self._limits.check_size(
-            [text for entries in changes.values() for e in entries for text in (e.name, e.value)]
-        )
+        self._limits.check_size([text for entries in changes.values() for e in entries for text in (e.name, e.value)])
         await self._store.prepare()
         return to_session(await self._store.create(key, adk_time.get_time(), changes))
 
@@ -93,18 +91,14 @@ class ColumnSessionService(BaseSessionService):
     async def list_sessions(self, *, app_name: str, user_id: str | None = None) -> ListSessionsResponse:
         if not await self._may_hold(app_name, user_id or ""):
             return ListSessionsResponse()
-        return ListSessionsResponse(
-            sessions=[to_session(each) for each in await self._store.list(app_name, user_id)]
-        )
+        return ListSessionsResponse(sessions=[to_session(each) for each in await self._store.list(app_name, user_id)])
 
     async def delete_session(self, app_name: str, user_id: str, session_id: str) -> None:
         if await self._may_hold(app_name, user_id, session_id):
             await self._store.delete(SessionKey(app_name, user_id, session_id))
 
     async def get_user_state(self, *, app_name: str, user_id: str) -> dict[str, Any]:
-        return (
-            await self._store.user_state(app_name, user_id) if await self._may_hold(app_name, user_id) else {}
-        )
+        return await self._store.user_state(app_name, user_id) if await self._may_hold(app_name, user_id) else {}
 
     async def append_event(self, session: Session, event: Event) -> Event:
         await self._append(session, [event])
@@ -143,23 +137,15 @@ class ColumnSessionService(BaseSessionService):
             await _to_its_end(self._commit(session, key, whole, encoded))
 
     def _encode(self, event: Event) -> NewEvent:
-        if (
-            event.actions
-            and (delta := event.actions.state_delta)
-            and len(kept := _without_temp(delta)) < len(delta)
-        ):
-            event = event.model_copy(
-                update={"actions": event.actions.model_copy(update={"state_delta": kept})}
-            )
+        if event.actions and (delta := event.actions.state_delta) and len(kept := _without_temp(delta)) < len(delta):
+            event = event.model_copy(update={"actions": event.actions.model_copy(update={"state_delta": kept})})
         document = codec.event_to_document(event, self._limits)
         codec.check_document(document)
         encoded = NewEvent.of(document)
         self._limits.check_size(codec.texts_of(encoded.row))
         return encoded
 
-    async def _commit(
-        self, session: Session, key: SessionKey, events: list[Event], encoded: list[NewEvent]
-    ) -> None:
+    async def _commit(self, session: Session, key: SessionKey, events: list[Event], encoded: list[NewEvent]) -> None:
         async with self._handles.held(key):
             seen = Revision.from_marker(adk.marker_of(session)) or Unmarked(
                 frozenset(event.id for event in session.events), session.last_update_time

@@ -42,7 +42,7 @@ TEXT = sa.Text().with_variant(mysql.LONGTEXT(), *_MYSQL)
 JSON = TEXT.with_variant(_PostgresJson(), "postgresql")
 WORD = sa.String(32)
 # Seconds since the epoch, as ADK has them: a timestamp type would round.
-EPOCH = sa.Double(asdecimal=False)
+EPOCH: sa.Double[float] = sa.Double(asdecimal=False)
 
 metadata = sa.MetaData()
 
@@ -127,9 +127,7 @@ interrupts = _table(
     sa.Column("asked_seq", sa.BigInteger, nullable=False),
     # 0 while it is open.
     sa.Column("answered_seq", sa.BigInteger, nullable=False),
-    sa.Index(
-        "store_interrupts_by_age", "answered_seq", "timestamp", "app_name", "user_id", "session_id", "id_hash"
-    ),
+    sa.Index("store_interrupts_by_age", "answered_seq", "timestamp", "app_name", "user_id", "session_id", "id_hash"),
 )
 
 # At most one row, and none in a database that never had ADK's tables.

@@ -4,7 +4,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from session_store import ColumnSessionService
 from tests import servers
+from tests.support import KEY
 
 settings.register_profile(
     "seeded",
@@ -61,3 +63,14 @@ def mysql_url(mysql_server):
 def url(request):
     """An empty database of each kind. The URL names no driver."""
     return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+async def service(url):
+    async with ColumnSessionService(url) as opened:
+        yield opened
+
+
+@pytest.fixture
+async def session(service):
+    return await service.create_session(**KEY)

@@ -123,9 +123,7 @@ class LocalMariaDB(LocalServer):
 
     def initialise(self):
         self.options = ["--no-defaults", f"--datadir={self.folder}/data"]
-        self.run(
-            "mariadb-install-db", *self.options, "--auth-root-authentication-method=normal", "--skip-test-db"
-        )
+        self.run("mariadb-install-db", *self.options, "--auth-root-authentication-method=normal", "--skip-test-db")
 
     def start(self):
         self.spawn(
@@ -194,9 +192,7 @@ def server(kind):
             with LocalPostgres() if kind == "postgresql" else LocalMariaDB() as local:
                 yield local.url
         except NoServer as missing:
-            raise NoServer(
-                f"no {kind} server: {variable} is unset, Docker does not answer, and {missing}"
-            ) from None
+            raise NoServer(f"no {kind} server: {variable} is unset, Docker does not answer, and {missing}") from None
 
 
 @contextlib.contextmanager

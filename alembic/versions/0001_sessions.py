@@ -72,9 +72,7 @@ def upgrade() -> None:
         sa.Column("asked_seq", sa.BigInteger, nullable=False),
         sa.Column("answered_seq", sa.BigInteger, nullable=False),
     )
-    create_index(
-        "store_interrupts_by_age", "store_interrupts", ["answered_seq", "timestamp", *SESSION, "id_hash"]
-    )
+    create_index("store_interrupts_by_age", "store_interrupts", ["answered_seq", "timestamp", *SESSION, "id_hash"])
 
 
 def downgrade() -> None:

@@ -28,7 +28,5 @@ def demo_command(url: str | None) -> None:
     )
     say()
     if result.nodes_run != EXPECTED_NODES:
-        raise StoreError(
-            f"The nodes ran as {result.nodes_run}. Each of {EXPECTED_NODES} should have run once."
-        )
+        raise StoreError(f"The nodes ran as {result.nodes_run}. Each of {EXPECTED_NODES} should have run once.")
     say("Resumed after the kill, and every node ran once.")

@@ -65,7 +65,8 @@ class Database:
         self.name = shown(engine.url)
         self._owned = owned
         self._engines = LoopEngines(engine, owned=owned)
-        self._errors = (sa.exc.SQLAlchemyError, OSError, Disconnected, *self.driver_errors)
+        self._errors: tuple[type[Exception], ...] = (sa.exc.SQLAlchemyError, OSError, Disconnected)
+        self._errors += self.driver_errors
         self._compiled = functools.lru_cache(maxsize=512)(
             functools.partial(Compiled, dialect=engine.dialect, schema=schema)
         )
@@ -135,9 +136,7 @@ class Database:
         try:
             return connect()
         except sa.exc.TimeoutError as error:
-            raise DatabaseError(
-                f"No connection to {self.name} became free in time. Raise pool_size."
-            ) from error
+            raise DatabaseError(f"No connection to {self.name} became free in time. Raise pool_size.") from error
         except self._errors as error:
             raise DatabaseError(
                 f"Cannot connect to {self.name}: {_cause_of(error)}. "

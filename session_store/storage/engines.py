@@ -32,9 +32,7 @@ class LoopEngines:
         await anext(lease)
         return engine
 
-    async def _lease(
-        self, loop: asyncio.AbstractEventLoop, engine: AsyncEngine
-    ) -> AsyncGenerator[None, None]:
+    async def _lease(self, loop: asyncio.AbstractEventLoop, engine: AsyncEngine) -> AsyncGenerator[None, None]:
         """`asyncio.run` closes unfinished async generators: the one hook for the end of a loop that still runs."""
         try:
             yield
@@ -50,9 +48,7 @@ class LoopEngines:
         engine = self._engine.sync_engine
         options = engine.get_execution_options()
         pool = engine.pool.recreate()
-        return AsyncEngine(
-            sa.Engine(pool, engine.dialect, engine.url, execution_options=options, hide_parameters=True)
-        )
+        return AsyncEngine(sa.Engine(pool, engine.dialect, engine.url, execution_options=options, hide_parameters=True))
 
     async def close(self) -> None:
         """Closes this loop's connections. Those of another loop close when that loop ends."""

@@ -95,9 +95,7 @@ class AsyncpgDatabase(PostgresDatabase):
         timeout = query.pop("connect_timeout", query.pop("timeout", CONNECT_TIMEOUT_SECONDS))
         arguments.setdefault("timeout", float(str(timeout)) or None)
         if query.pop("channel_binding", None) == "require":
-            logger.warning(
-                "asyncpg cannot enforce channel_binding=require. Use sslmode=verify-full in its place."
-            )
+            logger.warning("asyncpg cannot enforce channel_binding=require. Use sslmode=verify-full in its place.")
         if query.pop("pgbouncer", "false") == "true":
             arguments.setdefault("statement_cache_size", 0)
             arguments.setdefault("prepared_statement_cache_size", 0)
@@ -127,11 +125,7 @@ class AsyncpgDatabase(PostgresDatabase):
             try:
                 return work(driver)
             except BaseException as error:
-                if (
-                    not _roll_back(pooled)
-                    and isinstance(error, self._errors)
-                    and not isinstance(error, TimeoutError)
-                ):
+                if not _roll_back(pooled) and isinstance(error, self._errors) and not isinstance(error, TimeoutError):
                     raise Disconnected from error
                 raise
             finally:

@@ -86,15 +86,11 @@ def _shaped_like_events(kind: int, number: Any, **columns: Any) -> sa.Select[Any
 @functools.cache
 def _load_statement(recent: bool, since: bool) -> Statement:
     """One statement, so that it is one snapshot and one round trip."""
-    events = sa.select(sa.literal_column(str(_EVENT)).label("kind"), _events.seq, *EVENT_COLUMNS).where(
-        ITS_EVENTS
-    )
+    events = sa.select(sa.literal_column(str(_EVENT)).label("kind"), _events.seq, *EVENT_COLUMNS).where(ITS_EVENTS)
     if since:
         events = events.where(_events.timestamp >= sa.bindparam("since"))
     if recent:
-        last = (
-            events.order_by(_events.seq.desc()).limit(sa.bindparam("recent", type_=sa.BigInteger)).subquery()
-        )
+        last = events.order_by(_events.seq.desc()).limit(sa.bindparam("recent", type_=sa.BigInteger)).subquery()
         events = sa.select(*last.c)
     elif not since:
         # The id too: after a restore from a backup, the same number may belong to another event.
@@ -104,13 +100,9 @@ def _load_statement(recent: bool, since: bool) -> Statement:
             known.seq == sa.bindparam("known_seq"),
             sa.exists().where(THIS_SESSION, _sessions.incarnation == sa.bindparam("known_incarnation")),
         )
-        events = events.where(
-            _events.seq > sa.func.coalesce(still_there.scalar_subquery(), sa.literal_column("0"))
-        )
+        events = events.where(_events.seq > sa.func.coalesce(still_there.scalar_subquery(), sa.literal_column("0")))
     states = [
-        _shaped_like_events(kind, c.ordinal, invocation_id=c.name, author=c.exact_name, output=c.value).where(
-            owned
-        )
+        _shaped_like_events(kind, c.ordinal, invocation_id=c.name, author=c.exact_name, output=c.value).where(owned)
         for kind, (c, owned) in enumerate((scope.table.c, scope.owned) for scope in SCOPES.values())
     ]
     head = _shaped_like_events(
@@ -120,9 +112,7 @@ def _load_statement(recent: bool, since: bool) -> Statement:
     return sa.union_all(events, *states, head, phase)
 
 
-def load_query(
-    key: SessionKey, selection: Selection, known: Known = NOTHING_KNOWN
-) -> tuple[Statement, Parameters]:
+def load_query(key: SessionKey, selection: Selection, known: Known = NOTHING_KNOWN) -> tuple[Statement, Parameters]:
     parameters = key.where | {
         "recent": min(selection.recent or 0, _LARGEST_LIMIT),
         "since": selection.since,
@@ -146,9 +136,7 @@ def parse_load(key: SessionKey, rows: Sequence[Row]) -> tuple[str | None, Stored
         entries = sorted(by_kind[kind], key=lambda entry: (entry[0], entry[1].invocation_id))
         state |= scope.parse((row.invocation_id, row.author, row.output) for _, row in entries)
     seq, head = by_kind[_HEAD][0]
-    return phase, StoredSession(
-        key, Revision(int(head.author), seq), head.timestamp, state, sorted(by_kind[_EVENT])
-    )
+    return phase, StoredSession(key, Revision(int(head.author), seq), head.timestamp, state, sorted(by_kind[_EVENT]))
 
 
 def load(tx: Transaction, key: SessionKey, selection: Selection) -> StoredSession | None:

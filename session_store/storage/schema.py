@@ -20,15 +20,14 @@ async def current_revision(database: Database) -> str | None:
     def read(connection: sa.Connection) -> str | None:
         if not sa.inspect(connection).has_table(tables.VERSION_TABLE, database.schema):
             return None
-        return connection.scalar(sa.select(_VERSION.c.version_num))
+        revision: str | None = connection.scalar(sa.select(_VERSION.c.version_num))
+        return revision
 
     return await database.connected(read, Mode.STATEMENT)
 
 
 def refuse_newer(database: Database, revision: str | None) -> None:
-    if revision is not None and not (
-        len(revision) == 4 and revision.isdigit() and revision <= tables.HEAD_REVISION
-    ):
+    if revision is not None and not (len(revision) == 4 and revision.isdigit() and revision <= tables.HEAD_REVISION):
         raise SchemaError(
             f"The tables in {database.name} are at revision {revision!r}, which is newer than this code "
             f"({tables.HEAD_REVISION}). Upgrade the adk-session-store package."
@@ -38,14 +37,9 @@ def refuse_newer(database: Database, revision: str | None) -> None:
 def require_head(database: Database, revision: str | None) -> None:
     refuse_newer(database, revision)
     if revision != tables.HEAD_REVISION:
-        found = (
-            "are missing"
-            if revision is None
-            else f"are at revision {revision}, which is older than this code"
-        )
+        found = "are missing" if revision is None else f"are at revision {revision}, which is older than this code"
         raise SchemaError(
-            f"The session tables in {database.name} {found}. "
-            "Run `session-store upgrade URL` or `alembic upgrade head`."
+            f"The session tables in {database.name} {found}. Run `session-store upgrade URL` or `alembic upgrade head`."
         )
 
 
@@ -96,7 +90,5 @@ async def upgrade_to_head(database: Database) -> None:
     async with _alembic_in_use.held():
         await under_schema_lock(
             database,
-            lambda connection: command.upgrade(
-                alembic_config(connection=connection, schema=database.schema), "head"
-            ),
+            lambda connection: command.upgrade(alembic_config(connection=connection, schema=database.schema), "head"),
         )

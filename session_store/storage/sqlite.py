@@ -49,9 +49,7 @@ class SqliteDatabase(Database):
     def must_exist(self) -> None:
         url = self.engine.url
         if not _in_memory(url) and "uri" not in url.query and not Path(url.database or "").is_file():
-            raise InvalidInputError(
-                f"There is no SQLite file {url.database}. An absolute path takes four slashes."
-            )
+            raise InvalidInputError(f"There is no SQLite file {url.database}. An absolute path takes four slashes.")
 
     def _turn(self, mode: Mode) -> contextlib.AbstractAsyncContextManager[None]:
         # SQLite's own waiting is a sleep, so writers of one process are better off in a queue.

@@ -65,9 +65,7 @@ def first_ordinal(scope: str, seq: int) -> int:
     return seq * _KEYS_PER_EVENT if scope == "session" else time.time_ns()
 
 
-def write_state(
-    tx: Transaction, key: Sequence[str], changes: Sequence[tuple[int, float, StateChanges]]
-) -> None:
+def write_state(tx: Transaction, key: Sequence[str], changes: Sequence[tuple[int, float, StateChanges]]) -> None:
     """Applies deltas, each with its event's sequence number and time."""
     for name, scope in SCOPES.items():
         latest: dict[str, dict[str, Any]] = {}

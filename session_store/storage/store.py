@@ -58,9 +58,7 @@ class Store:
         return await self.write(create)
 
     async def load(self, key: SessionKey, selection: Selection) -> StoredSession | None:
-        phase, session = reading.parse_load(
-            key, await self.database.query(*reading.load_query(key, selection))
-        )
+        phase, session = reading.parse_load(key, await self.database.query(*reading.load_query(key, selection)))
         reading.require_settled(phase)
         return session
 
@@ -73,9 +71,7 @@ class Store:
     async def delete(self, key: SessionKey) -> None:
         await self.write(lambda tx: writing.delete(tx, key))
 
-    async def append(
-        self, key: SessionKey, seen: Revision | Unmarked, events: Sequence[NewEvent]
-    ) -> Appended:
+    async def append(self, key: SessionKey, seen: Revision | Unmarked, events: Sequence[NewEvent]) -> Appended:
         ordinary = len(events) == 1
         if (
             ordinary

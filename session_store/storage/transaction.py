@@ -65,9 +65,7 @@ class Compiled:
     """A statement as one driver takes it. Column types convert nothing on this path."""
 
     def __init__(self, statement: Statement, dialect: sa.Dialect, schema: str | None) -> None:
-        translate = (
-            {"schema_translate_map": {None: schema}, "render_schema_translate": True} if schema else {}
-        )
+        translate = {"schema_translate_map": {None: schema}, "render_schema_translate": True} if schema else {}
         compiled = statement.compile(dialect=dialect, **translate)
         self.sql: str = compiled.string
         self._names: list[str] = compiled.positiontup
@@ -94,9 +92,7 @@ def _upsert(dialect: str, table: sa.Table, update: tuple[str, ...]) -> Statement
     insert = importlib.import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
     if not update:
         return insert.on_conflict_do_nothing(index_elements=key)
-    return insert.on_conflict_do_update(
-        index_elements=key, set_={name: insert.excluded[name] for name in update}
-    )
+    return insert.on_conflict_do_update(index_elements=key, set_={name: insert.excluded[name] for name in update})
 
 
 def matching(*columns: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:
@@ -129,9 +125,7 @@ class ForKeys:
         if size not in self._by_size:
             names = [[f"key_{row}_{place}" for place in range(len(self._columns))] for row in range(size)]
             alternatives = [
-                sa.and_(
-                    *(column == sa.bindparam(name) for column, name in zip(self._columns, row, strict=True))
-                )
+                sa.and_(*(column == sa.bindparam(name) for column, name in zip(self._columns, row, strict=True)))
                 for row in names
             ]
             self._by_size[size] = (

@@ -39,22 +39,14 @@ def parse_url(given: str | sa.URL) -> sa.URL:
     backend, _, driver = url.drivername.removeprefix("store+").partition("+")
     backend = "postgresql" if backend == "postgres" else backend
     if backend not in _ASYNC_DRIVERS:
-        raise InvalidInputError(
-            f"The database URL names {backend!r}. Use one of: {', '.join(_ASYNC_DRIVERS)}."
-        )
+        raise InvalidInputError(f"The database URL names {backend!r}. Use one of: {', '.join(_ASYNC_DRIVERS)}.")
     drivers = _ASYNC_DRIVERS[backend]
     if driver not in drivers and driver not in _SYNC_DRIVERS:
-        raise InvalidInputError(
-            f"The database URL names the driver {driver!r}. Leave it out, or use {drivers[0]}."
-        )
+        raise InvalidInputError(f"The database URL names the driver {driver!r}. Leave it out, or use {drivers[0]}.")
     if backend == "sqlite" and (url.host or url.username):
-        raise InvalidInputError(
-            "A SQLite URL has no host. Write sqlite:///relative.db or sqlite:////absolute.db."
-        )
+        raise InvalidInputError("A SQLite URL has no host. Write sqlite:///relative.db or sqlite:////absolute.db.")
     if backend != "sqlite" and "@" in f"{url.host}{url.database}":
-        raise InvalidInputError(
-            "The database URL has more than one '@'. Write '%40' for the one in the password."
-        )
+        raise InvalidInputError("The database URL has more than one '@'. Write '%40' for the one in the password.")
     return url.set(drivername=f"{backend}+{driver if driver in drivers else drivers[0]}")
 
 

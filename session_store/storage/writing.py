@@ -17,9 +17,7 @@ from session_store.storage.transaction import DatabaseClock, ForKeys, Transactio
 
 _sessions, _events = tables.sessions.c, tables.events.c
 _LOCK_HEAD = (
-    sa.select(
-        _sessions.incarnation, _sessions.seq, _sessions.update_time, DatabaseClock() - _sessions.write_time
-    )
+    sa.select(_sessions.incarnation, _sessions.seq, _sessions.update_time, DatabaseClock() - _sessions.write_time)
     .where(THIS_SESSION)
     .with_for_update()
 )
@@ -49,9 +47,7 @@ def new_incarnation() -> int:
     return secrets.randbits(62) + 1
 
 
-def session_row(
-    key: SessionKey, revision: Revision, create_time: float, update_time: float
-) -> dict[str, Any]:
+def session_row(key: SessionKey, revision: Revision, create_time: float, update_time: float) -> dict[str, Any]:
     return {
         "app_name": key.app_name,
         "user_id": key.user_id,
@@ -93,9 +89,7 @@ def delete(tx: Transaction, key: SessionKey) -> None:
         tx.execute(statement, key.where)
 
 
-def append(
-    tx: Transaction, key: SessionKey, seen: Revision | Unmarked, events: Sequence[NewEvent]
-) -> Appended:
+def append(tx: Transaction, key: SessionKey, seen: Revision | Unmarked, events: Sequence[NewEvent]) -> Appended:
     head = lock_head(tx, key)
     if head is None:
         raise SessionNotFoundError(f"Session {key.session_id} not found.")
@@ -108,9 +102,7 @@ def append(
         )
     if appended.written:
         new = list(enumerate((events[place] for place in appended.written), start=head.revision.seq + 1))
-        tx.execute(
-            _ADVANCE, key.where | {"new_seq": appended.revision.seq, "new_time": new[-1][1].row.timestamp}
-        )
+        tx.execute(_ADVANCE, key.where | {"new_seq": appended.revision.seq, "new_time": new[-1][1].row.timestamp})
         tx.insert(tables.events, event_rows(key, [(seq, event.row) for seq, event in new]))
         write_state(tx, key, [(seq, event.row.timestamp, event.state) for seq, event in new])
     return appended
@@ -140,14 +132,13 @@ def _place(
         return None
     by_id = {row.id: (seq, row) for seq, row in stored}
     reached = seen.seq
-    unseen, written = [], []
+    unseen: list[int] = []
+    written: list[int] = []
     for place, event in enumerate(events):
         if event.row.id in by_id:
             seq, row = by_id[event.row.id]
             if not same_event(row, event.row):
-                raise DuplicateEventError(
-                    f"A different event with the id {row.id!r} is in {key}. Use a new id."
-                )
+                raise DuplicateEventError(f"A different event with the id {row.id!r} is in {key}. Use a new id.")
             if seq <= reached:
                 continue
             if seq != reached + 1:

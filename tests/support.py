@@ -1,0 +1,49 @@
+"""Small things that many tests need."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from click.testing import CliRunner
+from google.adk.events import Event
+from google.genai import types
+
+from session_store.cli import main
+
+ROOT = Path(__file__).parent.parent
+KEY = {"app_name": "shop", "user_id": "alice", "session_id": "s1"}
+
+
+def said(text, author="agent", **fields):
+    return Event(author=author, content=types.Content(role="model", parts=[types.Part(text=text)]), **fields)
+
+
+def texts(session):
+    return [event.content.parts[0].text for event in session.events]
+
+
+def exactly(value):
+    """Unlike `==`, this tells 1 from True and 0.0 from -0.0, and sees the order of keys."""
+    return json.dumps(value)
+
+
+async def cli(*arguments, **options):
+    """Runs `session-store` in this process, on a thread because commands start their own event loop."""
+    arguments = [str(argument) for argument in arguments]
+    return await asyncio.to_thread(CliRunner().invoke, main, arguments, catch_exceptions=False, **options)
+
+
+async def cli_json(*arguments, status=0):
+    result = await cli(*arguments, "--json")
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout)
+
+
+def alembic(url, *arguments):
+    command = [sys.executable, "-m", "alembic", *arguments]
+    return subprocess.run(
+        command, cwd=ROOT, env={**os.environ, "SESSION_STORE_URL": url}, capture_output=True, text=True
+    )
