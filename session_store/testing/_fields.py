@@ -102,6 +102,8 @@ async def every_event_field(probe: Probe) -> None:
         problem.partition(" ")[0]: problem
         for pair in zip(sent, loaded, strict=True)
         for problem in differences(*pair, "event")
+        # ADK's own model reads an auth scheme back from JSON as a sibling class, which has more fields.
+        if not (".auth_scheme." in problem and problem.endswith("should not be there"))
     }
     if problems:
         raise CheckFailed(summary(list(problems.values()), limit=20))

@@ -25,6 +25,9 @@ from session_store.testing._services import KitUsageError, OpenService, without_
 from session_store.testing._values import differences, shown, summary
 from session_store.testing._worker import load_module
 
+# pytest prints the arguments of each frame, and these hold the database's password.
+__tracebackhide__ = True
+
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -62,7 +65,6 @@ def assert_survives_restarts(
       state: The session's initial state.
       ignore: Dict keys, at any depth, whose values differ from run to run, such as a time of day.
     """
-    __tracebackhide__ = True
     probe = Probe(open_service, new_app_name())
     key: SessionKey = {"app_name": probe.app, "user_id": USER, "session_id": "session"}
     stage = Stage(open_service, _builder(agent), key, dict(state or {}))
@@ -97,8 +99,8 @@ def _builder(agent: Any) -> Callable[[], Any]:
         return builder
     # Agents hold closures and clients, so a new process imports the agent rather than unpickling it.
     holders = [
-        (module_name, namespace["__file__"], name)
-        for module_name, module in list(sys.modules.items())
+        (namespace["__name__"], namespace["__file__"], name)
+        for module in list(sys.modules.values())
         for namespace in [getattr(module, "__dict__", {})]
         for name, value in list(namespace.items())
         if value is agent and namespace.get("__file__")

@@ -23,6 +23,9 @@ from typing import Any
 from session_store.testing import _worker
 from session_store.testing._services import KitUsageError, described
 
+# pytest prints the arguments of each frame, and a call may hold a password.
+__tracebackhide__ = True
+
 START_METHOD_VARIABLE = "SESSION_STORE_START_METHOD"
 PROCESS_SECONDS = 120.0
 _MOST_SPARE_INTERPRETERS = 4

@@ -60,7 +60,7 @@ def without_passwords(text: str, open_service: OpenService) -> str:
     sources = [text]
     if isinstance(open_service, functools.partial):
         sources += [value for value in open_service.args if isinstance(value, str)]
-        sources += [f"{key}={value}" for key, value in open_service.keywords.items()]
+        sources += [f"{key}={value}" for key, value in open_service.keywords.items() if value]
     found = {word for source in sources for pattern in _PASSWORD_PATTERNS for word in pattern.findall(source)}
     found |= {unquote(word) for word in found}
     for password in sorted(found, key=len, reverse=True):

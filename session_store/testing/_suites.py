@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from session_store.testing._checks import Check
 from session_store.testing._running import CHECKS, CONFORMANCE, RESTART, run_check
-from session_store.testing._services import OpenService
+from session_store.testing._services import KitUsageError, OpenService
 
 
 class _Suite:
@@ -20,9 +20,11 @@ class _Suite:
     def _run(self, check: Check, open_service: OpenService) -> None:
         import pytest
 
-        # A traceback would show the fixture, and with it the database's password.
-        __tracebackhide__ = True
-        result = run_check(check, open_service)
+        # No failure has a traceback: it would show the fixture, and with it the database's password.
+        try:
+            result = run_check(check, open_service)
+        except KitUsageError as error:
+            raise pytest.fail.Exception(f"open_service: {error}", pytrace=False) from None
         if result.cleanup_error:
             warnings.warn(result.cleanup_error, stacklevel=1)
         if result.status == "skipped":

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import faulthandler
+import functools
 import gc
 import importlib
 import importlib.util
@@ -62,14 +63,14 @@ def die() -> NoReturn:
     raise AssertionError("the process outlived SIGKILL")
 
 
-def load_module(name: str, file: str | None) -> Any:
+def load_module(name: str, file: str) -> Any:
     """Imports by name, or by file for scripts and for test modules that pytest loaded off `sys.path`."""
     global loading_main_script
     is_script = name == "__main__"
     if is_script:
         name = "__restarted_main__"
-    if name in sys.modules or file is None:
-        return importlib.import_module(name)
+    if name in sys.modules:
+        return sys.modules[name]
     with contextlib.suppress(ModuleNotFoundError):
         found = importlib.util.find_spec(name)
         if found and found.origin and os.path.realpath(found.origin) == os.path.realpath(file):
@@ -91,7 +92,7 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module in self.module_files:
-            module = load_module(module, self.module_files[module]).__name__
+            return functools.reduce(getattr, name.split("."), load_module(module, self.module_files[module]))
         return super().find_class(module, name)
 
 
