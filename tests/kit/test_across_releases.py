@@ -24,7 +24,7 @@ def python_for(tmp_path_factory):
         python = venv / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
         uv = sys.executable, "-m", "uv", "--quiet"
         subprocess.run([*uv, "venv", "--python", sys.executable, venv], check=True)
-        packages = RELEASES[release], "--editable", f"{HERE.parents[1]}[mysql]"
+        packages = RELEASES[release], "--reinstall-package=adk-session-store", f"{HERE.parents[1]}[mysql]"
         subprocess.run([*uv, "pip", "install", "--compile-bytecode", "--python", python, *packages], check=True)
         return python
 

@@ -95,6 +95,12 @@ def test_the_command_needs_neither_pytest_nor_fork(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+def test_an_agent_may_stand_in_the_main_script(tmp_path):
+    (tmp_path / "script.py").write_text(THEIR_SCRIPT + "\nif __name__ == '__main__':\n    main()")
+    done = python(tmp_path, "script.py")
+    assert done.stdout == "hello\n", done.stderr
+
+
 def test_a_script_that_would_start_itself_for_ever_is_stopped(tmp_path):
     (tmp_path / "script.py").write_text(THEIR_SCRIPT + "\nmain()")
     done = python(tmp_path, "script.py")
