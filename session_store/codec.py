@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from google.adk.events.event import Event
+from google.adk.events.event_actions import EventActions
 
 from session_store.errors import InvalidInputError
 from session_store.flatten import DEFAULT_LIMITS, Limits, flatten
@@ -12,6 +13,7 @@ from session_store.jsontext import canonical, dumps, for_text_column, loads
 from session_store.tables import MAX_ID_BYTES
 
 Document = dict[str, Any]
+_EMPTY_BY_DEFAULT = {name for name, field in EventActions.model_fields.items() if field.default_factory is dict}
 
 
 class EventRow(NamedTuple):
@@ -50,6 +52,15 @@ def check_id(field: str, value: object) -> None:
 def event_to_document(event: Event, limits: Limits = DEFAULT_LIMITS) -> Document:
     document: Document = flatten(event, limits)
     return document
+
+
+def without_defaults(actions: Document) -> Document:
+    """Actions as `event_to_document` writes them. An empty `agent_state` is not a default, and stays."""
+    return {
+        name: value
+        for name, value in actions.items()
+        if value is not None and not (name in _EMPTY_BY_DEFAULT and value == {})
+    }
 
 
 def check_document(document: Document) -> None:

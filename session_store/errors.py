@@ -27,3 +27,36 @@ class UnreadableEventError(StoreError):
 
 class UpgradeError(StoreError):
     """The move from ADK's own tables has not happened yet, or cannot go on."""
+
+
+class ReplyRefusedError(StoreError, ValueError):
+    """A reply to an interrupt was not stored."""
+
+    interrupt_id: str
+
+
+class AlreadyAnsweredError(ReplyRefusedError):
+    """The interrupt has a reply, whose run may still be going."""
+
+    def __init__(self, interrupt_id: str, retry_after: float) -> None:
+        super().__init__(interrupt_id, retry_after)
+        self.interrupt_id = interrupt_id
+        self.retry_after = retry_after
+
+    def __str__(self) -> str:
+        return (
+            f"Interrupt {self.interrupt_id!r} is already answered. If that run died, send the reply again "
+            f"in {self.retry_after:.1f} s, or resume at once with run_async(invocation_id=...) and no message."
+        )
+
+
+class InvalidReplyError(ReplyRefusedError):
+    """ADK would reject the reply, and then every later one."""
+
+    def __init__(self, interrupt_id: str, fault: str) -> None:
+        super().__init__(interrupt_id, fault)
+        self.interrupt_id = interrupt_id
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return f"The reply to interrupt {self.interrupt_id!r} does not fit its schema ({self.fault}). Correct it."

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import logging
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
@@ -71,8 +72,9 @@ _STATE = _Style(as_state=True, unknown_as_text=True)
 _STYLE_BY_FIELD = {"state_delta": _STATE, "agent_state": _Style(unknown_as_text=True)}
 
 
-def flatten(value: Any, limits: Limits = DEFAULT_LIMITS) -> Any:
-    return _Flattener(limits).run(value, _PLAIN)
+def flatten(value: Any, limits: Limits = DEFAULT_LIMITS, simplify: Callable[[Any], Any] | None = None) -> Any:
+    """`simplify` gets the first look at each value that is not plain data, and may return it unchanged."""
+    return _Flattener(limits, simplify).run(value, _PLAIN)
 
 
 def flatten_state(state: dict[str, Any], limits: Limits = DEFAULT_LIMITS) -> dict[str, Any]:
@@ -103,8 +105,9 @@ def _shape_of(model: type[BaseModel]) -> _Shape | None:
 
 
 class _Flattener:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, simplify: Callable[[Any], Any] | None = None) -> None:
         self._limits = limits
+        self._simplify = simplify
         self._room = limits.max_event_bytes
 
     def run(self, value: Any, style: _Style) -> Any:
@@ -168,6 +171,8 @@ class _Flattener:
         return fields
 
     def _key(self, key: Any) -> str:
+        if self._simplify:
+            key = self._simplify(key)
         if isinstance(key, str):
             return str.__str__(key)
         try:
@@ -176,6 +181,8 @@ class _Flattener:
             raise InvalidInputError(f"A dict key of type {type(key).__name__} has no JSON form. Use text.") from None
 
     def _simpler(self, value: Any, style: _Style) -> Any:
+        if self._simplify and (simpler := self._simplify(value)) is not value:
+            return simpler
         if isinstance(value, Enum):
             return value.value
         if isinstance(value, str):

@@ -20,12 +20,13 @@ from session_store import adk, codec
 from session_store.errors import InvalidInputError
 from session_store.flatten import DEFAULT_MAX_DEPTH, DEFAULT_MAX_EVENT_BYTES, Limits, flatten_state
 from session_store.handles import to_session
+from session_store.legacy.bridge import BridgedStore
 from session_store.storage.connect import open_database
 from session_store.storage.locks import Locks
 from session_store.storage.reading import Selection
 from session_store.storage.records import NewEvent, Revision, SessionKey, Unmarked, state_changes
-from session_store.storage.store import Store
 
+DEFAULT_REPLY_QUIET_PERIOD = 60.0
 _CANCEL_GRACE_SECONDS = 1.0
 
 
@@ -39,6 +40,8 @@ class ColumnSessionService(BaseSessionService):
         create_tables: Whether to set up an empty database on first use.
         max_event_bytes: The largest event, or initial state, as stored.
         max_depth: The deepest nesting of an event or a state, at most 400.
+        guard_replies: Whether to refuse a malformed or a repeated reply to an interrupt.
+        reply_quiet_period: Seconds without a write to the session, after which a reply may be repeated.
         **engine_kwargs: For `create_async_engine`.
     """
 
@@ -51,11 +54,14 @@ class ColumnSessionService(BaseSessionService):
         create_tables: bool = True,
         max_event_bytes: int = DEFAULT_MAX_EVENT_BYTES,
         max_depth: int = DEFAULT_MAX_DEPTH,
+        guard_replies: bool = True,
+        reply_quiet_period: float = DEFAULT_REPLY_QUIET_PERIOD,
         **engine_kwargs: Any,
     ) -> None:
         self._limits = Limits(max_event_bytes, max_depth)
         database = open_database(db_url, db_engine, schema, **engine_kwargs)
-        self._store = Store(database, create_tables=create_tables)
+        quiet_period = reply_quiet_period if guard_replies else None
+        self._store = BridgedStore(database, create_tables=create_tables, quiet_period=quiet_period)
         self._handles = Locks()
         self.db_engine = database.engine
 

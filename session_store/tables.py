@@ -137,6 +137,9 @@ upgrade = _table(
     sa.Column("phase", WORD, nullable=False),
     sa.Column("timezone", TEXT),
     sa.Column("adk_version", WORD),
+    # SQLite only: whether `store_legacy_event_keys` is complete, and whether this transaction may pass the fence.
+    sa.Column("keys_listed", sa.Integer, nullable=False),
+    sa.Column("through_fence", sa.Integer, nullable=False),
 )
 
 # How far each session and its copy in ADK's tables agree.
@@ -147,8 +150,10 @@ legacy_sessions = _table(
     sa.Column("seq", sa.BigInteger, nullable=False),
     sa.Column("last_event_id", ID),
     sa.Column("order_checksum", sa.BigInteger, nullable=False),
-    sa.Column("last_old_write", EPOCH),
 )
+
+# On SQLite, stands in for an index on ADK's `events`: building one would hold up every writer until it is done.
+legacy_event_keys = _table("store_legacy_event_keys", *_key("app_name", "user_id", "session_id", "id"))
 
 # Rows of ADK's `events` that this package wrote, and the release it wrote them for.
 legacy_mirrors = _table(

@@ -8,6 +8,7 @@ from session_store import ColumnSessionService
 from tests import servers
 from tests.support import KEY
 
+pytest.register_assert_rewrite("tests.legacy.support")
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -18,7 +19,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-DATABASES = os.environ.get("TEST_DATABASES", "sqlite,postgresql").split(",")
+DATABASES = os.environ.get("TEST_DATABASES", "sqlite,postgresql,mysql").split(",")
 
 
 @contextlib.contextmanager

@@ -3,12 +3,14 @@
 import asyncio
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 from click.testing import CliRunner
 from google.adk.events import Event
+from google.adk.runners import Runner
 from google.genai import types
 
 from session_store.cli import main
@@ -47,3 +49,21 @@ def alembic(url, *arguments):
     return subprocess.run(
         command, cwd=ROOT, env={**os.environ, "SESSION_STORE_URL": url}, capture_output=True, text=True
     )
+
+
+def approval_runner(service, key=KEY):
+    workflow = runpy.run_path(ROOT / "examples/purchase_approval/agent.py")["root_agent"]
+    return Runner(app_name=key["app_name"], node=workflow, session_service=service)
+
+
+async def run_turn(runner, key, message, **options):
+    if isinstance(message, str):
+        message = types.Content(role="user", parts=[types.Part(text=message)])
+    run = runner.run_async(user_id=key["user_id"], session_id=key["session_id"], new_message=message, **options)
+    return [event async for event in run]
+
+
+def reply_to(question, **response):
+    [call] = question.get_function_calls()
+    reply = types.FunctionResponse(id=call.id, name=call.name, response=response)
+    return types.Content(role="user", parts=[types.Part(function_response=reply)])

@@ -16,7 +16,10 @@ def upgrade() -> None:
         sa.Column("phase", WORD, nullable=False),
         sa.Column("timezone", TEXT),
         sa.Column("adk_version", WORD),
+        sa.Column("keys_listed", sa.Integer, nullable=False),
+        sa.Column("through_fence", sa.Integer, nullable=False),
     )
+    create_table("store_legacy_event_keys", *key("app_name", "user_id", "session_id", "id"))
     create_table(
         "store_legacy_sessions",
         *key("app_name", "user_id", "session_id"),
@@ -24,7 +27,6 @@ def upgrade() -> None:
         sa.Column("seq", sa.BigInteger, nullable=False),
         sa.Column("last_event_id", ID),
         sa.Column("order_checksum", sa.BigInteger, nullable=False),
-        sa.Column("last_old_write", sa.Double),
     )
     create_table(
         "store_legacy_mirrors",
@@ -41,5 +43,5 @@ def upgrade() -> None:
 
 
 def downgrade() -> None:
-    for table in ("store_legacy_set_aside", "store_legacy_mirrors", "store_legacy_sessions", "store_upgrade"):
-        op.drop_table(table, if_exists=True)
+    for table in ("legacy_set_aside", "legacy_mirrors", "legacy_sessions", "legacy_event_keys", "upgrade"):
+        op.drop_table(f"store_{table}", if_exists=True)

@@ -11,6 +11,7 @@ from session_store.errors import InvalidInputError, StoreError
 # A module loads when its command runs, and imports ADK only inside a command, so that help is instant.
 _MODULE_BY_COMMAND = {
     "demo": "demo",
+    **dict.fromkeys(("status", "upgrade", "finish", "verify", "rollback", "drop-legacy"), "upgrade"),
     "schema": "compat",
     "validate": "compat",
     "check-schema": "compat",

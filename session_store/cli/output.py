@@ -5,17 +5,9 @@ from typing import Any
 
 import click
 
+from session_store.terminal import printable as printable
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-
-# Persian, Indic scripts and emoji need the two joiners, which cannot move the cursor or reorder text.
-_JOINERS = "\u200c\u200d"
-
-
-def printable(text: str) -> str:
-    """One line in which control characters, terminal escapes among them, are spelled out."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c in _JOINERS else ascii(c)[1:-1] for c in text)
 
 
 def say(line: str = "") -> None:

@@ -72,4 +72,8 @@ def _kind(backend: str, driver: str) -> type[Database]:
         from session_store.storage.postgresql import AsyncpgDatabase, PostgresDatabase
 
         return AsyncpgDatabase if driver == "asyncpg" else PostgresDatabase
-    raise InvalidInputError(f"{backend} is not supported. Use SQLite or PostgreSQL.")
+    if backend in ("mysql", "mariadb"):
+        from session_store.storage.mysql import MySqlDatabase
+
+        return MySqlDatabase
+    raise InvalidInputError(f"{backend} is not supported. Use SQLite, PostgreSQL, MySQL or MariaDB.")

@@ -6,7 +6,7 @@ import enum
 import functools
 import random
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import sqlalchemy as sa
@@ -17,8 +17,10 @@ from session_store.errors import DatabaseError, InvalidInputError
 from session_store.storage.engines import LoopEngines
 from session_store.storage.records import NewEvent, Revision, SessionKey
 from session_store.storage.transaction import (
+    NO_PARAMETERS,
     Compiled,
     CoreTransaction,
+    KeyScan,
     Parameters,
     Row,
     Statement,
@@ -29,6 +31,7 @@ from session_store.storage.urls import shown
 T = TypeVar("T")
 
 CONNECT_TIMEOUT_SECONDS = 10
+JOB_POLL_SECONDS = 0.2
 # After a restart of the server every pooled connection is dead, and each one costs an attempt.
 _MAX_ATTEMPTS = 40
 _LOCK_PATIENCE_SECONDS = 300
@@ -38,12 +41,14 @@ class Mode(enum.Enum):
     STATEMENT = "one reading statement, which is a snapshot by itself"
     READ = "one snapshot"
     WRITE = "all or nothing"
+    AUTOCOMMIT = "for DDL that refuses to run in a transaction"
     YIELDING = "a write that gives up waiting for a lock, and comes again, so that nobody queues behind it"
 
 
 class Failure(enum.Enum):
     DISCONNECT = enum.auto()
-    DEADLOCK = enum.auto()
+    # A deadlock, or a key that a rival took first. The next attempt sees what the rival did.
+    RACE = enum.auto()
     LOCK_TIMEOUT = enum.auto()
     OTHER = enum.auto()
 
@@ -62,6 +67,8 @@ class Database:
         self.engine = engine
         self.dialect = engine.dialect
         self.schema = schema
+        # For SQL that is written out.
+        self.prefix = f"{self.dialect.identifier_preparer.quote_identifier(schema)}." if schema else ""
         self.name = shown(engine.url)
         self._owned = owned
         self._engines = LoopEngines(engine, owned=owned)
@@ -76,7 +83,7 @@ class Database:
         """Fills in this database's defaults for `create_async_engine`."""
         return url
 
-    async def query(self, statement: Statement, parameters: Parameters) -> Sequence[Row]:
+    async def query(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> Sequence[Row]:
         return await self.run(lambda tx: tx.rows(statement, parameters), Mode.STATEMENT)
 
     async def read(self, work: Callable[[Transaction], T]) -> T:
@@ -87,6 +94,19 @@ class Database:
 
     async def run(self, work: Callable[[Transaction], T], mode: Mode) -> T:
         return await self._retrying(lambda: self._run_once(work, mode), mode)
+
+    async def pages(
+        self, scan: KeyScan, size: int, parameters: Parameters = NO_PARAMETERS
+    ) -> AsyncIterator[Sequence[Row]]:
+        """Each page in a transaction of its own. The rows must begin with the scan's columns."""
+        after = None
+        while True:
+            read = functools.partial(scan.page, after=after, limit=size, parameters=parameters)
+            if page := await self.run(read, Mode.STATEMENT):
+                yield page
+            if len(page) < size:
+                return
+            after = page[-1]
 
     async def connected(self, work: Callable[[sa.Connection], T], mode: Mode) -> T:
         """For DDL and reflection, which need SQLAlchemy's own connection."""
@@ -100,6 +120,28 @@ class Database:
     def schema_lock(self, connection: sa.Connection) -> Iterator[None]:
         """Keeps other processes from changing our tables, and aims unqualified DDL at our schema."""
         yield
+
+    @contextlib.asynccontextmanager
+    async def exclusive_job(self, waiting: Callable[[], None]) -> AsyncIterator[None]:
+        """Runs one long job at a time. The lock goes with its connection, so a killed job frees it."""
+        lock, unlock = self._job_lock()
+        engine = await self._engines.current()
+        connection = await greenlet_spawn(self._connect, engine.sync_engine.connect)
+        try:
+            await greenlet_spawn(connection.execution_options, isolation_level="AUTOCOMMIT")
+            # Polled: a statement that waited would hold up the running job's CREATE INDEX CONCURRENTLY.
+            while not await greenlet_spawn(connection.scalar, lock):
+                waiting()
+                await asyncio.sleep(JOB_POLL_SECONDS)
+            yield
+        finally:
+            with contextlib.suppress(*self._errors):
+                await greenlet_spawn(connection.execute, unlock)
+            await greenlet_spawn(connection.close)
+
+    def _job_lock(self) -> tuple[Statement, Statement]:
+        """One statement that tries to take the lock and says whether it did, and one that frees it."""
+        raise NotImplementedError
 
     def must_exist(self) -> None:
         """For commands, where a mistyped name should not become a new, empty database."""
@@ -128,7 +170,7 @@ class Database:
         return await greenlet_spawn(transact)
 
     def _begin(self, connection: sa.Connection, mode: Mode) -> None:
-        level = "REPEATABLE READ" if mode is Mode.READ else "READ COMMITTED"
+        level = {Mode.READ: "REPEATABLE READ", Mode.AUTOCOMMIT: "AUTOCOMMIT"}.get(mode, "READ COMMITTED")
         if not self._owned or level != connection.default_isolation_level:
             connection.execution_options(isolation_level=level)
 
@@ -157,7 +199,7 @@ class Database:
                 failure = Failure.DISCONNECT if lost else self._classify(_original(error))
                 if failure is Failure.LOCK_TIMEOUT and mode is Mode.YIELDING and time.monotonic() < deadline:
                     await asyncio.sleep(random.uniform(0.5, 1) * min(0.2 * attempts, 2))
-                elif failure in (Failure.DISCONNECT, Failure.DEADLOCK) and attempts < _MAX_ATTEMPTS:
+                elif failure in (Failure.DISCONNECT, Failure.RACE) and attempts < _MAX_ATTEMPTS:
                     await asyncio.sleep(random.uniform(0, 0.002 * attempts))
                 else:
                     remedy = self._remedy(_original(error))

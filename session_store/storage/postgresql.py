@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import uuid
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 from urllib.parse import urlencode
@@ -57,11 +58,15 @@ class PostgresDatabase(Database):
     def schema_lock(self, connection: sa.Connection) -> Iterator[None]:
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.literal(_SCHEMA_LOCK, sa.BigInteger))))
         if self.schema:
-            quoted = self.dialect.identifier_preparer.quote_identifier(self.schema)
+            quoted = self.prefix.removesuffix(".")
             if not sa.inspect(connection).has_schema(self.schema):
                 connection.exec_driver_sql(f"CREATE SCHEMA {quoted}")
             connection.exec_driver_sql(f"SET LOCAL search_path TO {quoted}")
         yield
+
+    def _job_lock(self) -> tuple[Statement, Statement]:
+        job = sa.literal(zlib.crc32(f"session_store job {self.schema}".encode()), sa.BigInteger)
+        return sa.select(sa.func.pg_try_advisory_lock(job)), sa.select(sa.func.pg_advisory_unlock(job))
 
     def _begin(self, connection: sa.Connection, mode: Mode) -> None:
         super()._begin(connection, mode)
@@ -70,8 +75,9 @@ class PostgresDatabase(Database):
 
     def _classify(self, error: BaseException) -> Failure:
         return {
-            "40001": Failure.DEADLOCK,
-            "40P01": Failure.DEADLOCK,
+            "23505": Failure.RACE,
+            "40001": Failure.RACE,
+            "40P01": Failure.RACE,
             "55P03": Failure.LOCK_TIMEOUT,
             "57P01": Failure.DISCONNECT,
             "57P02": Failure.DISCONNECT,
@@ -139,8 +145,7 @@ class AsyncpgDatabase(PostgresDatabase):
             *texts, places = zip(*sorted(entries), strict=True)
             # Arrays of text are the ones that asyncpg sends without asking the server about their type.
             arguments += [first_ordinal(scope, revision.seq + 1), *texts, list(map(str, places))]
-        quote = self.dialect.identifier_preparer.quote_identifier
-        sql = _append_sql(f"{quote(self.schema)}." if self.schema else "", tuple(event.state))
+        sql = _append_sql(self.prefix, tuple(event.state))
 
         def send(driver: Any) -> bool:
             try:

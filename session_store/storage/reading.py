@@ -1,8 +1,9 @@
 """Statements that read sessions."""
 
 import functools
+import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -26,10 +27,16 @@ HEADS = sa.select(
     _sessions.update_time,
 )
 _PHASE = sa.select(tables.upgrade.c.phase)
-# Elsewhere, a change of phase waits for its readers by a table lock or as the only writer.
-_PHASE_HELD = _PHASE.suffix_with("LOCK IN SHARE MODE", dialect="mysql").suffix_with(
-    "LOCK IN SHARE MODE", dialect="mariadb"
-)
+
+
+def held(select: sa.Select[Any]) -> sa.Select[Any]:
+    """For the phase. Elsewhere than on MySQL, its writer waits for readers by a table lock or as the only writer."""
+    return select.suffix_with("LOCK IN SHARE MODE", dialect="mysql").suffix_with(
+        "LOCK IN SHARE MODE", dialect="mariadb"
+    )
+
+
+_PHASE_HELD = held(_PHASE)
 _EVENT_PAGE = (
     sa.select(_events.seq, *EVENT_COLUMNS)
     .where(ITS_EVENTS, _events.seq > sa.bindparam("after"))
@@ -40,6 +47,7 @@ _EVENT_PAGE = (
 # What a row of a load is: these, or the place of a scope in SCOPES.
 _EVENT, _HEAD, _PHASE_ROW = -1, -2, -3
 _LARGEST_LIMIT = 2**62
+EVENTS_AT_ONCE = 200
 
 
 class Selection(NamedTuple):
@@ -76,6 +84,16 @@ def numbered_events(rows: Sequence[Row]) -> list[tuple[int, EventRow]]:
 
 def event_page(tx: Transaction, key: SessionKey, after: int, limit: int) -> list[tuple[int, EventRow]]:
     return numbered_events(tx.rows(_EVENT_PAGE, key.where | {"after": after, "limit": limit}))
+
+
+def all_events(tx: Transaction, key: SessionKey, after: int = 0) -> Iterator[tuple[int, EventRow]]:
+    """In order, with a page in memory at a time."""
+    while True:
+        page = event_page(tx, key, after, EVENTS_AT_ONCE)
+        yield from page
+        if len(page) < EVENTS_AT_ONCE:
+            return
+        after = page[-1][0]
 
 
 def _shaped_like_events(kind: int, number: Any, **columns: Any) -> sa.Select[Any]:
@@ -115,7 +133,7 @@ def _load_statement(recent: bool, since: bool) -> Statement:
 def load_query(key: SessionKey, selection: Selection, known: Known = NOTHING_KNOWN) -> tuple[Statement, Parameters]:
     parameters = key.where | {
         "recent": min(selection.recent or 0, _LARGEST_LIMIT),
-        "since": selection.since,
+        "since": max(-sys.float_info.max, min(selection.since or 0.0, sys.float_info.max)),
         "item": known.event_id,
         "known_seq": known.revision.seq,
         "known_incarnation": known.revision.incarnation,

@@ -4,7 +4,7 @@ import enum
 import hashlib
 from typing import Any, NamedTuple
 
-from session_store.codec import Document, EventRow, document_to_row
+from session_store.codec import Document, EventRow, document_to_row, is_storable_id
 from session_store.jsontext import dumps, for_text_column, loads
 
 
@@ -37,6 +37,10 @@ class SessionKey(NamedTuple):
 
     def __str__(self) -> str:
         return f"session {self.session_id!r} (app {self.app_name!r}, user {self.user_id!r})"
+
+    @property
+    def is_storable(self) -> bool:
+        return all(map(is_storable_id, self))
 
     @property
     def where(self) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """SQLite through aiosqlite. A whole transaction is one hop to the connection's thread."""
 
+import asyncio
 import contextlib
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,13 +13,14 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from sqlalchemy.util import await_only, greenlet_spawn
 
 from session_store.errors import InvalidInputError
-from session_store.storage.database import Database, Failure, Mode
+from session_store.storage.database import JOB_POLL_SECONDS, Database, Failure, Mode
 from session_store.storage.locks import Locks
 from session_store.storage.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
 
 T = TypeVar("T")
 
 BUSY_TIMEOUT_SECONDS = 30
+_DATABASE_LIST = sa.text("PRAGMA database_list")
 _WRITING = (Mode.WRITE, Mode.YIELDING)
 
 
@@ -50,6 +52,22 @@ class SqliteDatabase(Database):
         url = self.engine.url
         if not _in_memory(url) and "uri" not in url.query and not Path(url.database or "").is_file():
             raise InvalidInputError(f"There is no SQLite file {url.database}. An absolute path takes four slashes.")
+
+    @contextlib.asynccontextmanager
+    async def exclusive_job(self, waiting: Callable[[], None]) -> AsyncIterator[None]:
+        """An empty database beside the real one is a file lock that works on every system."""
+        [(_, _, path), *_] = await self.query(_DATABASE_LIST)
+        with contextlib.closing(sqlite3.connect(f"{path}-job-lock", timeout=0)) as lock:
+            while True:
+                try:
+                    lock.execute("BEGIN EXCLUSIVE")
+                    break
+                except sqlite3.OperationalError as error:
+                    if not _is_busy(error):
+                        raise
+                waiting()
+                await asyncio.sleep(JOB_POLL_SECONDS)
+            yield
 
     def _turn(self, mode: Mode) -> contextlib.AbstractAsyncContextManager[None]:
         # SQLite's own waiting is a sleep, so writers of one process are better off in a queue.

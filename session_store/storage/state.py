@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from session_store import tables
 from session_store.jsontext import loads
 from session_store.storage.records import StateChanges, StateEntry, exact_name
-from session_store.storage.transaction import Row, Transaction, matching
+from session_store.storage.transaction import ForKeys, Row, Transaction, matching
 
 _KEYS_PER_EVENT = 2**24
 
@@ -25,6 +25,10 @@ class Scope:
         self.in_order = (table.c.ordinal, table.c.name_hash)
         self.select = self.entries.where(self.owned).order_by(*self.in_order)
         self.delete = table.delete().where(self.owned)
+        self.delete_entry = self.delete.where(table.c.name_hash == sa.bindparam("item"))
+        self.for_owners = ForKeys(
+            self.entries.add_columns(*self.owner_columns).order_by(*self.in_order), *self.owner_columns
+        )
 
     def parse(self, entries: Iterable[Row]) -> dict[str, Any]:
         """From rows that begin with name, exact name and value."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from session_store.pauses import signals_of
 from session_store.storage import reading, schema, writing
 from session_store.storage.database import Database
 from session_store.storage.locks import Locks
@@ -22,9 +23,10 @@ T = TypeVar("T")
 
 
 class Store:
-    def __init__(self, database: Database, *, create_tables: bool) -> None:
+    def __init__(self, database: Database, *, create_tables: bool, quiet_period: float | None) -> None:
         self.database = database
         self._create_tables = create_tables
+        self._quiet_period = quiet_period
         self._ready = False
         self._starting = Locks()
 
@@ -72,14 +74,14 @@ class Store:
         await self.write(lambda tx: writing.delete(tx, key))
 
     async def append(self, key: SessionKey, seen: Revision | Unmarked, events: Sequence[NewEvent]) -> Appended:
-        ordinary = len(events) == 1
+        ordinary = len(events) == 1 and signals_of(events[0].row) is None
         if (
             ordinary
             and isinstance(seen, Revision)
             and await self.database.append_in_one_statement(key, seen, events[0])
         ):
             return Appended(Revision(seen.incarnation, seen.seq + 1), [0], [0])
-        return await self.write(lambda tx: writing.append(tx, key, seen, events))
+        return await self.write(lambda tx: writing.append(tx, key, seen, events, self._quiet_period))
 
     async def read(self, work: Callable[[Transaction], T]) -> T:
         def settled(tx: Transaction) -> T:

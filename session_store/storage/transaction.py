@@ -6,6 +6,7 @@ SQLAlchemy; SQLite and asyncpg compile each one once and hand it straight to the
 
 import functools
 import importlib
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ Parameters = Mapping[str, Any]
 Row = Sequence[Any]
 Statement = Any
 NO_PARAMETERS: Parameters = {}
+_KEY_NAMES = ("app", "user", "session", "item")
 
 
 class Transaction:
@@ -97,8 +99,12 @@ def _upsert(dialect: str, table: sa.Table, update: tuple[str, ...]) -> Statement
 
 def matching(*columns: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:
     """Each column equals a parameter: `app`, `user`, `session`, then `item`."""
-    names = ("app", "user", "session", "item")
-    return sa.and_(*(column == sa.bindparam(name) for column, name in zip(columns, names, strict=False)))
+    return sa.and_(*(column == sa.bindparam(name) for column, name in zip(columns, _KEY_NAMES, strict=False)))
+
+
+def where(key: Sequence[Any]) -> dict[str, Any]:
+    """The parameters for `matching`."""
+    return dict(zip(_KEY_NAMES, key, strict=False))
 
 
 class ForKeys:
@@ -133,6 +139,33 @@ class ForKeys:
                 [n for row in names for n in row],
             )
         return self._by_size[size]
+
+
+class KeyScan:
+    """Reads a statement in the order of `columns`, a page at a time. Any page costs as much as the first."""
+
+    def __init__(
+        self, statement: Statement, columns: Sequence[sa.ColumnElement[Any]], dialect: str, *, descending: bool = False
+    ) -> None:
+        self._names = [f"after_{place}" for place in range(len(columns))]
+        bounds = [sa.bindparam(name, type_=column.type) for name, column in zip(self._names, columns, strict=True)]
+        beyond = operator.lt if descending else operator.gt
+        if dialect in ("mysql", "mariadb"):
+            # These use no index for a comparison of rows.
+            ties = [column == bound for column, bound in zip(columns, bounds, strict=True)]
+            rest = sa.or_(*(sa.and_(*ties[:n], beyond(columns[n], bounds[n])) for n in range(len(columns))))
+        else:
+            rest = beyond(sa.tuple_(*columns), sa.tuple_(*bounds))
+        ordered = statement.order_by(*(column.desc() if descending else column for column in columns))
+        self._first = ordered.limit(sa.bindparam("limit", type_=sa.BigInteger))
+        self._next = self._first.where(rest)
+
+    def page(
+        self, tx: Transaction, after: Sequence[Any] | None, limit: int, parameters: Parameters = NO_PARAMETERS
+    ) -> Sequence[Row]:
+        """`after` begins with the columns' values in the last row of the page before."""
+        bounds = dict(zip(self._names, after or (), strict=False))
+        return tx.rows(self._first if after is None else self._next, {**parameters, **bounds, "limit": limit})
 
 
 class DatabaseClock(sa.sql.functions.FunctionElement[float]):

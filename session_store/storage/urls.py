@@ -50,6 +50,10 @@ def parse_url(given: str | sa.URL) -> sa.URL:
     return url.set(drivername=f"{backend}+{driver if driver in drivers else drivers[0]}")
 
 
+def with_schema(url: str, schema: str) -> str:
+    return parse_url(url).update_query_dict({"schema": schema}).render_as_string(hide_password=False)
+
+
 def shown(url: sa.URL) -> str:
     """Without the query too, where `password=` may stand."""
     return url.set(drivername=url.get_backend_name(), query={}).render_as_string(hide_password=True)

@@ -10,6 +10,7 @@ from session_store import tables
 from session_store.adk import AlreadyExistsError, SessionNotFoundError, StaleSessionError
 from session_store.codec import EventRow, same_event
 from session_store.errors import DuplicateEventError
+from session_store.storage import interrupts
 from session_store.storage.reading import EVENT_COLUMNS, ITS_EVENTS, THIS_SESSION, numbered_events
 from session_store.storage.records import Appended, NewEvent, Revision, SessionKey, StateChanges, Unmarked
 from session_store.storage.state import write_state
@@ -89,14 +90,24 @@ def delete(tx: Transaction, key: SessionKey) -> None:
         tx.execute(statement, key.where)
 
 
-def append(tx: Transaction, key: SessionKey, seen: Revision | Unmarked, events: Sequence[NewEvent]) -> Appended:
+def append(
+    tx: Transaction, key: SessionKey, seen: Revision | Unmarked, events: Sequence[NewEvent], quiet_period: float | None
+) -> Appended:
+    """Replies to interrupts are checked unless `quiet_period` is None."""
     head = lock_head(tx, key)
     if head is None:
         raise SessionNotFoundError(f"Session {key.session_id} not found.")
     stored = numbered_events(_EVENTS_BY_ID.rows(tx, [(*key, event.row.id) for event in events]))
     revision = seen if isinstance(seen, Revision) else _revision_of(tx, key, head, seen, stored)
     appended = _place(key, head.revision, revision, events, stored) if revision else None
+
+    def check_replies(row: EventRow) -> None:
+        if quiet_period is not None:
+            interrupts.check_replies(tx, key, row, quiet_period - max(head.idle_seconds, 0))
+
     if appended is None:
+        # The loser of a double click should hear that, and not be told to reload and try again.
+        check_replies(events[0].row)
         raise StaleSessionError(
             "The session has been modified in storage since it was loaded. Reload it with get_session, then append."
         )
@@ -104,6 +115,9 @@ def append(tx: Transaction, key: SessionKey, seen: Revision | Unmarked, events: 
         new = list(enumerate((events[place] for place in appended.written), start=head.revision.seq + 1))
         tx.execute(_ADVANCE, key.where | {"new_seq": appended.revision.seq, "new_time": new[-1][1].row.timestamp})
         tx.insert(tables.events, event_rows(key, [(seq, event.row) for seq, event in new]))
+        for seq, event in new:
+            check_replies(event.row)
+            interrupts.track(tx, key, [(seq, event.row)])
         write_state(tx, key, [(seq, event.row.timestamp, event.state) for seq, event in new])
     return appended
 

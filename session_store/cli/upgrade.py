@@ -1,0 +1,158 @@
+"""The commands that move a database from ADK's tables, and back."""
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+
+from session_store.cli.options import database_url
+from session_store.cli.output import json_option, say, say_json
+
+timezone_option = click.option(
+    "--legacy-timezone", metavar="ZONE", help="The time zone of the processes that wrote the old rows. Default: UTC."
+)
+version_option = click.option(
+    "--adk-version", metavar="X", help="The oldest release that reads the old tables. Default: the oldest that can."
+)
+set_aside_option = click.option(
+    "--set-aside", is_flag=True, help="Go on without the rows that cannot be read. They stay in the old tables."
+)
+recopy_option = click.option(
+    "--recopy", is_flag=True, help="Copy sessions that differ afresh from the old tables. They lose 2.x-only fields."
+)
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    steps: dict[str, Any] = {}
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+
+        def show(step: str, done: int, total: int) -> None:
+            if step not in steps:
+                for earlier in steps.values():
+                    bar.update(earlier, visible=False)
+                steps[step] = bar.add_task(step)
+                if not console.is_terminal:
+                    click.echo(f"{step}...", err=True)
+            bar.update(steps[step], completed=done, total=total or None)
+
+        yield show
+
+
+def _run(name: str, url: str, as_json: bool, **options: Any) -> Any:
+    from session_store import legacy
+
+    with _progress_bar() as progress:
+        report = asyncio.run(getattr(legacy, name)(url, progress=progress, **options))
+    if as_json:
+        say_json(report.to_dict())
+    else:
+        for line in report.lines():
+            say(line)
+    return report
+
+
+def _run_or_fail(name: str, url: str, **options: Any) -> None:
+    if not _run(name, url, **options).ok:
+        sys.exit(1)
+
+
+@click.command("status")
+@database_url
+@timezone_option
+@json_option
+def status_command(url: str, **options: Any) -> None:
+    """Show the layout, the phase, and what an upgrade would do. Changes nothing.
+
+    Example: session-store status postgresql://dba@localhost/agents
+    """
+    _run("status", url, **options)
+
+
+@click.command("upgrade")
+@database_url
+@click.option("--live", is_flag=True, help="Let 1.x and 2.x processes share the sessions until `finish`.")
+@timezone_option
+@version_option
+@set_aside_option
+@recopy_option
+@click.option("--sql", is_flag=True, help="Print the DDL for review, and connect to nothing.")
+@json_option
+def upgrade_command(url: str, sql: bool, **options: Any) -> None:
+    """Create the store's tables, copy ADK's into them, fence those, and verify.
+
+    It is safe to repeat, to kill, and to run twice at once.
+
+    Example: session-store upgrade --legacy-timezone Europe/Berlin postgresql://dba@localhost/agents
+    """
+    if sql:
+        from session_store.legacy.through_alembic import ddl_for
+
+        click.echo(ddl_for(url), nl=False)
+    else:
+        _run_or_fail("upgrade", url, **options)
+
+
+@click.command("finish")
+@database_url
+@set_aside_option
+@recopy_option
+@json_option
+def finish_command(url: str, **options: Any) -> None:
+    """End a live upgrade: catch up, fence ADK's tables, verify, turn the bridge off.
+
+    Example: session-store finish postgresql://dba@localhost/agents
+    """
+    _run_or_fail("finish", url, **options)
+
+
+@click.command("verify")
+@database_url
+@json_option
+def verify_command(url: str, **options: Any) -> None:
+    """Compare ADK's tables with the store's, event by event and state by state.
+
+    Example: session-store verify postgresql://dba@localhost/agents
+    """
+    _run_or_fail("verify", url, **options)
+
+
+@click.command("rollback")
+@database_url
+@version_option
+@timezone_option
+@json_option
+def rollback_command(url: str, **options: Any) -> None:
+    """Write newer events and state back to ADK's tables, and lift the fence.
+
+    Example: session-store rollback --adk-version 1.16 postgresql://dba@localhost/agents
+    """
+    _run_or_fail("rollback", url, **options)
+
+
+@click.command("drop-legacy")
+@database_url
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@json_option
+def drop_legacy_command(url: str, yes: bool, **options: Any) -> None:
+    """Verify a finished upgrade once more, then drop ADK's tables. This ends the way back.
+
+    Example: session-store drop-legacy postgresql://dba@localhost/agents
+    """
+    if not yes:
+        from session_store import legacy
+
+        report = asyncio.run(legacy.status(url))
+        if report.phase == "finished":
+            report.next_command = None
+            click.echo("\n".join(report.lines()), err=True)
+        question = "Drop ADK's tables, with their orphans, rows set aside and your own columns? There is no way back"
+        click.confirm(question, abort=True, err=True)
+    _run_or_fail("drop_legacy", url, **options)

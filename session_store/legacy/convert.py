@@ -1,0 +1,104 @@
+"""A row of ADK's tables as a document. Everything here raises ValueError with a reason for the operator."""
+
+import datetime
+from collections.abc import Mapping
+from typing import Any
+
+from session_store import codec
+from session_store.codec import Document, EventRow
+from session_store.flatten import DEEPEST, Limits, flatten
+from session_store.jsontext import loads
+from session_store.legacy import times
+from session_store.legacy.layouts import TOOL_IDS, V0_FLAGS, V0_JSON, V0_TEXT
+from session_store.legacy.pickles import read_actions, written_since_2_9
+
+OldRow = Mapping[str, Any]
+LIMITS = Limits(max_event_bytes=2**30, max_depth=DEEPEST)
+_ALIASES = {"type_": "type", "in_": "in"}
+
+
+def _json(column: str, stored: Any) -> Any:
+    if not isinstance(stored, str | bytes):
+        return stored
+    try:
+        value = loads(stored)
+    except (ValueError, RecursionError):
+        raise ValueError(f"its {column} is not valid JSON") from None
+    has_nan = b"NaN" in stored if isinstance(stored, bytes) else "NaN" in stored
+    return flatten(value, LIMITS) if has_nan else value
+
+
+def _object(column: str, stored: Any) -> Document:
+    value = _json(column, stored)
+    if not isinstance(value, dict):
+        raise ValueError(f"its {column} is not a JSON object")
+    return value
+
+
+def to_state(stored: Any) -> Document:
+    return _object("state", stored)
+
+
+def _is_pickled(row: OldRow) -> bool:
+    return row.get("event_data") is None and "actions" in row
+
+
+def _pickle_of(row: OldRow) -> bytes:
+    if not isinstance(row["actions"], bytes | memoryview):
+        raise ValueError("its actions are not a pickle")
+    return bytes(row["actions"])
+
+
+def possible_times(row: OldRow, zone: datetime.tzinfo) -> tuple[float, ...]:
+    """Never raises: `to_document` says what is wrong with a row."""
+    try:
+        if not _is_pickled(row):
+            exact = _object("event_data", row["event_data"]).get("timestamp")
+            if isinstance(exact, int | float):
+                return times.readings(exact, zone)
+        elif zone is not datetime.UTC and written_since_2_9(_pickle_of(row)):
+            zone = datetime.UTC
+    except ValueError:
+        pass
+    return times.readings(row["timestamp"], zone)
+
+
+def to_document(row: OldRow, epoch: float | None) -> Document:
+    """`epoch` is the time to use where the row has no exact one."""
+    document = _from_columns(row) if _is_pickled(row) else _object("event_data", row["event_data"])
+    document["id"] = row["id"]
+    document["invocation_id"] = row["invocation_id"] or ""
+    if document.setdefault("timestamp", epoch) is None:
+        raise ValueError("its timestamp is not a time")
+    if isinstance(actions := document.get("actions"), dict):
+        document["actions"] = actions = codec.without_defaults(actions)
+        if isinstance(configs := actions.get("requested_auth_configs"), dict):
+            actions["requested_auth_configs"] = {call: with_scheme_aliases(config) for call, config in configs.items()}
+    return document
+
+
+def to_row(row: OldRow, epoch: float | None) -> EventRow:
+    document = to_document(row, epoch)
+    codec.check_document(document)
+    return codec.document_to_row(document)
+
+
+def with_scheme_aliases(config: Any) -> Any:
+    """Stored by field name, an API key scheme would come back as another kind of scheme."""
+    if not isinstance(config, dict) or not isinstance(scheme := config.get("auth_scheme"), dict):
+        return config
+    return config | {"auth_scheme": {_ALIASES.get(name, name): value for name, value in scheme.items()}}
+
+
+def _from_columns(row: OldRow) -> Document:
+    document: Document = {"actions": read_actions(_pickle_of(row))}
+    for name in V0_TEXT:
+        if row.get(name) is not None:
+            document[name] = row[name]
+    for name in V0_FLAGS:
+        if row.get(name) is not None:
+            document[name] = bool(row[name])
+    for name in (*V0_JSON, TOOL_IDS):
+        if row.get(name) and (value := _json(name, row[name])) is not None:
+            document[name.removesuffix("_json")] = value
+    return document

@@ -1,0 +1,128 @@
+"""Recognises ADK's tables by their columns. ADK never alters a table, so no version tells."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+
+from session_store.errors import UpgradeError
+from session_store.storage.database import Database, Mode
+
+SESSION_KEY = ("app_name", "user_id", "session_id")
+V0_JSON = (
+    "content",
+    "grounding_metadata",
+    "custom_metadata",
+    "usage_metadata",
+    "citation_metadata",
+    "input_transcription",
+    "output_transcription",
+)
+V0_TEXT = ("author", "branch", "error_code", "error_message")
+V0_FLAGS = ("partial", "turn_complete", "interrupted")
+TOOL_IDS = "long_running_tool_ids_json"
+METADATA_TABLE = "adk_internal_metadata"
+
+# In the order in which they can be dropped.
+_REQUIRED = {
+    "events": (*SESSION_KEY, "id", "invocation_id", "timestamp"),
+    "sessions": ("app_name", "user_id", "id", "state", "create_time", "update_time"),
+    "user_states": ("app_name", "user_id", "state", "update_time"),
+    "app_states": ("app_name", "state", "update_time"),
+}
+TABLE_NAMES = tuple(_REQUIRED)
+_V0 = ("actions", *V0_JSON, *V0_TEXT, *V0_FLAGS, TOOL_IDS)
+_OLDEST_READER_BY_COLUMN = {"input_transcription": "1.19.0", "usage_metadata": "1.17.0", "custom_metadata": "1.14.0"}
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    dialect: str
+    # The type of each column, by table.
+    columns: dict[str, dict[str, Any]] = field(repr=False)
+    event_key: tuple[str, ...]
+    # Whether one session's events can be found without reading all.
+    indexed: bool
+
+    @property
+    def pickled(self) -> bool:
+        return "actions" in self.columns["events"]
+
+    @property
+    def has_event_data(self) -> bool:
+        return "event_data" in self.columns["events"]
+
+    @property
+    def epoch_times(self) -> bool:
+        return isinstance(self.columns["events"]["timestamp"], sa.Float)
+
+    @property
+    def payload_columns(self) -> list[str]:
+        known = (*(_V0 if self.pickled else ()), "event_data")
+        return [name for name in known if name in self.columns["events"]]
+
+    @property
+    def name(self) -> str:
+        if not self.pickled:
+            return "sqlite-service" if self.epoch_times else "v1"
+        count = len(_REQUIRED["events"]) + len(self.payload_columns) - self.has_event_data
+        return f"v0-{count}" + ("+v1" if self.has_event_data else "")
+
+    @property
+    def oldest_reader(self) -> str:
+        if not self.pickled:
+            return "1.19.0" if self.epoch_times else "1.22.0"
+        return next((v for name, v in _OLDEST_READER_BY_COLUMN.items() if name in self.columns["events"]), "1.0.0")
+
+    @property
+    def added_columns(self) -> list[str]:
+        """A team's own."""
+        return [
+            f"{table}.{name}"
+            for table, columns in self.columns.items()
+            for name in columns
+            if name not in _REQUIRED[table] and not (table == "events" and name in self.payload_columns)
+        ]
+
+
+def check_fit(layout: Layout, table: str, key: tuple[str, ...], values: dict[str, Any]) -> None:
+    """Before the write, because MySQL may cut a value without a word."""
+    for name, value in values.items():
+        column = layout.columns[table][name]
+        limit = getattr(column, "length", None)
+        if layout.dialect == "mysql" and type(column).__name__ in ("TEXT", "BLOB"):
+            limit = 2**16 - 1
+        if limit and layout.dialect != "sqlite" and isinstance(value, str | bytes) and len(value) > limit:
+            raise UpgradeError(
+                f"ADK's column {table}.{name} holds {limit:,} characters, but {tuple(key)!r} needs {len(value):,}. "
+                "Widen the column, or do without that data."
+            )
+
+
+async def find_layout(database: Database) -> Layout | None:
+    return await database.connected(lambda connection: _inspect(connection, database.schema), Mode.STATEMENT)
+
+
+def _inspect(connection: sa.Connection, schema: str | None) -> Layout | None:
+    found = sa.inspect(connection)
+    columns = {}
+    for table, required in _REQUIRED.items():
+        if not found.has_table(table, schema):
+            return None
+        columns[table] = {column["name"]: column["type"] for column in found.get_columns(table, schema)}
+        if not columns[table].keys() >= set(required):
+            return None
+    if not columns["events"].keys() & {"actions", "event_data"}:
+        return None
+    key = found.get_pk_constraint("events", schema)["constrained_columns"]
+    usable: list[Any] = [
+        index["column_names"]
+        for index in found.get_indexes("events", schema)
+        if not any(option.endswith("_where") for option in index.get("dialect_options", {}))
+    ]
+    return Layout(
+        dialect="mysql" if connection.dialect.name == "mariadb" else connection.dialect.name,
+        columns=columns,
+        event_key=tuple(key) if set(key) == {"id", *SESSION_KEY} else ("id", *SESSION_KEY),
+        indexed=any(set(names[:3]) == set(SESSION_KEY) for names in (key, *usable)),
+    )

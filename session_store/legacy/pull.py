@@ -1,0 +1,244 @@
+"""Copies from ADK's tables to ours: plan, convert, apply.
+
+Only `apply` writes. The bulk copy runs the three in separate transactions, so that it holds locks briefly;
+the bridge runs them in one, for one session.
+"""
+
+import datetime
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from session_store import tables
+from session_store.codec import Document, EventRow
+from session_store.legacy import convert, ledger, states, times
+from session_store.legacy.ledger import Link, Move, Problem
+from session_store.legacy.old_tables import OldEvent, OldSession, Owner, in_batches
+from session_store.storage import interrupts, writing
+from session_store.storage.reading import HEADS
+from session_store.storage.records import Revision, SessionKey
+from session_store.storage.transaction import ForKeys, Transaction
+
+_OUR_KEY = list(tables.sessions.primary_key)
+_HEADS = {False: ForKeys(HEADS, *_OUR_KEY), True: ForKeys(HEADS.with_for_update(), *_OUR_KEY)}
+_EVENT_KEY = list(tables.events.primary_key)
+_OUR_IDS = ForKeys(sa.select(*_EVENT_KEY, tables.events.c.id), *_EVENT_KEY[:3])
+
+
+class Position(NamedTuple):
+    """One session on both sides."""
+
+    old: OldSession | None
+    link: Link | None
+    revision: Revision | None
+    update_time: float
+
+    @property
+    def created(self) -> str | None:
+        return str(self.old.create_time) if self.old else None
+
+    @property
+    def is_linked(self) -> bool:
+        return self.revision is not None and self.link is not None and self.link.old_create_time == self.created
+
+
+@dataclass
+class Plan:
+    key: SessionKey
+    position: Position
+    # Our copy, if there is one, is of a session that 1.x has deleted since.
+    start_over: bool
+    missing: list[OldEvent] = field(default_factory=list)
+    epochs: dict[str, float | None] = field(default_factory=dict)
+    # Events after an unreadable one wait, so that they keep their order if it is repaired.
+    blocked: bool = False
+
+
+class Step(NamedTuple):
+    plan: Plan
+    rows: list[EventRow | Problem]
+
+
+class Applied(NamedTuple):
+    """None for a session that changed since its plan: the bridge pulled it, or the next pass will."""
+
+    positions: dict[SessionKey, Position | None]
+    blocking: list[Problem]
+    events: int
+
+
+def read_positions(
+    tx: Transaction, move: Move, keys: Sequence[SessionKey], *, lock: bool
+) -> dict[SessionKey, Position]:
+    old = move.old.read_sessions(tx, keys, lock=lock)
+    heads = {SessionKey(*row[:3]): (Revision(*row[3:5]), row[5]) for row in _HEADS[lock].rows(tx, keys)}
+    links = ledger.read_links(tx, keys)
+    if lock and (absent := [key for key in heads if key not in old]):
+        # There was no old row to lock, so the bridge may have created the session in between.
+        old |= move.old.read_sessions(tx, absent, lock=True)
+    return {key: Position(old.get(key), links.get(key), *heads.get(key, (None, 0.0))) for key in keys}
+
+
+def our_event_ids(tx: Transaction, keys: Sequence[SessionKey]) -> dict[Owner, dict[str, int]]:
+    """With their sequence numbers."""
+    ids: dict[Owner, dict[str, int]] = defaultdict(dict)
+    for row in _OUR_IDS.rows(tx, keys):
+        ids[tuple(row[:3])][row[4]] = row[3]
+    return ids
+
+
+def make_plans(tx: Transaction, move: Move, positions: dict[SessionKey, Position], afresh: bool = False) -> list[Plan]:
+    """For the sessions that differ. Ids tell, because early releases leave `update_time` alone."""
+    linked = [key for key, position in positions.items() if position.is_linked]
+    old_ids, our_ids = move.old.event_ids(tx, linked), our_event_ids(tx, linked)
+    our_states = states.read_ours(tx, "session", linked)
+    plans, with_events = [], []
+    for key, position in positions.items():
+        # A creation time in whole seconds may stay the same when a session is deleted and created again.
+        replaced = "." not in str(position.created) and our_ids[key] and old_ids[key].isdisjoint(our_ids[key])
+        plan = Plan(key, position, start_over=afresh or not position.is_linked or bool(replaced))
+        if position.old is None:
+            plans += [plan] if position.link else []
+        elif plan.start_over or not old_ids[key] <= our_ids[key].keys():
+            with_events.append(plan)
+        else:
+            state = states.parse_old("sessions", key, position.old.state)
+            plans += [plan] if isinstance(state, Problem) or any(states.differing(our_states[key], state)) else []
+    outlines = move.old.outlines(tx, [plan.key for plan in with_events])
+    for plan in with_events:
+        plan.missing = [event for event in outlines[plan.key] if plan.start_over or event.id not in our_ids[plan.key]]
+    _put_in_order(tx, move, with_events)
+    return plans + with_events
+
+
+def _put_in_order(tx: Transaction, move: Move, plans: list[Plan]) -> None:
+    events = [event for plan in plans for event in plan.missing]
+    possible = {(event.key, event.id): times.readings(event.stored_time, move.zone) for event in events}
+    if move.zone is not datetime.UTC or (move.layout.has_event_data and move.layout.dialect != "sqlite"):
+        for batch in in_batches(events):
+            for (*key, id), row in move.old.rows(tx, batch).items():
+                possible[SessionKey(*key), id] = convert.possible_times(row, move.zone)
+    for plan in plans:
+        not_before = _creation_epoch(plan.position) if plan.start_over else plan.position.update_time
+        epochs = times.resolve([possible[plan.key, event.id] for event in plan.missing], not_before)
+        plan.epochs = {event.id: epoch for event, epoch in zip(plan.missing, epochs, strict=True)}
+        # SQLite's rowid is the order of writing. Elsewhere the stored order only settles ties.
+        if move.layout.dialect != "sqlite":
+            plan.missing.sort(key=lambda event: plan.epochs[event.id] or 0.0)
+
+
+def _creation_epoch(position: Position) -> float:
+    stored = position.old.create_time if position.old else None
+    return next(iter(times.readings(stored, datetime.UTC)), None) or time.time()
+
+
+def convert_events(
+    tx: Transaction, move: Move, plans: dict[SessionKey, Plan], events: Sequence[OldEvent]
+) -> list[Step]:
+    """One step for each plan, with those of `events` that are its own."""
+    rows = move.old.rows(tx, events)
+    steps = {key: Step(plan, []) for key, plan in plans.items()}
+    for key, id, _, _ in events:
+        if row := rows.get((*key, id)):
+            try:
+                steps[key].rows.append(convert.to_row(row, plans[key].epochs[id]))
+            except ValueError as error:
+                steps[key].rows.append(Problem("events", (*key, id), str(error)))
+    return list(steps.values())
+
+
+def apply(
+    tx: Transaction, steps: Sequence[Step], locked: dict[SessionKey, Position], *, set_aside: bool = False
+) -> Applied:
+    """`locked` is what `read_positions` found under its locks in this transaction."""
+    current = [step for step in steps if _unchanged(step.plan.position, locked[step.plan.key])]
+    old_states = {
+        key: states.parse_old("sessions", key, old.state)
+        for (plan, _) in current
+        if (old := locked[key := plan.key].old)
+    }
+    problems = [state for state in old_states.values() if isinstance(state, Problem)]
+    problems += [row for _, rows in current for row in rows if isinstance(row, Problem)]
+    if set_aside:
+        ledger.set_aside(tx, problems)
+    blocking = ledger.still_blocking(tx, problems)
+
+    batch = _Batch()
+    positions: dict[SessionKey, Position | None] = dict.fromkeys(step.plan.key for step in steps)
+    for plan, rows in current:
+        key, position = plan.key, locked[plan.key]
+        if plan.start_over and (position.link or position.revision):
+            writing.delete(tx, key)
+            ledger.forget(tx, key)
+        if plan.start_over:
+            position = position._replace(link=None, revision=None)
+        state = old_states.get(key)
+        if state is not None and state not in blocking and key.is_storable:
+            position = batch.add(key, position, [] if plan.blocked else _until_blocked(rows, blocking), state)
+        positions[key] = position
+    batch.write(tx)
+    return Applied(positions, blocking, sum(map(len, batch.events.values())))
+
+
+def _unchanged(planned: Position, found: Position) -> bool:
+    return (planned.created, planned.link, planned.revision) == (found.created, found.link, found.revision)
+
+
+def _until_blocked(rows: list[EventRow | Problem], blocking: list[Problem]) -> list[EventRow]:
+    readable = []
+    for row in rows:
+        if not isinstance(row, Problem):
+            readable.append(row)
+        elif row in blocking:
+            break
+    return readable
+
+
+class _Batch:
+    """The rows of several sessions, written with one statement for each table."""
+
+    def __init__(self) -> None:
+        self.events: dict[SessionKey, list[tuple[int, EventRow]]] = {}
+        self._sessions: list[dict[str, object]] = []
+        self._links: dict[SessionKey, Link] = {}
+        self._states: dict[Owner, Document] = {}
+        self._had_state: list[SessionKey] = []
+
+    def add(self, key: SessionKey, position: Position, rows: list[EventRow], state: Document | Problem) -> Position:
+        created = _creation_epoch(position)
+        before = position.revision or Revision(writing.new_incarnation(), 0)
+        self.events[key] = numbered = list(enumerate(rows, start=before.seq + 1))
+        revision = before._replace(seq=before.seq + len(rows))
+        update_time = rows[-1].timestamp if rows else position.update_time if position.revision else created
+        link = (position.link or Link(str(position.created))).extended((seq, row.id) for seq, row in numbered)
+        if revision != position.revision:
+            self._sessions.append(writing.session_row(key, revision, created, update_time))
+            self._links[key] = link
+        if not isinstance(state, Problem):
+            self._states[key] = state
+            self._had_state += [key] if position.revision else []
+        return Position(position.old, link, revision, update_time)
+
+    def write(self, tx: Transaction) -> None:
+        tx.upsert(tables.sessions, self._sessions, ("seq", "update_time", "write_time"))
+        tx.insert(
+            tables.events, [row for key, events in self.events.items() for row in writing.event_rows(key, events)]
+        )
+        for key, events in self.events.items():
+            interrupts.track(tx, key, events)
+        states.copy_in(tx, "session", self._states, states.read_ours(tx, "session", self._had_state))
+        ledger.write_links(tx, self._links)
+
+
+def pull_session(tx: Transaction, move: Move, key: SessionKey) -> Position:
+    """Locks one session on both sides and brings our copy up to date."""
+    locked = read_positions(tx, move, [key], lock=True)
+    for plan in make_plans(tx, move, locked):
+        applied = apply(tx, convert_events(tx, move, {key: plan}, plan.missing), locked)
+        states.refuse_unreadable(tx, applied.blocking)
+        return applied.positions[key] or locked[key]
+    return locked[key]

@@ -1,0 +1,114 @@
+"""The form of an event, or of a state, that an old release can load. One field too many fails its whole session."""
+
+import datetime
+import functools
+import json
+import math
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+from google.adk.auth.auth_schemes import CustomAuthScheme
+
+from session_store.codec import Document, EventRow, row_to_document
+from session_store.errors import InvalidInputError
+from session_store.hydrate import build_event
+from session_store.jsontext import for_text_column
+from session_store.legacy import times
+from session_store.legacy.layouts import TOOL_IDS, V0_FLAGS, V0_JSON, V0_TEXT, Layout
+
+Version = tuple[int, int]
+_TO_STANDARD_BASE64 = str.maketrans("-_", "+/")
+_WRITES_UTC_SINCE = (2, 7)
+
+
+def parse_version(version: str) -> Version:
+    found = re.fullmatch(r"([12])\.(\d{1,4})(\.\d{1,4})?", version)
+    if found is None:
+        raise InvalidInputError(f"{version!r} is not an ADK release. Write it as 1.16 or 1.27.5.")
+    return int(found[1]), int(found[2])
+
+
+@functools.cache
+def _readable(version: Version) -> dict[str, dict[str, str | None]]:
+    """For each model, the fields that this release has, and the model or "bytes" that each holds."""
+    models = json.loads(Path(__file__).with_name("readers.json").read_bytes())
+    return {
+        model: {name: held for name, (since, held) in fields.items() if parse_version(since) <= version}
+        for model, fields in models.items()
+    }
+
+
+def tame(value: Any) -> Any:
+    """Without NUL, half surrogate pairs and infinity, which `jsonb` or an old release's JSON refuses."""
+    if isinstance(value, str):
+        return for_text_column(value)
+    if isinstance(value, dict):
+        return dict(zip(map(for_text_column, value), map(tame, value.values()), strict=True))
+    if isinstance(value, list):
+        return list(map(tame, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def alike(one: Any, other: Any) -> bool:
+    """Equal but for what `jsonb` changes: the order of keys, and a whole float into an integer."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(map(alike, one.values(), map(other.get, one)))
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(alike, one, other))
+    if {type(one), type(other)} == {int, float}:
+        return float(str(one)) == float(str(other))
+    return type(one) is type(other) and one == other
+
+
+def _pruned(value: Any, held: str | None, models: dict[str, dict[str, str | None]]) -> Any:
+    if held is None or value is None:
+        return value
+    if isinstance(value, list):
+        return [_pruned(item, held, models) for item in value]
+    if held == "bytes":
+        return value.translate(_TO_STANDARD_BASE64)
+    fields = models[held]
+    kept = {name: _pruned(member, fields[name], models) for name, member in value.items() if name in fields}
+    return {"parts": [], **kept} if held == "Content" else kept
+
+
+def event_columns(row: EventRow, layout: Layout, adk_version: str, zone: datetime.tzinfo) -> dict[str, Any]:
+    """The columns of ADK's `events` but for the session's key."""
+    version = parse_version(adk_version)
+    document = _pruned(tame(row_to_document(row)), "Event", _readable(version))
+    types = layout.columns["events"]
+    zone = datetime.UTC if version >= _WRITES_UTC_SINCE else zone
+    columns = {
+        "id": row.id,
+        "invocation_id": _cut(row.invocation_id, types["invocation_id"], layout),
+        "timestamp": times.for_column(row.timestamp, types["timestamp"], layout.dialect, zone),
+        "event_data": json.dumps(document) if layout.has_event_data else None,
+    }
+    if layout.pickled:
+        columns["actions"] = _pickled(document, version)
+        columns |= {name: _cut(document.get(name), types.get(name), layout) for name in V0_TEXT}
+        columns |= {name: document.get(name) for name in V0_FLAGS}
+        for name in (*V0_JSON, TOOL_IDS):
+            value = document.get(name.removesuffix("_json"))
+            columns[name] = None if value is None else json.dumps(value)
+    return {name: value for name, value in columns.items() if name in types}
+
+
+def _cut(text: str | None, column: Any, layout: Layout) -> str | None:
+    return text if text is None or layout.dialect == "sqlite" else text[: getattr(column, "length", None)]
+
+
+def _pickled(document: Document, version: Version) -> bytes:
+    """A real `EventActions` with every field present: the first releases fill in no defaults."""
+    stored = document["actions"]
+    actions = build_event({"id": document["id"], "actions": stored}).actions
+    for call, config in actions.requested_auth_configs.items():
+        if isinstance(getattr(config, "auth_scheme", None), CustomAuthScheme):
+            # Most old releases lack that class, and a dict loads everywhere.
+            actions.requested_auth_configs[call] = stored["requested_auth_configs"][call]
+    if version < _WRITES_UTC_SINCE:
+        # Its presence marks a row whose time is UTC.
+        actions.__dict__.pop("transfer_reason", None)
+    return pickle.dumps(actions, protocol=4)

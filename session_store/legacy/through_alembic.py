@@ -1,0 +1,120 @@
+"""Makes `alembic upgrade head` do what `session-store upgrade` does, and `alembic downgrade base` roll back first."""
+
+import asyncio
+import io
+import os
+import sys
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import command
+from alembic.util import CommandError
+
+from session_store import tables
+from session_store.errors import InvalidInputError, StoreError, UpgradeError
+from session_store.legacy.commands import Job
+from session_store.legacy.reports import Report
+from session_store.storage import schema
+from session_store.storage.connect import open_database, opened
+from session_store.storage.urls import with_schema
+
+_FLAGS = ("live", "set-aside", "recopy", "force")
+_VALUES = ("url", "schema", "legacy-timezone", "adk-version")
+_AFTER_THE_DDL = "-- This is the DDL alone. To copy, fence and verify ADK's tables, run: session-store upgrade URL"
+
+
+def run_environment(context: Any) -> None:
+    given = context.config.attributes
+    if "connection" in given:
+        schema.run_revisions(context, given.get("schema"), connection=given["connection"])
+        return
+    try:
+        options = _options(context.get_x_argument())
+        url = given.get("url") or options.get("url") or os.environ.get("SESSION_STORE_URL")
+        url = url or context.config.get_main_option("sqlalchemy.url")
+        if not url:
+            raise InvalidInputError("Name the database in SESSION_STORE_URL, or with -x url=...")
+        if "schema" in options:
+            url = with_schema(url, options["schema"])
+        if context.is_offline_mode():
+            _print_ddl(context, url)
+        else:
+            asyncio.run(_run(context, url, options))
+    except StoreError as error:
+        raise CommandError(str(error)) from None
+
+
+def ddl_for(url: str) -> str:
+    config = schema.alembic_config(url=url)
+    config.output_buffer = io.StringIO()
+    command.upgrade(config, "head", sql=True)
+    return str(config.output_buffer.getvalue())
+
+
+def _options(arguments: list[str]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for argument in arguments:
+        name, _, value = argument.partition("=")
+        name = name.replace("_", "-")
+        if name in _VALUES:
+            options[name] = value
+        elif name in _FLAGS and value.lower() in ("", "true", "1", "yes", "false", "0", "no"):
+            options[name] = value.lower() in ("", "true", "1", "yes")
+        else:
+            raise InvalidInputError(
+                f"-x takes {'=..., '.join(_VALUES)}=..., {'=true, '.join(_FLAGS)}=true, and nothing else."
+            )
+    return options
+
+
+def _command(context: Any) -> str:
+    """Alembic tells `env.py` only through the name of the function that will pick the revisions."""
+    context.configure(dialect_name="sqlite")
+    return str(context.get_context().opts["fn"].__name__)
+
+
+def _print_ddl(context: Any, url: str) -> None:
+    database = open_database(url)
+    if _command(context) == "downgrade":
+        context.static_output("-- Run `session-store rollback URL` first: this DDL destroys what only the store holds.")
+    schema.run_revisions(context, database.schema, dialect_name=database.dialect.name, literal_binds=True)
+    if context.get_context().opts["fn"].__name__ == "upgrade":
+        context.static_output(_AFTER_THE_DDL)
+
+
+async def _run(context: Any, url: str, options: dict[str, Any]) -> None:
+    name = _command(context)
+    async with opened(url, create=name == "upgrade") as database:
+
+        def revisions(connection: sa.Connection) -> None:
+            schema.run_revisions(context, database.schema, connection=connection)
+
+        async def run_revisions() -> None:
+            await schema.under_schema_lock(database, revisions)
+
+        job = Job(database, _say_step, set_aside=options.get("set-aside", False), recopy=options.get("recopy", False))
+        if name == "upgrade" and context.get_revision_argument() == tables.HEAD_REVISION:
+            zone, version = options.get("legacy-timezone"), options.get("adk-version")
+            _say(context, await job.upgrade(run_revisions, options.get("live", False), zone, version))
+        elif name == "downgrade" and (target := context.get_context().opts["destination_rev"]) != tables.HEAD_REVISION:
+            async with job.alone():
+                # Only a named revision is known to keep the sessions: "-1" may lead to base.
+                report = await job.before_downgrade(to_base=target != "0001", force=options.get("force", False))
+                await run_revisions()
+            if report:
+                report.next_command = None
+                _say(context, report)
+        else:
+            await run_revisions()
+
+
+def _say_step(step: str, done: int, total: int) -> None:
+    if done == 0 and not step.startswith("Waiting"):
+        print(f"{step}...", file=sys.stderr)
+
+
+def _say(context: Any, report: Report) -> None:
+    for line in report.lines():
+        context.config.print_stdout("%s", line)
+    if not report.ok:
+        raise UpgradeError("The upgrade is not finished, and ADK's tables are not fenced. The report above says why.")

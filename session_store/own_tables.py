@@ -1,0 +1,78 @@
+"""For a team whose own 1.x session service keeps events in a table of its own.
+
+Importing this module gives Alembic `op.add_workflow_columns(table)` and `op.drop_workflow_columns(table)`.
+`to_columns` and `from_columns` fill and read those columns. All five hold text, and all but `isolation_scope` JSON.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import sqlalchemy as sa
+from alembic.operations import MigrateOperation, Operations
+from google.adk.events.event import Event
+
+from session_store import codec, tables
+from session_store.errors import InvalidInputError
+from session_store.flatten import flatten
+from session_store.hydrate import build_event
+from session_store.jsontext import dumps, loads
+
+__all__ = ["COLUMNS", "from_columns", "to_columns"]
+
+COLUMNS = ("node_info", "output", "route", "isolation_scope", "overflow")
+
+
+def to_columns(event: Event, *, stored: Collection[str] = ()) -> dict[str, str | None]:
+    """The five columns. `stored` names the `Event` fields that the table already keeps; all others overflow."""
+    if unknown := set(stored) - Event.model_fields.keys():
+        raise InvalidInputError(f"stored= takes names of Event's fields, and {sorted(unknown)} are none.")
+    document = codec.event_to_document(event)
+    codec.check_document(document)
+    row = codec.document_to_row(document)
+    document["actions"].pop("route", None)
+    in_columns = {"node_info", "output"} | (
+        {"isolation_scope"} if row.isolation_scope == event.isolation_scope else set()
+    )
+    overflow = {name: value for name, value in document.items() if name not in in_columns and name not in stored}
+    return {name: getattr(row, name) for name in COLUMNS} | {"overflow": dumps(overflow)}
+
+
+def from_columns(columns: Mapping[str, Any], **stored: Any) -> Event:
+    """The event of a row. `stored` has the values of the table's own fields. Rows from before have NULL in all five."""
+    document = flatten({name: value for name, value in stored.items() if value is not None})
+    if columns["isolation_scope"] is not None:
+        document["isolation_scope"] = columns["isolation_scope"]
+    document |= {name: loads(columns[name]) for name in ("node_info", "output") if columns[name] is not None}
+    document |= loads(columns["overflow"] or "{}")
+    if columns["route"] is not None:
+        document.setdefault("actions", {})["route"] = loads(columns["route"])
+    document.setdefault("id", Event.new_id())
+    return build_event(document)
+
+
+@Operations.register_operation("add_workflow_columns")
+@Operations.register_operation("drop_workflow_columns")
+class _WorkflowColumns(MigrateOperation):
+    def __init__(self, table: str, schema: str | None, add: bool) -> None:
+        self.table = table
+        self.schema = schema
+        self.add = add
+
+    @classmethod
+    def add_workflow_columns(cls, operations: Operations, table: str, schema: str | None = None) -> None:
+        """Adds the five columns, nullable and without a default, so that no row is rewritten."""
+        operations.invoke(cls(table, schema, add=True))
+
+    @classmethod
+    def drop_workflow_columns(cls, operations: Operations, table: str, schema: str | None = None) -> None:
+        """Drops them, and with them what a paused workflow needs to resume."""
+        operations.invoke(cls(table, schema, add=False))
+
+
+@Operations.implementation_for(_WorkflowColumns)
+def _change_columns(operations: Operations, change: _WorkflowColumns) -> None:
+    for name in COLUMNS:
+        if change.add:
+            operations.add_column(change.table, sa.Column(name, tables.TEXT), schema=change.schema)
+        else:
+            operations.drop_column(change.table, name, schema=change.schema)

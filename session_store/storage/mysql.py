@@ -1,0 +1,106 @@
+"""MySQL and MariaDB, through aiomysql or asyncmy."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from session_store.errors import DatabaseError, InvalidInputError
+from session_store.storage.database import CONNECT_TIMEOUT_SECONDS, Database, Failure, Mode
+from session_store.storage.transaction import NO_PARAMETERS, CoreTransaction, Parameters, Statement, Transaction
+
+_SCHEMA_LOCK_SECONDS = 300
+# Room for the statement's own words.
+_STATEMENT_BYTES = 2048
+_SMALLEST_PACKET_IN_USE = 2**20
+
+
+def _lock_name(purpose: str) -> Any:
+    """Named locks belong to the whole server, and their names are short."""
+    return sa.func.sha2(sa.func.concat(f"session_store {purpose} ", sa.func.database()), 256)
+
+
+def _code(error: BaseException) -> int:
+    return error.args[0] if error.args and isinstance(error.args[0], int) else 0
+
+
+class MySqlDatabase(Database):
+    transactional_ddl = False
+
+    @classmethod
+    def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
+        if not url.database:
+            raise ValueError("it names no database")
+        if "connect_timeout" not in url.query:
+            options["connect_args"].setdefault("connect_timeout", CONNECT_TIMEOUT_SECONDS)
+        # REPEATABLE READ would lock the gaps between keys, and writers of different sessions would deadlock.
+        options.setdefault("isolation_level", "READ COMMITTED")
+        return url.update_query_dict({"charset": "utf8mb4"})
+
+    @contextlib.contextmanager
+    def schema_lock(self, connection: sa.Connection) -> Iterator[None]:
+        if not connection.scalar(sa.select(sa.func.get_lock(_lock_name("schema"), _SCHEMA_LOCK_SECONDS))):
+            raise DatabaseError(f"Another process has been changing the tables of {self.name} for minutes. Try again.")
+        try:
+            yield
+            # The new revision's row must be visible to whoever gets the lock next.
+            connection.exec_driver_sql("COMMIT")
+        finally:
+            if not connection.invalidated:
+                connection.execute(sa.select(sa.func.release_lock(_lock_name("schema"))))
+
+    def _job_lock(self) -> tuple[Statement, Statement]:
+        return sa.select(sa.func.get_lock(_lock_name("job"), 0)), sa.select(sa.func.release_lock(_lock_name("job")))
+
+    def _begin(self, connection: sa.Connection, mode: Mode) -> None:
+        super()._begin(connection, mode)
+        # These settings outlast the transaction, so they are changed only where the mode changes.
+        if connection.info.get("session_store.yielding", False) != (yielding := mode is Mode.YIELDING):
+            wait = 1 if yielding else "DEFAULT"
+            connection.exec_driver_sql(f"SET innodb_lock_wait_timeout = {wait}, lock_wait_timeout = {wait}")
+            connection.info["session_store.yielding"] = yielding
+
+    def _core_transaction(self, connection: sa.Connection) -> Transaction:
+        return _MySqlTransaction(connection)
+
+    def _classify(self, error: BaseException) -> Failure:
+        return {1062: Failure.RACE, 1205: Failure.LOCK_TIMEOUT, 1213: Failure.RACE}.get(_code(error), Failure.OTHER)
+
+    def _remedy(self, error: BaseException) -> str:
+        if _code(error) == 1419:
+            return "With binary logging on, the fence's triggers need SUPER, or log_bin_trust_function_creators=1."
+        if _code(error) == 1142 and "TRIGGER" in str(error):
+            return "The fence is made of triggers. Grant this user the TRIGGER privilege, and repeat the command."
+        return "Grant the user the rights that docs/deployment.md lists." if _code(error) in (1044, 1142) else ""
+
+
+class _MySqlTransaction(CoreTransaction):
+    """The server answers an oversized statement by closing the connection, which would name no cause."""
+
+    def execute(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> None:
+        self._check_size(parameters)
+        super().execute(statement, parameters)
+
+    def execute_many(self, statement: Statement, many: Sequence[Parameters]) -> None:
+        for parameters in many:
+            self._check_size(parameters)
+        super().execute_many(statement, many)
+
+    def _check_size(self, parameters: Parameters) -> None:
+        values = [value for value in parameters.values() if isinstance(value, str | bytes)]
+        if 4 * sum(map(len, values)) + _STATEMENT_BYTES < _SMALLEST_PACKET_IN_USE:
+            return
+        needed = _STATEMENT_BYTES + sum(map(_escaped_size, values))
+        allowed = self._connection.exec_driver_sql("SELECT @@max_allowed_packet").scalar_one()
+        if needed > allowed:
+            raise InvalidInputError(
+                f"This row needs {needed:,} bytes, but the server's max_allowed_packet is {allowed:,}. "
+                "Raise that setting, or keep large data in an artifact."
+            )
+
+
+def _escaped_size(value: str | bytes) -> int:
+    if isinstance(value, bytes):
+        return 2 * len(value)
+    return len(value.encode()) + sum(map(value.count, "\\\"'\n\r"))

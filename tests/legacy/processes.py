@@ -1,0 +1,104 @@
+"""Drives `old_application.py` in a process of its own, and a rehearsal of a live upgrade under load."""
+
+import asyncio
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from session_store import ColumnSessionService
+from tests.servers import sql
+from tests.support import texts
+
+HERE = Path(__file__).parent
+COMMAND = [sys.executable, "-m", "session_store"]
+STALE = re.compile("stale|modified in storage|earlier than the update_time", re.IGNORECASE)
+FENCED = "session-store rollback"
+
+
+class Refused(Exception):
+    pass
+
+
+class Process:
+    def __init__(self, python, url, kind="database", zone="UTC"):
+        command = [python, HERE / "old_application.py", url, kind]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._process = subprocess.Popen(command, env={**os.environ, "TZ": zone}, **pipes)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.communicate()
+
+    def send(self, command, **arguments):
+        print(json.dumps([command, arguments]), file=self._process.stdin, flush=True)
+
+    def answer(self):
+        answer = json.loads(self._process.stdout.readline())
+        if "error" in answer:
+            raise Refused(answer["error"])
+        return answer["result"]
+
+    def __call__(self, command, key, **arguments):
+        self.send(command, key=key, **arguments)
+        return self.answer()
+
+    def stop_writing(self):
+        print(file=self._process.stdin, flush=True)
+        return self.answer()
+
+
+async def copied(url):
+    try:
+        return (await sql(url, "SELECT coalesce(sum(seq), 0) FROM store_sessions"))[0][0]
+    except Exception:  # The table is not there yet.
+        return 0
+
+
+async def kill_in_mid_copy(url, *options):
+    with subprocess.Popen([*COMMAND, "upgrade", *options, url], stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not await copied(url):
+            await asyncio.sleep(0.02)
+        process.kill()
+    return await copied(url)
+
+
+async def rehearse(python, url, fill, pause=0.02):
+    """Returns each writer's slowest append. One old writer goes on into `finish`, to race the fence."""
+    keys = [{"app_name": "shop", "user_id": "u", "session_id": f"s{number}"} for number in range(4)]
+
+    def run(*arguments):
+        subprocess.run([*COMMAND, *arguments, url], check=True, capture_output=True)
+
+    with Process(python, url) as old, Process(python, url) as racing, Process(sys.executable, url, "ours") as new:
+        for key in keys:
+            old("create", key)
+        events = await fill()
+        racing("read", keys[0])
+        old.send("keep_writing", keys=keys, name="old", pause=pause)
+        racing.send("keep_writing", keys=keys[::-1], name="racing", pause=pause)
+        assert await kill_in_mid_copy(url, "--live") < events
+        new.send("keep_writing", keys=keys, name="new", pause=pause)
+        run("upgrade", "--live")
+        results = {"old": old.stop_writing()}
+        run("finish")
+        await asyncio.sleep(1)
+        results |= {"racing": racing.stop_writing(), "new": new.stop_writing()}
+    run("verify")
+
+    assert any(FENCED in failure for failure in results["racing"]["failures"])
+    async with ColumnSessionService(url) as service:
+        stored = {key["session_id"]: texts(await service.get_session(**key)) for key in keys}
+    for name, result in results.items():
+        allowed = f"{STALE.pattern}|{FENCED}" if name == "racing" else STALE.pattern
+        assert [f for f in result["failures"] if not re.search(allowed, f, re.IGNORECASE)] == []
+        assert len(result["acknowledged"]) > len(keys)
+        for session_id, found in stored.items():
+            acknowledged = [text for where, text in result["acknowledged"] if where == session_id]
+            assert [text for text in found if text.startswith(name)] == acknowledged
+    return {name: result["slowest"] for name, result in results.items()}

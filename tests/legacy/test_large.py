@@ -1,0 +1,74 @@
+"""Upgrades that take long enough to kill, and to measure."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+
+import pytest
+
+from session_store import legacy
+from tests import servers
+from tests.legacy import bulk
+from tests.legacy.processes import COMMAND, copied, kill_in_mid_copy
+from tests.legacy.support import PICKLED, assert_holds, kind_of, old_append, restore
+from tests.servers import sql
+
+
+async def test_a_killed_upgrade_resumes(url, truth):
+    await bulk.fill(url, 5000)
+    assert 0 < await kill_in_mid_copy(url) < 5000
+    left = await legacy.status(url)
+    assert (left.phase, left.counts["events"] - left.counts["events_to_copy"]) == ("copying", await copied(url))
+    report = await legacy.upgrade(url)
+    assert (report.ok, report.counts["events_copied"]) == (True, left.counts["events_to_copy"])
+    assert await copied(url) == report.counts["events"]
+    await assert_holds(url, truth)
+
+
+async def test_each_write_during_an_upgrade_is_kept_or_refused(url, truth):
+    await bulk.fill(url, 2000)
+    acknowledged = []
+
+    async def write_until_fenced():
+        with pytest.raises(Exception, match="session-store rollback"):
+            while True:
+                when = f"2027-01-01 00:{len(acknowledged) // 60:02}:{len(acknowledged) % 60:02}"
+                acknowledged.append(await old_append(url, truth["sessions"][0], when=when))
+
+    writer = asyncio.create_task(asyncio.to_thread(asyncio.run, write_until_fenced()))
+    assert (await legacy.upgrade(url)).ok
+    await writer
+    kept = await sql(url, "SELECT id FROM store_events WHERE invocation_id = 'late' ORDER BY seq")
+    assert len(acknowledged) > 1
+    assert [id.decode() if isinstance(id, bytes) else id for (id,) in kept] == acknowledged
+
+
+async def test_a_session_longer_than_a_batch_keeps_its_order(url, truth, monkeypatch):
+    monkeypatch.setattr("session_store.legacy.old_tables._EVENTS_AT_ONCE", 3)
+    assert (await legacy.upgrade(url)).ok
+    await assert_holds(url, truth)
+
+
+def peak_megabytes(url, events):
+    asyncio.run(restore(PICKLED[kind_of(url)], url))
+    asyncio.run(bulk.fill(url, events))
+    process = subprocess.Popen([*COMMAND, "upgrade", url])
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return usage.ru_maxrss / 1024
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
+def test_memory_stays_flat(kind, tmp_path, request):
+    peaks = []
+    for events in (100_000, 1_000_000):
+        with contextlib.ExitStack() as stack:
+            url = f"sqlite:///{tmp_path}/{events}.db"
+            if kind == "postgresql":
+                url = stack.enter_context(servers.new_database(request.getfixturevalue("postgresql_server")))
+            peaks.append(peak_megabytes(url, events))
+    print(f"{kind}: {peaks[0]:.0f} MB at 100,000 events, {peaks[1]:.0f} MB at 1,000,000")
+    assert peaks[1] < 1.15 * peaks[0]

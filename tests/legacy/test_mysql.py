@@ -1,0 +1,70 @@
+"""What only MySQL and MariaDB do to an upgrade."""
+
+import uuid
+
+import pytest
+import sqlalchemy as sa
+from google.adk.events import Event
+
+from session_store import ColumnSessionService, legacy
+from session_store.errors import DatabaseError, UpgradeError
+from tests.legacy.support import key_of, restore
+from tests.servers import sql
+from tests.support import KEY, said
+
+
+async def test_users_who_shared_a_row_both_keep_it(mysql_url):
+    truth = await restore("1.16.0-mariadb", mysql_url)
+    report = await legacy.upgrade(mysql_url)
+    assert any("'Alice'" in note and "'alice'" in note and "shared one row" in note for note in report.notes)
+    async with ColumnSessionService(mysql_url) as service:
+        for session in truth["sessions"][:2]:
+            await service.append_event(
+                await service.get_session(**key_of(session)), Event(state={f"user:{session['user_id']}": 1})
+            )
+        await service.append_event(
+            await service.get_session(**key_of(truth["sessions"][1])), Event(state={"user:tier": 0})
+        )
+        assert "Alice" not in await service.get_user_state(app_name="shop", user_id="alice")
+        await legacy.rollback(mysql_url)
+        await legacy.upgrade(mysql_url)
+        shared = await service.get_user_state(app_name="shop", user_id="alice")
+    assert (shared["alice"], shared["Alice"], shared["tier"]) == (1, 1, 0)
+
+
+async def test_the_bridge_does_not_take_one_spelling_for_another(mysql_url):
+    truth = await restore("1.16.0-mariadb", mysql_url)
+    await legacy.upgrade(mysql_url, live=True)
+    key = key_of(truth["sessions"][0])
+    async with ColumnSessionService(mysql_url) as service:
+        assert await service.get_session(**key | {"user_id": "ALICE"}) is None
+        await service.delete_session(**key | {"user_id": "ALICE"})
+        with pytest.raises(UpgradeError, match="collation"):
+            await service.create_session(**key | {"user_id": "ALICE"})
+        assert len((await service.get_session(**key)).events) == len(truth["sessions"][0]["events"])
+
+
+async def test_a_pickle_past_a_blob_is_refused_and_not_cut(mysql_url):
+    await restore("1.16.0-mariadb", mysql_url)
+    await legacy.upgrade(mysql_url, live=True)
+    async with ColumnSessionService(mysql_url) as service:
+        session = await service.create_session(**KEY)
+        large = said("large", state={"k": "x" * 70_000})
+        with pytest.raises(UpgradeError, match=r"events\.actions holds 65,535"):
+            await service.append_event(session, large)
+        await sql(mysql_url, "ALTER TABLE events MODIFY actions LONGBLOB NOT NULL")
+        await service.append_event(session, large)
+        assert (await service.get_session(**KEY)).events == [large]
+
+
+async def test_a_missing_right_to_create_triggers_is_named(mysql_url):
+    await restore("1.40.0-mariadb", mysql_url)
+    url, user = sa.make_url(mysql_url), f"dba_{uuid.uuid4().hex[:8]}"
+    accounts = [f"{user}@'{host}'" for host in ("%", "localhost")]
+    for account in accounts:
+        grant = f"GRANT SELECT, INSERT, UPDATE, DELETE, CREATE, INDEX, DROP ON {url.database}.* TO {account}"
+        await sql(mysql_url, f"CREATE USER {account} IDENTIFIED BY 'pw'", grant)
+    with pytest.raises(DatabaseError, match=r"TRIGGER privilege|log_bin_trust_function_creators"):
+        await legacy.upgrade(url.set(username=user, password="pw").render_as_string(hide_password=False))
+    await sql(mysql_url, *(f"DROP USER {account}" for account in accounts))
+    assert (await legacy.upgrade(mysql_url)).phase == "finished"

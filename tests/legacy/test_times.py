@@ -1,0 +1,74 @@
+import datetime
+import pickle
+import zoneinfo
+
+import pytest
+from google.adk.events import EventActions
+
+from session_store import ColumnSessionService, legacy
+from session_store.errors import UpgradeError
+from tests.legacy.support import OLD_TABLES, key_of, kind_of, old_append, restore, table_names
+from tests.servers import sql
+from tests.support import cli, said, texts
+
+BERLIN = zoneinfo.ZoneInfo("Europe/Berlin")
+
+
+def empty_session(truth):
+    return next(session for session in truth["sessions"] if not session["events"])
+
+
+async def test_rows_that_contradict_utc_stop_the_upgrade_before_any_change(sqlite_url):
+    await restore("1.21.0-sqlite-jakarta", sqlite_url)
+    assert "--legacy-timezone ZONE" in (await cli("status", sqlite_url)).stdout
+    result = await cli("upgrade", sqlite_url)
+    assert result.exit_code == 1
+    assert "+07:00" in result.output
+    assert "--legacy-timezone" in result.output
+    assert (await cli("upgrade", "--legacy-timezone", "Mars/Olympus", sqlite_url)).exit_code == 2
+    assert await table_names(sqlite_url) == set(OLD_TABLES)
+    assert await sql(sqlite_url, "PRAGMA journal_mode") == [("delete",)]
+
+
+async def test_the_zone_cannot_change_once_events_are_copied(url, truth):
+    await legacy.upgrade(url, live=True)
+    with pytest.raises(UpgradeError, match="copied as UTC"):
+        await legacy.upgrade(url, legacy_timezone="Europe/Berlin")
+
+
+async def test_the_repeated_hour_keeps_its_order(url, truth):
+    if kind_of(url) == "mysql":
+        pytest.skip("InnoDB keeps no order of writing")
+    session = empty_session(truth)
+    start = datetime.datetime(2027, 10, 30, 23, 50, tzinfo=datetime.UTC).timestamp()
+    epochs = [start + 25 * 60 * step for step in range(7)]
+    for step, epoch in enumerate(epochs):
+        await old_append(url, session, str(step), f"{datetime.datetime.fromtimestamp(epoch, BERLIN):%F %T}")
+    assert (await legacy.upgrade(url, legacy_timezone="Europe/Berlin")).ok
+    async with ColumnSessionService(url) as service:
+        loaded = await service.get_session(**key_of(session))
+    assert (texts(loaded), [event.timestamp for event in loaded.events]) == (list("0123456"), epochs)
+
+
+@pytest.mark.skipif("transfer_reason" not in EventActions.model_fields, reason="needs a pickle of ADK 2.9 or later")
+async def test_rows_that_a_newer_release_wrote_in_utc_are_not_shifted(url, truth):
+    session = empty_session(truth)
+    await old_append(url, session, "local", "2027-01-01 07:00:00")
+    await old_append(url, session, "utc", "2027-01-01 00:00:01", actions=pickle.dumps(EventActions()))
+    assert (await legacy.upgrade(url, legacy_timezone="Asia/Jakarta")).ok
+    async with ColumnSessionService(url) as service:
+        loaded = await service.get_session(**key_of(session))
+    assert [event.timestamp for event in loaded.events] == [1798761600, 1798761601]
+
+
+async def test_a_rollback_writes_in_the_zone_that_exact_times_reveal(postgresql_url):
+    truth = await restore("1.22.0-postgresql", postgresql_url)
+    await sql(postgresql_url, "UPDATE events SET timestamp = timestamp - interval '5 hours'")
+    await legacy.upgrade(postgresql_url)
+    async with ColumnSessionService(postgresql_url) as service:
+        session = await service.get_session(**key_of(truth["sessions"][0]))
+        assert session.events[0].timestamp == truth["sessions"][0]["events"][0]["timestamp"]
+        await service.append_event(session, said("new", id="new", timestamp=1798761600))
+    await legacy.rollback(postgresql_url)
+    [(written,)] = await sql(postgresql_url, "SELECT timestamp FROM events WHERE id = 'new'")
+    assert written == datetime.datetime(2026, 12, 31, 19)
