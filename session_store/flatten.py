@@ -58,6 +58,8 @@ class Limits:
 
 
 DEFAULT_LIMITS = Limits()
+# For what is stored already. No supported database holds a larger value.
+WIDEST_LIMITS = Limits(2**30, DEEPEST)
 
 
 class _Style(NamedTuple):

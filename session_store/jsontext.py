@@ -17,9 +17,12 @@ def dumps(value: Any) -> str:
     except (PydanticSerializationError, UnicodeEncodeError):
         # Half a surrogate pair, or deep nesting: only the slower standard library writes those.
         text = json.dumps(value, separators=(",", ":"))
-    if "Infinity" in text:
-        return _STRING_OR_INFINITY.sub(lambda match: match[1] or "1e999", text)
-    return text
+    return finite(text)
+
+
+def finite(text: str) -> str:
+    """JSON text with 1e999 for each bare Infinity."""
+    return _STRING_OR_INFINITY.sub(lambda match: match[1] or "1e999", text) if "Infinity" in text else text
 
 
 def loads(text: str | bytes) -> Any:

@@ -21,10 +21,13 @@ from session_store.errors import InvalidInputError
 from session_store.flatten import DEFAULT_MAX_DEPTH, DEFAULT_MAX_EVENT_BYTES, Limits, flatten_state
 from session_store.handles import to_session
 from session_store.legacy.bridge import BridgedStore
+from session_store.legacy.erasing import erase
+from session_store.storage.cache import DEFAULT_CACHE_BYTES
 from session_store.storage.connect import open_database
 from session_store.storage.locks import Locks
 from session_store.storage.reading import Selection
 from session_store.storage.records import NewEvent, Revision, SessionKey, Unmarked, state_changes
+from session_store.tracing import traced
 
 DEFAULT_REPLY_QUIET_PERIOD = 60.0
 _CANCEL_GRACE_SECONDS = 1.0
@@ -40,6 +43,7 @@ class ColumnSessionService(BaseSessionService):
         create_tables: Whether to set up an empty database on first use.
         max_event_bytes: The largest event, or initial state, as stored.
         max_depth: The deepest nesting of an event or a state, at most 400.
+        cache_bytes: Memory for the rows of recently loaded sessions. 0 turns the cache off.
         guard_replies: Whether to refuse a malformed or a repeated reply to an interrupt.
         reply_quiet_period: Seconds without a write to the session, after which a reply may be repeated.
         **engine_kwargs: For `create_async_engine`.
@@ -54,14 +58,19 @@ class ColumnSessionService(BaseSessionService):
         create_tables: bool = True,
         max_event_bytes: int = DEFAULT_MAX_EVENT_BYTES,
         max_depth: int = DEFAULT_MAX_DEPTH,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
         guard_replies: bool = True,
         reply_quiet_period: float = DEFAULT_REPLY_QUIET_PERIOD,
         **engine_kwargs: Any,
     ) -> None:
+        if cache_bytes < 0 or not reply_quiet_period >= 0:
+            raise InvalidInputError("cache_bytes and reply_quiet_period must be 0 or more.")
         self._limits = Limits(max_event_bytes, max_depth)
         database = open_database(db_url, db_engine, schema, **engine_kwargs)
         quiet_period = reply_quiet_period if guard_replies else None
-        self._store = BridgedStore(database, create_tables=create_tables, quiet_period=quiet_period)
+        self._store = BridgedStore(
+            database, create_tables=create_tables, quiet_period=quiet_period, cache_bytes=cache_bytes
+        )
         self._handles = Locks()
         self.db_engine = database.engine
 
@@ -69,6 +78,7 @@ class ColumnSessionService(BaseSessionService):
         """Checks or sets up the tables now, and not on first use."""
         await self._store.prepare()
 
+    @traced
     async def create_session(
         self,
         *,
@@ -83,6 +93,7 @@ class ColumnSessionService(BaseSessionService):
         await self._store.prepare()
         return to_session(await self._store.create(key, adk_time.get_time(), changes))
 
+    @traced
     async def get_session(
         self, *, app_name: str, user_id: str, session_id: str, config: GetSessionConfig | None = None
     ) -> Session | None:
@@ -94,22 +105,33 @@ class ColumnSessionService(BaseSessionService):
         stored = await self._store.load(SessionKey(app_name, user_id, session_id), selection)
         return to_session(stored) if stored else None
 
+    @traced
     async def list_sessions(self, *, app_name: str, user_id: str | None = None) -> ListSessionsResponse:
         if not await self._may_hold(app_name, user_id or ""):
             return ListSessionsResponse()
         return ListSessionsResponse(sessions=[to_session(each) for each in await self._store.list(app_name, user_id)])
 
+    @traced
     async def delete_session(self, app_name: str, user_id: str, session_id: str) -> None:
         if await self._may_hold(app_name, user_id, session_id):
             await self._store.delete(SessionKey(app_name, user_id, session_id))
 
+    @traced
+    async def delete_app(self, *, app_name: str) -> None:
+        """Deletes an app's sessions with its user and app state, for which ADK's contract has no call."""
+        if await self._may_hold(app_name):
+            await erase(self._store, (app_name,))
+
+    @traced
     async def get_user_state(self, *, app_name: str, user_id: str) -> dict[str, Any]:
         return await self._store.user_state(app_name, user_id) if await self._may_hold(app_name, user_id) else {}
 
+    @traced
     async def append_event(self, session: Session, event: Event) -> Event:
         await self._append(session, [event])
         return event
 
+    @traced
     async def append_events(self, session: Session, events: list[Event]) -> list[Event]:
         """Stores all of the events or none."""
         await self._append(session, events)
@@ -165,6 +187,18 @@ class ColumnSessionService(BaseSessionService):
                     session.last_update_time = event.timestamp
                 else:
                     adk.move_temp_state(self, session, event)
+
+
+async def store_of(service: ColumnSessionService) -> BridgedStore:
+    """For this package's operations."""
+    if not isinstance(service, ColumnSessionService):
+        raise InvalidInputError("Pass the ColumnSessionService itself, not a service that wraps it.")
+    await service.prepare_tables()
+    return service._store
+
+
+def limits_of(service: ColumnSessionService) -> Limits:
+    return service._limits
 
 
 def _checked_key(app_name: str, user_id: str, session_id: str) -> SessionKey:

@@ -8,7 +8,7 @@ from session_store import ColumnSessionService
 from tests import servers
 from tests.support import KEY
 
-pytest.register_assert_rewrite("tests.legacy.support")
+pytest.register_assert_rewrite("tests.legacy.support", "tests.legacy.processes")
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -83,7 +83,8 @@ class LocalServer:
         wait_for_port(self.port, self.process)
 
     def stop(self):
-        self.process.terminate()
+        """As a crash would."""
+        self.process.kill()
         self.process.wait()
 
     def __enter__(self):
@@ -112,8 +113,8 @@ class LocalPostgres(LocalServer):
         options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories= -c timezone=UTC"
         self.run("pg_ctl", "start", "-w", "-D", "data", "-l", "log", "-o", options)
 
-    def stop(self, mode="immediate"):
-        self.run("pg_ctl", "stop", "-w", "-D", "data", "-m", mode)
+    def stop(self):
+        self.run("pg_ctl", "stop", "-w", "-D", "data", "-m", "immediate")
 
 
 class LocalMariaDB(LocalServer):
@@ -161,6 +162,10 @@ class LocalPgBouncer(LocalServer):
         self.spawn("pgbouncer", "pgbouncer.ini")
 
 
+def local_server(kind):
+    return LocalPostgres() if kind == "postgresql" else LocalMariaDB()
+
+
 def docker_answers():
     try:
         return subprocess.run(["docker", "info"], capture_output=True, timeout=10).returncode == 0
@@ -189,17 +194,17 @@ def server(kind):
             yield running.get_connection_url()
     else:
         try:
-            with LocalPostgres() if kind == "postgresql" else LocalMariaDB() as local:
+            with local_server(kind) as local:
                 yield local.url
         except NoServer as missing:
             raise NoServer(f"no {kind} server: {variable} is unset, Docker does not answer, and {missing}") from None
 
 
 @contextlib.contextmanager
-def new_database(server_url):
+def new_database(server_url, options=""):
     name = f"test_{uuid.uuid4().hex[:16]}"
     force = " WITH (FORCE)" if server_url.startswith("postgresql") else ""
-    asyncio.run(sql(server_url, f"CREATE DATABASE {name}"))
+    asyncio.run(sql(server_url, f"CREATE DATABASE {name} {options}"))
     try:
         yield sa.make_url(server_url).set(database=name).render_as_string(hide_password=False)
     finally:

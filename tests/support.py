@@ -38,8 +38,8 @@ async def cli(*arguments, **options):
     return await asyncio.to_thread(CliRunner().invoke, main, arguments, catch_exceptions=False, **options)
 
 
-async def cli_json(*arguments, status=0):
-    result = await cli(*arguments, "--json")
+async def cli_json(*arguments, status=0, **options):
+    result = await cli(*arguments, "--json", **options)
     assert result.exit_code == status, result.output
     return json.loads(result.stdout)
 
@@ -67,3 +67,8 @@ def reply_to(question, **response):
     [call] = question.get_function_calls()
     reply = types.FunctionResponse(id=call.id, name=call.name, response=response)
     return types.Content(role="user", parts=[types.Part(function_response=reply)])
+
+
+def asks(id, name="adk_request_input", flagged=True, **fields):
+    call = types.Part(function_call=types.FunctionCall(id=id, name=name, args={}))
+    return Event(author="agent", message=call, long_running_tool_ids={id} if flagged else None, **fields)

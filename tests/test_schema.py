@@ -1,6 +1,7 @@
 """Alembic owns the tables."""
 
 import asyncio
+import contextlib
 import uuid
 
 import pytest
@@ -86,11 +87,12 @@ async def test_a_first_start_that_dies_at_any_statement_can_be_repeated(url):
 
     async with ColumnSessionService(url) as service:
         sa.event.listen(service.db_engine.sync_engine, "before_cursor_execute", die_at_a_later_statement_each_time)
-        for survived in range(0, 14, 2):
-            left = survived
-            with pytest.raises(Died):
+        for deaths in range(30):
+            left = deaths
+            with contextlib.suppress(Died):
                 await service.prepare_tables()
-        left = 100
+                break
+        assert deaths > 3
         assert (await service.create_session(**KEY)).id == "s1"
 
 

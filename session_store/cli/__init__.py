@@ -12,6 +12,7 @@ from session_store.errors import InvalidInputError, StoreError
 _MODULE_BY_COMMAND = {
     "demo": "demo",
     **dict.fromkeys(("status", "upgrade", "finish", "verify", "rollback", "drop-legacy"), "upgrade"),
+    **dict.fromkeys(("pending", "sessions", "show", "prune", "erase-user", "export", "import"), "operations"),
     "schema": "compat",
     "validate": "compat",
     "check-schema": "compat",

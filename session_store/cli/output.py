@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from session_store.jsontext import finite
 from session_store.terminal import printable as printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
@@ -15,7 +16,8 @@ def say(line: str = "") -> None:
 
 
 def say_json(report: Any) -> None:
-    click.echo(json.dumps(report, indent=2))
+    """In ASCII, so that no stored control character reaches the terminal."""
+    click.echo(finite(json.dumps(report, indent=2)))
 
 
 def say_table(headings: list[str], rows: list[list[Any]]) -> None:

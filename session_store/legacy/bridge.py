@@ -189,6 +189,7 @@ class BridgedStore(Store):
 
     async def delete(self, key: SessionKey) -> None:
         await self.in_every_phase(lambda tx, move: delete_session(tx, move, key))
+        self.forget_cached(key)
 
     async def in_every_phase(self, work: Callable[[Transaction, Move | None], T]) -> T:
         """A write that also reaches ADK's tables, if they are there."""
@@ -233,8 +234,19 @@ def delete_session(tx: Transaction, move: Move | None, key: SessionKey) -> None:
         writing.delete(tx, key)
 
 
-def require_settled(tx: Transaction) -> None:
-    record = ledger.read_record(tx)
+def lock_revision(tx: Transaction, move: Move | None, key: SessionKey) -> Revision | None:
+    """Locks the session on both sides. While the bridge is on, what 1.x has written counts too."""
+    if move is None:
+        head = writing.lock_head(tx, key)
+        return head.revision if head else None
+    if move.phase is Phase.LIVE:
+        return pull.pull_session(tx, move, key).revision
+    require_settled(tx)
+    return pull.read_positions(tx, move, [key], lock=True)[key].revision
+
+
+def require_settled(tx: Transaction, *, hold: bool = False) -> None:
+    record = ledger.read_record(tx, hold=hold)
     if record and record.phase not in SETTLED_PHASES:
         raise refusal(record.phase)
 

@@ -6,14 +6,13 @@ from typing import Any
 
 from session_store import codec
 from session_store.codec import Document, EventRow
-from session_store.flatten import DEEPEST, Limits, flatten
+from session_store.flatten import WIDEST_LIMITS, flatten
 from session_store.jsontext import loads
 from session_store.legacy import times
 from session_store.legacy.layouts import TOOL_IDS, V0_FLAGS, V0_JSON, V0_TEXT
 from session_store.legacy.pickles import read_actions, written_since_2_9
 
 OldRow = Mapping[str, Any]
-LIMITS = Limits(max_event_bytes=2**30, max_depth=DEEPEST)
 _ALIASES = {"type_": "type", "in_": "in"}
 
 
@@ -25,7 +24,7 @@ def _json(column: str, stored: Any) -> Any:
     except (ValueError, RecursionError):
         raise ValueError(f"its {column} is not valid JSON") from None
     has_nan = b"NaN" in stored if isinstance(stored, bytes) else "NaN" in stored
-    return flatten(value, LIMITS) if has_nan else value
+    return flatten(value, WIDEST_LIMITS) if has_nan else value
 
 
 def _object(column: str, stored: Any) -> Document:

@@ -31,6 +31,7 @@ class Move:
 
     def __init__(self, layout: Layout, record: Record) -> None:
         self.layout = layout
+        self.phase = record.phase
         self.old = _old_tables(layout, bool(record.keys_listed))
         self.zone: datetime.tzinfo = times.zone_named(record.timezone)
         self.adk_version = record.adk_version or layout.oldest_reader

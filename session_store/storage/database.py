@@ -35,6 +35,7 @@ JOB_POLL_SECONDS = 0.2
 # After a restart of the server every pooled connection is dead, and each one costs an attempt.
 _MAX_ATTEMPTS = 40
 _LOCK_PATIENCE_SECONDS = 300
+_CHECK_THE_URL = "Check that the database is there and running, and the URL's address and credentials."
 
 
 class Mode(enum.Enum):
@@ -181,8 +182,7 @@ class Database:
             raise DatabaseError(f"No connection to {self.name} became free in time. Raise pool_size.") from error
         except self._errors as error:
             raise DatabaseError(
-                f"Cannot connect to {self.name}: {_cause_of(error)}. "
-                "Check that the database is there and running, and the URL's address and credentials."
+                f"Cannot connect to {self.name}: {_cause_of(error)}. {self._remedy(_original(error)) or _CHECK_THE_URL}"
             ) from error
         except (TypeError, ValueError, OverflowError) as error:
             raise InvalidInputError(f"The driver refuses an option of the URL {self.name}: {error}") from None

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.util import await_only, greenlet_spawn
 
 from session_store.codec import EventRow
+from session_store.errors import InvalidInputError
 from session_store.storage.database import CONNECT_TIMEOUT_SECONDS, Database, Disconnected, Failure, Mode
 from session_store.storage.records import SETTLED_PHASES, NewEvent, Revision, SessionKey
 from session_store.storage.state import SCOPES, first_ordinal
@@ -31,6 +32,7 @@ _BEGIN = {
 # Any constant would do: "store_dl" in ASCII.
 _SCHEMA_LOCK = 0x73746F72655F646C
 _ROLLBACK_TIMEOUT_SECONDS = 2
+_POOLED = "session_store_behind_pgbouncer"
 # asyncpg understands these libpq parameters in a DSN, but not as the keywords that SQLAlchemy makes of them.
 _LIBPQ_PARAMETERS = (
     "sslmode",
@@ -103,12 +105,21 @@ class AsyncpgDatabase(PostgresDatabase):
         if query.pop("channel_binding", None) == "require":
             logger.warning("asyncpg cannot enforce channel_binding=require. Use sslmode=verify-full in its place.")
         if query.pop("pgbouncer", "false") == "true":
+            options["execution_options"] = {**options.get("execution_options", {}), _POOLED: True}
             arguments.setdefault("statement_cache_size", 0)
             arguments.setdefault("prepared_statement_cache_size", 0)
             arguments.setdefault("prepared_statement_name_func", lambda: f"store_{uuid.uuid4().hex}")
         if libpq := {name: query.pop(name) for name in _LIBPQ_PARAMETERS if name in query}:
             arguments.setdefault("dsn", f"postgresql://?{urlencode(libpq)}")
         return url.set(query=query)
+
+    def _job_lock(self) -> tuple[Statement, Statement]:
+        if self.engine.get_execution_options().get(_POOLED):
+            raise InvalidInputError(
+                "This command holds a lock across transactions, so it needs a direct connection. "
+                "Give it the server's own URL, not PgBouncer's."
+            )
+        return super()._job_lock()
 
     async def _run_once(self, work: Callable[[Transaction], T], mode: Mode) -> T:
         def transact(driver: Any) -> T:

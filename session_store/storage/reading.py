@@ -12,7 +12,7 @@ from session_store import tables
 from session_store.codec import EventRow
 from session_store.storage.records import SETTLED_PHASES, Revision, SessionKey, StoredSession, Unsettled
 from session_store.storage.state import SCOPES
-from session_store.storage.transaction import Parameters, Row, Statement, Transaction, matching
+from session_store.storage.transaction import KeyScan, Parameters, Row, Statement, Transaction, matching
 
 _sessions, _events = tables.sessions.c, tables.events.c
 THIS_SESSION = matching(_sessions.app_name, _sessions.user_id, _sessions.id)
@@ -196,6 +196,21 @@ def with_states(heads: Sequence[Row], states: Sequence[Sequence[Row]]) -> list[S
             state |= scope.parse(by_owner.get(key[: len(scope.owner)], ()))
         sessions.append(StoredSession(key, Revision(head[3], head[4]), head[5], state, []))
     return sessions
+
+
+def app_names(tx: Transaction, table: sa.Table) -> list[str]:
+    """One step in the key's index for each app, where DISTINCT would read all of it."""
+    scan, names = _app_scan(table, tx.dialect.name), []
+    page = scan.page(tx, None, 1)
+    while page:
+        names.append(page[0][0])
+        page = scan.page(tx, page[0], 1)
+    return names
+
+
+@functools.lru_cache(maxsize=16)
+def _app_scan(table: sa.Table, dialect: str) -> KeyScan:
+    return KeyScan(sa.select(table.c.app_name), [table.c.app_name], dialect)
 
 
 def user_state(tx: Transaction, app_name: str, user_id: str) -> dict[str, Any]:

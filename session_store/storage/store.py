@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from session_store.pauses import signals_of
 from session_store.storage import reading, schema, writing
+from session_store.storage.cache import RowCache
 from session_store.storage.database import Database
 from session_store.storage.locks import Locks
 from session_store.storage.reading import Selection
@@ -23,7 +24,10 @@ T = TypeVar("T")
 
 
 class Store:
-    def __init__(self, database: Database, *, create_tables: bool, quiet_period: float | None) -> None:
+    def __init__(
+        self, database: Database, *, create_tables: bool, quiet_period: float | None, cache_bytes: int
+    ) -> None:
+        self._cache = RowCache(cache_bytes)
         self.database = database
         self._create_tables = create_tables
         self._quiet_period = quiet_period
@@ -60,18 +64,23 @@ class Store:
         return await self.write(create)
 
     async def load(self, key: SessionKey, selection: Selection) -> StoredSession | None:
-        phase, session = reading.parse_load(key, await self.database.query(*reading.load_query(key, selection)))
+        cached = self._cache.get(key)
+        rows = await self.database.query(*reading.load_query(key, selection, cached.known))
+        phase, session = reading.parse_load(key, rows)
         reading.require_settled(phase)
-        return session
+        if session is None:
+            self.forget_cached(key)
+        return self._cache.complete(cached, session) if session and selection == Selection() else session
+
+    def forget_cached(self, under: tuple[str, ...]) -> None:
+        """Only to free the memory: a load never trusts the cache unchecked."""
+        self._cache.forget(under)
 
     async def list(self, app_name: str, user_id: str | None) -> Sequence[StoredSession]:
         return await self.read(lambda tx: reading.list_sessions(tx, app_name, user_id))
 
     async def user_state(self, app_name: str, user_id: str) -> dict[str, Any]:
         return await self.read(lambda tx: reading.user_state(tx, app_name, user_id))
-
-    async def delete(self, key: SessionKey) -> None:
-        await self.write(lambda tx: writing.delete(tx, key))
 
     async def append(self, key: SessionKey, seen: Revision | Unmarked, events: Sequence[NewEvent]) -> Appended:
         ordinary = len(events) == 1 and signals_of(events[0].row) is None

@@ -1,0 +1,229 @@
+"""The commands that read and keep a store."""
+
+import asyncio
+import dataclasses
+import datetime
+import re
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from session_store.cli.options import database_url, database_url_and_file
+from session_store.cli.output import json_option, say, say_json, say_table
+from session_store.errors import StoreError
+from session_store.terminal import as_time, shortened
+
+if TYPE_CHECKING:
+    from session_store import ColumnSessionService
+
+T = TypeVar("T")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_MESSAGE_CHARACTERS = 80
+
+
+def _age(context: click.Context, parameter: click.Parameter, text: str | None) -> datetime.timedelta | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"(\d{1,8}(?:\.\d+)?)([smhdw])", text)):
+        raise click.BadParameter("write a number and s, m, h, d or w, such as 90d.")
+    return datetime.timedelta(seconds=float(found[1]) * _SECONDS[found[2]])
+
+
+def _page_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    limit = click.option("--limit", type=int, default=100, show_default=True, help="The size of a page.")
+    return limit(click.option("--cursor", help="Where the page before said to go on.")(command))
+
+
+app_option = click.option("--app", "app_name", metavar="NAME", help="Only this app.")
+user_option = click.option("--user", "user_id", metavar="ID", help="Only this user.")
+
+
+def _on_store(url: str, work: Callable[["ColumnSessionService", Any], Awaitable[T]], *, create: bool = False) -> T:
+    """`work` gets the service and the `operations` package, which takes seconds to import."""
+    from session_store import ColumnSessionService, operations
+    from session_store.storage.connect import opened
+
+    async def run() -> T:
+        async with (
+            opened(url, create=create) as database,
+            ColumnSessionService(db_engine=database.engine, schema=database.schema, create_tables=create) as service,
+        ):
+            return await work(service, operations)
+
+    return asyncio.run(run())
+
+
+def _say_page(headings: list[str], rows: list[list[Any]], next_cursor: str | None) -> None:
+    say_table(headings, rows)
+    if next_cursor:
+        say(f"More: repeat with --cursor {next_cursor}")
+
+
+def _say_counts(counts: dict[str, int], sentence: str, as_json: bool, err: bool = False) -> None:
+    if as_json:
+        say_json(counts)
+    else:
+        click.echo(sentence.format_map({name: f"{number:,}" for name, number in counts.items()}), err=err)
+
+
+@click.command("pending")
+@database_url
+@app_option
+@user_option
+@click.option("--node", metavar="NAME", help="Only at this node: its name, or its whole path.")
+@click.option("--kind", type=click.Choice(["input", "confirmation", "auth", "tool"]), help="Only this kind.")
+@click.option("--older-than", metavar="AGE", callback=_age, help="Only those that have waited this long, such as 2h.")
+@_page_options
+@json_option
+def pending_command(url: str, as_json: bool, **filters: Any) -> None:
+    """List the interrupts that wait for a human, oldest first.
+
+    Example: session-store pending --app shop --older-than 2h sqlite:///sessions.db
+    """
+    page = _on_store(url, lambda service, operations: operations.list_interrupts(service, **filters))
+    if as_json:
+        say_json({"interrupts": list(map(dataclasses.asdict, page.items)), "next_cursor": page.next_cursor})
+        return
+    rows = [
+        [
+            as_time(i.timestamp),
+            i.app_name,
+            i.user_id,
+            i.session_id,
+            i.kind,
+            i.node_path,
+            i.id,
+            shortened(i.message or i.name or "", _MESSAGE_CHARACTERS),
+        ]
+        for i in page.items
+    ]
+    _say_page(["asked", "app", "user", "session", "kind", "node", "interrupt", "message"], rows, page.next_cursor)
+
+
+@click.command("sessions")
+@database_url
+@app_option
+@user_option
+@click.option("--newer-than", metavar="AGE", callback=_age, help="Only those updated within this time, such as 7d.")
+@click.option("--older-than", metavar="AGE", callback=_age, help="Only those not updated for this long.")
+@click.option("--oldest-first", is_flag=True, help="Reverse the order.")
+@_page_options
+@json_option
+def sessions_command(
+    url: str, newer_than: Any, older_than: Any, oldest_first: bool, as_json: bool, **options: Any
+) -> None:
+    """List sessions, the most recently updated first.
+
+    Example: session-store sessions --app shop --user alice sqlite:///sessions.db
+    """
+    for name, age in (("updated_after", newer_than), ("updated_before", older_than)):
+        options[name] = None if age is None else time.time() - age.total_seconds()
+    options |= {"newest_first": not oldest_first, "with_state": False}
+    page = _on_store(url, lambda service, operations: operations.page_sessions(service, **options))
+    if as_json:
+        sessions = [session.model_dump(exclude={"state", "events"}) for session in page.items]
+        say_json({"sessions": sessions, "next_cursor": page.next_cursor})
+        return
+    rows = [[as_time(each.last_update_time), each.app_name, each.user_id, each.id] for each in page.items]
+    _say_page(["updated", "app", "user", "session"], rows, page.next_cursor)
+
+
+@click.command("show")
+@database_url
+@click.option("--app", "app_name", metavar="NAME", required=True, help="The session's app.")
+@click.option("--user", "user_id", metavar="ID", required=True, help="The session's user.")
+@click.option("--session", "session_id", metavar="ID", required=True, help="The session.")
+@click.option("--full", is_flag=True, help="Do not shorten long values.")
+@json_option
+def show_command(url: str, full: bool, as_json: bool, **key: str) -> None:
+    """Print one session as a timeline of nodes, routes, outputs, errors and pauses.
+
+    Example: session-store show --app shop --user alice --session 42 sqlite:///sessions.db
+    """
+    from session_store.cli.timeline import describe, show_json
+
+    async def read(service: "ColumnSessionService", operations: Any) -> Any:
+        waiting = await operations.list_interrupts(service, **key, limit=10_000)
+        return await service.get_session(**key), {each.id for each in waiting.items}  # type: ignore[arg-type]
+
+    session, waiting = _on_store(url, read)
+    if session is None:
+        raise StoreError("There is no such session. `session-store sessions URL` lists them.")
+    if as_json:
+        show_json(session, waiting)
+    else:
+        for line in describe(session, waiting, full):
+            say(line)
+
+
+@click.command("prune")
+@database_url
+@click.option(
+    "--older-than", metavar="AGE", callback=_age, required=True, help="The age of the last event, such as 90d."
+)
+@app_option
+@click.option("--include-waiting", is_flag=True, help="Delete sessions with an open interrupt too.")
+@click.option("--dry-run", is_flag=True, help="Count, and delete nothing.")
+@json_option
+def prune_command(url: str, as_json: bool, **options: Any) -> None:
+    """Delete old sessions, in short batches beside live traffic.
+
+    Example: session-store prune --older-than 90d --dry-run sqlite:///sessions.db
+    """
+    counts = _on_store(url, lambda service, operations: operations.prune(service, **options))
+    verb = "Would delete" if options["dry_run"] else "Deleted"
+    spared = "Spared {waiting} that wait on an interrupt, and {became_active} that became active."
+    _say_counts(counts, verb + " {sessions} sessions with {events} events. " + spared, as_json)
+
+
+@click.command("erase-user")
+@database_url
+@click.option("--user", "user_id", metavar="ID", required=True, help="The user.")
+@app_option
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@json_option
+def erase_user_command(url: str, yes: bool, as_json: bool, **options: Any) -> None:
+    """Delete one user's sessions, events and user state, with their copies in ADK's old tables.
+
+    Example: session-store erase-user --user alice sqlite:///sessions.db
+    """
+    if not yes:
+        click.confirm(f"Erase everything of the user {options['user_id']!r}?", abort=True, err=True)
+    erased = _on_store(url, lambda service, operations: operations.erase_user(service, **options))
+    _say_counts({"sessions": erased}, "Erased {sessions} sessions, and the user's state.", as_json)
+
+
+@click.command("export")
+@database_url_and_file
+@app_option
+@user_option
+@json_option
+def export_command(url: str, file: str, as_json: bool, **options: Any) -> None:
+    """Write sessions, events and state to FILE as JSON Lines, or to standard output for -.
+
+    An export can hold credentials. FILE is made readable by its owner only.
+
+    Example: session-store export sqlite:///sessions.db backup.jsonl
+    """
+    target = sys.stdout.buffer if file == "-" else file
+    counts = _on_store(url, lambda service, operations: operations.export_sessions(service, target, **options))
+    sentence = "Exported {sessions} sessions with {events} events. An export can hold credentials: keep it private."
+    _say_counts(counts, sentence, as_json and file != "-", err=file == "-")
+
+
+@click.command("import")
+@database_url_and_file
+@json_option
+def import_command(url: str, file: str, as_json: bool) -> None:
+    """Store an export, or a session file from `adk web`. FILE may be - for standard input.
+
+    A file with any fault changes nothing. What the store already has is skipped.
+
+    Example: session-store import postgresql://localhost/agents backup.jsonl
+    """
+    source = sys.stdin.buffer if file == "-" else file
+    counts = _on_store(url, lambda service, operations: operations.import_sessions(service, source), create=True)
+    _say_counts(counts, "Imported {sessions} new sessions and {events} new events.", as_json)

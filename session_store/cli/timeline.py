@@ -1,0 +1,71 @@
+"""One session as lines for a person to read."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from google.adk.sessions.session import Session
+
+from session_store.cli.output import say_json
+from session_store.codec import Document, document_to_row, event_to_document
+from session_store.flatten import WIDEST_LIMITS
+from session_store.jsontext import dumps
+from session_store.pauses import signals_of
+from session_store.terminal import as_time, shortened
+
+_VALUE_CHARACTERS = 200
+
+
+def describe(session: Session, waiting: set[str], full: bool) -> Iterator[str]:
+    def shown(value: Any) -> str:
+        text = value if isinstance(value, _Words) else dumps(value)
+        return text if full else shortened(text, _VALUE_CHARACTERS)
+
+    yield f"Session {session.id} of {session.user_id} in {session.app_name}: {len(session.events)} events"
+    events = [event_to_document(event, WIDEST_LIMITS) for event in session.events]
+    last_asked = {id: seq for seq, event in enumerate(events, start=1) for id in _asked(event)}
+    for seq, event in enumerate(events, start=1):
+        yield f"{seq:>4}  {as_time(event['timestamp'])}  {event['node_info']['path'] or event['author']}"
+        still_open = {id for id in waiting if last_asked.get(id) == seq}
+        for label, value in _details(event, still_open):
+            yield f"      {label:<8}{shown(value)}"
+
+
+class _Words(str):
+    """Printed without quotes."""
+
+
+def _asked(event: Document) -> set[str]:
+    signals = signals_of(document_to_row(event))
+    return set(signals.asks) if signals else set()
+
+
+def _details(event: Document, still_open: set[str]) -> Iterator[tuple[str, Any]]:
+    asked = _asked(event)
+    for part in event.get("content", {}).get("parts", ()):
+        if call := part.get("function_call"):
+            label = "WAITING" if call.get("id") in still_open else "paused" if call.get("id") in asked else "call"
+            arguments = call.get("args") or {}
+            yield label, _Words(f"{call.get('name')} {dumps(arguments.get('message') or arguments)}")
+        elif response := part.get("function_response"):
+            yield "reply" if event["author"] == "user" else "result", response.get("response")
+        elif "text" in part:
+            yield "thought" if part.get("thought") else "text", _Words(part["text"])
+        else:
+            yield "part", _Words(", ".join(part))
+    actions = event["actions"]
+    for label, value in (
+        ("route", actions.get("route")),
+        ("output", event.get("output")),
+        ("state", actions.get("state_delta")),
+        ("rewind", actions.get("rewind_before_invocation_id")),
+    ):
+        if value is not None:
+            yield label, value
+    if errors := [event[name] for name in ("error_code", "error_message") if name in event]:
+        yield "ERROR", _Words(": ".join(errors))
+
+
+def show_json(session: Session, waiting: set[str]) -> None:
+    events = [event_to_document(event, WIDEST_LIMITS) for event in session.events]
+    fields = {name: getattr(session, name) for name in ("id", "app_name", "user_id", "last_update_time", "state")}
+    say_json(fields | {"events": events, "open_interrupts": sorted(waiting)})

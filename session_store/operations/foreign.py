@@ -1,0 +1,71 @@
+"""Events as `adk web` and the other SDKs spell them, turned into documents. Unknown keys are kept."""
+
+import datetime
+import functools
+import typing
+from typing import Any
+
+from google.adk.events.event import Event
+from pydantic import BaseModel
+
+from session_store.codec import Document, without_defaults
+from session_store.legacy.convert import with_scheme_aliases
+
+# As seconds this is the year 5138, and as milliseconds 1973.
+_MILLISECONDS_FROM = 1e11
+
+
+def to_seconds(moment: Any) -> Any:
+    """TypeScript and Java count milliseconds, and Go writes RFC 3339."""
+    if isinstance(moment, str):
+        parsed = datetime.datetime.fromisoformat(moment)
+        if parsed.tzinfo is None:
+            raise ValueError(f"the time {moment!r} names no zone")
+        return parsed.timestamp()
+    if isinstance(moment, int | float) and moment >= 1000 * _MILLISECONDS_FROM:
+        raise ValueError(f"the time {moment} is neither seconds nor milliseconds since 1970")
+    return moment / 1000 if isinstance(moment, int | float) and moment >= _MILLISECONDS_FROM else moment
+
+
+def _model_in(annotation: Any) -> type[BaseModel] | None:
+    if typing.get_origin(annotation) is dict:
+        return None
+    if typing.get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_model_in, typing.get_args(annotation))), None)
+
+
+@functools.cache
+def _fields(model: type[BaseModel]) -> dict[str, tuple[str, type[BaseModel] | None]]:
+    """By either spelling: the field's name, and the model that it holds."""
+    return {
+        spelling: (name, _model_in(field.annotation))
+        for name, field in model.model_fields.items()
+        for spelling in (name, field.alias or name)
+    }
+
+
+def _snake_cased(value: Any, model: type[BaseModel] | None) -> Any:
+    if model and isinstance(value, list):
+        return [_snake_cased(item, model) for item in value]
+    if model is None or not isinstance(value, dict):
+        return value
+    members = ((_fields(model).get(key, (key, None)), member) for key, member in value.items() if member is not None)
+    return {name: _snake_cased(member, held) for (name, held), member in members}
+
+
+def to_document(event: Any, default_id: str, default_time: float | None) -> Document:
+    """Raises ValueError."""
+    if not isinstance(event, dict):
+        raise ValueError("it is not a JSON object")
+    document: Document = _snake_cased(event, Event)
+    document["id"] = document.get("id") or default_id
+    document["timestamp"] = to_seconds(document.get("timestamp", default_time))
+    if isinstance(actions := document.get("actions", {}), dict):
+        document["actions"] = actions = without_defaults(actions)
+        for name in ("route", "routes"):
+            if name in document and "route" not in actions:
+                actions["route"] = document.pop(name)
+        if isinstance(configs := actions.get("requested_auth_configs"), dict):
+            actions["requested_auth_configs"] = {call: with_scheme_aliases(config) for call, config in configs.items()}
+    return document

@@ -1,0 +1,133 @@
+"""Export and import."""
+
+import io
+import json
+import os
+
+import pytest
+from google.adk.events import Event
+from google.genai import types
+
+from session_store import ColumnSessionService
+from session_store.errors import InvalidInputError
+from session_store.operations import export_sessions, import_sessions, list_interrupts
+from tests.compat import corpus
+from tests.servers import sql
+from tests.support import KEY, approval_runner, cli, cli_json, exactly, run_turn, said
+
+HARD = {"z\0": "\ud800\u2028", "a": [1e23, -0.0, 10**40, float("inf"), True], "user:k": None, "app:k": {"b": 1, "a": 2}}
+
+
+@pytest.fixture
+async def source(tmp_path):
+    async with ColumnSessionService(f"sqlite:///{tmp_path}/source.db") as service:
+        session = await service.create_session(**KEY, state={"first": 1})
+        await service.append_event(session, said("a\0", author="\0", state=dict(HARD), timestamp=2e12))
+        await service.append_event(session, Event(message=types.Part.from_bytes(data=b"\xfb\xff", mime_type="a/b")))
+        await run_turn(approval_runner(service), KEY, "1200")
+        long = await service.create_session(**KEY | {"session_id": "long"})
+        await service.append_events(long, [said(str(n)) for n in range(450)])
+        await service.create_session(app_name="bank", user_id="gone", session_id="s", state={"user:kept": 1})
+        await service.delete_session(app_name="bank", user_id="gone", session_id="s")
+        yield service
+
+
+async def exported(service):
+    output = io.BytesIO()
+    await export_sessions(service, output)
+    return output.getvalue()
+
+
+async def test_a_store_moves_to_another_database_whole(source, url, service, tmp_path):
+    source_url, file = str(source.db_engine.url), tmp_path / "export.jsonl"
+    await sql(source_url, "UPDATE store_events SET overflow = :later WHERE seq = 2", later='{"later_field":1}')
+    assert "credentials" in (await cli("export", source_url, file)).output
+    assert os.name == "nt" or file.stat().st_mode & 0o777 == 0o600
+    assert (await cli("validate", file)).exit_code == 0
+    assert await cli_json("import", url, file) == {"sessions": 2, "events": 455}
+    assert await cli_json("import", file, env={"SESSION_STORE_URL": url}) == {"sessions": 0, "events": 0}
+    assert (await cli("export", url, "-")).stdout_bytes == file.read_bytes()
+    assert b"later_field" in file.read_bytes()
+
+    before, after = await source.get_session(**KEY), await service.get_session(**KEY)
+    assert (after.events, exactly(after.state)) == (before.events, exactly(before.state))
+    assert await service.get_user_state(app_name="bank", user_id="gone") == {"kept": 1}
+    [interrupt] = (await list_interrupts(service)).items
+    assert (await run_turn(approval_runner(service), KEY, interrupt.reply({"approved": True})))[-1].output["paid"]
+
+
+async def test_a_later_export_adds_and_an_earlier_one_undoes_nothing(source, service):
+    earlier = await exported(source)
+    await import_sessions(service, io.BytesIO(earlier))
+    await source.append_event(await source.get_session(**KEY), Event(state={"first": 2, "user:k": 2}, timestamp=3e12))
+    assert await import_sessions(service, io.BytesIO(await exported(source))) == {"sessions": 0, "events": 1}
+    await import_sessions(service, io.BytesIO(earlier))
+    assert await exported(service) == await exported(source)
+
+
+async def test_a_bad_file_changes_nothing(source, service):
+    whole = await exported(source)
+    lines = whole.splitlines(keepends=True)
+    empty = await exported(service)
+    for damaged, cause in [
+        (b"", "empty"),
+        (b"".join(lines[:-1]), "cut off"),
+        (b"".join(lines[:-3] + lines[-1:]), "cut off"),
+        (whole[:-400], r"line \d+.*not valid JSON"),
+        (whole.replace(b'"route":"large"', b'"route":{}'), r"line \d+.*actions\.route"),
+        (whole.replace(b'"format":1', b'"format":2'), "later release"),
+        (whole.decode().encode("utf-16"), "not UTF-8"),
+        (b'{"author": "a"}', "neither"),
+        (b"[" * 100_000, "not valid JSON"),
+    ]:
+        with pytest.raises(InvalidInputError, match=cause):
+            await import_sessions(service, io.BytesIO(damaged))
+        assert await exported(service) == empty
+    await service.append_event(await service.create_session(**KEY), said("another history"))
+    before = await exported(service)
+    with pytest.raises(InvalidInputError, match="event 1 differs"):
+        await import_sessions(service, io.BytesIO(whole))
+    assert await exported(service) == before
+
+
+async def test_a_file_as_windows_saves_it(source, service):
+    whole = await exported(source)
+    await import_sessions(service, io.BytesIO(b"\xef\xbb\xbf\r\n" + whole.replace(b"\n", b"\r\n\r\n")))
+    assert await exported(service) == whole
+
+
+async def test_export_does_not_overwrite_another_kind_of_file(source):
+    with pytest.raises(InvalidInputError, match="not an earlier export"):
+        await export_sessions(source, source.db_engine.url.database)
+    assert await source.get_session(**KEY)
+
+
+async def test_a_session_file_of_adk_web_resumes(service):
+    async with ColumnSessionService("sqlite://") as elsewhere:
+        await elsewhere.create_session(**KEY, state={"user:camelKey": {"innerKey": None}})
+        await run_turn(approval_runner(elsewhere), KEY, "1200")
+        original = await elsewhere.get_session(**KEY)
+    for _ in range(2):
+        await import_sessions(service, io.BytesIO(original.model_dump_json(by_alias=True, indent=2).encode()))
+    loaded = await service.get_session(**KEY)
+    assert (loaded.events, loaded.state) == (original.events, original.state)
+    [interrupt] = (await list_interrupts(service)).items
+    assert (await run_turn(approval_runner(service), KEY, interrupt.reply({"approved": True})))[-1].output["paid"]
+
+
+async def test_times_and_routes_of_other_sdks_are_converted(service):
+    events = [event for event in corpus.read("ts-2.0.0-camel.jsonl") if not isinstance(event.get("route"), float)]
+    events.append(
+        {
+            "id": "go",
+            "timestamp": "2027-01-01T00:00:00.5Z",
+            "routes": ["a"],
+            "content": said("go").content.to_json_dict(),
+        }
+    )
+    file = {"appName": "shop", "userId": "alice", "id": "s1", "events": events, "lastUpdateTime": 1798761600500}
+    await import_sessions(service, io.BytesIO(json.dumps(file).encode()))
+    session = await service.get_session(**KEY)
+    assert [e.timestamp for e in session.events] == [*(e["timestamp"] / 1000 for e in events[:-1]), 1798761600.5]
+    assert [e.actions.route for e in session.events] == [e.get("route", e.get("routes")) for e in events]
+    assert session.last_update_time == 1798761600.5

@@ -1,0 +1,88 @@
+import subprocess
+import sys
+
+import aiosqlite
+import pytest
+
+from session_store import ColumnSessionService
+from tests.relay import Relay
+from tests.servers import sql
+from tests.support import KEY, ROOT, said, texts
+
+APPEND = """
+import asyncio, sys
+from session_store import ColumnSessionService
+from tests.support import KEY, said
+
+async def main(service):
+    await service.append_event(await service.get_session(**KEY), said("theirs", state={"user:k": 1}))
+
+asyncio.run(main(ColumnSessionService(sys.argv[1])))
+"""
+
+
+@pytest.fixture
+async def cached(service, session):
+    await service.append_event(session, said("one", output={"list": [1]}, state={"k": [1]}))
+    return await service.get_session(**KEY)
+
+
+async def test_another_process_appends(url, service, cached):
+    subprocess.run([sys.executable, "-c", APPEND, url], cwd=ROOT, check=True)
+    loaded = await service.get_session(**KEY)
+    assert (texts(loaded), loaded.state["user:k"]) == (["one", "theirs"], 1)
+
+
+async def test_a_session_is_deleted_and_made_again_with_the_same_event_id(url, service, cached):
+    async with ColumnSessionService(url) as other:
+        await other.delete_session(**KEY)
+        await other.append_event(await other.create_session(**KEY), said("another", id=cached.events[0].id))
+    assert texts(await service.get_session(**KEY)) == ["another"]
+
+
+async def test_a_backup_is_restored_and_the_session_goes_on(url, service, cached):
+    await sql(url, "DELETE FROM store_events", "UPDATE store_sessions SET seq = 0")
+    async with ColumnSessionService(url) as other:
+        await other.append_events(await other.get_session(**KEY), [said("a"), said("b")])
+    assert texts(await service.get_session(**KEY)) == ["a", "b"]
+
+
+async def test_a_caller_edits_what_it_got(service, session, cached):
+    for edited in (cached, await service.get_session(**KEY)):
+        edited.events[0].content.parts[0].text = "edited"
+        edited.events[0].output["list"].append(2)
+        edited.events[0].actions.artifact_delta["a"] = 1
+        edited.state["k"].append(2)
+        edited.events.clear()
+    loaded = await service.get_session(**KEY)
+    assert (loaded.events, loaded.state) == (session.events, {"k": [1]})
+
+
+@pytest.mark.parametrize(
+    ("cache_bytes", "sent_again"), [(10**6, [0, 0]), (300_000, [0, 1]), (1000, [1, 1]), (0, [1, 1])]
+)
+async def test_only_what_fits_the_bound_is_not_read_again(postgresql_url, cache_bytes, sent_again):
+    keys = [KEY | {"session_id": id} for id in "12"]
+    async with Relay(postgresql_url) as relay, ColumnSessionService(relay.url, cache_bytes=cache_bytes) as service:
+        for key in keys:
+            await service.append_event(await service.create_session(**key), said("x" * 200_000))
+            await service.get_session(**key)
+        found = []
+        for key in reversed(keys):
+            before = relay.bytes_to_client
+            assert texts(await service.get_session(**key)) == ["x" * 200_000]
+            found.append((relay.bytes_to_client - before) // 200_000)
+    assert found == sent_again
+
+
+async def test_an_operation_on_sqlite_is_one_hop_to_the_connections_thread(sqlite_url, monkeypatch):
+    hops, execute = [], aiosqlite.Connection._execute
+    async with ColumnSessionService(sqlite_url) as service:
+        await service.create_session(**KEY | {"session_id": "connects"})
+        monkeypatch.setattr(aiosqlite.Connection, "_execute", lambda *call: hops.append(1) or execute(*call))
+        session = await service.create_session(**KEY)
+        await service.append_event(session, said("hi", state={"k": 1, "user:k": 1}))
+        await service.get_session(**KEY)
+        await service.list_sessions(app_name="shop")
+        await service.delete_session(**KEY)
+        assert len(hops) == 5
