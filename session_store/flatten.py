@@ -28,6 +28,7 @@ DEFAULT_MAX_DEPTH = 200
 DEEPEST = 400
 # Python refuses to parse a longer integer.
 _INTEGER_BOUND = 10**4299
+_COLLECTIONS = (list, tuple, set, frozenset)
 
 
 @dataclass(frozen=True)
@@ -142,12 +143,12 @@ class _Flattener:
             if len(members) < len(value):
                 raise InvalidInputError("Two keys of one dict, such as 1 and '1', are the same in JSON. Rename one.")
             return members
-        if isinstance(value, list | tuple | set | frozenset):
+        if isinstance(value, _COLLECTIONS):
             self._enter(len(value), levels)
             items = []
             for item in value:
                 items.append(self._value(item, levels - 1, style))
-            return items if isinstance(value, list | tuple) else _in_stable_order(items)
+            return items if isinstance(value, (list, tuple)) else _in_stable_order(items)
         if isinstance(value, BaseModel) and not style.as_state and (shape := _shape_of(value.__class__)):
             return self._adk_model(value, shape, levels, style)
         return self._value(self._simpler(value, style), levels, style)
@@ -163,14 +164,17 @@ class _Flattener:
     def _adk_model(self, model: BaseModel, shape: _Shape, levels: int, style: _Style) -> dict[str, Any]:
         self._enter(0, levels)
         kept_when_none, dropped_when_empty, renamed = shape
-        fields = {}
-        for name, value in (model.__dict__ | (model.__pydantic_extra__ or {})).items():
-            if value is None and name not in kept_when_none:
-                continue
-            if name in dropped_when_empty and not value:
-                continue
-            fields[renamed.get(name, name)] = self._value(value, levels - 1, _STYLE_BY_FIELD.get(name, style))
-        return fields
+        values = model.__dict__ | extra if (extra := model.__pydantic_extra__) else model.__dict__
+        fields = {name: value for name, value in values.items() if value is not None or name in kept_when_none}
+        for name in dropped_when_empty:
+            if not fields.get(name, True):
+                del fields[name]
+        for name, value in fields.items():
+            if type(value) is str:
+                self._room -= len(value)
+            else:
+                fields[name] = self._value(value, levels - 1, _STYLE_BY_FIELD.get(name, style))
+        return {renamed.get(name, name): value for name, value in fields.items()} if renamed else fields
 
     def _key(self, key: Any) -> str:
         if self._simplify:

@@ -22,7 +22,10 @@ from session_store.adk import INERT_MODEL_HOOKS
 logger = logging.getLogger("session_store")
 
 _Reader = Callable[[Any], Any]
+# What `model_construct` fills too, at several times the cost.
+_SLOTS = ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 _SCALARS = (str, bool, int, float)
+_FREE_FORM = (dict, (str, Any))
 _TO_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
 
 
@@ -77,10 +80,6 @@ def _refuse(value: Any) -> Any:
     raise _NeedsValidation
 
 
-def _unchanged(value: Any) -> Any:
-    return value
-
-
 def _read_bytes(value: Any) -> bytes:
     if type(value) is not str:
         raise _NeedsValidation
@@ -96,19 +95,18 @@ def _alternatives(annotation: Any) -> list[Any]:
 def _reading(annotation: Any) -> tuple[frozenset[type], _Reader]:
     """The types that a field takes as they are, and the reader for any other value."""
     choices = _alternatives(annotation)
-    as_is = frozenset(choice for choice in choices if choice in _SCALARS or choice is type(None))
-    others = [choice for choice in choices if choice not in as_is]
-    return as_is, _reader(others[0]) if len(others) == 1 else _refuse
+    if Any in choices:
+        return frozenset({*_SCALARS, type(None), list, dict}), _refuse
+    free_form = [choice for choice in choices if (typing.get_origin(choice), typing.get_args(choice)) == _FREE_FORM]
+    as_is = [choice for choice in choices if choice in _SCALARS or choice is type(None)]
+    others = [choice for choice in choices if choice not in (*as_is, *free_form)]
+    return frozenset(as_is + [dict] * len(free_form)), _reader(others[0]) if len(others) == 1 else _refuse
 
 
 def _reader(annotation: Any) -> _Reader:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if annotation is Any:
-        return _unchanged
     if annotation is bytes:
         return _read_bytes
-    if origin is dict and arguments == (str, Any):
-        return lambda value: value if type(value) is dict else _refuse(value)
     if origin in (list, set):
         as_is, read = _reading(arguments[0])
 
@@ -150,29 +148,32 @@ def _model_reader(model: type[BaseModel]) -> _Reader:
             frozenset(),
             lambda value: {} if value == {} else _refuse(value),
         )
+    as_is = {name: reading[0] for name, reading in readings.items()}
+    readers = {name: reading[1] for name, reading in readings.items()}
     defaults = {name: field.default for name, field in fields.items()}
     factories: list[tuple[str, Any]] = [
         (name, field.default_factory or _missing(field.default))
         for name, field in fields.items()
         if field.default is not None and type(field.default) not in _SCALARS
     ]
-    new, assign = object.__new__, object.__setattr__
+    new = object.__new__
+    set_values, set_given, set_extra, set_private = (vars(BaseModel)[slot].__set__ for slot in _SLOTS)
 
     def read_model(data: Any) -> BaseModel:
         if type(data) is not dict:
             raise _NeedsValidation
-        values = defaults.copy()
+        values = defaults | data
         for name, value in data.items():
-            as_is, read = readings[name]
-            values[name] = value if type(value) in as_is else read(value)
+            if type(value) not in as_is[name]:
+                values[name] = readers[name](value)
         for name, factory in factories:
             if name not in data:
                 values[name] = factory()
         instance = new(model)
-        assign(instance, "__dict__", values)
-        assign(instance, "__pydantic_fields_set__", set(data))
-        assign(instance, "__pydantic_extra__", None)
-        assign(instance, "__pydantic_private__", None)
+        set_values(instance, values)
+        set_given(instance, set(data))
+        set_extra(instance, None)
+        set_private(instance, None)
         return instance
 
     return read_model

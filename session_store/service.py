@@ -1,7 +1,6 @@
 """ADK's session service contract. No SQL stands here."""
 
-import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 from google.adk.events.event import Event
@@ -30,7 +29,6 @@ from session_store.storage.records import NewEvent, Revision, SessionKey, Unmark
 from session_store.tracing import traced
 
 DEFAULT_REPLY_QUIET_PERIOD = 60.0
-_CANCEL_GRACE_SECONDS = 1.0
 
 
 class ColumnSessionService(BaseSessionService):
@@ -162,7 +160,7 @@ class ColumnSessionService(BaseSessionService):
             # Before the first await: the caller's nodes may go on changing what an event holds.
             encoded = [self._encode(event) for event in whole]
             await self._store.prepare()
-            await _to_its_end(self._commit(session, key, whole, encoded))
+            await self._handles.run_to_its_end(key, lambda: self._commit(session, key, whole, encoded))
 
     def _encode(self, event: Event) -> NewEvent:
         if event.actions and (delta := event.actions.state_delta) and len(kept := _without_temp(delta)) < len(delta):
@@ -174,19 +172,18 @@ class ColumnSessionService(BaseSessionService):
         return encoded
 
     async def _commit(self, session: Session, key: SessionKey, events: list[Event], encoded: list[NewEvent]) -> None:
-        async with self._handles.held(key):
-            seen = Revision.from_marker(adk.marker_of(session)) or Unmarked(
-                frozenset(event.id for event in session.events), session.last_update_time
-            )
-            appended = await self._store.append(key, seen, encoded)
-            adk.set_marker(session, appended.revision.marker())
-            unseen = set(appended.unseen)
-            for place, event in enumerate(events):
-                if place in unseen:
-                    await super().append_event(session, event)
-                    session.last_update_time = event.timestamp
-                else:
-                    adk.move_temp_state(self, session, event)
+        seen = Revision.from_marker(adk.marker_of(session)) or Unmarked(
+            frozenset(event.id for event in session.events), session.last_update_time
+        )
+        appended = await self._store.append(key, seen, encoded)
+        adk.set_marker(session, appended.revision.marker())
+        unseen = set(appended.unseen)
+        for place, event in enumerate(events):
+            if place in unseen:
+                await super().append_event(session, event)
+                session.last_update_time = event.timestamp
+            else:
+                adk.move_temp_state(self, session, event)
 
 
 async def store_of(service: ColumnSessionService) -> BridgedStore:
@@ -212,16 +209,3 @@ def _without_temp(state: dict[str, Any]) -> dict[str, Any]:
     if not all(isinstance(key, str) for key in state):
         raise InvalidInputError("A state key is not text. Convert it with str().")
     return {key: value for key, value in state.items() if not key.startswith("temp:")}
-
-
-async def _to_its_end(commit: Coroutine[Any, Any, None]) -> None:
-    """Lets a cancelled append finish, so that the handle does not miss an event that the database got."""
-    task = asyncio.ensure_future(commit)
-    try:
-        await asyncio.shield(task)
-    except asyncio.CancelledError:
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        giving_up = asyncio.get_running_loop().call_later(_CANCEL_GRACE_SECONDS, task.cancel)
-        await asyncio.wait([task])
-        giving_up.cancel()
-        raise

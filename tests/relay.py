@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 
 import sqlalchemy as sa
 
@@ -55,3 +56,13 @@ class Relay:
 
         with contextlib.suppress(OSError, asyncio.CancelledError):
             await asyncio.gather(requests(), answers())
+
+
+async def serve_delayed(url):
+    async with Relay(url, delay=0.001) as relay:
+        print(relay.url, flush=True)
+        await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(serve_delayed(sys.argv[1]))

@@ -11,6 +11,7 @@ from session_store.errors import InvalidInputError
 from session_store.storage.database import Database
 from session_store.storage.urls import parse_url, shown
 
+DEFAULT_POOL_SIZE = 15
 _MAX_SCHEMA_BYTES = 63
 
 
@@ -53,6 +54,10 @@ def _create_engine(url: sa.URL, given: dict[str, Any]) -> AsyncEngine:
     options = {"hide_parameters": True, **given, "connect_args": dict(given.get("connect_args", {}))}
     try:
         url = _kind(url.get_backend_name(), url.get_driver_name()).configure(url, options)
+        if not options.keys() & {"pool", "poolclass", "pool_size", "max_overflow"}:
+            # As many as SQLAlchemy allows by default, but kept: it would close ten of them after each use.
+            options |= {"pool_size": DEFAULT_POOL_SIZE, "max_overflow": 0}
+            options.setdefault("pool_use_lifo", True)
         return create_async_engine(url, **options)
     except ImportError as error:
         needed = "adk-session-store[mysql]" if url.get_backend_name() in ("mysql", "mariadb") else error.name

@@ -74,7 +74,7 @@ class Database:
         self._owned = owned
         self._engines = LoopEngines(engine, owned=owned)
         self._errors: tuple[type[Exception], ...] = (sa.exc.SQLAlchemyError, OSError, Disconnected)
-        self._errors += self.driver_errors
+        self._errors += (self.dialect.loaded_dbapi.Error, *self.driver_errors)
         self._compiled = functools.lru_cache(maxsize=512)(
             functools.partial(Compiled, dialect=engine.dialect, schema=schema)
         )

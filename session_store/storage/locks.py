@@ -4,7 +4,10 @@ import asyncio
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any
+
+_CANCEL_GRACE_SECONDS = 1.0
 
 
 class Locks:
@@ -16,6 +19,32 @@ class Locks:
 
     def held(self, key: Hashable = None) -> "_Held":
         return _Held(self, key)
+
+    async def run_to_its_end(self, key: Hashable, attempt: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Runs repeatable work under the lock. If it is cancelled, it gets a moment to run once more.
+
+        A cancelled write may have committed, and only the repeat lets its caller's handle learn of that.
+        """
+        await self.acquire(key)
+        repeat = None
+        try:
+            await attempt()
+        except asyncio.CancelledError:
+            repeat = asyncio.ensure_future(attempt())
+            giving_up = asyncio.get_running_loop().call_later(_CANCEL_GRACE_SECONDS, repeat.cancel)
+
+            def ended(task: asyncio.Task[None]) -> None:
+                giving_up.cancel()
+                self.release(key)
+                if not task.cancelled():
+                    task.exception()  # The caller hears of the cancellation, and of nothing else.
+
+            repeat.add_done_callback(ended)
+            await asyncio.wait([repeat])
+            raise
+        finally:
+            if repeat is None:
+                self.release(key)
 
     async def acquire(self, key: Hashable) -> None:
         with self._guard:

@@ -29,8 +29,6 @@ def _in_memory(url: sa.URL) -> bool:
 
 
 class SqliteDatabase(Database):
-    driver_errors = (sqlite3.Error,)
-
     def __init__(self, engine: AsyncEngine, *, owned: bool, schema: str | None) -> None:
         super().__init__(engine, owned=owned, schema=schema)
         self._one_connection = isinstance(engine.pool, sa.StaticPool)
@@ -57,7 +55,7 @@ class SqliteDatabase(Database):
     async def exclusive_job(self, waiting: Callable[[], None]) -> AsyncIterator[None]:
         """An empty database beside the real one is a file lock that works on every system."""
         [(_, _, path), *_] = await self.query(_DATABASE_LIST)
-        with contextlib.closing(sqlite3.connect(f"{path}-job-lock", timeout=0)) as lock:
+        with contextlib.closing(self._connect(lambda: sqlite3.connect(f"{path}-job-lock", timeout=0))) as lock:
             while True:
                 try:
                     lock.execute("BEGIN EXCLUSIVE")

@@ -1,0 +1,46 @@
+"""Runs the benchmarks, each contender in a database of its own, and prints Markdown tables."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import sys
+import warnings
+from pathlib import Path
+
+from benchmarks import growth, report, speed, upgrading
+from tests import servers
+
+PARTS = {"speed": speed.run, "upgrade": upgrading.run, "growth": growth.run, "stalls": upgrading.stalls}
+
+
+async def measure(part, kind, server_url, rounds):
+    rows = {}
+    async for work, row in PARTS[part](kind, server_url, rounds):
+        print(f"{kind}: {work}", file=sys.stderr)
+        rows[work] = row
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--part", action="append", choices=PARTS, help="default: speed, upgrade and growth")
+    parser.add_argument("--database", action="append", choices=["postgresql", "sqlite"], help="default: both")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--chart", type=Path, help="write an SVG chart here")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    beside_peers = {}
+    for kind in options.database or ["postgresql", "sqlite"]:
+        with servers.server(kind) if kind == "postgresql" else contextlib.nullcontext() as server_url:
+            for part in options.part or ["speed", "upgrade", "growth"]:
+                rows = asyncio.run(measure(part, kind, server_url, options.rounds))
+                print(report.table(kind, rows), end="\n\n")
+                if part in ("speed", "upgrade"):
+                    beside_peers.setdefault(kind, {}).update(rows)
+    if options.chart:
+        options.chart.write_text(report.chart(beside_peers), "utf-8")
+
+
+main()

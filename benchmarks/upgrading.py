@@ -1,0 +1,77 @@
+"""The upgrade beside `adk migrate session`, and what a live upgrade costs the application."""
+
+import asyncio
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from google.adk.sessions import DatabaseSessionService
+
+from benchmarks import peers, speed
+from benchmarks.workload import interleaved, milliseconds
+from session_store import ColumnSessionService, legacy
+from tests import releases
+from tests.legacy import bulk
+from tests.legacy.processes import COMMAND, rehearse
+from tests.legacy.support import restore
+from tests.servers import sql, with_driver
+
+NEWEST_PICKLED = {"sqlite": "1.21.0-sqlite-jakarta", "postgresql": "1.19.0-postgresql"}
+
+
+async def pickled_tables(kind, url, events):
+    await restore(NEWEST_PICKLED[kind], url)
+    await sql(url, "DELETE FROM events", "DELETE FROM sessions")
+    await bulk.fill(url, events)
+    await sql(url, "ANALYZE")
+
+
+async def command(*arguments):
+    await asyncio.to_thread(subprocess.run, arguments, check=True, capture_output=True)
+
+
+async def run(kind, server_url, rounds):
+    async def ours(source):
+        await command(*COMMAND, "upgrade", source)
+
+    async def adks(source):
+        async with peers.empty_database(server_url) as target:
+            urls = [url.replace("postgresql:", "postgresql+psycopg2:") for url in (source, target)]
+            migrate = ["migrate", "session", "--source_db_url", urls[0], "--dest_db_url", urls[1]]
+            await command(sys.executable, "-m", "google.adk.cli", *migrate)
+            assert await sql(target, "SELECT count(*) FROM events") == [(50_000,)]
+
+    times = {}
+    for name, upgrade in ((peers.OURS, ours), (peers.ADK, adks)):
+        async with peers.empty_database(server_url) as source:
+            await pickled_tables(kind, source, 50_000)
+            times[name] = await milliseconds(upgrade(source))
+    yield "Upgrading 50,000 pickled events", times
+
+    async with peers.empty_database(server_url) as url, DatabaseSessionService(with_driver(url)) as old:
+        await old.prepare_tables()
+        await bulk.fill(url, 5000)
+        await legacy.upgrade(url, live=True)
+        async with ColumnSessionService(url) as new:
+            contenders = {peers.OURS: speed.Contender(new), peers.ADK: speed.Contender(old)}
+            yield "One append through the bridge", await interleaved(speed.one_append, contenders, rounds)
+
+
+async def stalls(kind, server_url, rounds):
+    """With ADK 1.16, whose tables have no index by session: the hardest case."""
+    with tempfile.TemporaryDirectory() as folder:
+        python = releases.install("1.16.0", Path(folder))
+        for events in (100_000, 1_000_000):
+            async with peers.empty_database(server_url) as url:
+
+                async def fill(url=url, events=events):
+                    await bulk.fill(url, events)
+                    return events
+
+                slowest = await rehearse(python, url, fill, pause=0.2)
+            by_side = {"1.x writer": max(slowest["old"], slowest["racing"]), "2.x writer": slowest["new"]}
+            yield (
+                f"Slowest append during a live upgrade of {events:,} events",
+                {k: 1000 * v for k, v in by_side.items()},
+            )

@@ -1,0 +1,95 @@
+"""Asks the database how it runs each statement that the service and the listings send."""
+
+import contextlib
+import re
+import sqlite3
+from unittest import mock
+
+import asyncpg
+import sqlalchemy as sa
+from google.adk.events import Event
+from google.adk.sessions.base_session_service import GetSessionConfig
+
+from session_store import ColumnSessionService, operations
+from session_store.storage.transaction import Compiled
+from tests.servers import sql
+from tests.support import asks, reply_to, said
+
+
+async def fill(url, service, sessions):
+    """Ten events for each session, one key of state, and an open interrupt in every tenth."""
+    await service.prepare_tables()
+    numbers = "WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {})"
+    owners = "app_name, user_id, id"
+    await sql(
+        url,
+        f"""{numbers.format(sessions)} INSERT INTO store_sessions
+            SELECT 'app', 'user-' || (i / 5), 'session-' || i, i, 10, i, i, i FROM n""",
+        f"""{numbers.format(10)} INSERT INTO store_events (app_name, user_id, session_id, seq, id, invocation_id,
+            author, timestamp, content)
+            SELECT {owners}, i, 'event-' || i, 'e', 'agent', i, '{{"parts":[{{"text":"hi"}}]}}'
+            FROM store_sessions, n""",
+        f"INSERT INTO store_session_states SELECT {owners}, 'h', 'k', NULL, '1', 0, 0 FROM store_sessions",
+        "INSERT INTO store_user_states SELECT app_name, user_id, 'h', 'k', NULL, '1', 0, 0 FROM store_sessions "
+        "GROUP BY app_name, user_id",
+        f"""INSERT INTO store_interrupts SELECT {owners}, 'h', 'q', 'tool', NULL, update_time, 10, 0
+            FROM store_sessions WHERE incarnation % 10 = 0""",
+        "ANALYZE",
+    )
+
+
+async def _work(service):
+    key = {"app_name": "app", "user_id": "user-7", "session_id": "new"}
+    session, question = await service.create_session(**key, state={"k": 1}), asks("q")
+    await service.append_event(session, said("hi", state={"k": 2, "user:k": 2, "app:k": 2}))
+    await service.append_events(session, [said("a"), question])
+    await service.append_event(session, Event(author="user", content=reply_to(question, ok=True)))
+    for config in (None, None, GetSessionConfig(num_recent_events=20), GetSessionConfig(after_timestamp=1)):
+        await service.get_session(**key, config=config)
+    await service.list_sessions(app_name="app", user_id="user-7")
+    await service.get_user_state(app_name="app", user_id="user-7")
+    for listing, filters in [
+        (operations.page_sessions, {}),
+        (operations.page_sessions, {"app_name": "app", "updated_after": 5, "newest_first": False}),
+        (operations.page_sessions, {"app_name": "app", "user_id": "user-7"}),
+        (operations.page_events, key),
+        (operations.list_interrupts, {}),
+        (operations.list_interrupts, {"app_name": "app", "user_id": "user-8"}),
+    ]:
+        await listing(service, **filters, cursor=(await listing(service, **filters, limit=2)).next_cursor)
+    await service.delete_session(**key)
+
+
+async def scans_by_hot_statements(url):
+    """The number of statements, and the lines of their plans that read a whole table of sessions' data."""
+    sent, arguments, execute = {}, Compiled.arguments, asyncpg.Connection.execute
+
+    def noting_compiled(compiled, parameters):
+        sent[compiled.sql] = arguments(compiled, parameters)
+        return sent[compiled.sql]
+
+    def noting_direct(connection, statement, *values, **options):
+        sent.update({statement: values} if values else {})
+        return execute(connection, statement, *values, **options)
+
+    async with ColumnSessionService(url) as service:
+        await service.prepare_tables()
+        with (
+            mock.patch.object(Compiled, "arguments", noting_compiled),
+            mock.patch.object(asyncpg.Connection, "execute", noting_direct),
+        ):
+            await _work(service)
+    if url.startswith("sqlite"):
+        with contextlib.closing(sqlite3.connect(sa.make_url(url).database)) as connection:
+            lines = [
+                row[-1]
+                for text, values in sent.items()
+                for row in connection.execute(f"EXPLAIN QUERY PLAN {text}", values)
+            ]
+    else:
+        connection = await asyncpg.connect(url)
+        lines = [row[0] for text, values in sent.items() for row in await connection.fetch(f"EXPLAIN {text}", *values)]
+        await connection.close()
+    # `store_upgrade` and `store_app_states` hold a row or two here. The first app's name is one step into an index.
+    scan = re.compile(r"(SCAN|Seq Scan on) store_(?!upgrade|app_states)(?!sessions USING COVERING INDEX)")
+    return len(sent), [line for line in lines if scan.search(line)]
