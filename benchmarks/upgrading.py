@@ -37,8 +37,7 @@ async def run(kind, server_url, rounds):
 
     async def adks(source):
         async with peers.empty_database(server_url) as target:
-            urls = [url.replace("postgresql:", "postgresql+psycopg2:") for url in (source, target)]
-            migrate = ["migrate", "session", "--source_db_url", urls[0], "--dest_db_url", urls[1]]
+            migrate = ["migrate", "session", "--source_db_url", source, "--dest_db_url", target]
             await command(sys.executable, "-m", "google.adk.cli", *migrate)
             assert await sql(target, "SELECT count(*) FROM events") == [(50_000,)]
 
@@ -69,9 +68,7 @@ async def stalls(kind, server_url, rounds):
                     await bulk.fill(url, events)
                     return events
 
-                slowest = await rehearse(python, url, fill, pause=0.2)
+                slowest, megabytes = await rehearse(python, url, fill, pause=0.2)
             by_side = {"1.x writer": max(slowest["old"], slowest["racing"]), "2.x writer": slowest["new"]}
-            yield (
-                f"Slowest append during a live upgrade of {events:,} events",
-                {k: 1000 * v for k, v in by_side.items()},
-            )
+            row = {side: 1000 * seconds for side, seconds in by_side.items()} | {"peak memory, MB": megabytes}
+            yield f"Slowest append during a live upgrade of {events:,} events", row

@@ -13,6 +13,7 @@ from session_store.jsontext import canonical, dumps, for_text_column, loads
 from session_store.tables import MAX_ID_BYTES
 
 Document = dict[str, Any]
+_OUTSIDE_A_NODE = {"path": ""}
 _EMPTY_BY_DEFAULT = {name for name, field in EventActions.model_fields.items() if field.default_factory is dict}
 
 
@@ -77,41 +78,43 @@ def check_document(document: Document) -> None:
 
 def document_to_row(document: Document) -> EventRow:
     rest = dict(document)
-
-    def text(name: str) -> str | None:
-        value = rest.pop(name, None)
-        if value is None:
-            return None
-        shown = for_text_column(value)
-        if shown != value:
-            rest[name] = value
-        return shown
-
-    def json(value: Any) -> str | None:
-        return None if value is None else dumps(value)
-
     actions = dict(rest.pop("actions", None) or ())
+    route = actions.pop("route", None)
     node_info = rest.pop("node_info", None)
-    if node_info == {"path": ""}:
-        node_info = None
+    path = node_info.get("path") if node_info else None
     return EventRow(
-        id=rest.pop("id"),
-        invocation_id=text("invocation_id") or "",
-        author=text("author") or "",
-        branch=text("branch"),
-        timestamp=float(rest.pop("timestamp")),
-        node_info=json(node_info),
-        node_path=for_text_column(node_info["path"]) if node_info and node_info.get("path") else None,
-        output=json(rest.pop("output", None)),
-        route=json(actions.pop("route", None)),
-        isolation_scope=text("isolation_scope"),
-        content=json(rest.pop("content", None)),
-        actions=json(actions or None),
-        long_running_tool_ids=json(rest.pop("long_running_tool_ids", None)),
-        error_code=text("error_code"),
-        error_message=text("error_message"),
-        overflow=json(rest or None),
+        rest.pop("id"),
+        _take_text(rest, "invocation_id") or "",
+        _take_text(rest, "author") or "",
+        _take_text(rest, "branch"),
+        float(rest.pop("timestamp")),
+        None if node_info is None or node_info == _OUTSIDE_A_NODE else dumps(node_info),
+        for_text_column(path) if path else None,
+        _take_json(rest, "output"),
+        None if route is None else dumps(route),
+        _take_text(rest, "isolation_scope"),
+        _take_json(rest, "content"),
+        dumps(actions) if actions else None,
+        _take_json(rest, "long_running_tool_ids"),
+        _take_text(rest, "error_code"),
+        _take_text(rest, "error_message"),
+        dumps(rest) if rest else None,
     )
+
+
+def _take_text(rest: Document, name: str) -> str | None:
+    """A text that its column cannot hold stays behind, for the overflow."""
+    value = rest.pop(name, None)
+    if value is None:
+        return None
+    if (shown := for_text_column(value)) != value:
+        rest[name] = value
+    return shown
+
+
+def _take_json(rest: Document, name: str) -> str | None:
+    value = rest.pop(name, None)
+    return None if value is None else dumps(value)
 
 
 def row_to_document(row: EventRow) -> Document:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -49,6 +50,8 @@ def _progress_bar() -> Iterator[Callable[[str, int, int], None]]:
 def _run(name: str, url: str, as_json: bool, **options: Any) -> Any:
     from session_store import legacy
 
+    # ADK's import leaves a large heap, which the collector would walk again and again during a copy.
+    gc.freeze()
     with _progress_bar() as progress:
         report = asyncio.run(getattr(legacy, name)(url, progress=progress, **options))
     if as_json:

@@ -1,7 +1,10 @@
 """One pass of the copy over every session and all shared state, in short transactions."""
 
+import asyncio
 import functools
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -37,6 +40,34 @@ async def vanished_sessions(database: Database, move: Move, under: Owner = ()) -
             yield gone
 
 
+async def each_batch(
+    move: Move,
+    batches: AsyncIterator[list[SessionKey]],
+    work: Callable[[list[SessionKey]], Coroutine[Any, Any, None]],
+    progress: Progress | None,
+) -> None:
+    """Two at a time where there is a server, so that it works while Python converts."""
+    at_once = 1 if move.layout.dialect == "sqlite" else 2
+    running: deque[tuple[asyncio.Task[None], int]] = deque()
+
+    async def wait_until_fewer_than(count: int) -> None:
+        while len(running) >= count:
+            await running[0][0]
+            _, sessions = running.popleft()
+            if progress:
+                progress.advance(sessions)
+
+    try:
+        async for keys in batches:
+            running.append((asyncio.create_task(work(keys)), len(keys)))
+            await wait_until_fewer_than(at_once)
+        await wait_until_fewer_than(1)
+    finally:
+        for task, _ in running:
+            task.cancel()
+        await asyncio.gather(*(task for task, _ in running), return_exceptions=True)
+
+
 class Copier:
     def __init__(
         self,
@@ -65,10 +96,7 @@ class Copier:
     async def sessions(self, under: Owner, progress: Progress | None = None) -> None:
         async for keys in vanished_sessions(self._database, self._move, under):
             await self.some(keys)
-        async for keys in old_sessions(self._database, self._move, under):
-            await self.some(keys)
-            if progress:
-                progress.advance(len(keys))
+        await each_batch(self._move, old_sessions(self._database, self._move, under), self.some, progress)
 
     async def some(self, keys: Sequence[SessionKey], *, afresh: bool = False) -> None:
         def plan(tx: Transaction) -> list[pull.Plan]:

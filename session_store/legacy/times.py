@@ -13,6 +13,7 @@ from session_store.errors import InvalidInputError
 
 _QUARTER_HOUR = 900
 _DAY = 86400
+_EPOCH = datetime.datetime(1970, 1, 1)
 _FIRST_EVENT_SECONDS = 90
 # Two hosts' clocks may differ by this much without the clock having been put back.
 _SKEW_SECONDS = 5
@@ -42,8 +43,9 @@ def readings(stored: Any, zone: datetime.tzinfo) -> tuple[float, ...]:
         moment = datetime.datetime.fromisoformat(stored) if isinstance(stored, str) else stored
         if moment.tzinfo is not None:
             return (moment.timestamp(),)
-        first = moment.replace(tzinfo=zone).timestamp()
-        second = first if zone is datetime.UTC else moment.replace(tzinfo=zone, fold=1).timestamp()
+        if zone is datetime.UTC:
+            return ((moment - _EPOCH).total_seconds(),)
+        first, second = (moment.replace(tzinfo=zone, fold=fold).timestamp() for fold in (0, 1))
     except (ValueError, AttributeError, OverflowError):
         return ()
     return (first, second) if second > first else (first,)

@@ -11,7 +11,7 @@ from session_store.codec import Document, EventRow
 from session_store.jsontext import canonical
 from session_store.legacy import convert, indexing, ledger, pull, reduce, states
 from session_store.legacy.convert import OldRow
-from session_store.legacy.copying import old_sessions, vanished_sessions
+from session_store.legacy.copying import each_batch, old_sessions, vanished_sessions
 from session_store.legacy.ledger import Link, Move, Problem
 from session_store.legacy.old_tables import OldEvent, Owner, in_batches
 from session_store.legacy.reports import Findings, Progress
@@ -34,11 +34,11 @@ class Verifier:
         self.differences = Findings()
 
     async def everything(self, progress: Progress) -> None:
-        async for keys in old_sessions(self._database, self._move):
+        async def compare_sessions(keys: list[SessionKey]) -> None:
             self.differences.add(await self._database.read(functools.partial(self.sessions, keys=keys)))
-            progress.advance(len(keys))
-        async for keys in vanished_sessions(self._database, self._move):
-            self.differences.add(await self._database.read(functools.partial(self.sessions, keys=keys)))
+
+        await each_batch(self._move, old_sessions(self._database, self._move), compare_sessions, progress)
+        await each_batch(self._move, vanished_sessions(self._database, self._move), compare_sessions, None)
         for scope in self._move.old.shared:
             async for owners in states.shared_owners(self._database, self._move, scope):
                 compare = functools.partial(self._shared, scope=scope, owners=owners)
@@ -70,7 +70,9 @@ class Verifier:
         mirrors = ledger.mirrored_for(tx, keys)
         for batch in in_batches(events):
             old_rows = self._move.old.rows(tx, batch)
-            ours = {tuple(row[:4]): EventRow._make(row[3:]) for row in _OUR_EVENTS.rows(tx, list(old_rows))}
+            ours = {
+                tuple(row[:4]): EventRow._make(row[3:]) for row in _OUR_EVENTS.rows(tx, [(*e.key, e.id) for e in batch])
+            }
             for id, old in old_rows.items():
                 try:
                     if reason := self._event(old, ours.get(id), mirrors.get(id)):

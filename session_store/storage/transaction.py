@@ -6,6 +6,7 @@ SQLAlchemy; SQLite and asyncpg compile each one once and hand it straight to the
 
 import functools
 import importlib
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -108,37 +109,52 @@ def where(key: Sequence[Any]) -> dict[str, Any]:
 
 
 class ForKeys:
-    """A statement for many keys at once. It comes in three sizes, so that each is compiled and planned once."""
+    """A statement for many keys at once. It comes in a few sizes, so that each is compiled and planned once."""
 
     _SIZES = (1, 8, 64)
 
     def __init__(self, statement: Statement, *columns: sa.ColumnElement[Any]) -> None:
         self._statement = statement
         self._columns = columns
-        self._by_size: dict[int, tuple[Statement, list[str]]] = {}
+        self._sized = functools.cache(self._build)
 
     def rows(self, tx: Transaction, keys: Sequence[Sequence[Any]]) -> list[Row]:
         found: list[Row] = []
-        for start in range(0, len(keys), self._SIZES[-1]):
-            chunk = list(keys[start : start + self._SIZES[-1]])
+        unrelated: list[Sequence[Any]] = []
+        # Keys that differ only in their last part are a list for one index scan, which is several times cheaper.
+        for start, run in itertools.groupby(keys, lambda key: tuple(key[:-1])):
+            siblings = list(run)
+            if len(siblings) < self._SIZES[1]:
+                unrelated += siblings
+            else:
+                found += self._run(tx, (), unrelated) + self._run(tx, start, [key[-1:] for key in siblings])
+                unrelated = []
+        return found + self._run(tx, (), unrelated)
+
+    def _run(self, tx: Transaction, start: Sequence[Any], ends: list[Sequence[Any]]) -> list[Row]:
+        found: list[Row] = []
+        for first in range(0, len(ends), self._SIZES[-1]):
+            chunk = ends[first : first + self._SIZES[-1]]
             size = next(size for size in self._SIZES if size >= len(chunk))
-            statement, names = self._sized(size)
-            values = [value for key in chunk + chunk[-1:] * (size - len(chunk)) for value in key]
+            values = [*start, *itertools.chain(*chunk, *chunk[-1:] * (size - len(chunk)))]
+            statement, names = self._sized(len(start), size)
             found += tx.rows(statement, dict(zip(names, values, strict=True)))
         return found
 
-    def _sized(self, size: int) -> tuple[Statement, list[str]]:
-        if size not in self._by_size:
-            names = [[f"key_{row}_{place}" for place in range(len(self._columns))] for row in range(size)]
-            alternatives = [
-                sa.and_(*(column == sa.bindparam(name) for column, name in zip(self._columns, row, strict=True)))
-                for row in names
-            ]
-            self._by_size[size] = (
-                self._statement.where(sa.or_(*alternatives)),
-                [n for row in names for n in row],
-            )
-        return self._by_size[size]
+    def _build(self, shared: int, size: int) -> tuple[Statement, list[str]]:
+        names: list[str] = []
+
+        def parameter(column: sa.ColumnElement[Any]) -> sa.BindParameter[Any]:
+            names.append(f"key_{len(names)}")
+            return sa.bindparam(names[-1], type_=column.type)
+
+        conditions = [column == parameter(column) for column in self._columns[:shared]]
+        rest = self._columns[shared:]
+        if len(rest) == 1 and size > 1:
+            conditions.append(rest[0].in_([parameter(rest[0]) for _ in range(size)]))
+        else:
+            conditions.append(sa.or_(*(sa.and_(*(c == parameter(c) for c in rest)) for _ in range(size))))
+        return self._statement.where(*conditions), names
 
 
 class KeyScan:

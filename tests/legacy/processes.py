@@ -63,17 +63,22 @@ async def copied(url):
 async def kill_in_mid_copy(url, *options):
     with subprocess.Popen([*COMMAND, "upgrade", *options, url], stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not await copied(url):
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(0.05)
         process.kill()
     return await copied(url)
 
 
 async def rehearse(python, url, fill, pause=0.02):
-    """Returns each writer's slowest append. One old writer goes on into `finish`, to race the fence."""
+    """Returns each writer's slowest append, and the commands' peak memory. One old writer races `finish`."""
     keys = [{"app_name": "shop", "user_id": "u", "session_id": f"s{number}"} for number in range(4)]
 
     def run(*arguments):
-        subprocess.run([*COMMAND, *arguments, url], check=True, capture_output=True)
+        with subprocess.Popen([*COMMAND, *arguments, url], stdout=sys.__stderr__) as command:
+            _, status, usage = os.wait4(command.pid, 0)
+        assert status == 0
+        megabytes.append(usage.ru_maxrss / 1024)
+
+    megabytes = []
 
     with Process(python, url) as old, Process(python, url) as racing, Process(sys.executable, url, "ours") as new:
         for key in keys:
@@ -89,7 +94,8 @@ async def rehearse(python, url, fill, pause=0.02):
         run("finish")
         await asyncio.sleep(1)
         results |= {"racing": racing.stop_writing(), "new": new.stop_writing()}
-    run("verify")
+    if events <= 100_000:  # `finish` has verified too, and on more rows that takes minutes.
+        run("verify")
 
     assert any(FENCED in failure for failure in results["racing"]["failures"])
     async with ColumnSessionService(url) as service:
@@ -101,4 +107,4 @@ async def rehearse(python, url, fill, pause=0.02):
         for session_id, found in stored.items():
             acknowledged = [text for where, text in result["acknowledged"] if where == session_id]
             assert [text for text in found if text.startswith(name)] == acknowledged
-    return {name: result["slowest"] for name, result in results.items()}
+    return {name: result["slowest"] for name, result in results.items()}, max(megabytes)

@@ -1,17 +1,15 @@
 """Upgrades that take long enough to kill, and to measure."""
 
 import asyncio
-import contextlib
 import os
 import subprocess
 
 import pytest
 
 from session_store import legacy
-from tests import servers
 from tests.legacy import bulk
 from tests.legacy.processes import COMMAND, copied, kill_in_mid_copy
-from tests.legacy.support import PICKLED, assert_holds, kind_of, old_append, restore
+from tests.legacy.support import PICKLED, assert_holds, old_append, restore
 from tests.servers import sql
 
 
@@ -50,25 +48,20 @@ async def test_a_session_longer_than_a_batch_keeps_its_order(url, truth, monkeyp
     await assert_holds(url, truth)
 
 
-def peak_megabytes(url, events):
-    asyncio.run(restore(PICKLED[kind_of(url)], url))
-    asyncio.run(bulk.fill(url, events))
-    process = subprocess.Popen([*COMMAND, "upgrade", url])
-    _, status, usage = os.wait4(process.pid, 0)
+async def peak_megabytes(url):
+    with subprocess.Popen([*COMMAND, "upgrade", url]) as process:
+        _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
     return usage.ru_maxrss / 1024
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(3600)
-@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
-def test_memory_stays_flat(kind, tmp_path, request):
+async def test_memory_does_not_grow_with_the_tables(tmp_path):
+    """`python -m benchmarks --part stalls` goes on to 1,000,000 events."""
     peaks = []
-    for events in (100_000, 1_000_000):
-        with contextlib.ExitStack() as stack:
-            url = f"sqlite:///{tmp_path}/{events}.db"
-            if kind == "postgresql":
-                url = stack.enter_context(servers.new_database(request.getfixturevalue("postgresql_server")))
-            peaks.append(peak_megabytes(url, events))
-    print(f"{kind}: {peaks[0]:.0f} MB at 100,000 events, {peaks[1]:.0f} MB at 1,000,000")
+    for events in (10_000, 100_000):
+        url = f"sqlite:///{tmp_path}/{events}.db"
+        await restore(PICKLED["sqlite"], url)
+        await bulk.fill(url, events)
+        peaks.append(await peak_megabytes(url))
     assert peaks[1] < 1.15 * peaks[0]
