@@ -104,6 +104,7 @@ async def test_temp_values_need_no_json_form(service, session):
         ("postgresql//u:hunter2@127.0.0.1/db", "malformed"),
         ("postgresql://u:hunter2/db", "malformed"),
         ("postgresql://u:p@hunter2@127.0.0.1/db", "%40"),
+        ("postgresql://u:p@hunter2?x@127.0.0.1/db", "%40"),
         ("oracle://u:hunter2@127.0.0.1/db", "names 'oracle'"),
         ("postgresql+fast://u:hunter2@127.0.0.1/db", "driver 'fast'"),
         ("sqlite://sessions.db", "has no host"),

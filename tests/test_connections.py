@@ -146,3 +146,10 @@ async def test_round_trips_of_each_operation(postgresql_url):
             await counted("list", service.list_sessions(app_name="shop"))
             await counted("delete", service.delete_session(**KEY))
     assert trips == {"create": 6, "append": 1, "append with state": 1, "batch": 7, "get": 1, "list": 7, "delete": 7}
+
+
+async def test_psycopg_works_through_the_default_statements(postgresql_url):
+    async with ColumnSessionService(postgresql_url.replace("://", "+psycopg://"), schema="a%b") as service:
+        await converse(service)
+        await service.delete_session(**KEY)
+        assert (await service.list_sessions(app_name="shop")).sessions == []

@@ -93,13 +93,13 @@ async def _run(context: Any, url: str, options: dict[str, Any]) -> None:
             await schema.under_schema_lock(database, revisions)
 
         job = Job(database, _say_step, set_aside=options.get("set-aside", False), recopy=options.get("recopy", False))
-        if name == "upgrade" and context.get_revision_argument() == tables.HEAD_REVISION:
+        if name == "upgrade" and context.get_revision_argument() in (tables.HEAD_REVISION, (tables.HEAD_REVISION,)):
             zone, version = options.get("legacy-timezone"), options.get("adk-version")
             _say(context, await job.upgrade(run_revisions, options.get("live", False), zone, version))
         elif name == "downgrade" and (target := context.get_context().opts["destination_rev"]) != tables.HEAD_REVISION:
             async with job.alone():
-                # Only a named revision is known to keep the sessions: "-1" may lead to base.
-                report = await job.before_downgrade(to_base=target != "0001", force=options.get("force", False))
+                keeps_sessions = target == "0001" or (target, await schema.current_revision(database)) == ("-1", "0002")
+                report = await job.before_downgrade(to_base=not keeps_sessions, force=options.get("force", False))
                 await run_revisions()
             if report:
                 report.next_command = None

@@ -115,8 +115,8 @@ def _interrupt(row: Row, question: EventRow) -> Interrupt:
     message, payload = arguments.get("message"), arguments
     if kind == pauses.INPUT:
         payload = arguments.get("payload")
-    elif kind == pauses.CONFIRMATION:
-        message = (arguments.get("toolConfirmation") or {}).get("hint")
+    elif kind == pauses.CONFIRMATION and isinstance(confirmation := arguments.get("toolConfirmation"), dict):
+        message = confirmation.get("hint")
     return Interrupt(
         app_name=app_name,
         user_id=user_id,

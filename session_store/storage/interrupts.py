@@ -75,8 +75,11 @@ def check_replies(tx: Transaction, key: SessionKey, row: EventRow, wait_seconds:
             raise AlreadyAnsweredError(id, wait_seconds)
         [(_, question)] = event_page(tx, key, asked_seq - 1, 1)
         call: Any = next(call for call in pauses.parts_of(question, "function_call") if call["id"] == id)
+        arguments = call.get("args") or {}
         if kind == pauses.INPUT:
-            fault = adk.input_reply_fault(reply.get("response"), (call.get("args") or {}).get("response_schema"))
+            # ADK checks a node's request. What a model asked outside any node, it takes as it comes.
+            from_a_node = question.node_path or "interruptId" in arguments
+            fault = adk.input_reply_fault(reply.get("response"), from_a_node and arguments.get("response_schema"))
         else:
             fault = adk.confirmation_reply_fault(reply.get("response"))
         if fault:

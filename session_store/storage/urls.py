@@ -1,5 +1,7 @@
 """Reads database URLs as people have them, and shows them without secrets."""
 
+import re
+
 import sqlalchemy as sa
 
 from session_store.errors import InvalidInputError
@@ -21,6 +23,8 @@ _SYNC_DRIVERS = {
     "mysqlconnector",
     "mariadbconnector",
 }
+# The rest of such a password would be taken for the host, and shown.
+_SECOND_AT = re.compile(r"://[^:/]*:[^@]*@[^=]*@")
 SCHEMES = [
     "postgres",
     *_ASYNC_DRIVERS,
@@ -45,7 +49,7 @@ def parse_url(given: str | sa.URL) -> sa.URL:
         raise InvalidInputError(f"The database URL names the driver {driver!r}. Leave it out, or use {drivers[0]}.")
     if backend == "sqlite" and (url.host or url.username):
         raise InvalidInputError("A SQLite URL has no host. Write sqlite:///relative.db or sqlite:////absolute.db.")
-    if backend != "sqlite" and "@" in f"{url.host}{url.database}":
+    if backend != "sqlite" and ("@" in f"{url.host}{url.database}" or _SECOND_AT.search(str(given))):
         raise InvalidInputError("The database URL has more than one '@'. Write '%40' for the one in the password.")
     return url.set(drivername=f"{backend}+{driver if driver in drivers else drivers[0]}")
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from google.adk import Workflow
-from google.adk.agents import LlmAgent
+from google.adk.agents import LlmAgent, SequentialAgent
 from google.adk.events import Event, RequestInput
 from google.adk.models import BaseLlm, LlmResponse
 from google.adk.runners import Runner
@@ -209,3 +209,36 @@ async def test_an_id_that_a_loop_asks_again_is_open_again(service, session):
         assert (interrupt.id, interrupt.node_path) == ("review", f"loop@1/ask@{round}")
         events = await run_turn(runner, KEY, interrupt.reply(answer))
     assert (events[-1].output, (await list_interrupts(service)).items) == ("ended", [])
+
+
+class AsksForABoolean(BaseLlm):
+    model: str = "stub"
+
+    async def generate_content_async(self, llm_request, stream=False):
+        question = {"message": "Sure?", "response_schema": {"type": "boolean"}}
+        part = types.Part.from_function_call(name="adk_request_input", args=question)
+        answered = any(part.function_response for content in llm_request.contents for part in content.parts)
+        yield LlmResponse(content=types.Content(role="model", parts=[types.Part(text="done") if answered else part]))
+
+
+@pytest.mark.parametrize("root", ["llm", "sequential", "workflow"])
+async def test_a_models_own_question_is_guarded_exactly_where_adk_checks_it(root):
+    def adk_request_input(message: str, response_schema: dict):
+        return None
+
+    failures = []
+    for guard in (True, False):
+        agent = LlmAgent(name="asks", model=AsksForABoolean(), tools=[LongRunningFunctionTool(adk_request_input)])
+        if root == "sequential":
+            agent = SequentialAgent(name="root", sub_agents=[agent])
+        given = {"node": Workflow(name="root", edges=[("START", agent)])} if root == "workflow" else {"agent": agent}
+        async with ColumnSessionService("sqlite://", guard_replies=guard) as service:
+            await service.create_session(**KEY)
+            runner = Runner(app_name=KEY["app_name"], session_service=service, **given)
+            await run_turn(runner, KEY, "go")
+            [interrupt] = (await list_interrupts(service)).items
+            try:
+                await run_turn(runner, KEY, interrupt.reply("maybe"))
+            except ValueError as error:
+                failures.append(isinstance(error, InvalidReplyError))
+    assert failures in ([], [True, False])
