@@ -36,14 +36,16 @@ class ReplyRefusedError(StoreError, ValueError):
 
 
 class AlreadyAnsweredError(ReplyRefusedError):
-    """The interrupt has a reply, whose run may still be going."""
+    """The interrupt has a reply. `retry_after` is None if waiting will not help, because this one differs."""
 
-    def __init__(self, interrupt_id: str, retry_after: float) -> None:
+    def __init__(self, interrupt_id: str, retry_after: float | None) -> None:
         super().__init__(interrupt_id, retry_after)
         self.interrupt_id = interrupt_id
         self.retry_after = retry_after
 
     def __str__(self) -> str:
+        if self.retry_after is None:
+            return f"Interrupt {self.interrupt_id!r} already has another answer. Rewind the session to change it."
         return (
             f"Interrupt {self.interrupt_id!r} is already answered. If that run died, send the reply again "
             f"in {self.retry_after:.1f} s, or resume at once with run_async(invocation_id=...) and no message."

@@ -8,6 +8,7 @@ import base64
 import contextlib
 import functools
 import logging
+import math
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -196,10 +197,8 @@ class _Flattener:
         if isinstance(value, bytes | bytearray):
             return self._bytes(value, style)
         if isinstance(value, BaseModel):
-            # The second way leaves to this class what Pydantic cannot write, such as binary data.
-            for mode in ("json", "python"):
-                with contextlib.suppress(TypeError, ValueError):
-                    return value.model_dump(mode=mode, by_alias=style.as_state or None)
+            with contextlib.suppress(TypeError, ValueError):
+                return _dumped(value, by_alias=style.as_state or None)
         with contextlib.suppress(TypeError, ValueError):
             return to_jsonable_python(value, by_alias=style.as_state, bytes_mode="base64")
         if not style.unknown_as_text:
@@ -218,6 +217,25 @@ class _Flattener:
             return data.decode()
         except UnicodeDecodeError:
             return base64.b64encode(data).decode()
+
+
+def _dumped(model: BaseModel, by_alias: bool | None) -> Any:
+    """As the model writes itself, so that it can read itself again. What it cannot write is left to the caller."""
+    in_python = model.model_dump(by_alias=by_alias)
+    try:
+        return _with_floats(model.model_dump(mode="json", by_alias=by_alias), in_python)
+    except (TypeError, ValueError):
+        return in_python
+
+
+def _with_floats(in_json: Any, in_python: Any) -> Any:
+    """Pydantic writes null for infinity and NaN in a field of type Any."""
+    if isinstance(in_json, dict) and isinstance(in_python, dict) and len(in_json) == len(in_python):
+        return dict(zip(in_json, map(_with_floats, in_json.values(), in_python.values()), strict=True))
+    if isinstance(in_json, list) and isinstance(in_python, list | tuple) and len(in_json) == len(in_python):
+        return list(map(_with_floats, in_json, in_python))
+    lost = in_json is None and isinstance(in_python, float) and not math.isfinite(in_python)
+    return in_python if lost else in_json
 
 
 def _in_stable_order(items: list[Any]) -> list[Any]:

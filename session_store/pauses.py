@@ -1,6 +1,6 @@
 """What an event does to a session's interrupts: asks, answers, ends or rewinds. No I/O."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from session_store.codec import Document, EventRow
 from session_store.jsontext import loads
@@ -16,8 +16,8 @@ _KIND_BY_FUNCTION = {
 class Signals(NamedTuple):
     # The kind of each interrupt, by id.
     asks: dict[str, str]
-    # The user's function responses, by id.
-    replies: dict[str, Document]
+    # The ids that the user answers.
+    replies: list[str]
     # Closed without a reply of their own: by an error, or by a reply to something that they called.
     ends: list[str]
     rewinds_before: str | None
@@ -37,10 +37,10 @@ def signals_of(row: EventRow) -> Signals | None:
         for call in parts_of(row, "function_call"):
             if call.get("name") in _KIND_BY_FUNCTION:
                 asks[call["id"]] = _KIND_BY_FUNCTION[call["name"]]
-    replies: dict[str, Any] = {}
+    replies: list[str] = []
     ends: list[str] = []
     if row.author == "user":
-        replies = {reply["id"]: reply for reply in parts_of(row, "function_response")}
+        replies = [reply["id"] for reply in parts_of(row, "function_response")]
         if replies and row.branch:
             ends = [step.rpartition("@")[2] for step in row.branch.split(".") if "@" in step]
     elif row.error_code is not None:

@@ -169,4 +169,6 @@ legacy_set_aside = _table(
     sa.Column("table_name", WORD, nullable=False),
     sa.Column("row_key", JSON, nullable=False),
     sa.Column("reason", TEXT, nullable=False),
+    # The text of an unreadable state, once a mirror has taken its place.
+    sa.Column("replaced_state", TEXT),
 )

@@ -2,9 +2,11 @@
 
 import json
 import logging
+from typing import Any
 
 import pytest
 from google.adk.events import Event
+from pydantic import BaseModel
 
 from session_store.errors import UnreadableEventError
 from tests.servers import sql
@@ -66,3 +68,13 @@ async def test_an_append_without_shared_keys_writes_no_shared_row(url, service, 
     await service.append_event(session, Event(state={"own": 1}))
     assert await sql(url, "SELECT name FROM store_session_states") == [("own",)]
     assert await sql(url, "SELECT name FROM store_user_states UNION ALL SELECT name FROM store_app_states") == []
+
+
+async def test_infinity_in_a_models_free_form_field_is_kept(service, session):
+    class Scores(BaseModel):
+        by_name: dict[str, Any]
+
+    scores = Scores(by_name={"best": [float("inf")], "none": None})
+    await service.append_event(session, Event(output=scores, state={"k": scores}))
+    loaded = await service.get_session(**KEY)
+    assert loaded.events[0].output == loaded.state["k"] == scores.model_dump()

@@ -56,7 +56,7 @@ def parse(line):
 
 def test_every_command_is_documented_with_options_that_exist():
     text = "\n".join(page.read_text("utf-8") for page in PAGES)
-    lines = re.findall(r"(?:^|`|bin/)(session-store [a-z][^`\n]*)", text, re.M)
+    lines = re.findall(r"(?:^|^[$] |`|bin/)(session-store [a-z][^`\n]*)", text, re.M)
     assert set(map(parse, lines)) == set(COMMANDS)
 
 

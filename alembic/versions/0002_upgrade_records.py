@@ -39,6 +39,7 @@ def upgrade() -> None:
         sa.Column("table_name", WORD, nullable=False),
         sa.Column("row_key", JSON, nullable=False),
         sa.Column("reason", TEXT, nullable=False),
+        sa.Column("replaced_state", TEXT),
     )
 
 

@@ -44,12 +44,18 @@ user_option = click.option("--user", "user_id", metavar="ID", help="Only this us
 def _on_store(url: str, work: Callable[["ColumnSessionService", Any], Awaitable[T]], *, create: bool = False) -> T:
     """`work` gets the service and the `operations` package, which takes seconds to import."""
     from session_store import ColumnSessionService, operations
+    from session_store.flatten import WIDEST_LIMITS
     from session_store.storage.connect import opened
+
+    # An export holds what its store took, whatever that store's limits were.
+    limits = dataclasses.asdict(WIDEST_LIMITS)
 
     async def run() -> T:
         async with (
             opened(url, create=create) as database,
-            ColumnSessionService(db_engine=database.engine, schema=database.schema, create_tables=create) as service,
+            ColumnSessionService(
+                db_engine=database.engine, schema=database.schema, create_tables=create, **limits
+            ) as service,
         ):
             return await work(service, operations)
 

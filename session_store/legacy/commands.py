@@ -97,6 +97,8 @@ class Job:
         self, run_revisions: Callable[[], Awaitable[None]], live: bool, timezone: str | None, adk_version: str | None
     ) -> Report:
         database = self._database
+        if live and self._recopy:
+            raise InvalidInputError("--recopy needs the fence, so it cannot go with --live. Give it to `finish`.")
         times.zone_named(timezone)
         parse_version(adk_version or "1.0")
         if await find_layout(database) is None:
@@ -125,6 +127,10 @@ class Job:
     async def _already(self, layout: Layout | None, record: Record | None) -> Report:
         report = Report(record.phase.value if record else None, notes=["The upgrade is already finished."])
         if layout and record and record.phase is Phase.FINISHED:
+            if not await fence.is_up(self._database):
+                await fence.put_up(self._database)
+                report.notes.append("The fence was missing, and is up again.")
+                report.next_command = "session-store verify URL, to see whether 1.x wrote meanwhile"
             await survey.describe(self._database, Move(layout, record), record, report)
         return report
 
@@ -172,17 +178,19 @@ class Job:
         move = Move(layout, record)
         copier = Copier(self._database, move, set_aside=self._set_aside)
         await copier.everything(await self._step("Copying", move.old.sessions))
-        if self._recopy:
-            await self._copy_again_what_differs(move, copier)
         return record, move, copier
 
-    async def _copy_again_what_differs(self, move: Move, copier: Copier) -> None:
+    async def _copy_again_what_differs(self, move: Move, copier: Copier, report: Report) -> None:
+        """Only behind the fence: before it, every new write of 1.x looks like a difference."""
         verifier = Verifier(self._database, move, settled=False)
         async for keys in old_sessions(self._database, move):
             found = await self._database.read(lambda tx, keys=keys: verifier.sessions(tx, keys))  # type: ignore[misc]
-            await copier.some(sorted({SessionKey(*problem.key[:3]) for problem in found}), afresh=True)
+            differing = sorted({SessionKey(*problem.key[:3]) for problem in found})
+            await copier.some(differing, afresh=True)
+            report.notes += [f"Copied afresh: {key}." for key in differing]
 
     async def _copy_live(self, layout: Layout, record: Record) -> Report:
+        await returning.mirror_again_for_older_release(self._database, Move(layout, record))
         await fence.lift(self._database)
         record, move, copier = await self._copy(layout, record)
         return await self._report(move, record, copier, Report())
@@ -204,6 +212,8 @@ class Job:
                 self._progress.begin("Fencing")
                 await fence.put_up(database)
                 await copier.everything(await self._step("Catching up", move.old.sessions))
+            if self._recopy and not copier.problems.count:
+                await self._copy_again_what_differs(move, copier, report)
             if not copier.problems.count:
                 verifier = Verifier(database, move, settled=False)
                 await verifier.everything(await self._step("Verifying", move.old.sessions))
@@ -256,8 +266,14 @@ class Job:
             written += await returning.write_back(database, move, await self._step("Writing back", tables.sessions))
         if record.phase in (Phase.FINISHED, Phase.ROLLING_BACK):
             await ledger.save_record(database, record._replace(phase=Phase.ROLLING_BACK))
-            written += await returning.write_back(database, move, await self._step("Catching up", tables.sessions))
+            try:
+                written += await returning.write_back(database, move, await self._step("Catching up", tables.sessions))
+            except UpgradeError:
+                # The fence is still up, so the service can go on while the operator sees to it.
+                await ledger.save_record(database, record._replace(phase=Phase.FINISHED))
+                raise
         record = await ledger.save_record(database, record._replace(phase=Phase.ROLLED_BACK))
+        await returning.mirror_again_for_older_release(database, move)
         await fence.lift(database)
         record = await indexing.stop_listing_keys(database, record)
         report = Report(counts={"events_written_back": written})
@@ -302,7 +318,10 @@ class Job:
                 raise UpgradeError(
                     "ADK's tables can only be dropped after a finished upgrade. Run `session-store status URL`."
                 )
-            report = await self.verify() if record.phase is Phase.FINISHED else Report()
+            report = Report()
+            if record.phase is Phase.FINISHED and await find_layout(database):
+                await fence.put_up(database)  # A restore may have left the triggers out.
+                report = await self.verify()
             if report.ok:
                 await database.connected(lambda connection: self._drop(connection, record), Mode.YIELDING)
                 await fence.lift(database)

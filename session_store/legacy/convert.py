@@ -27,6 +27,10 @@ def _json(column: str, stored: Any) -> Any:
     return flatten(value, WIDEST_LIMITS) if has_nan else value
 
 
+def _text(stored: str | bytes) -> str:
+    return stored.decode() if isinstance(stored, bytes) else stored
+
+
 def _object(column: str, stored: Any) -> Document:
     value = _json(column, stored)
     if not isinstance(value, dict):
@@ -66,7 +70,7 @@ def to_document(row: OldRow, epoch: float | None) -> Document:
     """`epoch` is the time to use where the row has no exact one."""
     document = _from_columns(row) if _is_pickled(row) else _object("event_data", row["event_data"])
     document["id"] = row["id"]
-    document["invocation_id"] = row["invocation_id"] or ""
+    document["invocation_id"] = _text(row["invocation_id"] or "")
     if document.setdefault("timestamp", epoch) is None:
         raise ValueError("its timestamp is not a time")
     if isinstance(actions := document.get("actions"), dict):
@@ -93,7 +97,7 @@ def _from_columns(row: OldRow) -> Document:
     document: Document = {"actions": read_actions(_pickle_of(row))}
     for name in V0_TEXT:
         if row.get(name) is not None:
-            document[name] = row[name]
+            document[name] = _text(row[name])
     for name in V0_FLAGS:
         if row.get(name) is not None:
             document[name] = bool(row[name])

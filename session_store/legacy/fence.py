@@ -120,6 +120,13 @@ async def _change_all(database: Database, up: bool) -> None:
         await database.connected(functools.partial(_change, prefix=database.prefix, table=table, up=up), Mode.YIELDING)
 
 
+async def is_up(database: Database) -> bool:
+    def on_every_table(connection: sa.Connection) -> bool:
+        return all(is_fenced(connection, database.prefix, table) for table in TABLE_NAMES)
+
+    return await database.connected(on_every_table, Mode.STATEMENT)
+
+
 async def put_up(database: Database) -> None:
     await _change_all(database, True)
 

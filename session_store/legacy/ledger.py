@@ -123,9 +123,15 @@ def still_blocking(tx: Transaction, problems: Sequence[Problem]) -> list[Problem
     return [problem for problem in problems if problem.row_hash not in aside]
 
 
-def set_aside(tx: Transaction, problems: Sequence[Problem]) -> None:
+def set_aside(tx: Transaction, problems: Sequence[Problem], replaced_state: str | None = None) -> None:
     rows = [
-        {"row_hash": p.row_hash, "table_name": p.table, "row_key": dumps(p.key), "reason": for_text_column(p.reason)}
+        {
+            "row_hash": p.row_hash,
+            "table_name": p.table,
+            "row_key": dumps(p.key),
+            "reason": for_text_column(p.reason),
+            "replaced_state": replaced_state,
+        }
         for p in problems
     ]
-    tx.upsert(tables.legacy_set_aside, rows, ("reason",))
+    tx.upsert(tables.legacy_set_aside, rows, ("reason",) if replaced_state is None else ("replaced_state",))

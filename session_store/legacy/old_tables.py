@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from session_store import tables
-from session_store.legacy.layouts import SESSION_KEY, TOOL_IDS, V0_JSON, Layout
+from session_store.legacy.layouts import SESSION_KEY, TOOL_IDS, V0_JSON, V0_TEXT, Layout
 from session_store.storage.records import SessionKey
 from session_store.storage.transaction import ForKeys, KeyScan, Transaction, matching
 
@@ -123,6 +123,8 @@ class OldTables:
 
         self._names = ["id", "invocation_id", "timestamp", *layout.payload_columns]
         unparsed = {"actions", "event_data", TOOL_IDS, *V0_JSON}
+        if layout.dialect == "sqlite":  # It stores text that is not UTF-8 too.
+            unparsed |= {"invocation_id", *V0_TEXT}
         whole = [_as_stored(self.events.c[n], layout) if n in unparsed else self.events.c[n] for n in self._names]
         source, owner = (source, owner) if layout.dialect == "mysql" else (self.events, self.event_owner)
         self._rows = ForKeys(sa.select(*owner, *whole).select_from(source), *self.event_owner, self.events.c.id)

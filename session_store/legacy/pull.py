@@ -99,7 +99,8 @@ def make_plans(tx: Transaction, move: Move, positions: dict[SessionKey, Position
     plans, with_events = [], []
     for key, position in positions.items():
         # A creation time in whole seconds may stay the same when a session is deleted and created again.
-        replaced = "." not in str(position.created) and our_ids[key] and old_ids[key].isdisjoint(our_ids[key])
+        comparable = "." not in str(position.created) and our_ids[key] and old_ids[key]
+        replaced = comparable and old_ids[key].isdisjoint(our_ids[key])
         plan = Plan(key, position, start_over=afresh or not position.is_linked or bool(replaced))
         if position.old is None:
             plans += [plan] if position.link else []

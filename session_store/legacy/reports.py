@@ -83,7 +83,7 @@ class Report:
         for heading, findings in (
             ("Unreadable rows", self.unreadable),
             ("Differences", self.differences),
-            ("Rows set aside, which stay in ADK's tables", self.set_aside),
+            ("Rows set aside, listed in store_legacy_set_aside", self.set_aside),
             ("Paused workflows that 1.x cannot resume", self.paused_workflows),
         ):
             if findings.count:

@@ -1,6 +1,8 @@
 """The way back: writes what happened since the upgrade to ADK's tables, and says what 1.x cannot hold."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -15,9 +17,9 @@ from session_store.legacy.reports import MOST_NAMED, Findings, Progress
 from session_store.legacy.survey import count
 from session_store.storage.database import Database, Mode
 from session_store.storage.interrupts import OPEN
-from session_store.storage.reading import EVENTS_AT_ONCE, all_events
+from session_store.storage.reading import EVENTS_AT_ONCE, all_events, events_by_id
 from session_store.storage.records import SessionKey
-from session_store.storage.transaction import KeyScan, Transaction
+from session_store.storage.transaction import KeyScan, Row, Transaction, matching, where
 
 _OUR_KEY = list(tables.sessions.primary_key)
 
@@ -63,6 +65,28 @@ async def write_back(database: Database, move: Move, progress: Progress) -> int:
             for owner in await database.read(functools.partial(lacking, scope=scope, owners=owners)):
                 await database.run(functools.partial(push_shared, scope=scope, owner=owner), Mode.YIELDING)
     return written
+
+
+async def mirror_again_for_older_release(database: Database, move: Move) -> None:
+    """Rewrites the mirrors that were made for a newer release than the one that is named now."""
+    mirrors, events = tables.legacy_mirrors, move.old.events
+    key = list(mirrors.primary_key)
+    values: dict[str, Any] = {name: sa.bindparam(f"new_{name}") for name in ("timestamp", *move.layout.payload_columns)}
+    update = events.update().where(matching(*move.old.event_owner, events.c.id)).values(**values)
+
+    def rewrite(tx: Transaction, ids: Sequence[Row]) -> None:
+        with fence.passing(tx):
+            for id, row in events_by_id(tx, ids).items():
+                columns = reduce.event_columns(row, move.layout, move.adk_version, move.zone)
+                tx.execute(update, where(id) | {f"new_{name}": columns[name] for name in values})
+                marked = dict(zip(mirrors.c.keys(), (*id, move.adk_version), strict=True))
+                tx.upsert(mirrors, [marked], ("adk_version",))
+
+    for (version,) in await database.query(sa.select(mirrors.c.adk_version).distinct()):
+        if reduce.parse_version(version) > reduce.parse_version(move.adk_version):
+            scan = KeyScan(sa.select(*key).where(mirrors.c.adk_version == version), key, move.layout.dialect)
+            async for page in database.pages(scan, SESSIONS_AT_ONCE):
+                await database.run(functools.partial(rewrite, ids=page), Mode.YIELDING)
 
 
 async def paused_workflows(database: Database) -> Findings:

@@ -52,9 +52,12 @@ def refuse_unreadable(tx: Transaction, problems: Sequence[Problem]) -> None:
 
 
 def old_or_empty(tx: Transaction, table: str, owner: Owner, stored: Any) -> Document:
+    """For a row that is about to be overwritten. One that was set aside is saved first."""
     state = parse_old(table, owner, stored)
     if isinstance(state, Problem):
         refuse_unreadable(tx, [state])
+        text = stored.decode(errors="backslashreplace") if isinstance(stored, bytes) else str(stored)
+        ledger.set_aside(tx, [state], for_text_column(text))
         return {}
     return state
 

@@ -18,7 +18,7 @@ from session_store.legacy.old_tables import OldEvent, in_batches
 from session_store.legacy.reports import MOST_NAMED, Findings, OnProgress, Progress, Report
 from session_store.storage import schema
 from session_store.storage.connect import opened
-from session_store.storage.database import Database, Mode
+from session_store.storage.database import Database
 from session_store.storage.records import SETTLED_PHASES, Phase, SessionKey
 from session_store.storage.transaction import ForKeys, KeyScan, Row, Transaction
 
@@ -104,6 +104,10 @@ async def status(url: str, *, legacy_timezone: str | None = None, progress: OnPr
         zone = legacy_timezone or (record.timezone if record else None)
         move = Move(layout, (record or Record(Phase.COPYING))._replace(timezone=zone))
         report = await describe(database, move, record, Report())
+        fenced = await fence.is_up(database)
+        if record and record.phase is Phase.FINISHED and not fenced:
+            report.notes.append("The fence is missing, or this role cannot see it: 1.x could write unseen.")
+            report.next_command = "session-store upgrade URL"
         if record and record.phase in (*SETTLED_PHASES, Phase.ROLLING_BACK):
             return report
         try:
@@ -115,7 +119,6 @@ async def status(url: str, *, legacy_timezone: str | None = None, progress: OnPr
         report.notes.append(
             "An upgrade copies what is left to the store_ tables, fences ADK's tables and verifies. No old row changes."
         )
-        fenced = await database.connected(lambda c: fence.is_fenced(c, database.prefix, "events"), Mode.STATEMENT)
         if fenced:
             report.notes.append("The fence is up: a finish is running or was cut off. Repeat it, or roll back.")
         if report.unreadable.count:

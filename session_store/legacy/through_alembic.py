@@ -73,6 +73,12 @@ def _command(context: Any) -> str:
     return str(context.get_context().opts["fn"].__name__)
 
 
+def _undone_revisions(context: Any, current: str | None) -> list[str]:
+    """Asked of Alembic before the rollback, so that a mistyped target fails with nothing changed."""
+    migration = context.get_context()
+    return [step.revision.revision for step in migration.opts["fn"]((current,) if current else (), migration)]
+
+
 def _print_ddl(context: Any, url: str) -> None:
     database = open_database(url)
     if _command(context) == "downgrade":
@@ -96,10 +102,9 @@ async def _run(context: Any, url: str, options: dict[str, Any]) -> None:
         if name == "upgrade" and context.get_revision_argument() in (tables.HEAD_REVISION, (tables.HEAD_REVISION,)):
             zone, version = options.get("legacy-timezone"), options.get("adk-version")
             _say(context, await job.upgrade(run_revisions, options.get("live", False), zone, version))
-        elif name == "downgrade" and (target := context.get_context().opts["destination_rev"]) != tables.HEAD_REVISION:
+        elif name == "downgrade" and (undone := _undone_revisions(context, await schema.current_revision(database))):
             async with job.alone():
-                keeps_sessions = target == "0001" or (target, await schema.current_revision(database)) == ("-1", "0002")
-                report = await job.before_downgrade(to_base=not keeps_sessions, force=options.get("force", False))
+                report = await job.before_downgrade(to_base="0001" in undone, force=options.get("force", False))
                 await run_revisions()
             if report:
                 report.next_command = None

@@ -4,9 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import sqlalchemy as sa
-
-from session_store import codec, tables
+from session_store import codec
 from session_store.codec import Document, EventRow
 from session_store.jsontext import canonical
 from session_store.legacy import convert, indexing, ledger, pull, reduce, states
@@ -16,12 +14,9 @@ from session_store.legacy.ledger import Link, Move, Problem
 from session_store.legacy.old_tables import OldEvent, Owner, in_batches
 from session_store.legacy.reports import Findings, Progress
 from session_store.storage.database import Database
-from session_store.storage.reading import EVENT_COLUMNS
+from session_store.storage.reading import events_by_id
 from session_store.storage.records import SessionKey
-from session_store.storage.transaction import ForKeys, Transaction
-
-_OWNER = list(tables.events.primary_key)[:3]
-_OUR_EVENTS = ForKeys(sa.select(*_OWNER, *EVENT_COLUMNS), *_OWNER, tables.events.c.id)
+from session_store.storage.transaction import Transaction
 
 
 class Verifier:
@@ -70,9 +65,7 @@ class Verifier:
         mirrors = ledger.mirrored_for(tx, keys)
         for batch in in_batches(events):
             old_rows = self._move.old.rows(tx, batch)
-            ours = {
-                tuple(row[:4]): EventRow._make(row[3:]) for row in _OUR_EVENTS.rows(tx, [(*e.key, e.id) for e in batch])
-            }
+            ours = events_by_id(tx, [(*event.key, event.id) for event in batch])
             for id, old in old_rows.items():
                 try:
                     if reason := self._event(old, ours.get(id), mirrors.get(id)):

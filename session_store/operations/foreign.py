@@ -63,6 +63,8 @@ def to_document(event: Any, default_id: str, default_time: float | None) -> Docu
     document["timestamp"] = to_seconds(document.get("timestamp", default_time))
     if isinstance(actions := document.get("actions", {}), dict):
         document["actions"] = actions = without_defaults(actions)
+        if isinstance(compaction := actions.get("compaction"), dict):
+            compaction |= {name: to_seconds(value) for name, value in compaction.items() if name.endswith("_timestamp")}
         for name in ("route", "routes"):
             if name in document and "route" not in actions:
                 actions["route"] = document.pop(name)

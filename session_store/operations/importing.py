@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import math
 import os
 import shutil
 import tempfile
@@ -18,7 +19,7 @@ from session_store.legacy.bridge import require_settled
 from session_store.operations.session_files import FileSession, SessionFile, State
 from session_store.service import ColumnSessionService, limits_of, store_of
 from session_store.storage import interrupts, reading, writing
-from session_store.storage.records import Revision, state_entry
+from session_store.storage.records import Revision, hash_of, state_entry
 from session_store.storage.state import SCOPES, first_ordinal
 from session_store.storage.transaction import Transaction, where
 from session_store.tracing import traced
@@ -42,8 +43,12 @@ async def import_sessions(service: ColumnSessionService, source: str | os.PathLi
         file = SessionFile(stream, name, limits_of(service))
         store = await store_of(service)
         await store.database.read(require_settled)
+        seen = set()
         for item in file:
             if isinstance(item, FileSession):
+                if (key_hash := hash_of("\0".join(item.key))) in seen:
+                    raise file.refusal(f"the {item.key} stands in the file twice; import its copies one at a time")
+                seen.add(key_hash)
                 for after, rows, _ in _in_batches(item.events):
                     await store.database.read(functools.partial(_compare, session=item, after=after, rows=rows))
         for item in file:
@@ -116,7 +121,6 @@ def _store(tx: Transaction, session: FileSession, after: int, rows: list[EventRo
         tx.insert(tables.events, writing.event_rows(key, new))
         interrupts.track(tx, key, new)
     if last and (created or new):
-        tx.execute(SCOPES["session"].delete, key.where)
         _store_state(tx, session.state)
     return created, len(new)
 
@@ -125,7 +129,9 @@ def _store_state(tx: Transaction, state: State) -> None:
     """A key that the store has set since the file was made keeps its value."""
     require_settled(tx, hold=True)
     scope, first = SCOPES[state.scope], first_ordinal(state.scope, 0)
-    stored = {name_hash: when or 0.0 for name_hash, when in tx.rows(_KEY_TIMES[state.scope], where(state.owner))}
+    # A session's own state comes with its newest events. A key copied from ADK's tables has no time, and stays.
+    dated = () if state.scope == "session" else tx.rows(_KEY_TIMES[state.scope], where(state.owner))
+    stored = {name_hash: math.inf if when is None else when for name_hash, when in dated}
     entries = [state_entry(name, value, place) for place, (name, value) in enumerate(state.values.items())]
     rows = [
         row

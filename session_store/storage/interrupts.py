@@ -6,10 +6,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from session_store import adk, pauses, tables
-from session_store.codec import EventRow
+from session_store.codec import Document, EventRow
 from session_store.errors import AlreadyAnsweredError, InvalidReplyError
-from session_store.jsontext import for_text_column
-from session_store.storage.reading import all_events, event_page
+from session_store.jsontext import canonical, for_text_column
+from session_store.storage.reading import ITS_EVENTS, all_events, event_page
 from session_store.storage.records import SessionKey, hash_of
 from session_store.storage.transaction import Transaction, matching
 
@@ -20,6 +20,10 @@ _THIS_ONE = matching(_c.app_name, _c.user_id, _c.session_id, _c.id_hash)
 _FIND = sa.select(_c.kind, _c.asked_seq, _c.answered_seq).where(_THIS_ONE)
 _ANSWER = tables.interrupts.update().where(_THIS_ONE).values(answered_seq=sa.bindparam("seq"))
 _END = tables.interrupts.delete().where(_THIS_ONE, _c.answered_seq == OPEN)
+_events = tables.events.c
+_ERROR_SINCE = sa.select(_events.seq).where(
+    ITS_EVENTS, _events.seq > sa.bindparam("after"), _events.error_code.is_not(None)
+)
 _FORGET_ALL = tables.interrupts.delete().where(_OF_SESSION)
 
 
@@ -66,11 +70,13 @@ def _replay_what_survives(tx: Transaction, key: SessionKey, last_seq: int) -> No
 
 def check_replies(tx: Transaction, key: SessionKey, row: EventRow, wait_seconds: float) -> None:
     """`wait_seconds` is what is left of the quiet period, after which an earlier attempt counts as over."""
-    signals = pauses.signals_of(row)
-    for id, reply in signals.replies.items() if signals else ():
+    for reply in pauses.parts_of(row, "function_response") if row.author == "user" else ():
+        id = reply["id"]
         kind, asked_seq, answered_seq = tx.first(_FIND, key.where | {"item": hash_of(id)}) or (None, 0, OPEN)
         if kind not in (pauses.INPUT, pauses.CONFIRMATION):
             continue
+        if answered_seq != OPEN and _would_overturn(tx, key, answered_seq, reply):
+            raise AlreadyAnsweredError(id, None)
         if answered_seq != OPEN and wait_seconds > 0:
             raise AlreadyAnsweredError(id, wait_seconds)
         [(_, question)] = event_page(tx, key, asked_seq - 1, 1)
@@ -84,3 +90,12 @@ def check_replies(tx: Transaction, key: SessionKey, row: EventRow, wait_seconds:
             fault = adk.confirmation_reply_fault(reply.get("response"))
         if fault:
             raise InvalidReplyError(id, fault)
+
+
+def _would_overturn(tx: Transaction, key: SessionKey, answered_seq: int, reply: Document) -> bool:
+    """ADK lets the last reply win. Another answer is taken only as a correction, after the first led to an error."""
+    [(_, answer)] = event_page(tx, key, answered_seq - 1, 1)
+    given = [each for each in pauses.parts_of(answer, "function_response") if each["id"] == reply["id"]][-1]
+    if canonical(given.get("response")) == canonical(reply.get("response")):
+        return False
+    return tx.first(_ERROR_SINCE, key.where | {"after": answered_seq}) is None

@@ -12,7 +12,7 @@ from session_store import tables
 from session_store.codec import EventRow
 from session_store.storage.records import SETTLED_PHASES, Revision, SessionKey, StoredSession, Unsettled
 from session_store.storage.state import SCOPES
-from session_store.storage.transaction import KeyScan, Parameters, Row, Statement, Transaction, matching
+from session_store.storage.transaction import ForKeys, KeyScan, Parameters, Row, Statement, Transaction, matching
 
 _sessions, _events = tables.sessions.c, tables.events.c
 THIS_SESSION = matching(_sessions.app_name, _sessions.user_id, _sessions.id)
@@ -37,6 +37,8 @@ def held(select: sa.Select[Any]) -> sa.Select[Any]:
 
 
 _PHASE_HELD = held(_PHASE)
+_OWNER = [_events.app_name, _events.user_id, _events.session_id]
+_EVENTS_BY_ID = ForKeys(sa.select(*_OWNER, *EVENT_COLUMNS), *_OWNER, _events.id)
 _EVENT_PAGE = (
     sa.select(_events.seq, *EVENT_COLUMNS)
     .where(ITS_EVENTS, _events.seq > sa.bindparam("after"))
@@ -84,6 +86,11 @@ def numbered_events(rows: Sequence[Row]) -> list[tuple[int, EventRow]]:
 
 def event_page(tx: Transaction, key: SessionKey, after: int, limit: int) -> list[tuple[int, EventRow]]:
     return numbered_events(tx.rows(_EVENT_PAGE, key.where | {"after": after, "limit": limit}))
+
+
+def events_by_id(tx: Transaction, ids: Sequence[Row]) -> dict[tuple[str, ...], EventRow]:
+    """Each id is a session's key followed by an event's id."""
+    return {tuple(row[:4]): EventRow._make(row[3:]) for row in _EVENTS_BY_ID.rows(tx, ids)}
 
 
 def all_events(tx: Transaction, key: SessionKey, after: int = 0) -> Iterator[tuple[int, EventRow]]:

@@ -24,8 +24,7 @@ class Scope:
         self.entries = sa.select(table.c.name, table.c.exact_name, table.c.value)
         self.in_order = (table.c.ordinal, table.c.name_hash)
         self.select = self.entries.where(self.owned).order_by(*self.in_order)
-        self.delete = table.delete().where(self.owned)
-        self.delete_entry = self.delete.where(table.c.name_hash == sa.bindparam("item"))
+        self.delete_entry = table.delete().where(self.owned, table.c.name_hash == sa.bindparam("item"))
         self.for_owners = ForKeys(
             self.entries.add_columns(*self.owner_columns).order_by(*self.in_order), *self.owner_columns
         )

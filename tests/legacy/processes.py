@@ -80,9 +80,10 @@ async def rehearse(python, url, fill, pause=0.02):
 
     megabytes = []
 
-    with Process(python, url) as old, Process(python, url) as racing, Process(sys.executable, url, "ours") as new:
+    with Process(python, url) as first:  # Alone: two old processes that create their tables at once crash.
         for key in keys:
-            old("create", key)
+            first("create", key)
+    with Process(python, url) as old, Process(python, url) as racing, Process(sys.executable, url, "ours") as new:
         events = await fill()
         racing("read", keys[0])
         old.send("keep_writing", keys=keys, name="old", pause=pause)

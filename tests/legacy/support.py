@@ -38,6 +38,8 @@ async def restore(name, url):
             if kind_of(url) == "postgresql":
                 await driver.execute(dump.decode())
             else:
+                if not engine.dialect.is_mariadb:  # MySQL's name for the same collation.
+                    dump = dump.replace(b"utf8mb4_nopad_bin", b"utf8mb4_0900_bin")
                 async with driver.cursor() as cursor:
                     for statement in dump.partition(b"\n")[2].split(b";\n")[:-1]:
                         await cursor.execute(statement)

@@ -182,3 +182,20 @@ async def test_orphans_are_counted_and_stay_deleted(sqlite_url):
         await legacy.rollback(sqlite_url)
         assert (await legacy.upgrade(sqlite_url)).counts["orphan_events"] == 0
         assert texts(await service.get_session(**key_of(deleted))) == []
+
+
+async def test_text_that_is_not_utf8_is_one_unreadable_row(sqlite_url):
+    await restore("1.14.0-sqlite", sqlite_url)
+    await sql(sqlite_url, "UPDATE events SET error_message = CAST(x'41e2' AS TEXT) WHERE rowid = 1")
+    report = await legacy.upgrade(sqlite_url, set_aside=True)
+    assert (report.phase, ["utf-8" in row.reason for row in report.set_aside.rows]) == ("finished", [True])
+
+
+async def test_an_unreadable_state_is_saved_before_a_mirror_replaces_it(sqlite_url):
+    truth = await restore("1.28.0-sqlite", sqlite_url)
+    await sql(sqlite_url, "UPDATE app_states SET state = :cut WHERE app_name = 'shop'", cut='{"precious": 1,')
+    await legacy.upgrade(sqlite_url, set_aside=True)
+    async with ColumnSessionService(sqlite_url) as service:
+        await service.create_session(app_name=truth["sessions"][0]["app_name"], user_id="u", state={"app:k": 1})
+    await legacy.rollback(sqlite_url)
+    assert await sql(sqlite_url, "SELECT replaced_state FROM store_legacy_set_aside") == [('{"precious": 1,',)]

@@ -3,7 +3,18 @@ from google.adk.events import Event
 
 from session_store import ColumnSessionService, demo, legacy
 from session_store.errors import UpgradeError
-from tests.legacy.support import OLD_TABLES, assert_holds, key_of, kind_of, old_append, old_rows, restore, table_names
+from session_store.legacy import returning
+from tests.legacy.support import (
+    OLD_TABLES,
+    WITH_JSON,
+    assert_holds,
+    key_of,
+    kind_of,
+    old_append,
+    old_rows,
+    restore,
+    table_names,
+)
 from tests.servers import sql
 from tests.support import KEY, alembic, approval_runner, cli_json, reply_to, run_turn, said
 
@@ -126,3 +137,43 @@ async def test_downgrade_protects_a_store_that_never_had_old_tables(sqlite_url):
         await service.create_session(**KEY)
         assert alembic(sqlite_url, "downgrade", "base").returncode != 0
         assert await service.get_session(**KEY)
+
+
+async def test_a_mistyped_downgrade_changes_nothing(sqlite_url):
+    await restore("1.14.0-sqlite", sqlite_url)
+    await legacy.upgrade(sqlite_url)
+    assert [alembic(sqlite_url, "downgrade", target).returncode == 0 for target in ("bsae", "head")] == [False, True]
+    assert (await legacy.status(sqlite_url)).phase == "finished"
+
+
+async def test_naming_an_older_release_later_rewrites_the_mirrors(url):
+    await restore(WITH_JSON[kind_of(url)], url)
+    await legacy.upgrade(url)
+    async with ColumnSessionService(url) as service:
+        widgets = [{"id": "w", "provider": "mcp", "payload": {}}]
+        await service.append_event(
+            await service.create_session(**KEY), Event(id="e", actions={"render_ui_widgets": widgets})
+        )
+    for version, has_widgets in (("1.40", True), ("1.22", False)):
+        await legacy.rollback(url, adk_version=version)
+        assert (
+            "render_ui_widgets" in str(await sql(url, "SELECT event_data FROM events WHERE id = 'e'"))
+        ) == has_widgets
+    assert (await legacy.verify(url)).ok
+
+
+async def test_what_does_not_fit_at_the_last_moment_leaves_the_service_running(postgresql_url, monkeypatch):
+    await restore("1.22.0-postgresql", postgresql_url)
+    await legacy.upgrade(postgresql_url)
+    write_back, late = returning.write_back, KEY | {"session_id": "s" * 200}
+    async with ColumnSessionService(postgresql_url) as service:
+
+        async def then_a_late_session(*arguments):
+            written = await write_back(*arguments)
+            await service.create_session(**late)
+            return written
+
+        monkeypatch.setattr(returning, "write_back", then_a_late_session)
+        with pytest.raises(UpgradeError, match="holds 128"):
+            await legacy.rollback(postgresql_url)
+        await service.append_event(await service.get_session(**late), said("still works"))

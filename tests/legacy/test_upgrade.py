@@ -9,6 +9,7 @@ from google.adk.events import Event
 from session_store import ColumnSessionService, legacy
 from session_store.errors import UpgradeError
 from session_store.legacy import fence
+from session_store.storage.connect import opened
 from tests.legacy.support import OLD_TABLES, assert_holds, key_of, kind_of, old_append, old_rows, restore, table_names
 from tests.servers import sql
 from tests.support import alembic, cli, cli_json, said
@@ -207,3 +208,41 @@ async def test_a_store_in_use_is_not_merged_with_old_tables(url):
         with pytest.raises(UpgradeError, match="session-store export"):
             await legacy.upgrade(url)
         assert await service.get_user_state(app_name="shop", user_id="alice") == {"tier": "ours"}
+
+
+async def test_recopy_spares_a_session_that_1x_merely_continued(url, truth, monkeypatch):
+    continued, put_up = truth["sessions"][0], fence.put_up
+    await legacy.upgrade(url, live=True)
+
+    async def write_then_fence(database):
+        await old_append(url, continued)
+        await put_up(database)
+
+    monkeypatch.setattr(fence, "put_up", write_then_fence)
+    async with ColumnSessionService(url) as service:
+        await service.append_event(await service.get_session(**key_of(continued)), Event(output=1))
+        await sql(url, "DELETE FROM events WHERE user_id = 'bob'")
+        assert not (await legacy.finish(url)).ok
+        report = await legacy.finish(url, recopy=True)
+        assert (report.ok, ["'bob'" in note for note in report.notes if "afresh" in note]) == (True, [True])
+        assert [event.output for event in (await service.get_session(**key_of(continued))).events[-3:]] == [
+            1,
+            None,
+            None,
+        ]
+
+
+async def test_a_fence_that_a_restore_left_out_is_noticed_and_put_up_again(url, truth):
+    async def lose_the_fence():
+        async with opened(url) as database:
+            await fence.lift(database)
+
+    await legacy.upgrade(url)
+    await lose_the_fence()
+    assert "fence is missing" in (await cli("status", url)).stdout
+    await legacy.upgrade(url)
+    with pytest.raises(Exception, match=FENCED):
+        await old_append(url, truth["sessions"][0])
+    await lose_the_fence()
+    await legacy.drop_legacy(url)
+    assert (await table_names(url)).isdisjoint(OLD_TABLES)

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from session_store import ColumnSessionService
 from session_store.errors import AlreadyAnsweredError, InvalidReplyError
 from session_store.operations import list_interrupts
-from tests.support import KEY, ROOT, reply_to, run_turn
+from tests.support import KEY, ROOT, asks, reply_to, run_turn
 
 
 class Approval(BaseModel):
@@ -242,3 +242,22 @@ async def test_a_models_own_question_is_guarded_exactly_where_adk_checks_it(root
             except ValueError as error:
                 failures.append(isinstance(error, InvalidReplyError))
     assert failures in ([], [True, False])
+
+
+async def test_another_answer_is_taken_only_after_an_error(url):
+    async with ColumnSessionService(url, reply_quiet_period=0) as service:
+        session, question = await service.create_session(**KEY), asks("q")
+        await service.append_events(session, [question, Event(author="user", content=reply_to(question, ok=False))])
+        with pytest.raises(AlreadyAnsweredError, match="another answer"):
+            await service.append_event(session, Event(author="user", content=reply_to(question, ok=True)))
+        await service.append_event(session, Event(error_code="ValidationError"))
+        await service.append_event(session, Event(author="user", content=reply_to(question, ok=True)))
+        assert len((await service.get_session(**KEY)).events) == 4
+
+
+async def test_every_response_of_a_message_is_checked(service, session):
+    payment = Payment()
+    *_, question = await payment.run(service, "go")
+    both = types.Content(role="user", parts=[reply_to(question, ok=ok).parts[0] for ok in ("maybe", True)])
+    with pytest.raises(InvalidReplyError):
+        await payment.run(service, both)

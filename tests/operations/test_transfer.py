@@ -131,3 +131,38 @@ async def test_times_and_routes_of_other_sdks_are_converted(service):
     assert [e.timestamp for e in session.events] == [*(e["timestamp"] / 1000 for e in events[:-1]), 1798761600.5]
     assert [e.actions.route for e in session.events] == [e.get("route", e.get("routes")) for e in events]
     assert session.last_update_time == 1798761600.5
+
+
+def session_file(*events, **fields):
+    return {"appName": "shop", "userId": "alice", "id": "s1", "events": list(events), "lastUpdateTime": 5, **fields}
+
+
+async def imported(service, value):
+    await import_sessions(service, io.BytesIO(json.dumps(value).encode()))
+    return await service.get_session(**KEY)
+
+
+async def test_an_old_file_leaves_migrated_and_own_state_in_place(url, service):
+    await service.create_session(**KEY, state={"mine": 1, "app:limit": 5})
+    await sql(url, "UPDATE store_app_states SET update_time = NULL")
+    loaded = await imported(service, session_file({}, state={"theirs": 2, "app:limit": 999, "app:new": 3}))
+    assert loaded.state == {"mine": 1, "theirs": 2, "app:limit": 5, "app:new": 3}
+
+
+async def test_a_session_that_stands_twice_is_refused_before_any_write(service):
+    with pytest.raises(InvalidInputError, match="twice"):
+        await imported(service, [session_file({"author": "a"}), session_file({"author": "b"})])
+    assert await service.get_session(**KEY) is None
+
+
+async def test_milliseconds_in_a_compaction_are_converted(service):
+    compaction = {"startTimestamp": 1790000000000, "endTimestamp": 1790000001500, "compactedContent": {"parts": []}}
+    [event] = (await imported(service, session_file({"actions": {"compaction": compaction}}))).events
+    assert event.actions.compaction.end_timestamp == 1790000001.5
+
+
+async def test_the_command_takes_what_a_store_with_raised_limits_exported(sqlite_url):
+    deep = json.loads("[" * 300 + "]" * 300)
+    async with ColumnSessionService("sqlite://", max_depth=400) as source:
+        await source.append_event(await source.create_session(**KEY), Event(output=deep))
+        assert await cli_json("import", sqlite_url, "-", input=await exported(source)) == {"sessions": 1, "events": 1}
