@@ -1,8 +1,8 @@
 """Upgrades that take long enough to kill, and to measure."""
 
 import asyncio
-import os
 import subprocess
+import sys
 
 import pytest
 
@@ -48,11 +48,12 @@ async def test_a_session_longer_than_a_batch_keeps_its_order(url, truth, monkeyp
     await assert_holds(url, truth)
 
 
-async def peak_megabytes(url):
-    with subprocess.Popen([*COMMAND, "upgrade", url]) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return usage.ru_maxrss / 1024
+# A small process in between, because a child's peak counts the memory of the process that it was forked from.
+PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=sys.stderr)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 @pytest.mark.slow
@@ -63,5 +64,5 @@ async def test_memory_does_not_grow_with_the_tables(tmp_path):
         url = f"sqlite:///{tmp_path}/{events}.db"
         await restore(PICKLED["sqlite"], url)
         await bulk.fill(url, events)
-        peaks.append(await peak_megabytes(url))
+        peaks.append(int(subprocess.check_output([sys.executable, "-c", PEAK, *COMMAND, "upgrade", url])))
     assert peaks[1] < 1.15 * peaks[0]
