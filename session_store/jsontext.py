@@ -6,23 +6,19 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
-_STRING_OR_INFINITY = re.compile(r'("(?:[^"\\]++|\\.)*+")|Infinity')
+from session_store.infinity import finite
+
 _NOT_FOR_TEXT_COLUMNS = re.compile("[\0\ud800-\udfff]")
 
 
 def dumps(value: Any) -> str:
-    """Takes plain data without NaN. Infinity is written as 1e999, which is JSON and parses to infinity."""
+    """Takes plain data without NaN."""
     try:
         text = to_json(value).decode()
     except (PydanticSerializationError, UnicodeEncodeError):
         # Half a surrogate pair, or deep nesting: only the slower standard library writes those.
         text = json.dumps(value, separators=(",", ":"))
     return finite(text)
-
-
-def finite(text: str) -> str:
-    """JSON text with 1e999 for each bare Infinity."""
-    return _STRING_OR_INFINITY.sub(lambda match: match[1] or "1e999", text) if "Infinity" in text else text
 
 
 def loads(text: str | bytes) -> Any:

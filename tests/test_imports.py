@@ -14,7 +14,7 @@ LAYERS = [
     {"legacy"},
     {"storage"},
     {"codec", "flatten", "hydrate", "pauses", "tables", "jsontext"},
-    {"adk", "errors", "bundled", "terminal"},
+    {"adk", "errors", "bundled", "terminal", "infinity"},
 ]
 LAYER = {name: place for place, names in enumerate(LAYERS) for name in names}
 
