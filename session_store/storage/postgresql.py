@@ -102,6 +102,8 @@ class AsyncpgDatabase(PostgresDatabase):
         query, arguments = dict(url.query), options["connect_args"]
         timeout = query.pop("connect_timeout", query.pop("timeout", CONNECT_TIMEOUT_SECONDS))
         arguments.setdefault("timeout", float(str(timeout)) or None)
+        # The statements for many keys are longer than asyncpg keeps prepared by default.
+        arguments.setdefault("max_cacheable_statement_size", 2**17)
         if query.pop("channel_binding", None) == "require":
             logger.warning("asyncpg cannot enforce channel_binding=require. Use sslmode=verify-full in its place.")
         if query.pop("pgbouncer", "false") == "true":

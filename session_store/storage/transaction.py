@@ -157,6 +157,27 @@ class ForKeys:
         return self._statement.where(*conditions), names
 
 
+class ProbedKeys(ForKeys):
+    """One index probe for each key, whose row may come back more than once.
+
+    Given a list, PostgreSQL reads a whole session and filters it, if its statistics take the session for short.
+    """
+
+    def _build(self, shared: int, size: int) -> tuple[Statement, list[str]]:
+        own = len(self._columns) - shared
+        names = [f"key_{place}" for place in range(shared + size * own)]
+        probes = [
+            self._statement.where(
+                *(
+                    column == sa.bindparam(name)
+                    for column, name in zip(self._columns, names[:shared] + names[first : first + own], strict=True)
+                )
+            )
+            for first in range(shared, len(names), own)
+        ]
+        return sa.union_all(*probes) if size > 1 else probes[0], names
+
+
 class KeyScan:
     """Reads a statement in the order of `columns`, a page at a time. Any page costs as much as the first."""
 

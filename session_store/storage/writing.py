@@ -14,7 +14,7 @@ from session_store.storage import interrupts
 from session_store.storage.reading import EVENT_COLUMNS, ITS_EVENTS, THIS_SESSION, numbered_events
 from session_store.storage.records import Appended, NewEvent, Revision, SessionKey, StateChanges, Unmarked
 from session_store.storage.state import write_state
-from session_store.storage.transaction import DatabaseClock, ForKeys, Transaction, matching
+from session_store.storage.transaction import DatabaseClock, ProbedKeys, Transaction, matching
 
 _sessions, _events = tables.sessions.c, tables.events.c
 _LOCK_HEAD = (
@@ -27,7 +27,7 @@ _ADVANCE = (
     .where(THIS_SESSION)
     .values(seq=sa.bindparam("new_seq"), update_time=sa.bindparam("new_time"), write_time=DatabaseClock())
 )
-_EVENTS_BY_ID = ForKeys(
+_EVENTS_BY_ID = ProbedKeys(
     sa.select(_events.seq, *EVENT_COLUMNS), _events.app_name, _events.user_id, _events.session_id, _events.id
 )
 _ID_AT = sa.select(_events.id).where(ITS_EVENTS, _events.seq == sa.bindparam("seq"))
