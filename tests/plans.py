@@ -17,7 +17,7 @@ from tests.support import asks, reply_to, said
 
 
 async def fill(url, service, sessions):
-    """Ten events for each session, one key of state, and an open interrupt in every tenth."""
+    """Ten events and a key for each session, ten keys for each user, and an interrupt in every tenth session."""
     await service.prepare_tables()
     numbers = "WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {})"
     owners = "app_name, user_id, id"
@@ -30,8 +30,9 @@ async def fill(url, service, sessions):
             SELECT {owners}, i, 'event-' || i, 'e', 'agent', i, '{{"parts":[{{"text":"hi"}}]}}'
             FROM store_sessions, n""",
         f"INSERT INTO store_session_states SELECT {owners}, 'h', 'k', NULL, '1', 0, 0 FROM store_sessions",
-        "INSERT INTO store_user_states SELECT app_name, user_id, 'h', 'k', NULL, '1', 0, 0 FROM store_sessions "
-        "GROUP BY app_name, user_id",
+        f"""{numbers.format(10)} INSERT INTO store_user_states
+            SELECT app_name, user_id, 'h' || i, 'k' || i, NULL, '1', i, 0 FROM store_sessions, n
+            GROUP BY app_name, user_id, i""",
         f"""INSERT INTO store_interrupts SELECT {owners}, 'h', 'q', 'tool', NULL, update_time, 10, 0
             FROM store_sessions WHERE incarnation % 10 = 0""",
         "ANALYZE",
