@@ -75,7 +75,7 @@ class LocalServer:
             self.as_user["user"] = "nobody"
 
     def run(self, binary, *arguments):
-        subprocess.run([find_binary(binary), *arguments], check=True, capture_output=True, **self.as_user)
+        return subprocess.run([find_binary(binary), *arguments], check=True, capture_output=True, **self.as_user).stdout
 
     def spawn(self, binary, *arguments):
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -117,18 +117,24 @@ class LocalPostgres(LocalServer):
         self.run("pg_ctl", "stop", "-w", "-D", "data", "-m", "immediate")
 
 
-class LocalMariaDB(LocalServer):
+class LocalMySQL(LocalServer):
+    """MariaDB or MySQL, whichever `mysqld` is."""
+
     @property
     def url(self):
         return f"mysql://root@127.0.0.1:{self.port}/mysql"
 
     def initialise(self):
         self.options = ["--no-defaults", f"--datadir={self.folder}/data"]
-        self.run("mariadb-install-db", *self.options, "--auth-root-authentication-method=normal", "--skip-test-db")
+        if b"MariaDB" in self.run("mysqld", "--version"):
+            self.run("mariadb-install-db", *self.options, "--auth-root-authentication-method=normal", "--skip-test-db")
+        else:
+            self.run("mysqld", *self.options, "--initialize-insecure")
+            self.options.append("--mysqlx=OFF")
 
     def start(self):
         self.spawn(
-            "mariadbd",
+            "mysqld",
             *self.options,
             f"--port={self.port}",
             f"--socket={self.folder}/socket",
@@ -163,7 +169,7 @@ class LocalPgBouncer(LocalServer):
 
 
 def local_server(kind):
-    return LocalPostgres() if kind == "postgresql" else LocalMariaDB()
+    return LocalPostgres() if kind == "postgresql" else LocalMySQL()
 
 
 def docker_answers():
