@@ -74,9 +74,7 @@ def to_document(row: OldRow, epoch: float | None) -> Document:
     if document.setdefault("timestamp", epoch) is None:
         raise ValueError("its timestamp is not a time")
     if isinstance(actions := document.get("actions"), dict):
-        document["actions"] = actions = codec.without_defaults(actions)
-        if isinstance(configs := actions.get("requested_auth_configs"), dict):
-            actions["requested_auth_configs"] = {call: with_scheme_aliases(config) for call, config in configs.items()}
+        document["actions"] = to_actions(actions)
     return document
 
 
@@ -86,7 +84,14 @@ def to_row(row: OldRow, epoch: float | None) -> EventRow:
     return codec.document_to_row(document)
 
 
-def with_scheme_aliases(config: Any) -> Any:
+def to_actions(dumped: Document) -> Document:
+    actions = codec.without_defaults(dumped)
+    if isinstance(configs := actions.get("requested_auth_configs"), dict):
+        actions["requested_auth_configs"] = {call: _with_scheme_aliases(config) for call, config in configs.items()}
+    return actions
+
+
+def _with_scheme_aliases(config: Any) -> Any:
     """Stored by field name, an API key scheme would come back as another kind of scheme."""
     if not isinstance(config, dict) or not isinstance(scheme := config.get("auth_scheme"), dict):
         return config

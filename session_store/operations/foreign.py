@@ -8,8 +8,8 @@ from typing import Any
 from google.adk.events.event import Event
 from pydantic import BaseModel
 
-from session_store.codec import Document, without_defaults
-from session_store.legacy.convert import with_scheme_aliases
+from session_store.codec import Document
+from session_store.legacy.convert import to_actions
 
 # As seconds this is the year 5138, and as milliseconds 1973.
 _MILLISECONDS_FROM = 1e11
@@ -62,12 +62,10 @@ def to_document(event: Any, default_id: str, default_time: float | None) -> Docu
     document["id"] = document.get("id") or default_id
     document["timestamp"] = to_seconds(document.get("timestamp", default_time))
     if isinstance(actions := document.get("actions", {}), dict):
-        document["actions"] = actions = without_defaults(actions)
+        document["actions"] = actions = to_actions(actions)
         if isinstance(compaction := actions.get("compaction"), dict):
             compaction |= {name: to_seconds(value) for name, value in compaction.items() if name.endswith("_timestamp")}
         for name in ("route", "routes"):
             if name in document and "route" not in actions:
                 actions["route"] = document.pop(name)
-        if isinstance(configs := actions.get("requested_auth_configs"), dict):
-            actions["requested_auth_configs"] = {call: with_scheme_aliases(config) for call, config in configs.items()}
     return document
