@@ -43,6 +43,9 @@ JSON = TEXT.with_variant(_PostgresJson(), "postgresql")
 WORD = sa.String(32)
 # Seconds since the epoch, as ADK has them: a timestamp type would round.
 EPOCH: sa.Double[float] = sa.Double(asdecimal=False)
+# True of every session, but only a statement that says so can use the indexes by time. Otherwise PostgreSQL looks for
+# one session among all of its user's there, whenever most users have few.
+FOR_PAGING = sa.text("create_time >= '-Infinity'")
 
 metadata = sa.MetaData()
 
@@ -84,8 +87,8 @@ sessions = _table(
     sa.Column("update_time", EPOCH, nullable=False),
     # The database's clock at the last append, which hosts agree on.
     sa.Column("write_time", EPOCH, nullable=False),
-    sa.Index("store_sessions_by_app", "app_name", "update_time", "user_id", "id"),
-    sa.Index("store_sessions_by_user", "app_name", "user_id", "update_time", "id"),
+    sa.Index("store_sessions_by_app", "app_name", "update_time", "user_id", "id", postgresql_where=FOR_PAGING),
+    sa.Index("store_sessions_by_user", "app_name", "user_id", "update_time", "id", postgresql_where=FOR_PAGING),
 )
 
 events = _table(

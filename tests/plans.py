@@ -1,5 +1,7 @@
 """Asks the database how it runs each statement that the service and the listings send."""
 
+import asyncio
+import collections
 import contextlib
 import re
 import sqlite3
@@ -37,6 +39,25 @@ async def fill(url, service, sessions):
             FROM store_sessions WHERE incarnation % 10 = 0""",
         "ANALYZE",
     )
+
+
+async def _index_statistics(url):
+    """On PostgreSQL, where a connection reports its counts as it closes."""
+    others = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+    while await sql(url, f"{others} AND backend_type = 'client backend'"):
+        await asyncio.sleep(0.02)
+    return await sql(url, "SELECT relname, indexrelname, idx_scan, idx_tup_read FROM pg_stat_user_indexes")
+
+
+async def index_entries_read(url):
+    read = collections.Counter()
+    for table, _, _, entries in await _index_statistics(url):
+        read[table] += entries
+    return read
+
+
+async def indexes_used(url, table):
+    return {index for name, index, scans, _ in await _index_statistics(url) if name == table and scans}
 
 
 async def _work(service):

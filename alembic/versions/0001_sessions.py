@@ -26,8 +26,9 @@ def upgrade() -> None:
         sa.Column("update_time", sa.Double, nullable=False),
         sa.Column("write_time", sa.Double, nullable=False),
     )
-    create_index("store_sessions_by_app", "store_sessions", ["app_name", "update_time", "user_id", "id"])
-    create_index("store_sessions_by_user", "store_sessions", ["app_name", "user_id", "update_time", "id"])
+    for_paging = {"postgresql_where": sa.text("create_time >= '-Infinity'")}
+    create_index("store_sessions_by_app", "store_sessions", ["app_name", "update_time", "user_id", "id"], **for_paging)
+    create_index("store_sessions_by_user", "store_sessions", ["app_name", "user_id", "update_time", "id"], **for_paging)
     create_table(
         "store_events",
         *key(*SESSION),

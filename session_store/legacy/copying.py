@@ -13,8 +13,9 @@ from session_store.legacy.ledger import Move, Problem
 from session_store.legacy.old_tables import OldEvent, Owner, in_batches
 from session_store.legacy.reports import Findings, Progress
 from session_store.storage.database import Database, Mode
+from session_store.storage.keys import KeyScan
 from session_store.storage.records import SessionKey
-from session_store.storage.transaction import KeyScan, Transaction, matching, where
+from session_store.storage.transaction import Transaction, matching, where
 
 SESSIONS_AT_ONCE = 64
 

@@ -11,9 +11,10 @@ from session_store.legacy.copying import old_sessions
 from session_store.legacy.ledger import Move
 from session_store.legacy.old_tables import Owner
 from session_store.storage import reading
+from session_store.storage.keys import KeyScan
 from session_store.storage.records import SessionKey
 from session_store.storage.state import SCOPES
-from session_store.storage.transaction import KeyScan, Transaction, matching, where
+from session_store.storage.transaction import Transaction, matching, where
 
 _SESSIONS_AT_ONCE = 20
 _OUR_KEY = list(tables.sessions.primary_key)

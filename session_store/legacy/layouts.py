@@ -40,7 +40,8 @@ class Layout:
     dialect: str
     # The type of each column, by table.
     columns: dict[str, dict[str, Any]] = field(repr=False)
-    event_key: tuple[str, ...]
+    # In the order of its index. None if a team gave the table another primary key.
+    event_key: tuple[str, ...] | None
     # Whether one session's events can be found without reading all.
     indexed: bool
 
@@ -123,6 +124,6 @@ def _inspect(connection: sa.Connection, schema: str | None) -> Layout | None:
     return Layout(
         dialect="mysql" if connection.dialect.name == "mariadb" else connection.dialect.name,
         columns=columns,
-        event_key=tuple(key) if set(key) == {"id", *SESSION_KEY} else ("id", *SESSION_KEY),
+        event_key=tuple(key) if set(key) == {"id", *SESSION_KEY} else None,
         indexed=any(set(names[:3]) == set(SESSION_KEY) for names in (key, *usable)),
     )

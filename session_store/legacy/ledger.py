@@ -14,9 +14,10 @@ from session_store.legacy import times
 from session_store.legacy.layouts import Layout
 from session_store.legacy.old_tables import OldTables
 from session_store.storage.database import Database, Mode
+from session_store.storage.keys import ForKeys
 from session_store.storage.reading import held
 from session_store.storage.records import Phase, SessionKey, hash_of
-from session_store.storage.transaction import CoreTransaction, ForKeys, Transaction, matching
+from session_store.storage.transaction import CoreTransaction, Transaction, matching
 
 
 class Record(NamedTuple):

@@ -9,8 +9,9 @@ import sqlalchemy as sa
 
 from session_store import tables
 from session_store.legacy.layouts import SESSION_KEY, TOOL_IDS, V0_JSON, V0_TEXT, Layout
+from session_store.storage.keys import ForKeys, ForUniqueKeys, KeyScan
 from session_store.storage.records import SessionKey
-from session_store.storage.transaction import ForKeys, KeyScan, Transaction, matching
+from session_store.storage.transaction import Transaction, matching
 
 Owner = tuple[str, ...]
 _EVENTS_AT_ONCE = 500
@@ -90,7 +91,8 @@ class OldTables:
         self.indexed = layout.indexed or keys_listed
         self.keys_listed = keys_listed
         self.sessions = _table("sessions", ("app_name", "user_id", "id"), ("state", "create_time", "update_time"))
-        self.events = _table("events", layout.event_key, ("invocation_id", "timestamp", *layout.payload_columns))
+        event_key = layout.event_key or ("id", *SESSION_KEY)
+        self.events = _table("events", event_key, ("invocation_id", "timestamp", *layout.payload_columns))
         self.shared = {
             "app": OldState("app_states", SESSION_KEY[:1], layout),
             "user": OldState("user_states", SESSION_KEY[:2], layout),
@@ -104,9 +106,11 @@ class OldTables:
             self.sessions.update().where(self.this_session).values(update_time=_NEW_STATE["update_time"])
         )
         self.delete_session = self.sessions.delete().where(self.this_session)
+        keys = sa.select(*self.session_key)
         self.scans = [
-            KeyScan(sa.select(*self.session_key).where(*under), self.session_key, layout.dialect)
-            for under in ([], [matching(self.session_key[0])], [matching(*self.session_key[:2])])
+            KeyScan(keys, self.session_key, layout.dialect),
+            KeyScan(keys.where(matching(self.session_key[0])), self.session_key, layout.dialect),
+            KeyScan(keys.where(matching(*self.session_key[:2])), self.session_key, layout.dialect, of_one_user=True),
         ]
 
         c = self.sessions.c
@@ -127,7 +131,8 @@ class OldTables:
             unparsed |= {"invocation_id", *V0_TEXT}
         whole = [_as_stored(self.events.c[n], layout) if n in unparsed else self.events.c[n] for n in self._names]
         source, owner = (source, owner) if layout.dialect == "mysql" else (self.events, self.event_owner)
-        self._rows = ForKeys(sa.select(*owner, *whole).select_from(source), *self.event_owner, self.events.c.id)
+        select, key = sa.select(*owner, *whole).select_from(source), [*self.event_owner, self.events.c.id]
+        self._rows = ForUniqueKeys(select, *key, index=event_key) if layout.event_key else ForKeys(select, *key)
 
     def _events_by_session(self) -> tuple[Any, list[Any]]:
         """Where to look for a session's events, and the columns that spell its key as its own row does."""

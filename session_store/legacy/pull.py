@@ -19,9 +19,10 @@ from session_store.legacy import convert, ledger, states, times
 from session_store.legacy.ledger import Link, Move, Problem
 from session_store.legacy.old_tables import OldEvent, OldSession, Owner, in_batches
 from session_store.storage import interrupts, writing
+from session_store.storage.keys import ForKeys
 from session_store.storage.reading import HEADS
 from session_store.storage.records import Revision, SessionKey
-from session_store.storage.transaction import ForKeys, Transaction
+from session_store.storage.transaction import Transaction
 
 _OUR_KEY = list(tables.sessions.primary_key)
 _HEADS = {False: ForKeys(HEADS, *_OUR_KEY), True: ForKeys(HEADS.with_for_update(), *_OUR_KEY)}

@@ -17,9 +17,10 @@ from session_store.legacy.reports import MOST_NAMED, Findings, Progress
 from session_store.legacy.survey import count
 from session_store.storage.database import Database, Mode
 from session_store.storage.interrupts import OPEN
+from session_store.storage.keys import KeyScan
 from session_store.storage.reading import EVENTS_AT_ONCE, all_events, events_by_id
 from session_store.storage.records import SessionKey
-from session_store.storage.transaction import KeyScan, Row, Transaction, matching, where
+from session_store.storage.transaction import Row, Transaction, matching, where
 
 _OUR_KEY = list(tables.sessions.primary_key)
 
@@ -76,7 +77,7 @@ async def mirror_again_for_older_release(database: Database, move: Move) -> None
 
     def rewrite(tx: Transaction, ids: Sequence[Row]) -> None:
         with fence.passing(tx):
-            for id, row in events_by_id(tx, ids).items():
+            for id, (_, row) in events_by_id(tx, ids).items():
                 columns = reduce.event_columns(row, move.layout, move.adk_version, move.zone)
                 tx.execute(update, where(id) | {f"new_{name}": columns[name] for name in values})
                 marked = dict(zip(mirrors.c.keys(), (*id, move.adk_version), strict=True))

@@ -18,9 +18,10 @@ from session_store.legacy.ledger import Move, Problem
 from session_store.legacy.old_tables import Owner
 from session_store.legacy.reduce import alike, tame
 from session_store.storage.database import Database
+from session_store.storage.keys import ForKeys, KeyScan
 from session_store.storage.records import exact_name, hash_of, state_entry
 from session_store.storage.state import SCOPES, first_ordinal
-from session_store.storage.transaction import ForKeys, KeyScan, Transaction, where
+from session_store.storage.transaction import Transaction, where
 
 OWNERS_AT_ONCE = 64
 _WRITTEN_SINCE = {

@@ -19,12 +19,13 @@ from session_store.legacy.reports import MOST_NAMED, Findings, OnProgress, Progr
 from session_store.storage import schema
 from session_store.storage.connect import opened
 from session_store.storage.database import Database
+from session_store.storage.keys import ForKeys, ForUniqueKeys, KeyScan
 from session_store.storage.records import SETTLED_PHASES, Phase, SessionKey
-from session_store.storage.transaction import ForKeys, KeyScan, Row, Transaction
+from session_store.storage.transaction import Row, Transaction
 
 _KEYS_AT_ONCE = 512
 _ID = [*list(tables.events.primary_key)[:3], tables.events.c.id]
-_COPIED = ForKeys(sa.select(*_ID), *_ID)
+_COPIED = ForUniqueKeys(sa.select(*_ID), *_ID)
 _MIRROR_ID = list(tables.legacy_mirrors.primary_key)
 _MIRRORED = ForKeys(sa.select(*_MIRROR_ID), *_MIRROR_ID)
 # A key stands in its row and in two or three indexes, whose pages are not full.

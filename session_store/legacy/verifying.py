@@ -65,7 +65,7 @@ class Verifier:
         mirrors = ledger.mirrored_for(tx, keys)
         for batch in in_batches(events):
             old_rows = self._move.old.rows(tx, batch)
-            ours = events_by_id(tx, [(*event.key, event.id) for event in batch])
+            ours = {id: row for id, (_, row) in events_by_id(tx, [(*e.key, e.id) for e in batch]).items()}
             for id, old in old_rows.items():
                 try:
                     if reason := self._event(old, ours.get(id), mirrors.get(id)):

@@ -19,10 +19,11 @@ from session_store.jsontext import dumps, loads
 from session_store.legacy.bridge import require_settled
 from session_store.operations import paging
 from session_store.service import ColumnSessionService, store_of
+from session_store.storage.keys import ForKeys, KeyScan
 from session_store.storage.reading import all_events
 from session_store.storage.records import SessionKey, exact_name
 from session_store.storage.state import SCOPES
-from session_store.storage.transaction import ForKeys, KeyScan, Row, Transaction
+from session_store.storage.transaction import Row, Transaction
 from session_store.tracing import traced
 
 RECORD = "session_store_record"
@@ -58,7 +59,8 @@ async def export_sessions(
         for scope in ("app", "user", "session") if user_id is None else ("user", "session"):
             columns = _KEY if scope == "session" else SCOPES[scope].owner_columns
             conditions = [column == value for column in columns if (value := wanted.get(column.name)) is not None]
-            scan = KeyScan(sa.select(*columns).where(*conditions).distinct(), columns, database.dialect.name)
+            select = sa.select(*columns).where(*conditions).distinct()
+            scan = KeyScan(select, columns, database.dialect.name, of_one_user=user_id is not None)
             async for owners in database.pages(scan, _OWNERS_AT_ONCE):
                 # Spooled, because a transaction that lost its connection runs again.
                 with tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY) as spool:

@@ -19,9 +19,10 @@ from session_store.handles import to_event, to_session
 from session_store.jsontext import dumps, for_text_column, loads
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import reading
+from session_store.storage.keys import KeyScan
 from session_store.storage.records import SessionKey, StoredSession
 from session_store.storage.state import SCOPES
-from session_store.storage.transaction import KeyScan, Row, Transaction, matching
+from session_store.storage.transaction import Row, Transaction, matching
 from session_store.tracing import traced
 
 T = TypeVar("T")
@@ -86,10 +87,12 @@ def _session_scan(dialect: str, by_user: bool, descending: bool, bounds: tuple[s
     select = reading.HEADS.where(
         matching(*under), *(getattr(operator, bound)(_sessions.update_time, sa.bindparam(bound)) for bound in bounds)
     )
+    if dialect == "postgresql":
+        select = select.where(tables.FOR_PAGING)
     order = (
         [_sessions.update_time, _sessions.id] if by_user else [_sessions.update_time, _sessions.user_id, _sessions.id]
     )
-    return KeyScan(select, order, dialect, descending=descending)
+    return KeyScan(select, order, dialect, descending=descending, of_one_user=by_user)
 
 
 def session_heads(
@@ -167,7 +170,7 @@ def _event_scan(dialect: str, descending: bool, filters: tuple[str, ...]) -> Key
         "errors_only": sa.or_(_events.error_code.is_not(None), _events.error_message.is_not(None)),
     }
     select = sa.select(_events.seq, *reading.EVENT_COLUMNS).where(reading.ITS_EVENTS, *(conditions[f] for f in filters))
-    return KeyScan(select, [_events.seq], dialect, descending=descending)
+    return KeyScan(select, [_events.seq], dialect, descending=descending, of_one_user=True)
 
 
 def _takes_route(row: EventRow, route: bool | int | str) -> bool:

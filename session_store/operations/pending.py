@@ -16,15 +16,16 @@ from session_store.operations import paging
 from session_store.operations.paging import DEFAULT_PAGE_SIZE, Page
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage.interrupts import OPEN
+from session_store.storage.keys import ForUniqueKeys, KeyScan
 from session_store.storage.reading import EVENT_COLUMNS
 from session_store.storage.records import hash_of
-from session_store.storage.transaction import ForKeys, KeyScan, Row, Transaction
+from session_store.storage.transaction import Row, Transaction
 from session_store.tracing import traced
 
 _c = tables.interrupts.c
 _ORDER = [_c.timestamp, _c.app_name, _c.user_id, _c.session_id, _c.id_hash]
 _EVENT_KEY = list(tables.events.primary_key)
-_QUESTIONS = ForKeys(sa.select(*_EVENT_KEY, *EVENT_COLUMNS), *_EVENT_KEY)
+_QUESTIONS = ForUniqueKeys(sa.select(*_EVENT_KEY, *EVENT_COLUMNS), *_EVENT_KEY)
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def _scan(dialect: str, filters: tuple[str, ...]) -> KeyScan:
         return _c.timestamp <= sa.bindparam(name) if name == "asked_by" else _c[name] == sa.bindparam(name)
 
     select = sa.select(*_ORDER, _c.asked_seq, _c.kind, _c.id).where(_c.answered_seq == OPEN, *map(condition, filters))
-    return KeyScan(select, _ORDER, dialect)
+    return KeyScan(select, _ORDER, dialect, of_one_user="user_id" in filters)
 
 
 @traced

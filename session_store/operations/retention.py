@@ -16,8 +16,9 @@ from session_store.operations import paging
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import reading
 from session_store.storage.interrupts import OPEN
+from session_store.storage.keys import ForKeys
 from session_store.storage.records import Revision, SessionKey
-from session_store.storage.transaction import ForKeys, Row, Transaction
+from session_store.storage.transaction import Row, Transaction
 from session_store.tracing import traced
 
 _SESSIONS_AT_ONCE = 20

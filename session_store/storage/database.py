@@ -15,12 +15,12 @@ from sqlalchemy.util import greenlet_spawn
 
 from session_store.errors import DatabaseError, InvalidInputError
 from session_store.storage.engines import LoopEngines
+from session_store.storage.keys import KeyScan
 from session_store.storage.records import NewEvent, Revision, SessionKey
 from session_store.storage.transaction import (
     NO_PARAMETERS,
     Compiled,
     CoreTransaction,
-    KeyScan,
     Parameters,
     Row,
     Statement,

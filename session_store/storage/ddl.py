@@ -27,6 +27,6 @@ def create_table(name: str, *columns: sa.Column[Any]) -> None:
     op.create_table(name, *columns, if_not_exists=True, **for_mysql)
 
 
-def create_index(name: str, table: str, columns: list[str], *, unique: bool = False) -> None:
+def create_index(name: str, table: str, columns: list[str], **options: Any) -> None:
     if op.get_context().as_sql or not sa.inspect(op.get_bind()).has_index(table, name):
-        op.create_index(name, table, columns, unique=unique)
+        op.create_index(name, table, columns, **options)

@@ -10,9 +10,10 @@ import sqlalchemy as sa
 
 from session_store import tables
 from session_store.codec import EventRow
+from session_store.storage.keys import ForUniqueKeys, KeyScan, Unplanned
 from session_store.storage.records import SETTLED_PHASES, Revision, SessionKey, StoredSession, Unsettled
 from session_store.storage.state import SCOPES
-from session_store.storage.transaction import ForKeys, KeyScan, Parameters, Row, Statement, Transaction, matching
+from session_store.storage.transaction import Parameters, Row, Statement, Transaction, matching
 
 _sessions, _events = tables.sessions.c, tables.events.c
 THIS_SESSION = matching(_sessions.app_name, _sessions.user_id, _sessions.id)
@@ -38,12 +39,12 @@ def held(select: sa.Select[Any]) -> sa.Select[Any]:
 
 _PHASE_HELD = held(_PHASE)
 _OWNER = [_events.app_name, _events.user_id, _events.session_id]
-_EVENTS_BY_ID = ForKeys(sa.select(*_OWNER, *EVENT_COLUMNS), *_OWNER, _events.id)
+_EVENTS_BY_ID = ForUniqueKeys(sa.select(*_OWNER, _events.seq, *EVENT_COLUMNS), *_OWNER, _events.id)
 _EVENT_PAGE = (
     sa.select(_events.seq, *EVENT_COLUMNS)
     .where(ITS_EVENTS, _events.seq > sa.bindparam("after"))
     .order_by(_events.seq)
-    .limit(sa.bindparam("limit", type_=sa.BigInteger))
+    .limit(Unplanned(sa.bindparam("limit", type_=sa.BigInteger)))
 )
 
 # What a row of a load is: these, or the place of a scope in SCOPES.
@@ -88,9 +89,9 @@ def event_page(tx: Transaction, key: SessionKey, after: int, limit: int) -> list
     return numbered_events(tx.rows(_EVENT_PAGE, key.where | {"after": after, "limit": limit}))
 
 
-def events_by_id(tx: Transaction, ids: Sequence[Row]) -> dict[tuple[str, ...], EventRow]:
-    """Each id is a session's key followed by an event's id."""
-    return {tuple(row[:4]): EventRow._make(row[3:]) for row in _EVENTS_BY_ID.rows(tx, ids)}
+def events_by_id(tx: Transaction, ids: Sequence[Row]) -> dict[tuple[str, ...], tuple[int, EventRow]]:
+    """Each id is a session's key followed by an event's id. The events come with their sequence numbers."""
+    return {(*row[:3], row[4]): (row[3], EventRow._make(row[4:])) for row in _EVENTS_BY_ID.rows(tx, ids)}
 
 
 def all_events(tx: Transaction, key: SessionKey, after: int = 0) -> Iterator[tuple[int, EventRow]]:
@@ -115,8 +116,8 @@ def _load_statement(recent: bool, since: bool) -> Statement:
     if since:
         events = events.where(_events.timestamp >= sa.bindparam("since"))
     if recent:
-        last = events.order_by(_events.seq.desc()).limit(sa.bindparam("recent", type_=sa.BigInteger)).subquery()
-        events = sa.select(*last.c)
+        count = Unplanned(sa.bindparam("recent", type_=sa.BigInteger))
+        events = sa.select(*events.order_by(_events.seq.desc()).limit(count).subquery().c)
     elif not since:
         # The id too: after a restore from a backup, the same number may belong to another event.
         known = tables.events.alias("known").c
@@ -126,6 +127,8 @@ def _load_statement(recent: bool, since: bool) -> Statement:
             sa.exists().where(THIS_SESSION, _sessions.incarnation == sa.bindparam("known_incarnation")),
         )
         events = events.where(_events.seq > sa.func.coalesce(still_there.scalar_subquery(), sa.literal_column("0")))
+        # The order keeps PostgreSQL off the index by id, with which it would read the known events too.
+        events = sa.select(*events.order_by(_events.seq).subquery().c)
     states = [
         _shaped_like_events(kind, c.ordinal, invocation_id=c.name, author=c.exact_name, output=c.value).where(owned)
         for kind, (c, owned) in enumerate((scope.table.c, scope.owned) for scope in SCOPES.values())

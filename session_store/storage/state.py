@@ -8,8 +8,9 @@ import sqlalchemy as sa
 
 from session_store import tables
 from session_store.jsontext import loads
+from session_store.storage.keys import ForKeys
 from session_store.storage.records import StateChanges, StateEntry, exact_name
-from session_store.storage.transaction import ForKeys, Row, Transaction, matching
+from session_store.storage.transaction import Row, Transaction, matching
 
 _KEYS_PER_EVENT = 2**24
 

@@ -6,8 +6,6 @@ SQLAlchemy; SQLite and asyncpg compile each one once and hand it straight to the
 
 import functools
 import importlib
-import itertools
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -106,103 +104,6 @@ def matching(*columns: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:
 def where(key: Sequence[Any]) -> dict[str, Any]:
     """The parameters for `matching`."""
     return dict(zip(_KEY_NAMES, key, strict=False))
-
-
-class ForKeys:
-    """A statement for many keys at once. It comes in a few sizes, so that each is compiled and planned once."""
-
-    _SIZES = (1, 8, 64)
-
-    def __init__(self, statement: Statement, *columns: sa.ColumnElement[Any]) -> None:
-        self._statement = statement
-        self._columns = columns
-        self._sized = functools.cache(self._build)
-
-    def rows(self, tx: Transaction, keys: Sequence[Sequence[Any]]) -> list[Row]:
-        found: list[Row] = []
-        unrelated: list[Sequence[Any]] = []
-        # Keys that differ only in their last part are a list for one index scan, which is several times cheaper.
-        for start, run in itertools.groupby(keys, lambda key: tuple(key[:-1])):
-            siblings = list(run)
-            if len(siblings) < self._SIZES[1]:
-                unrelated += siblings
-            else:
-                found += self._run(tx, (), unrelated) + self._run(tx, start, [key[-1:] for key in siblings])
-                unrelated = []
-        return found + self._run(tx, (), unrelated)
-
-    def _run(self, tx: Transaction, start: Sequence[Any], ends: list[Sequence[Any]]) -> list[Row]:
-        found: list[Row] = []
-        for first in range(0, len(ends), self._SIZES[-1]):
-            chunk = ends[first : first + self._SIZES[-1]]
-            size = next(size for size in self._SIZES if size >= len(chunk))
-            values = [*start, *itertools.chain(*chunk, *chunk[-1:] * (size - len(chunk)))]
-            statement, names = self._sized(len(start), size)
-            found += tx.rows(statement, dict(zip(names, values, strict=True)))
-        return found
-
-    def _build(self, shared: int, size: int) -> tuple[Statement, list[str]]:
-        names: list[str] = []
-
-        def parameter(column: sa.ColumnElement[Any]) -> sa.BindParameter[Any]:
-            names.append(f"key_{len(names)}")
-            return sa.bindparam(names[-1], type_=column.type)
-
-        conditions = [column == parameter(column) for column in self._columns[:shared]]
-        rest = self._columns[shared:]
-        if len(rest) == 1 and size > 1:
-            conditions.append(rest[0].in_([parameter(rest[0]) for _ in range(size)]))
-        else:
-            conditions.append(sa.or_(*(sa.and_(*(c == parameter(c) for c in rest)) for _ in range(size))))
-        return self._statement.where(*conditions), names
-
-
-class ProbedKeys(ForKeys):
-    """One index probe for each key, whose row may come back more than once.
-
-    Given a list, PostgreSQL reads a whole session and filters it, if its statistics take the session for short.
-    """
-
-    def _build(self, shared: int, size: int) -> tuple[Statement, list[str]]:
-        own = len(self._columns) - shared
-        names = [f"key_{place}" for place in range(shared + size * own)]
-        probes = [
-            self._statement.where(
-                *(
-                    column == sa.bindparam(name)
-                    for column, name in zip(self._columns, names[:shared] + names[first : first + own], strict=True)
-                )
-            )
-            for first in range(shared, len(names), own)
-        ]
-        return sa.union_all(*probes) if size > 1 else probes[0], names
-
-
-class KeyScan:
-    """Reads a statement in the order of `columns`, a page at a time. Any page costs as much as the first."""
-
-    def __init__(
-        self, statement: Statement, columns: Sequence[sa.ColumnElement[Any]], dialect: str, *, descending: bool = False
-    ) -> None:
-        self._names = [f"after_{place}" for place in range(len(columns))]
-        bounds = [sa.bindparam(name, type_=column.type) for name, column in zip(self._names, columns, strict=True)]
-        beyond = operator.lt if descending else operator.gt
-        if dialect in ("mysql", "mariadb"):
-            # These use no index for a comparison of rows.
-            ties = [column == bound for column, bound in zip(columns, bounds, strict=True)]
-            rest = sa.or_(*(sa.and_(*ties[:n], beyond(columns[n], bounds[n])) for n in range(len(columns))))
-        else:
-            rest = beyond(sa.tuple_(*columns), sa.tuple_(*bounds))
-        ordered = statement.order_by(*(column.desc() if descending else column for column in columns))
-        self._first = ordered.limit(sa.bindparam("limit", type_=sa.BigInteger))
-        self._next = self._first.where(rest)
-
-    def page(
-        self, tx: Transaction, after: Sequence[Any] | None, limit: int, parameters: Parameters = NO_PARAMETERS
-    ) -> Sequence[Row]:
-        """`after` begins with the columns' values in the last row of the page before."""
-        bounds = dict(zip(self._names, after or (), strict=False))
-        return tx.rows(self._first if after is None else self._next, {**parameters, **bounds, "limit": limit})
 
 
 class DatabaseClock(sa.sql.functions.FunctionElement[float]):

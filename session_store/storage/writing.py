@@ -11,10 +11,11 @@ from session_store.adk import AlreadyExistsError, SessionNotFoundError, StaleSes
 from session_store.codec import EventRow, same_event
 from session_store.errors import DuplicateEventError
 from session_store.storage import interrupts
-from session_store.storage.reading import EVENT_COLUMNS, ITS_EVENTS, THIS_SESSION, numbered_events
+from session_store.storage.keys import ForUniqueKeys
+from session_store.storage.reading import THIS_SESSION, events_by_id
 from session_store.storage.records import Appended, NewEvent, Revision, SessionKey, StateChanges, Unmarked
 from session_store.storage.state import write_state
-from session_store.storage.transaction import DatabaseClock, ProbedKeys, Transaction, matching
+from session_store.storage.transaction import DatabaseClock, Transaction, matching
 
 _sessions, _events = tables.sessions.c, tables.events.c
 _LOCK_HEAD = (
@@ -27,10 +28,7 @@ _ADVANCE = (
     .where(THIS_SESSION)
     .values(seq=sa.bindparam("new_seq"), update_time=sa.bindparam("new_time"), write_time=DatabaseClock())
 )
-_EVENTS_BY_ID = ProbedKeys(
-    sa.select(_events.seq, *EVENT_COLUMNS), _events.app_name, _events.user_id, _events.session_id, _events.id
-)
-_ID_AT = sa.select(_events.id).where(ITS_EVENTS, _events.seq == sa.bindparam("seq"))
+_ID_AT = ForUniqueKeys(sa.select(_events.id), *tables.events.primary_key)
 # The session's row comes first: that waits for an append in flight, whose rows the rest then see.
 _DELETES = [
     table.delete().where(matching(*list(table.primary_key)[:3]))
@@ -97,7 +95,7 @@ def append(
     head = lock_head(tx, key)
     if head is None:
         raise SessionNotFoundError(f"Session {key.session_id} not found.")
-    stored = numbered_events(_EVENTS_BY_ID.rows(tx, [(*key, event.row.id) for event in events]))
+    stored = list(events_by_id(tx, [(*key, event.row.id) for event in events]).values())
     revision = seen if isinstance(seen, Revision) else _revision_of(tx, key, head, seen, stored)
     appended = _place(key, head.revision, revision, events, stored) if revision else None
 
@@ -127,11 +125,11 @@ def _revision_of(
 ) -> Revision | None:
     """Where a handle without a marker stands: at the head, or just before events that it sends again."""
     seq = min((seq - 1 for seq, row in resent if row.id not in seen.event_ids), default=head.revision.seq)
-    last = tx.first(_ID_AT, key.where | {"seq": seq})
+    last = _ID_AT.rows(tx, [(*key, seq)])
     loaded_without_events = not seen.event_ids and seen.last_update_time >= head.update_time
     if loaded_without_events:
         return head.revision
-    return head.revision._replace(seq=seq) if last is None or last[0] in seen.event_ids else None
+    return head.revision._replace(seq=seq) if not last or last[0][0] in seen.event_ids else None
 
 
 def _place(

@@ -11,7 +11,6 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from tests.legacy.support import pickled
 from tests.servers import with_driver
 
-EVENTS_PER_SESSION = 50
 _START = datetime.datetime(2026, 1, 1)
 
 
@@ -27,9 +26,9 @@ def _content(turn, rng):
     return {"role": "model", "parts": [part]}
 
 
-async def fill(url, events):
-    """Adds to existing tables. Sessions interleave, and one event in four has a state delta of its own."""
-    rng, plain = random.Random(1), pickled()
+async def fill(url, events, *, app="bulk", per_session=50, per_user=1):
+    """Adds an app to existing tables. Sessions interleave, and one event in four has a state delta of its own."""
+    rng, plain = random.Random(app), pickled()
     engine = create_async_engine(with_driver(url))
 
     async def insert(table, rows):
@@ -57,16 +56,17 @@ async def fill(url, events):
     def new_id():
         return str(uuid.UUID(int=rng.getrandbits(128)))
 
-    await insert("app_states", [{"app_name": "bulk", "state": "{}", "update_time": _START}])
-    for first in range(0, events // EVENTS_PER_SESSION, 100):
-        numbers = range(first, min(first + 100, events // EVENTS_PER_SESSION))
-        owners = {new_id(): {"app_name": "bulk", "user_id": f"user-{number}"} for number in numbers}
+    await insert("app_states", [{"app_name": app, "state": "{}", "update_time": _START}])
+    for first in range(0, events // per_session, 100):
+        numbers = range(first, min(first + 100, events // per_session))
+        owners = {new_id(): {"app_name": app, "user_id": f"user-{number // per_user}"} for number in numbers}
         state = {"state": '{"locale": "en", "turn": 1}', "update_time": _START}
-        await insert("user_states", [owner | state for owner in owners.values()])
+        if users := [owner | state for n, owner in zip(numbers, owners.values(), strict=True) if n % per_user == 0]:
+            await insert("user_states", users)
         await insert("sessions", [owner | state | {"id": id, "create_time": _START} for id, owner in owners.items()])
         rows = [
             owner | {"session_id": id} | payload(turn, new_id())
-            for turn in range(EVENTS_PER_SESSION)
+            for turn in range(per_session)
             for id, owner in owners.items()
         ]
         await insert("events", rows)
