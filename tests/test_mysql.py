@@ -14,13 +14,14 @@ from tests.servers import sql
 from tests.support import KEY, said, texts
 
 
+@pytest.fixture(scope="module")
+def latin1_url(mysql_server):
+    with servers.new_database(mysql_server, "CHARACTER SET latin1") as url:
+        yield url
+
+
 class TestWithAsyncmyInALatin1Database(ConformanceSuite):
     strict = True
-
-    @pytest.fixture(scope="class")
-    def latin1_url(self, mysql_server):
-        with servers.new_database(mysql_server, "CHARACTER SET latin1") as url:
-            yield url
 
     @pytest.fixture
     def open_service(self, latin1_url):
