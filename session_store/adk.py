@@ -15,6 +15,8 @@ from pydantic import ValidationError
 
 __all__ = ["AlreadyExistsError", "SessionNotFoundError", "StaleSessionError"]
 
+RELEASE = tuple(map(int, google.adk.__version__.split(".")[:2]))
+
 # Before 2.7 a stale append raises a plain ValueError.
 StaleSessionError: type[ValueError] = getattr(google.adk.errors, "StaleSessionError", ValueError)
 
@@ -42,6 +44,11 @@ def move_temp_state(service: BaseSessionService, session: Session, event: Event)
     """Takes `temp:` keys out of the event and into the handle, without appending the event."""
     service._apply_temp_state(session, event)
     service._trim_temp_delta_state(event)
+
+
+def checks_a_models_question(node_path: str | None) -> bool:
+    """Outside any node ADK takes a reply as it comes, and before 2.5 at a root agent too."""
+    return bool(node_path) if RELEASE >= (2, 5) else "/" in (node_path or "")
 
 
 def input_reply_fault(response: Any, schema: Any) -> str | None:

@@ -83,9 +83,8 @@ def check_replies(tx: Transaction, key: SessionKey, row: EventRow, wait_seconds:
         call: Any = next(call for call in pauses.parts_of(question, "function_call") if call["id"] == id)
         arguments = call.get("args") or {}
         if kind == pauses.INPUT:
-            # ADK checks a node's request. What a model asked outside any node, it takes as it comes.
-            from_a_node = question.node_path or "interruptId" in arguments
-            fault = adk.input_reply_fault(reply.get("response"), from_a_node and arguments.get("response_schema"))
+            checked = "interruptId" in arguments or adk.checks_a_models_question(question.node_path)
+            fault = adk.input_reply_fault(reply.get("response"), checked and arguments.get("response_schema"))
         else:
             fault = adk.confirmation_reply_fault(reply.get("response"))
         if fault:

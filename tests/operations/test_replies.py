@@ -15,7 +15,7 @@ from google.adk.tools import FunctionTool, LongRunningFunctionTool
 from google.genai import types
 from pydantic import BaseModel
 
-from session_store import ColumnSessionService
+from session_store import ColumnSessionService, adk
 from session_store.errors import AlreadyAnsweredError, InvalidReplyError
 from session_store.operations import list_interrupts
 from tests.support import KEY, ROOT, asks, reply_to, run_turn
@@ -131,6 +131,10 @@ async def test_a_client_gets_through_after_a_crash(url, service, session, resend
             events = await payment.run(impatient, reply)
     else:
         events = await payment.run(service, None, invocation_id=question.invocation_id)
+        if adk.RELEASE < (2, 2):  # These ask again, on their in-memory service too.
+            [again] = (await list_interrupts(service)).items
+            assert payment.paid == []
+            events = await payment.run(service, again.reply({"ok": True}))
     assert (events[-1].output, len(payment.paid)) == ("paid", 1)
 
 
