@@ -18,7 +18,10 @@ _MILLISECONDS_FROM = 1e11
 def to_seconds(moment: Any) -> Any:
     """TypeScript and Java count milliseconds, and Go writes RFC 3339."""
     if isinstance(moment, str):
-        parsed = datetime.datetime.fromisoformat(moment)
+        try:
+            parsed = datetime.datetime.fromisoformat(moment)
+        except ValueError:
+            raise ValueError(f"the time {moment!r} is text, but not a date such as 2026-01-31T12:00:00Z") from None
         if parsed.tzinfo is None:
             raise ValueError(f"the time {moment!r} names no zone")
         return parsed.timestamp()

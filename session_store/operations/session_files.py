@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -45,7 +46,8 @@ class SessionFile:
         self._line = 0
 
     def refusal(self, reason: object) -> InvalidInputError:
-        return InvalidInputError(f"{self._name}, line {self._line}: {str(reason).rstrip('.')}. Nothing was imported.")
+        place = f"{self._name}, line {self._line}" if self._line else self._name
+        return InvalidInputError(f"{place}: {str(reason).rstrip('.')}. Nothing was imported.")
 
     def __iter__(self) -> Iterator[State | FileSession]:
         """Each session's events must be read to their end before the next item."""
@@ -68,13 +70,13 @@ class SessionFile:
 
     def _values(self) -> Iterator[Any]:
         self._stream.seek(0)
-        self._line, first = 0, True
+        self._line, first, spans_lines = 0, True, False
         try:
             while text := self._stream.readline(MAX_JSON_CHARACTERS):
                 self._line += 1
                 if text.isspace():
                     continue
-                if first and not text.rstrip().endswith("}"):  # One value over many lines.
+                if spans_lines := first and (text.lstrip()[0], text.rstrip()[-1]) != ("{", "}"):
                     text += self._stream.read(MAX_JSON_CHARACTERS)
                 if len(text) >= MAX_JSON_CHARACTERS:
                     raise ValueError(f"one value has over {MAX_JSON_CHARACTERS:,} characters")
@@ -83,7 +85,7 @@ class SessionFile:
         except UnicodeDecodeError:
             raise InvalidInputError(f"{self._name} is not UTF-8 text. Unpack it, or save it again as UTF-8.") from None
         except (ValueError, RecursionError) as error:
-            self._line += getattr(error, "lineno", 1) - 1 if first else 0
+            self._line += getattr(error, "lineno", 1) - 1 if spans_lines else 0
             raise self.refusal(f"not valid JSON ({getattr(error, 'msg', error)})") from None
 
     def _record(self, record: Document, following: Iterator[Any]) -> Iterator[State | FileSession]:
@@ -95,7 +97,10 @@ class SessionFile:
         elif kind == "session":
             key = SessionKey(record["app_name"], record["user_id"], record["id"])
             state = self._state("session", key, record["state"], record["key_times"])
-            events = self._rows(itertools.islice(following, record["event_lines"]), record["event_lines"], dict)
+            count = record["event_lines"]
+            if not isinstance(count, int) or not 0 <= count <= sys.maxsize:
+                raise ValueError("event_lines is not a count, such as 12")
+            events = self._rows(itertools.islice(following, count), count, dict)
             yield FileSession(key, _time(record["create_time"]), _time(record["last_update_time"]), state, events)
         elif kind != "end" or record["format"] != FORMAT:
             raise ValueError("a later release of adk-session-store wrote this export; upgrade the package")
@@ -103,6 +108,10 @@ class SessionFile:
     def _foreign(self, session: Any) -> Iterator[State | FileSession]:
         if not isinstance(session, dict) or not (session.keys() & {"appName", "app_name"}):
             raise ValueError("this is neither a line of an export nor a session with an appName, a userId and an id")
+        if RECORD in session:
+            raise ValueError(
+                "this is an export inside a JSON array. Import it as it was written, a record on each line"
+            )
         fields = {name.replace("_", "").lower(): value for name, value in session.items() if value is not None}
         key = SessionKey(fields["appname"], fields.get("userid"), fields.get("id"))  # type: ignore[arg-type]
         updated = foreign.to_seconds(fields.get("lastupdatetime")) or None
