@@ -16,6 +16,8 @@ HERE = Path(__file__).parent
 COMMAND = [sys.executable, "-m", "session_store"]
 STALE = re.compile("stale|modified in storage|earlier than the update_time", re.IGNORECASE)
 FENCED = "session-store rollback"
+# MySQL refuses a write that is in flight while a trigger waits for its table's metadata lock.
+FENCED_IN_FLIGHT = r"\(1213, 'Deadlock found"
 
 
 class Refused(Exception):
@@ -102,7 +104,7 @@ async def rehearse(python, url, fill, pause=0.02):
     async with ColumnSessionService(url) as service:
         stored = {key["session_id"]: texts(await service.get_session(**key)) for key in keys}
     for name, result in results.items():
-        allowed = f"{STALE.pattern}|{FENCED}" if name == "racing" else STALE.pattern
+        allowed = f"{STALE.pattern}|{FENCED}|{FENCED_IN_FLIGHT}" if name == "racing" else STALE.pattern
         assert [f for f in result["failures"] if not re.search(allowed, f, re.IGNORECASE)] == []
         assert len(result["acknowledged"]) > len(keys)
         for session_id, found in stored.items():
