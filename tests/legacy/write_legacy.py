@@ -217,14 +217,14 @@ async def event_columns(engine):
     return columns
 
 
-def as_stored(event, layout, columns):
+def as_stored(event, layout, columns, rounds):
     data = event.model_dump(mode="json", exclude_none=True)
     if "long_running_tool_ids" in data:
         data["long_running_tool_ids"].sort()
     if layout != "v0":
         return data
-    if not getattr(columns["timestamp"], "fsp", 6):  # MariaDB cuts the fraction off.
-        data["timestamp"] = float(math.floor(data["timestamp"]))
+    if not getattr(columns["timestamp"], "fsp", 6):
+        data["timestamp"] = float(math.floor(data["timestamp"] + 0.5 * rounds))
     return {name: value for name, value in data.items() if name in columns or f"{name}_json" in columns}
 
 
@@ -270,10 +270,12 @@ async def main(args):
                 written[key].append(event)
 
     states = {key: (await load(key)).state for key in steps}
-    layout, columns = "sqlite-service", {}
+    layout, columns, rounds = "sqlite-service", {}, False
     if args.service == "database":
         columns = await event_columns(service.db_engine)
         layout = "v0" if "actions" in columns else "v1"
+        # In a column of whole seconds MySQL rounds, and MariaDB cuts the fraction off.
+        rounds = not getattr(service.db_engine.dialect, "is_mariadb", True)
     result = {
         "adk": (earlier["adk"] + "+" if earlier else "") + version("google-adk"),
         "dialect": "mariadb" if url.drivername == "mysql" else url.drivername,
@@ -285,7 +287,7 @@ async def main(args):
                 "user_id": key[1],
                 "id": key[2],
                 "state": states[key],
-                "events": old.get(key, []) + [as_stored(event, layout, columns) for event in events],
+                "events": old.get(key, []) + [as_stored(event, layout, columns, rounds) for event in events],
             }
             for key, events in written.items()
         ],
