@@ -1,7 +1,6 @@
 """Asks the database how it runs each statement that the service and the listings send."""
 
 import asyncio
-import collections
 import contextlib
 import re
 import sqlite3
@@ -41,23 +40,25 @@ async def fill(url, service, sessions):
     )
 
 
-async def _index_statistics(url):
+async def _statistics(url, query):
     """On PostgreSQL, where a connection reports its counts as it closes."""
     others = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
     while await sql(url, f"{others} AND backend_type = 'client backend'"):
         await asyncio.sleep(0.02)
-    return await sql(url, "SELECT relname, indexrelname, idx_scan, idx_tup_read FROM pg_stat_user_indexes")
+    return await sql(url, query)
+
+
+async def table_scans(url, table):
+    return dict(await _statistics(url, "SELECT relname, seq_scan FROM pg_stat_user_tables"))[table]
 
 
 async def index_entries_read(url):
-    read = collections.Counter()
-    for table, _, _, entries in await _index_statistics(url):
-        read[table] += entries
-    return read
+    return dict(await _statistics(url, "SELECT relname, sum(idx_tup_read) FROM pg_stat_user_indexes GROUP BY 1"))
 
 
 async def indexes_used(url, table):
-    return {index for name, index, scans, _ in await _index_statistics(url) if name == table and scans}
+    used = await _statistics(url, "SELECT relname, indexrelname FROM pg_stat_user_indexes WHERE idx_scan > 0")
+    return {index for name, index in used if name == table}
 
 
 async def _work(service):

@@ -101,3 +101,12 @@ async def test_an_upgrade_reads_each_row_a_few_times_whatever_the_statistics_say
     async with ColumnSessionService(postgresql_url) as service:
         assert (await operations.export_sessions(service, io.BytesIO()))["events"] > 2500
     assert max((await plans.index_entries_read(postgresql_url)).values()) < 20 * 2500
+
+
+async def test_old_events_without_a_usable_index_are_not_scanned_for_each_event(postgresql_url):
+    await restore(WITH_JSON["postgresql"], postgresql_url)
+    await bulk.fill(postgresql_url, 500)
+    await sql(postgresql_url, "ALTER TABLE events DROP CONSTRAINT events_pkey, ADD n bigserial PRIMARY KEY")
+    assert (await legacy.status(postgresql_url)).counts["events_to_copy"] > 500
+    assert await plans.table_scans(postgresql_url, "events") < 100
+    assert (await legacy.upgrade(postgresql_url)).ok

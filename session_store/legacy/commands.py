@@ -9,7 +9,7 @@ from session_store import tables
 from session_store.errors import InvalidInputError, UpgradeError
 from session_store.legacy import fence, indexing, ledger, returning, survey, times, zones
 from session_store.legacy.copying import Copier, old_sessions
-from session_store.legacy.layouts import METADATA_TABLE, TABLE_NAMES, Layout, find_layout
+from session_store.legacy.layouts import METADATA_TABLE, TABLE_NAMES, Layout, find_layout, require_text_keys
 from session_store.legacy.ledger import Move, Record
 from session_store.legacy.reduce import parse_version
 from session_store.legacy.reports import OnProgress, Progress, Report
@@ -135,6 +135,7 @@ class Job:
         return report
 
     async def _settings(self, layout: Layout, before: Record | None, zone: str | None, version: str | None) -> Record:
+        require_text_keys(layout)
         if before and before.phase is Phase.ROLLING_BACK:
             raise UpgradeError("A rollback was cut off. Run `session-store rollback URL` to its end first.")
         record = await self._with_options(layout, before or Record(Phase.COPYING), zone, version)
@@ -175,7 +176,7 @@ class Job:
     async def _copy(self, layout: Layout, record: Record) -> tuple[Record, Move, Copier]:
         self._progress.begin("Indexing")
         record = await indexing.ensure(self._database, layout, record)
-        move = Move(layout, record)
+        move = Move(await find_layout(self._database) or layout, record)  # Now with its index.
         copier = Copier(self._database, move, set_aside=self._set_aside)
         await copier.everything(await self._step("Copying", move.old.sessions))
         return record, move, copier

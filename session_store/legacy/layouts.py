@@ -86,6 +86,17 @@ class Layout:
         ]
 
 
+def require_text_keys(layout: Layout) -> None:
+    """PostgreSQL compares no other type with text."""
+    for table, columns in layout.columns.items() if layout.dialect == "postgresql" else ():
+        for name in ("id", *SESSION_KEY):
+            if name in _REQUIRED[table] and not isinstance(columns[name], sa.String):
+                raise UpgradeError(
+                    f"The column {table}.{name} is of type {columns[name]}, where ADK has text. "
+                    "Change it to varchar, and repeat the command."
+                )
+
+
 def check_fit(layout: Layout, table: str, key: tuple[str, ...], values: dict[str, Any]) -> None:
     """Before the write, because MySQL may cut a value without a word."""
     for name, value in values.items():

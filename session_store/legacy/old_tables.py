@@ -120,10 +120,10 @@ class OldTables:
             True: ForKeys(select.with_for_update(), *self.session_key),
         }
         source, owner = self._events_by_session()
-        self._ids = ForKeys(sa.select(*owner, self.events.c.id).select_from(source), *owner)
+        self._ids = ForKeys(sa.select(*owner, self.events.c.id).select_from(source), *owner, indexed=self.indexed)
         self.event_count = sa.select(sa.func.count()).select_from(source).where(matching(*owner))
         outline = sa.select(*owner, self.events.c.id, self.events.c.timestamp, self.size, *self._stored_order())
-        self._outlines = ForKeys(outline.select_from(source), *owner)
+        self._outlines = ForKeys(outline.select_from(source), *owner, indexed=self.indexed)
 
         self._names = ["id", "invocation_id", "timestamp", *layout.payload_columns]
         unparsed = {"actions", "event_data", TOOL_IDS, *V0_JSON}
@@ -132,7 +132,11 @@ class OldTables:
         whole = [_as_stored(self.events.c[n], layout) if n in unparsed else self.events.c[n] for n in self._names]
         source, owner = (source, owner) if layout.dialect == "mysql" else (self.events, self.event_owner)
         select, key = sa.select(*owner, *whole).select_from(source), [*self.event_owner, self.events.c.id]
-        self._rows = ForUniqueKeys(select, *key, index=event_key) if layout.event_key else ForKeys(select, *key)
+        self._rows = (
+            ForUniqueKeys(select, *key, index=event_key)
+            if layout.event_key
+            else ForKeys(select, *key, indexed=self.indexed)
+        )
 
     def _events_by_session(self) -> tuple[Any, list[Any]]:
         """Where to look for a session's events, and the columns that spell its key as its own row does."""

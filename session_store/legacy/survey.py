@@ -12,7 +12,7 @@ from session_store.errors import UpgradeError
 from session_store.jsontext import loads
 from session_store.legacy import convert, fence, ledger, states, times, zones
 from session_store.legacy.copying import old_sessions
-from session_store.legacy.layouts import find_layout
+from session_store.legacy.layouts import find_layout, require_text_keys
 from session_store.legacy.ledger import Move, Problem, Record
 from session_store.legacy.old_tables import OldEvent, in_batches
 from session_store.legacy.reports import MOST_NAMED, Findings, OnProgress, Progress, Report
@@ -102,6 +102,7 @@ async def status(url: str, *, legacy_timezone: str | None = None, progress: OnPr
                 ],
                 next_command=None if ready else _NEXT_COMMAND[None],
             )
+        require_text_keys(layout)
         zone = legacy_timezone or (record.timezone if record else None)
         move = Move(layout, (record or Record(Phase.COPYING))._replace(timezone=zone))
         report = await describe(database, move, record, Report())
@@ -117,8 +118,9 @@ async def status(url: str, *, legacy_timezone: str | None = None, progress: OnPr
             report.notes.append(str(contradiction))
             report.next_command = "session-store upgrade --legacy-timezone ZONE URL"
         await _DryRun(database, move, report, started=record is not None).run(Progress(progress))
+        step = "`finish`" if record and record.phase is Phase.LIVE else "An upgrade"
         report.notes.append(
-            "An upgrade copies what is left to the store_ tables, fences ADK's tables and verifies. No old row changes."
+            f"{step} copies what is left to the store_ tables, fences ADK's tables and verifies. No old row changes."
         )
         if fenced:
             report.notes.append("The fence is up: a finish is running or was cut off. Repeat it, or roll back.")

@@ -1,6 +1,7 @@
 """Reads our own exports, and the session files of `adk web`, as a stream of things to store."""
 
 import itertools
+import json
 import math
 import sys
 import time
@@ -76,7 +77,7 @@ class SessionFile:
                 self._line += 1
                 if text.isspace():
                     continue
-                if spans_lines := first and (text.lstrip()[0], text.rstrip()[-1]) != ("{", "}"):
+                if spans_lines := first and _is_unfinished(text):
                     text += self._stream.read(MAX_JSON_CHARACTERS)
                 if len(text) >= MAX_JSON_CHARACTERS:
                     raise ValueError(f"one value has over {MAX_JSON_CHARACTERS:,} characters")
@@ -154,6 +155,14 @@ class SessionFile:
             yield row
         if len(ids) != count:
             raise self.refusal(f"the export is cut off: a session has {len(ids)} of its {count} events")
+
+
+def _is_unfinished(line: str) -> bool:
+    try:
+        loads(line)
+    except json.JSONDecodeError as error:
+        return error.pos >= len(line.rstrip())
+    return False
 
 
 def _time(value: Any) -> float:

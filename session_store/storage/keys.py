@@ -19,16 +19,19 @@ class ForKeys:
     # Few, so that each is compiled and planned once.
     _SIZES = (1, 8, 64)
 
-    def __init__(self, statement: Statement, *columns: sa.ColumnElement[Any]) -> None:
+    def __init__(self, statement: Statement, *columns: sa.ColumnElement[Any], indexed: bool = True) -> None:
         self._statement = statement
+        self._indexed = indexed
         self._columns = columns
         self._sized = functools.cache(self._build)
 
     def rows(self, tx: Transaction, keys: Sequence[Sequence[Any]]) -> list[Row]:
         """The statement's order holds among the rows of one key."""
-        if keys and tx.dialect.name == "postgresql":
+        if keys and self._indexed and tx.dialect.name == "postgresql":
             parts = zip(*dict.fromkeys(map(tuple, keys)), strict=True)
-            arrays = {f"key_{place}": list(map(str, part)) for place, part in enumerate(parts)}
+            # `str` would give the name of a member of a `str` enum, not its value.
+            texts = ([each if isinstance(each, str) else str(each) for each in part] for part in parts)
+            arrays = {f"key_{place}": part for place, part in enumerate(texts)}
             return list(tx.rows(self._key_by_key, arrays))
         found: list[Row] = []
         unrelated: list[Sequence[Any]] = []

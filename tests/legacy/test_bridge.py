@@ -1,6 +1,7 @@
 """The bridge, with the installed ADK's own service as the other side. test_old_releases.py has the real 1.x."""
 
 import asyncio
+import enum
 
 import pytest
 import sqlalchemy as sa
@@ -34,6 +35,19 @@ async def new(url, old):
 
 async def append(service, text, **fields):
     await service.append_event(await service.get_session(**KEY), said(text, **fields))
+
+
+async def test_an_id_may_be_a_member_of_a_str_enum(url, old, new):
+    ids = enum.Enum("Ids", KEY, type=str)
+    key = {name: ids[name] for name in KEY}
+    await new.create_session(**key, state={"user:k": 1})
+    await append(old, "old")
+    session, batch = await new.get_session(**key), [said("new"), said("newer")]
+    await new.append_events(session, batch)
+    assert (await new.get_user_state(app_name=ids.app_name, user_id=ids.user_id))["k"] == 1
+    assert (await legacy.finish(url)).ok
+    await new.append_events(await new.get_session(**key), [*batch, said("last")])
+    assert texts(await new.get_session(**KEY)) == ["old", "new", "newer", "last"]
 
 
 async def test_either_side_creates_continues_and_deletes(old, new):

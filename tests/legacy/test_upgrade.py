@@ -10,7 +10,17 @@ from session_store import ColumnSessionService, legacy
 from session_store.errors import UpgradeError
 from session_store.legacy import fence
 from session_store.storage.connect import opened
-from tests.legacy.support import OLD_TABLES, assert_holds, key_of, kind_of, old_append, old_rows, restore, table_names
+from tests.legacy.support import (
+    OLD_TABLES,
+    PICKLED,
+    assert_holds,
+    key_of,
+    kind_of,
+    old_append,
+    old_rows,
+    restore,
+    table_names,
+)
 from tests.servers import sql
 from tests.support import alembic, cli, cli_json, said
 
@@ -246,3 +256,12 @@ async def test_a_fence_that_a_restore_left_out_is_noticed_and_put_up_again(url, 
     await lose_the_fence()
     await legacy.drop_legacy(url)
     assert (await table_names(url)).isdisjoint(OLD_TABLES)
+
+
+@pytest.mark.parametrize("command", [legacy.status, legacy.upgrade])
+async def test_a_key_that_is_no_longer_text_is_named(postgresql_url, command):
+    await restore(PICKLED["postgresql"], postgresql_url)
+    await sql(postgresql_url, "ALTER TABLE events ALTER id TYPE uuid USING md5(id)::uuid")
+    with pytest.raises(UpgradeError, match=r"events\.id is of type UUID.*varchar"):
+        await command(postgresql_url)
+    assert await table_names(postgresql_url) == set(OLD_TABLES)

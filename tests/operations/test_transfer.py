@@ -146,6 +146,11 @@ async def imported(service, value):
     return await service.get_session(**KEY)
 
 
+async def test_a_session_file_may_break_its_first_line_after_a_brace(service):
+    file = b'{"appName":"shop","userId":"alice","id":"s1","events":[{"id":"1","timestamp":5}\n]}\n'
+    assert await import_sessions(service, io.BytesIO(file)) == {"sessions": 1, "events": 1}
+
+
 async def test_an_old_file_leaves_migrated_and_own_state_in_place(url, service):
     await service.create_session(**KEY, state={"mine": 1, "app:limit": 5})
     await sql(url, "UPDATE store_app_states SET update_time = NULL")
