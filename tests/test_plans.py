@@ -31,7 +31,7 @@ async def test_a_batch_does_not_read_a_session_that_statistics_take_for_short(po
         session = await service.create_session(**KEY)
         for _ in range(20):
             await service.append_events(session, [said("hi") for _ in range(20)])
-    assert (await plans.index_entries_read(postgresql_url))["store_events"] < 1000
+    assert (await plans.index_entries_read(postgresql_url))["store_events"] < 400
 
 
 async def test_a_reload_does_not_read_the_events_that_it_has(postgresql_url):
