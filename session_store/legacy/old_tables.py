@@ -106,11 +106,9 @@ class OldTables:
             self.sessions.update().where(self.this_session).values(update_time=_NEW_STATE["update_time"])
         )
         self.delete_session = self.sessions.delete().where(self.this_session)
-        keys = sa.select(*self.session_key)
         self.scans = [
-            KeyScan(keys, self.session_key, layout.dialect),
-            KeyScan(keys.where(matching(self.session_key[0])), self.session_key, layout.dialect),
-            KeyScan(keys.where(matching(*self.session_key[:2])), self.session_key, layout.dialect, of_one_user=True),
+            KeyScan(sa.select(*self.session_key).where(*under), self.session_key, layout.dialect)
+            for under in ([], [matching(self.session_key[0])], [matching(*self.session_key[:2])])
         ]
 
         c = self.sessions.c

@@ -59,8 +59,7 @@ async def export_sessions(
         for scope in ("app", "user", "session") if user_id is None else ("user", "session"):
             columns = _KEY if scope == "session" else SCOPES[scope].owner_columns
             conditions = [column == value for column in columns if (value := wanted.get(column.name)) is not None]
-            select = sa.select(*columns).where(*conditions).distinct()
-            scan = KeyScan(select, columns, database.dialect.name, of_one_user=user_id is not None)
+            scan = KeyScan(sa.select(*columns).where(*conditions).distinct(), columns, database.dialect.name)
             async for owners in database.pages(scan, _OWNERS_AT_ONCE):
                 # Spooled, because a transaction that lost its connection runs again.
                 with tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY) as spool:

@@ -92,7 +92,7 @@ def _session_scan(dialect: str, by_user: bool, descending: bool, bounds: tuple[s
     order = (
         [_sessions.update_time, _sessions.id] if by_user else [_sessions.update_time, _sessions.user_id, _sessions.id]
     )
-    return KeyScan(select, order, dialect, descending=descending, of_one_user=by_user)
+    return KeyScan(select, order, dialect, descending=descending)
 
 
 def session_heads(
@@ -170,7 +170,7 @@ def _event_scan(dialect: str, descending: bool, filters: tuple[str, ...]) -> Key
         "errors_only": sa.or_(_events.error_code.is_not(None), _events.error_message.is_not(None)),
     }
     select = sa.select(_events.seq, *reading.EVENT_COLUMNS).where(reading.ITS_EVENTS, *(conditions[f] for f in filters))
-    return KeyScan(select, [_events.seq], dialect, descending=descending, of_one_user=True)
+    return KeyScan(select, [_events.seq], dialect, descending=descending)
 
 
 def _takes_route(row: EventRow, route: bool | int | str) -> bool:

@@ -67,7 +67,7 @@ def _scan(dialect: str, filters: tuple[str, ...]) -> KeyScan:
         return _c.timestamp <= sa.bindparam(name) if name == "asked_by" else _c[name] == sa.bindparam(name)
 
     select = sa.select(*_ORDER, _c.asked_seq, _c.kind, _c.id).where(_c.answered_seq == OPEN, *map(condition, filters))
-    return KeyScan(select, _ORDER, dialect, of_one_user="user_id" in filters)
+    return KeyScan(select, _ORDER, dialect)
 
 
 @traced

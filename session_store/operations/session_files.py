@@ -77,12 +77,15 @@ class SessionFile:
                 self._line += 1
                 if text.isspace():
                     continue
-                if spans_lines := first and _is_unfinished(text):
-                    text += self._stream.read(MAX_JSON_CHARACTERS)
-                if len(text) >= MAX_JSON_CHARACTERS:
-                    raise ValueError(f"one value has over {MAX_JSON_CHARACTERS:,} characters")
+                try:
+                    value = _parsed(text)
+                except json.JSONDecodeError as error:
+                    # A first line that only ends too soon begins one value over many lines.
+                    if not (spans_lines := first and error.pos >= len(text.rstrip())):
+                        raise
+                    value = _parsed(text + self._stream.read(MAX_JSON_CHARACTERS))
                 first = False
-                yield loads(text)
+                yield value
         except UnicodeDecodeError:
             raise InvalidInputError(f"{self._name} is not UTF-8 text. Unpack it, or save it again as UTF-8.") from None
         except (ValueError, RecursionError) as error:
@@ -157,12 +160,10 @@ class SessionFile:
             raise self.refusal(f"the export is cut off: a session has {len(ids)} of its {count} events")
 
 
-def _is_unfinished(line: str) -> bool:
-    try:
-        loads(line)
-    except json.JSONDecodeError as error:
-        return error.pos >= len(line.rstrip())
-    return False
+def _parsed(text: str) -> Any:
+    if len(text) >= MAX_JSON_CHARACTERS:
+        raise ValueError(f"one value has over {MAX_JSON_CHARACTERS:,} characters")
+    return loads(text)
 
 
 def _time(value: Any) -> float:

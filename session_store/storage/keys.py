@@ -126,19 +126,20 @@ def _compile_unplanned(element: Unplanned, compiler: SQLCompiler, **kw: Any) -> 
     return f"(SELECT {sql})" if compiler.dialect.name == "postgresql" else sql
 
 
+def _keeps_to_one_user(statement: Statement) -> bool:
+    """A planner expects few rows of such a statement."""
+    return any(
+        isinstance(part, sa.BinaryExpression) and part.operator is operator.eq and part.left.key == "user_id"
+        for part in sa.sql.visitors.iterate(statement.whereclause)
+    )
+
+
 class KeyScan:
     """Reads a statement in the order of `columns`, a page at a time. Any page costs as much as the first."""
 
     def __init__(
-        self,
-        statement: Statement,
-        columns: Sequence[sa.ColumnElement[Any]],
-        dialect: str,
-        *,
-        descending: bool = False,
-        of_one_user: bool = False,
+        self, statement: Statement, columns: Sequence[sa.ColumnElement[Any]], dialect: str, *, descending: bool = False
     ) -> None:
-        """`of_one_user` says that the statement keeps to one user's rows, of which a planner expects few."""
         self._names = [f"after_{place}" for place in range(len(columns))]
         bounds = [sa.bindparam(name, type_=column.type) for name, column in zip(self._names, columns, strict=True)]
         beyond = operator.lt if descending else operator.gt
@@ -150,7 +151,7 @@ class KeyScan:
             rest = beyond(sa.tuple_(*columns), sa.tuple_(Unplanned(bounds[0]), *bounds[1:]))
         ordered = statement.order_by(*(column.desc() if descending else column for column in columns))
         limit = sa.bindparam("limit", type_=sa.BigInteger)
-        self._first = ordered.limit(Unplanned(limit) if of_one_user else limit)
+        self._first = ordered.limit(Unplanned(limit) if _keeps_to_one_user(statement) else limit)
         self._next = self._first.where(rest)
 
     def page(

@@ -8,7 +8,7 @@ import pytest
 
 from session_store import legacy
 from tests.legacy import bulk
-from tests.legacy.processes import COMMAND, copied, kill_in_mid_copy
+from tests.legacy.processes import COMMAND, FENCED, copied, kill_in_mid_copy
 from tests.legacy.support import PICKLED, assert_holds, old_append, restore
 from tests.servers import sql
 
@@ -29,7 +29,7 @@ async def test_each_write_during_an_upgrade_is_kept_or_refused(url, truth):
     acknowledged = []
 
     async def write_until_fenced():
-        with pytest.raises(Exception, match="session-store rollback"):
+        with pytest.raises(Exception, match=FENCED):
             while True:
                 when = f"2027-01-01 00:{len(acknowledged) // 60:02}:{len(acknowledged) % 60:02}"
                 acknowledged.append(await old_append(url, truth["sessions"][0], when=when))

@@ -10,6 +10,7 @@ from session_store import ColumnSessionService, legacy
 from session_store.errors import UpgradeError
 from session_store.legacy import fence
 from session_store.storage.connect import opened
+from tests.legacy.processes import FENCED
 from tests.legacy.support import (
     OLD_TABLES,
     PICKLED,
@@ -23,8 +24,6 @@ from tests.legacy.support import (
 )
 from tests.servers import sql
 from tests.support import alembic, cli, cli_json, said
-
-FENCED = "session-store rollback"
 
 
 async def test_the_service_does_not_start_empty_beside_old_sessions(url, truth):
