@@ -1,6 +1,5 @@
 """A column-based session service for Google ADK 2.x."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -9,15 +8,13 @@ if TYPE_CHECKING:
 
 __all__ = ["ColumnSessionService", "register", "service_from_uri"]
 
-# Loaded on first use: importing ADK takes seconds, and the schema commands do without it.
-_MODULE_BY_NAME = {
-    "ColumnSessionService": "service",
-    "register": "registration",
-    "service_from_uri": "registration",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULE_BY_NAME:
+    """Imports on first use: importing ADK takes seconds, and the schema commands do without it."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)
+    from session_store.registration import register, service_from_uri
+    from session_store.service import ColumnSessionService
+
+    globals().update(ColumnSessionService=ColumnSessionService, register=register, service_from_uri=service_from_uri)
+    return globals()[name]

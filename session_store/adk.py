@@ -1,17 +1,20 @@
 """What differs between ADK releases, and every use of a private ADK name."""
 
+import functools
 import importlib
+import inspect
 import json
+from collections.abc import Callable
 from typing import Any
 
 import google.adk.errors
 from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.errors.session_not_found_error import SessionNotFoundError
-from google.adk.events.event import Event
-from google.adk.sessions.base_session_service import BaseSessionService
 from google.adk.sessions.session import Session
 from google.adk.tools.tool_confirmation import ToolConfirmation
 from pydantic import ValidationError
+
+from session_store.errors import DependencyError
 
 __all__ = ["AlreadyExistsError", "SessionNotFoundError", "StaleSessionError"]
 
@@ -32,6 +35,20 @@ INERT_MODEL_HOOKS = frozenset(
 )
 
 
+def _changed(what: str, other_remedy: str = "") -> DependencyError:
+    return DependencyError(
+        f"ADK {google.adk.__version__} has changed {what}. "
+        f"Upgrade adk-session-store, or install an earlier ADK{other_remedy}."
+    )
+
+
+@functools.cache
+def require_marker() -> None:
+    """Without ADK's marker field, a copy of a handle would not know which revision it is at."""
+    if "_storage_update_marker" not in Session.__private_attributes__:
+        raise _changed("Session._storage_update_marker, by which the store detects a stale writer")
+
+
 def marker_of(session: Session) -> str | None:
     return session._storage_update_marker
 
@@ -40,26 +57,46 @@ def set_marker(session: Session, marker: str) -> None:
     session._storage_update_marker = marker
 
 
-def move_temp_state(service: BaseSessionService, session: Session, event: Event) -> None:
-    """Takes `temp:` keys out of the event and into the handle, without appending the event."""
-    service._apply_temp_state(session, event)
-    service._trim_temp_delta_state(event)
+def validates_replies_to_a_model(node_path: str | None) -> bool:
+    """Whether ADK checks a reply against the schema, when a model at this node asked for the input.
 
-
-def checks_a_models_question(node_path: str | None) -> bool:
-    """Outside any node ADK takes a reply as it comes, and before 2.5 at a root agent too."""
+    It does not outside a workflow node, nor at a root agent before ADK 2.5.
+    """
     return bool(node_path) if RELEASE >= (2, 5) else "/" in (node_path or "")
 
 
-def input_reply_fault(response: Any, schema: Any) -> str | None:
-    """ADK's own check, which coerces: a JSON Schema validator would refuse replies that ADK takes."""
-    resuming = importlib.import_module("google.adk.workflow.utils._rehydration_utils")
-    if not schema or not hasattr(resuming, "_validate_resume_response"):
-        return None
+@functools.cache
+def reply_validator() -> Callable[[Any, Any], None]:
+    """ADK's own check of a reply against a schema. It coerces, so a JSON Schema validator would refuse too much.
+
+    It is tried once on a good and a bad reply, so that a change in ADK cannot turn the guard off unnoticed.
+    """
     try:
-        keeps_text = hasattr(resuming, "_schema_expects_text") and resuming._schema_expects_text(schema)
-        value = resuming._unwrap_response(response, **{"parse_json": False} if keeps_text else {})
-        resuming._validate_resume_response(value, schema)
+        resuming = importlib.import_module("google.adk.workflow.utils._rehydration_utils")
+        unwrap, validate = resuming._unwrap_response, resuming._validate_resume_response
+        # Newer releases do not parse a reply as JSON when the schema asks for text.
+        expects_text = resuming._schema_expects_text if "parse_json" in inspect.signature(unwrap).parameters else None
+
+        def validator(response: Any, schema: Any) -> None:
+            options = {"parse_json": False} if expects_text and expects_text(schema) else {}
+            validate(unwrap(response, **options), schema)
+
+        validator({"result": True}, {"type": "boolean"})
+        try:
+            validator({"result": [1]}, {"type": "boolean"})
+        except ValueError:
+            return validator
+        reason = "it accepts a list for a boolean"
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        reason = str(error)
+    raise _changed(f"how it checks a reply to an interrupt ({reason})", ", or pass guard_replies=False")
+
+
+def input_reply_fault(response: Any, schema: Any) -> str | None:
+    """What ADK would find wrong with a reply to an input request, if anything."""
+    try:
+        if schema:
+            reply_validator()(response, schema)
     except ValueError as error:
         return _fault_in(error)
     return None
@@ -80,7 +117,7 @@ def confirmation_reply_fault(response: Any) -> str | None:
 
 
 def _fault_in(error: BaseException) -> str:
-    """Names fields, and none of the reply's values."""
+    """Names the wrong fields but not their values, which may be private."""
     cause = error.__cause__ or error
     if not isinstance(cause, ValidationError):
         return "it is not the JSON that was asked for"

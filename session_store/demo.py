@@ -1,4 +1,4 @@
-"""Runs the example workflow across a killed process. Each leg is this module, run as a script."""
+"""Runs the example workflow across a killed process. Each of the two processes is this module, run as a script."""
 
 import asyncio
 import os
@@ -14,12 +14,12 @@ from google.adk.runners import Runner
 from google.genai import types
 
 from session_store.bundled import bundled
-from session_store.codec import EventRow
+from session_store.database.connect import opened
 from session_store.errors import InvalidInputError, StoreError
 from session_store.service import ColumnSessionService
-from session_store.storage.connect import opened
+from session_store.storage.keys import SessionKey
 from session_store.storage.reading import event_page
-from session_store.storage.records import SessionKey
+from session_store.storage.records import NumberedRow
 
 EXPECTED_NODES = ["check_amount", "ask_manager", "decide", "pay"]
 _APP, _USER = "purchase_approval", "demo"
@@ -30,7 +30,7 @@ _MORE_EVENTS_THAN_IT_HAS = 100
 class DemoResult:
     key: SessionKey
     nodes_run: list[str]
-    events: list[tuple[int, EventRow]]
+    events: list[NumberedRow]
 
 
 def run_demo(url: str, tell: Callable[[str], None]) -> DemoResult:
@@ -66,7 +66,7 @@ async def _create(url: str, key: SessionKey) -> None:
         await service.create_session(**key._asdict())
 
 
-async def _stored_events(url: str, key: SessionKey) -> list[tuple[int, EventRow]]:
+async def _stored_events(url: str, key: SessionKey) -> list[NumberedRow]:
     async with opened(url) as database:
         return await database.read(lambda tx: event_page(tx, key, 0, _MORE_EVENTS_THAN_IT_HAS))
 

@@ -21,22 +21,35 @@ class SchemaError(StoreError):
     """The tables are missing, or belong to another release of this package."""
 
 
+class DependencyError(StoreError):
+    """The installed ADK has changed something that the store relies on."""
+
+
 class UnreadableEventError(StoreError):
     """A stored row is not an event that the installed ADK can load."""
 
 
 class UpgradeError(StoreError):
-    """The move from ADK's own tables has not happened yet, or cannot go on."""
+    """The upgrade from ADK's own tables has not been run, is unfinished, or cannot go on."""
 
 
 class ReplyRefusedError(StoreError, ValueError):
-    """A reply to an interrupt was not stored."""
+    """A reply to an interrupt was not stored.
+
+    Attributes:
+        interrupt_id: The interrupt that the reply was for.
+    """
 
     interrupt_id: str
 
 
 class AlreadyAnsweredError(ReplyRefusedError):
-    """The interrupt has a reply. `retry_after` is None if waiting will not help, because this one differs."""
+    """The interrupt already has a reply.
+
+    Args:
+        interrupt_id: The interrupt that the reply was for.
+        retry_after: Seconds after which the same reply may be sent again, or None if waiting will not help.
+    """
 
     def __init__(self, interrupt_id: str, retry_after: float | None) -> None:
         super().__init__(interrupt_id, retry_after)
@@ -53,7 +66,12 @@ class AlreadyAnsweredError(ReplyRefusedError):
 
 
 class InvalidReplyError(ReplyRefusedError):
-    """ADK would reject the reply, and then every later one."""
+    """The reply does not fit its schema. Once stored, it would make ADK reject every later reply too.
+
+    Args:
+        interrupt_id: The interrupt that the reply was for.
+        fault: The fields that are wrong, without their values.
+    """
 
     def __init__(self, interrupt_id: str, fault: str) -> None:
         super().__init__(interrupt_id, fault)

@@ -1,17 +1,18 @@
-"""Makes ADK's objects of stored rows. Nothing in them is shared with another caller."""
+"""Builds ADK's `Session` and `Event` objects from stored rows. Nothing in them is shared with another caller."""
 
 from google.adk.events.event import Event
 from google.adk.sessions.session import Session
 
 from session_store import adk
-from session_store.codec import EventRow, row_to_event
 from session_store.errors import UnreadableEventError
-from session_store.storage.records import SessionKey, StoredSession
+from session_store.events.codec import Codec, EventRow
+from session_store.storage.keys import SessionKey
+from session_store.storage.records import StoredSession
 
 
-def to_event(key: SessionKey, seq: int, row: EventRow) -> Event:
+def to_event(codec: Codec, key: SessionKey, seq: int, row: EventRow) -> Event:
     try:
-        return row_to_event(row)
+        return codec.to_event(row)
     except (ValueError, TypeError) as error:
         raise UnreadableEventError(
             f"Event {seq} of {key} cannot be loaded: {error}. "
@@ -19,12 +20,12 @@ def to_event(key: SessionKey, seq: int, row: EventRow) -> Event:
         ) from None
 
 
-def to_session(stored: StoredSession) -> Session:
+def to_session(codec: Codec, stored: StoredSession) -> Session:
     key = stored.key
     session = Session(
         id=key.session_id, app_name=key.app_name, user_id=key.user_id, last_update_time=stored.update_time
     )
     session.state = stored.state
-    session.events = [to_event(key, seq, row) for seq, row in stored.events]
+    session.events = [to_event(codec, key, seq, row) for seq, row in stored.events]
     adk.set_marker(session, stored.revision.marker())
     return session

@@ -11,11 +11,13 @@ import sqlalchemy as sa
 from alembic.operations import MigrateOperation, Operations
 from google.adk.events.event import Event
 
-from session_store import codec, tables
 from session_store.errors import InvalidInputError
-from session_store.flatten import flatten
-from session_store.hydrate import build_event
-from session_store.jsontext import dumps, loads
+from session_store.events.codec import Codec
+from session_store.events.documents import event_to_document
+from session_store.events.flatten import flatten
+from session_store.events.hydrate import build_event
+from session_store.events.jsontext import dumps, loads
+from session_store.storage import tables
 
 __all__ = ["COLUMNS", "from_columns", "to_columns"]
 
@@ -23,12 +25,22 @@ COLUMNS = ("node_info", "output", "route", "isolation_scope", "overflow")
 
 
 def to_columns(event: Event, *, stored: Collection[str] = ()) -> dict[str, str | None]:
-    """The five columns. `stored` names the `Event` fields that the table already keeps; all others overflow."""
+    """The values of the five columns for one event.
+
+    Args:
+        event: The event to store.
+        stored: The names of the `Event` fields that the table already keeps. All others go to `overflow`.
+
+    Returns:
+        Each column's text, or None, by its name.
+
+    Raises:
+        InvalidInputError: `stored` names something else than a field, or the event is not valid.
+    """
     if unknown := set(stored) - Event.model_fields.keys():
         raise InvalidInputError(f"stored= takes names of Event's fields, and {sorted(unknown)} are none.")
-    document = codec.event_to_document(event)
-    codec.check_document(document)
-    row = codec.document_to_row(document)
+    document = event_to_document(event)
+    row = Codec().encode_document(document).row
     document["actions"].pop("route", None)
     in_columns = {"node_info", "output"} | (
         {"isolation_scope"} if row.isolation_scope == event.isolation_scope else set()
@@ -38,7 +50,18 @@ def to_columns(event: Event, *, stored: Collection[str] = ()) -> dict[str, str |
 
 
 def from_columns(columns: Mapping[str, Any], **stored: Any) -> Event:
-    """The event of a row. `stored` has the values of the table's own fields. Rows from before have NULL in all five."""
+    """Builds the event of a row.
+
+    Args:
+        columns: The five columns by name. In a row from before they were added, all five are None.
+        **stored: The values of the `Event` fields that the table keeps itself.
+
+    Returns:
+        The event.
+
+    Raises:
+        ValueError: The values do not make a valid event.
+    """
     document = flatten({name: value for name, value in stored.items() if value is not None})
     if columns["isolation_scope"] is not None:
         document["isolation_scope"] = columns["isolation_scope"]

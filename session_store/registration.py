@@ -2,12 +2,24 @@
 
 from typing import Any
 
+from session_store.database.urls import SCHEMES
 from session_store.service import ColumnSessionService
-from session_store.storage.urls import SCHEMES
 
 
 def service_from_uri(uri: str, *, agents_dir: str | None = None, **options: Any) -> ColumnSessionService:
-    """The factory to name in `services.yaml`. ADK passes `agents_dir`, which a database has no use for."""
+    """The factory to name in `services.yaml`.
+
+    Args:
+        uri: The database's URL, with or without `store+` before it.
+        agents_dir: Ignored. ADK passes it to every factory.
+        **options: For `ColumnSessionService`.
+
+    Returns:
+        A new service.
+
+    Raises:
+        InvalidInputError: The URL or an option cannot be used.
+    """
     return ColumnSessionService(uri, **options)
 
 

@@ -15,17 +15,21 @@ from google.adk.sessions.session import Session
 from sqlalchemy import URL
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from session_store import adk, codec
+from session_store import adk
+from session_store.database.connect import open_database
+from session_store.database.locks import Locks
 from session_store.errors import InvalidInputError
-from session_store.flatten import DEFAULT_MAX_DEPTH, DEFAULT_MAX_EVENT_BYTES, Limits, flatten_state
+from session_store.events.codec import Codec, NewEvent
+from session_store.events.flatten import DEFAULT_MAX_DEPTH, DEFAULT_MAX_EVENT_BYTES, Limits
+from session_store.events.ids import check_id, is_storable_id
+from session_store.events.state import without_temp
 from session_store.handles import to_session
 from session_store.legacy.bridge import BridgedStore
-from session_store.legacy.erasing import erase
 from session_store.storage.cache import DEFAULT_CACHE_BYTES
-from session_store.storage.connect import open_database
-from session_store.storage.locks import Locks
-from session_store.storage.reading import Selection
-from session_store.storage.records import NewEvent, Revision, SessionKey, Unmarked, state_changes
+from session_store.storage.keys import SessionKey
+from session_store.storage.loading import Selection
+from session_store.storage.records import Revision, Unmarked
+from session_store.storage.store import Store
 from session_store.tracing import traced
 
 DEFAULT_REPLY_QUIET_PERIOD = 60.0
@@ -33,6 +37,8 @@ DEFAULT_REPLY_QUIET_PERIOD = 60.0
 
 class ColumnSessionService(BaseSessionService):
     """Stores ADK sessions in SQL columns. It takes what `DatabaseSessionService` takes.
+
+    Besides the errors that it names, each call can raise `DatabaseError`, `SchemaError` and `UpgradeError`.
 
     Args:
         db_url: A SQLAlchemy URL. It may leave out the async driver.
@@ -45,6 +51,10 @@ class ColumnSessionService(BaseSessionService):
         guard_replies: Whether to refuse a malformed or a repeated reply to an interrupt.
         reply_quiet_period: Seconds without a write to the session, after which a reply may be repeated.
         **engine_kwargs: For `create_async_engine`.
+
+    Raises:
+        InvalidInputError: The URL or an option cannot be used.
+        DependencyError: The installed ADK has changed something that the store relies on.
     """
 
     def __init__(
@@ -63,20 +73,28 @@ class ColumnSessionService(BaseSessionService):
     ) -> None:
         if cache_bytes < 0 or not reply_quiet_period >= 0:
             raise InvalidInputError("cache_bytes and reply_quiet_period must be 0 or more.")
-        self._limits = Limits(max_event_bytes, max_depth)
+        adk.require_marker()
+        if guard_replies:
+            adk.reply_validator()
+        self._codec = Codec(Limits(max_event_bytes, max_depth))
         database = open_database(db_url, db_engine, schema, **engine_kwargs)
         quiet_period = reply_quiet_period if guard_replies else None
-        self._store = BridgedStore(
-            database, create_tables=create_tables, quiet_period=quiet_period, cache_bytes=cache_bytes
+        self._store: Store = BridgedStore(
+            database, self._codec, create_tables=create_tables, quiet_period=quiet_period, cache_bytes=cache_bytes
         )
         self._handles = Locks()
         self.db_engine = database.engine
 
     async def prepare_tables(self) -> None:
-        """Checks or sets up the tables now, and not on first use."""
+        """Checks or sets up the tables now, and not on first use.
+
+        Raises:
+            SchemaError: The tables are missing or outdated, and the service may not set them up.
+            UpgradeError: ADK's own tables hold sessions that have not been upgraded.
+        """
         await self._store.prepare()
 
-    @traced
+    @traced("create_session")
     async def create_session(
         self,
         *,
@@ -85,58 +103,141 @@ class ColumnSessionService(BaseSessionService):
         state: dict[str, Any] | None = None,
         session_id: str | None = None,
     ) -> Session:
-        key = _checked_key(app_name, user_id, session_id or adk_uuid.new_uuid())
-        changes = state_changes(flatten_state(_without_temp(state or {}), self._limits))
-        self._limits.check_size([text for entries in changes.values() for e in entries for text in (e.name, e.value)])
-        await self._store.prepare()
-        return to_session(await self._store.create(key, adk_time.get_time(), changes))
+        """Creates a session.
 
-    @traced
+        Args:
+            app_name: The app.
+            user_id: The user.
+            state: The initial state. `app:` and `user:` keys are shared, and `temp:` keys are not stored.
+            session_id: The new session's id. By default a random one.
+
+        Returns:
+            A handle on the session, with the app's and the user's state merged in.
+
+        Raises:
+            AlreadyExistsError: The user has a session with this id. This is ADK's own class.
+            InvalidInputError: An id or the state is past a limit.
+        """
+        key = _checked_key(app_name, user_id, session_id or adk_uuid.new_uuid())
+        changes = self._codec.encode_initial_state(state or {})
+        await self._store.prepare()
+        return to_session(self._codec, await self._store.create(key, adk_time.get_time(), changes))
+
+    @traced("get_session")
     async def get_session(
         self, *, app_name: str, user_id: str, session_id: str, config: GetSessionConfig | None = None
     ) -> Session | None:
+        """Loads a session as one snapshot.
+
+        Args:
+            app_name: The app.
+            user_id: The user.
+            session_id: The session.
+            config: Limits the events to the most recent ones, or to those from a time on.
+
+        Returns:
+            A handle that the caller may change freely, or None if there is no such session.
+
+        Raises:
+            InvalidInputError: `num_recent_events` is negative.
+            UnreadableEventError: The installed ADK cannot load a stored event.
+        """
         selection = Selection(config.num_recent_events, config.after_timestamp) if config else Selection()
         if (selection.recent or 0) < 0:
             raise InvalidInputError("num_recent_events must be 0 or more.")
         if not await self._may_hold(app_name, user_id, session_id):
             return None
         stored = await self._store.load(SessionKey(app_name, user_id, session_id), selection)
-        return to_session(stored) if stored else None
+        return to_session(self._codec, stored) if stored else None
 
-    @traced
+    @traced("list_sessions")
     async def list_sessions(self, *, app_name: str, user_id: str | None = None) -> ListSessionsResponse:
+        """Lists sessions with their state and without their events.
+
+        Args:
+            app_name: The app.
+            user_id: The user, or None for all of the app's users.
+
+        Returns:
+            The sessions, the least recently updated first.
+        """
         if not await self._may_hold(app_name, user_id or ""):
             return ListSessionsResponse()
-        return ListSessionsResponse(sessions=[to_session(each) for each in await self._store.list(app_name, user_id)])
+        listed = await self._store.list(app_name, user_id)
+        return ListSessionsResponse(sessions=[to_session(self._codec, each) for each in listed])
 
-    @traced
+    @traced("delete_session")
     async def delete_session(self, app_name: str, user_id: str, session_id: str) -> None:
+        """Deletes a session with its events and its own state. A missing session is no error.
+
+        Args:
+            app_name: The app.
+            user_id: The user.
+            session_id: The session.
+        """
         if await self._may_hold(app_name, user_id, session_id):
             await self._store.delete(SessionKey(app_name, user_id, session_id))
 
-    @traced
+    @traced("delete_app")
     async def delete_app(self, *, app_name: str) -> None:
-        """Deletes an app's sessions with its user and app state, for which ADK's contract has no call."""
-        if await self._may_hold(app_name):
-            await erase(self._store, (app_name,))
+        """Deletes an app's sessions with its user and app state, for which ADK's contract has no call.
 
-    @traced
+        Args:
+            app_name: The app.
+        """
+        if await self._may_hold(app_name):
+            await self._store.erase((app_name,))
+
+    @traced("get_user_state")
     async def get_user_state(self, *, app_name: str, user_id: str) -> dict[str, Any]:
+        """Reads a user's state without loading a session.
+
+        Args:
+            app_name: The app.
+            user_id: The user.
+
+        Returns:
+            The user's keys, without their `user:` prefix.
+        """
         return await self._store.user_state(app_name, user_id) if await self._may_hold(app_name, user_id) else {}
 
-    @traced
+    @traced("append_event")
     async def append_event(self, session: Session, event: Event) -> Event:
+        """Stores an event with its state changes, all or nothing. A partial event is not stored.
+
+        Args:
+            session: The caller's handle. It gets the event and the changes after the commit.
+            event: The event. Sending the same one again stores it once.
+
+        Returns:
+            The event, without `temp:` keys.
+
+        Raises:
+            StaleSessionError: Another writer has appended since the handle was loaded. This is ADK's own class.
+            SessionNotFoundError: The session is gone. This is ADK's own class.
+            InvalidInputError: The event is not valid, or is past a limit.
+            DuplicateEventError: The session has a different event with this id.
+            ReplyRefusedError: The event answers an interrupt wrongly, or a second time.
+        """
         await self._append(session, [event])
         return event
 
-    @traced
+    @traced("append_events")
     async def append_events(self, session: Session, events: list[Event]) -> list[Event]:
-        """Stores all of the events or none."""
+        """Stores all of the events or none. It raises what `append_event` raises.
+
+        Args:
+            session: The caller's handle.
+            events: The events, in order.
+
+        Returns:
+            The events, without `temp:` keys.
+        """
         await self._append(session, events)
         return list(events)
 
     async def flush(self) -> None:
-        """Nothing waits here: an append returns after its commit."""
+        """Does nothing, as nothing is buffered: an append returns after its commit."""
 
     async def close(self) -> None:
         """Closes the connections. The service opens new ones if it is used again."""
@@ -149,27 +250,18 @@ class ColumnSessionService(BaseSessionService):
         await self.close()
 
     async def _may_hold(self, *ids: str) -> bool:
-        """An id that `create_session` refuses names nothing, so looking it up is no error."""
+        """Prepares the store, and says whether these ids could be stored. Looking up others finds nothing."""
         await self._store.prepare()
-        return all(map(codec.is_storable_id, ids))
+        return all(map(is_storable_id, ids))
 
     async def _append(self, session: Session, events: Sequence[Event]) -> None:
         whole = [event for event in events if not event.partial]
         if whole:
             key = _checked_key(session.app_name, session.user_id, session.id)
-            # Before the first await: the caller's nodes may go on changing what an event holds.
-            encoded = [self._encode(event) for event in whole]
+            # Encoded before the first await, because the caller's nodes may go on changing what an event holds.
+            encoded = [self._codec.encode_event(event) for event in whole]
             await self._store.prepare()
             await self._handles.run_to_its_end(key, lambda: self._commit(session, key, whole, encoded))
-
-    def _encode(self, event: Event) -> NewEvent:
-        if event.actions and (delta := event.actions.state_delta) and len(kept := _without_temp(delta)) < len(delta):
-            event = event.model_copy(update={"actions": event.actions.model_copy(update={"state_delta": kept})})
-        document = codec.event_to_document(event, self._limits)
-        codec.check_document(document)
-        encoded = NewEvent.of(document)
-        self._limits.check_size(codec.texts_of(encoded.row))
-        return encoded
 
     async def _commit(self, session: Session, key: SessionKey, events: list[Event], encoded: list[NewEvent]) -> None:
         seen = Revision.from_marker(adk.marker_of(session)) or Unmarked(
@@ -183,29 +275,26 @@ class ColumnSessionService(BaseSessionService):
                 await super().append_event(session, event)
                 session.last_update_time = event.timestamp
             else:
-                adk.move_temp_state(self, session, event)
+                _move_temp_state(session, event)
 
 
-async def store_of(service: ColumnSessionService) -> BridgedStore:
-    """For this package's operations."""
+async def store_of(service: ColumnSessionService) -> Store:
+    """The service's store, prepared, for this package's operations."""
     if not isinstance(service, ColumnSessionService):
         raise InvalidInputError("Pass the ColumnSessionService itself, not a service that wraps it.")
     await service.prepare_tables()
     return service._store
 
 
-def limits_of(service: ColumnSessionService) -> Limits:
-    return service._limits
-
-
 def _checked_key(app_name: str, user_id: str, session_id: str) -> SessionKey:
     key = SessionKey(app_name, user_id, session_id)
     for field, value in zip(key._fields, key, strict=True):
-        codec.check_id(field, value)
+        check_id(field, value)
     return key
 
 
-def _without_temp(state: dict[str, Any]) -> dict[str, Any]:
-    if not all(isinstance(key, str) for key in state):
-        raise InvalidInputError("A state key is not text. Convert it with str().")
-    return {key: value for key, value in state.items() if not key.startswith("temp:")}
+def _move_temp_state(session: Session, event: Event) -> None:
+    """For an event that the handle has already: moves its `temp:` keys to the handle, as an append would."""
+    if event.actions and (delta := event.actions.state_delta):
+        event.actions.state_delta = stored = without_temp(delta)
+        session.state.update({name: value for name, value in delta.items() if name not in stored})

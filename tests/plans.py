@@ -12,7 +12,7 @@ from google.adk.events import Event
 from google.adk.sessions.base_session_service import GetSessionConfig
 
 from session_store import ColumnSessionService, operations
-from session_store.storage.transaction import Compiled
+from session_store.database.transaction import Compiled
 from tests.servers import sql
 from tests.support import asks, reply_to, said
 

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import uuid
+from unittest import mock
 
 from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.events import Event, EventActions
@@ -13,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from session_store import ColumnSessionService
-from session_store.codec import event_to_document
-from session_store.hydrate import build_event
+from session_store.events import hydrate
+from session_store.events.documents import event_to_document
 from tests.support import exactly
 
 # A high half directly before a low half is one character to every JSON reader.
@@ -86,7 +87,11 @@ def test_any_event_comes_back_as_it_was(url):
 
 @given(events)
 def test_assembling_an_event_gives_what_validating_it_gives(event):
-    assembled, validated = build_event(event_to_document(event)), Event.model_validate(event_to_document(event))
+    validated = Event.model_validate(event_to_document(event))
+    with mock.patch.object(hydrate, "_validated", side_effect=AssertionError("it was validated, not assembled")):
+        assembled = hydrate.build_event(event_to_document(event))
+    for model in (Event, EventActions, types.Content, types.Part):
+        assert hydrate._model_reader(model) != model.model_validate
     assert assembled == validated
     assert assembled.model_fields_set == validated.model_fields_set
     assert free_form(assembled) == free_form(validated)

@@ -9,8 +9,9 @@ import sqlalchemy as sa
 from alembic import command
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from session_store import ColumnSessionService, tables
+from session_store import ColumnSessionService
 from session_store.errors import SchemaError
+from session_store.storage import tables
 from session_store.storage.schema import alembic_config
 from tests.servers import sql, with_driver
 from tests.support import KEY, alembic, said, texts

@@ -1,36 +1,40 @@
 """The `session-store` command. Its modules parse and print; the work is done elsewhere."""
 
-import importlib
 from typing import Any
 
 import click
 
+from session_store.cli import check, compat, demo, operations, upgrade
 from session_store.cli.output import printable
 from session_store.errors import InvalidInputError, StoreError
 
-# A module loads when its command runs, and imports ADK only inside a command, so that help is instant.
-_MODULE_BY_COMMAND = {
-    "demo": "demo",
-    **dict.fromkeys(("status", "upgrade", "finish", "verify", "rollback", "drop-legacy"), "upgrade"),
-    **dict.fromkeys(("pending", "sessions", "show", "prune", "erase-user", "export", "import"), "operations"),
-    "schema": "compat",
-    "validate": "compat",
-    "check-schema": "compat",
-    "scan": "compat",
-    "check": "check",
-}
+# In the order of the help. Each command imports ADK only when it runs, so that help is instant.
+_COMMANDS = [
+    demo.demo_command,
+    upgrade.status_command,
+    upgrade.upgrade_command,
+    upgrade.finish_command,
+    upgrade.verify_command,
+    upgrade.rollback_command,
+    upgrade.drop_legacy_command,
+    operations.pending_command,
+    operations.sessions_command,
+    operations.show_command,
+    operations.prune_command,
+    operations.erase_user_command,
+    operations.export_command,
+    operations.import_command,
+    compat.schema_command,
+    compat.validate_command,
+    compat.check_schema_command,
+    compat.scan_command,
+    check.check_command,
+]
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULE_BY_COMMAND)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULE_BY_COMMAND:
-            return None
-        module = importlib.import_module(f"{__name__}.{_MODULE_BY_COMMAND[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name.replace("-", "_") + "_command")
-        return command
+        return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -40,7 +44,7 @@ class _Commands(click.Group):
             ctx.exit(2 if isinstance(error, InvalidInputError) else 1)
 
 
-@click.group(cls=_Commands)
+@click.group(cls=_Commands, commands=_COMMANDS)
 @click.version_option(package_name="adk-session-store")
 def main() -> None:
     """Store, migrate and inspect Google ADK sessions.

@@ -44,10 +44,10 @@ user_option = click.option("--user", "user_id", metavar="ID", help="Only this us
 def _on_store(url: str, work: Callable[["ColumnSessionService", Any], Awaitable[T]], *, create: bool = False) -> T:
     """`work` gets the service and the `operations` package, which takes seconds to import."""
     from session_store import ColumnSessionService, operations
-    from session_store.flatten import WIDEST_LIMITS
-    from session_store.storage.connect import opened
+    from session_store.database.connect import opened
+    from session_store.events.flatten import WIDEST_LIMITS
 
-    # An export holds what its store took, whatever that store's limits were.
+    # The commands must take whatever a store has stored, and do not know which limits it was given.
     limits = dataclasses.asdict(WIDEST_LIMITS)
 
     async def run() -> T:
@@ -145,7 +145,7 @@ def sessions_command(
 @click.option("--full", is_flag=True, help="Do not shorten long values.")
 @json_option
 def show_command(url: str, full: bool, as_json: bool, **key: str) -> None:
-    """Print one session as a timeline of nodes, routes, outputs, errors and pauses.
+    """Print one session as a timeline of nodes, routes, outputs, errors and interrupts.
 
     Example: session-store show --app shop --user alice --session 42 sqlite:///sessions.db
     """

@@ -11,7 +11,7 @@ _schema_option = click.option("--schema", metavar="NAME", help="The PostgreSQL s
 
 
 def _in_schema(url: str, schema: str | None) -> str:
-    from session_store.storage.urls import with_schema
+    from session_store.database.urls import with_schema
 
     return with_schema(url, schema) if schema else url
 

@@ -6,10 +6,10 @@ from typing import Any
 from google.adk.sessions.session import Session
 
 from session_store.cli.output import say_json
-from session_store.codec import Document, document_to_row, event_to_document
-from session_store.flatten import WIDEST_LIMITS
-from session_store.jsontext import dumps
-from session_store.pauses import signals_of
+from session_store.events.documents import Document, event_to_document
+from session_store.events.flatten import WIDEST_LIMITS
+from session_store.events.interrupts import signals_of
+from session_store.events.jsontext import dumps
 from session_store.terminal import as_time, shortened
 
 _VALUE_CHARACTERS = 200
@@ -35,7 +35,7 @@ class _Words(str):
 
 
 def _asked(event: Document) -> set[str]:
-    signals = signals_of(document_to_row(event))
+    signals = signals_of(event)
     return set(signals.asks) if signals else set()
 
 

@@ -2,8 +2,8 @@
 
 from session_store.operations.exporting import export_sessions
 from session_store.operations.importing import import_sessions
+from session_store.operations.interrupts import Interrupt, list_interrupts
 from session_store.operations.paging import Page, StoredEvent, page_events, page_sessions
-from session_store.operations.pending import Interrupt, list_interrupts
 from session_store.operations.retention import erase_user, prune
 
 __all__ = [

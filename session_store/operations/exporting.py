@@ -12,37 +12,35 @@ from typing import IO, Any
 
 import sqlalchemy as sa
 
-from session_store import tables
-from session_store.codec import row_to_document
+from session_store.database.lookups import ForKeys, KeyScan
+from session_store.database.transaction import Transaction
 from session_store.errors import InvalidInputError, UnreadableEventError
-from session_store.jsontext import dumps, loads
-from session_store.legacy.bridge import require_settled
+from session_store.events.codec import Codec
+from session_store.events.jsontext import dumps
+from session_store.events.state import Scope
 from session_store.operations import paging
 from session_store.service import ColumnSessionService, store_of
-from session_store.storage.keys import ForKeys, KeyScan
-from session_store.storage.reading import all_events
-from session_store.storage.records import SessionKey, exact_name
-from session_store.storage.state import SCOPES
-from session_store.storage.transaction import Row, Transaction
+from session_store.storage import tables
+from session_store.storage.keys import Owner, SessionKey
+from session_store.storage.reading import HEADS, SESSION_KEY, all_events
+from session_store.storage.state import STATE_TABLES
 from session_store.tracing import traced
 
 RECORD = "session_store_record"
 FORMAT = 1
 _OWNERS_AT_ONCE = 64
 _SPOOLED_IN_MEMORY = 8 * 2**20
-_sessions = tables.sessions.c
-_KEY = list(tables.sessions.primary_key)
-_HEADS = ForKeys(sa.select(*_KEY, _sessions.create_time, _sessions.update_time, _sessions.seq).order_by(*_KEY), *_KEY)
+_HEADS = ForKeys(HEADS.add_columns(tables.sessions.c.create_time).order_by(*SESSION_KEY), *SESSION_KEY)
 _DATED_ENTRIES = {
-    name: ForKeys(
-        scope.entries.add_columns(scope.table.c.update_time, *scope.owner_columns).order_by(*scope.in_order),
-        *scope.owner_columns,
+    scope: ForKeys(
+        state.entries.add_columns(state.table.c.update_time, *state.owner_columns).order_by(*state.in_order),
+        *state.owner_columns,
     )
-    for name, scope in SCOPES.items()
+    for scope, state in STATE_TABLES.items()
 }
 
 
-@traced
+@traced("export_sessions")
 async def export_sessions(
     service: ColumnSessionService,
     target: str | os.PathLike[str] | IO[bytes],
@@ -50,20 +48,38 @@ async def export_sessions(
     app_name: str | None = None,
     user_id: str | None = None,
 ) -> dict[str, int]:
-    """Returns the counts of `sessions` and `events`. It can hold credentials, so only its owner can read the file."""
+    """Writes sessions, events and state as JSON Lines.
+
+    Args:
+        service: The store.
+        target: A path or a binary stream. An export can hold credentials, so only its owner can read a new file.
+        app_name: Only this app.
+        user_id: Only this user, and no app state.
+
+    Returns:
+        The numbers of `sessions` and `events`.
+
+    Raises:
+        InvalidInputError: The file cannot be written, or exists and is not an earlier export.
+        UnreadableEventError: Rows of a session's events are missing.
+        UpgradeError: An upgrade or a rollback is unfinished.
+    """
     paging.check_ids(app_name=app_name, user_id=user_id)
-    database, wanted = (await store_of(service)).database, {"app_name": app_name, "user_id": user_id}
-    await database.read(require_settled)
-    counts = Counter(sessions=0, events=0)
+    store, wanted = await store_of(service), {"app_name": app_name, "user_id": user_id}
+    await store.require_settled()
+    database, counts = store.database, Counter(sessions=0, events=0)
     with _opened(target) as output:
-        for scope in ("app", "user", "session") if user_id is None else ("user", "session"):
-            columns = _KEY if scope == "session" else SCOPES[scope].owner_columns
+        for scope in (Scope.APP, Scope.USER, Scope.SESSION) if user_id is None else (Scope.USER, Scope.SESSION):
+            columns = SESSION_KEY if scope is Scope.SESSION else STATE_TABLES[scope].owner_columns
             conditions = [column == value for column in columns if (value := wanted.get(column.name)) is not None]
-            scan = KeyScan(sa.select(*columns).where(*conditions).distinct(), columns, database.dialect.name)
-            async for owners in database.pages(scan, _OWNERS_AT_ONCE):
-                # Spooled, because a transaction that lost its connection runs again.
+            select = sa.select(*columns).where(*conditions).distinct()
+            scan = KeyScan(select, columns, database.dialect.name, few_rows=user_id is not None)
+            async for page in database.pages(scan, _OWNERS_AT_ONCE):
+                # Written to a spool first, because a transaction that loses its connection runs again.
                 with tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY) as spool:
-                    counts.update(await database.read(functools.partial(_write, scope=scope, owners=owners, to=spool)))
+                    owners = list(map(tuple, page))
+                    write = functools.partial(_write, codec=store.codec, scope=scope, owners=owners, to=spool)
+                    counts.update(await database.read(write))
                     spool.seek(0)
                     shutil.copyfileobj(spool, output)
         _line(output, {RECORD: "end", "format": FORMAT, "state": {}, "events": [], "counts": dict(counts)})
@@ -74,33 +90,35 @@ def _line(output: IO[bytes], record: dict[str, Any]) -> None:
     output.write(dumps(record).encode() + b"\n")
 
 
-def _write(tx: Transaction, scope: str, owners: Sequence[Row], to: IO[bytes]) -> Counter[str]:
+def _write(tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owner], to: IO[bytes]) -> Counter[str]:
     to.seek(0)
     to.truncate()
-    states: dict[tuple[str, ...], dict[str, Any]] = {tuple(owner): {"state": {}, "key_times": []} for owner in owners}
-    for name, exact, value, update_time, *owner in _DATED_ENTRIES[scope].rows(tx, owners):
-        states[tuple(owner)]["state"][SCOPES[scope].prefix + exact_name(name, exact)] = loads(value)
-        states[tuple(owner)]["key_times"].append(update_time or 0.0)
+    table = STATE_TABLES[scope]
+    entries = table.by_owner(_DATED_ENTRIES[scope].rows(tx, owners))
+
+    def state_of(owner: Owner) -> dict[str, Any]:
+        times = [entry.update_time or 0.0 for entry in entries[owner]]
+        # With `events`, the line is valid against the session schema.
+        return {"state": codec.decode_state(entries[owner], table.prefix), "key_times": times, "events": []}
+
     counts: Counter[str] = Counter()
-    if scope != "session":
-        for names, state in states.items():
-            _line(
-                to,
-                {RECORD: f"{scope}_state", **dict(zip(SCOPES[scope].owner, names, strict=True)), **state, "events": []},
-            )
+    if scope is not Scope.SESSION:
+        for owner in owners:
+            _line(to, {RECORD: f"{scope}_state", **dict(zip(table.owner_names, owner, strict=True)), **state_of(owner)})
         return counts
-    for *ids, create_time, update_time, seq in _HEADS.rows(tx, owners):
-        key = SessionKey(*ids)
+    for head in _HEADS.rows(tx, owners):
+        key = SessionKey.of(head)
         record = {RECORD: "session", "app_name": key.app_name, "user_id": key.user_id, "id": key.session_id}
-        record |= {"create_time": create_time, "last_update_time": update_time, "event_lines": seq}
-        _line(to, record | states[key] | {"events": []})
-        counts.update(sessions=1, events=seq)
+        record |= {"create_time": head.create_time, "last_update_time": head.update_time, "event_lines": head.seq}
+        _line(to, record | state_of(key))
+        counts.update(sessions=1, events=head.seq)
         written = 0
-        for written, (_, row) in enumerate(all_events(tx, key), start=1):  # noqa: B007
-            _line(to, row_to_document(row))
-        if written != seq:
+        for event in all_events(tx, key):
+            _line(to, codec.to_document(event.row))
+            written += 1
+        if written != head.seq:
             raise UnreadableEventError(
-                f"The {key} has {written} rows in store_events, not {seq}. Restore or delete it."
+                f"The {key} has {written} rows in store_events, not {head.seq}. Restore or delete it."
             )
     return counts
 

@@ -8,57 +8,75 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
 import sqlalchemy as sa
 
-from session_store import codec, tables
-from session_store.codec import EventRow
+from session_store.database.transaction import Transaction
 from session_store.errors import InvalidInputError
-from session_store.legacy.bridge import require_settled
-from session_store.operations.session_files import FileSession, SessionFile, State
-from session_store.service import ColumnSessionService, limits_of, store_of
-from session_store.storage import interrupts, reading, writing
-from session_store.storage.records import Revision, hash_of, state_entry
-from session_store.storage.state import SCOPES, first_ordinal
-from session_store.storage.transaction import Transaction, where
+from session_store.events.codec import Codec, NewEvent
+from session_store.events.ids import hash_of
+from session_store.events.state import Scope
+from session_store.operations.session_files import FileSession, FileState, SessionFile
+from session_store.service import ColumnSessionService, store_of
+from session_store.storage import reading, tables, writing
+from session_store.storage.keys import where
+from session_store.storage.records import Revision
+from session_store.storage.state import STATE_TABLES, first_ordinal
 from session_store.tracing import traced
 
 _CHARACTERS_AT_ONCE = 8 * 2**20
 _KEY_TIMES = {
-    name: sa.select(scope.table.c.name_hash, scope.table.c.update_time).where(scope.owned).with_for_update()
-    for name, scope in SCOPES.items()
+    scope: sa.select(state.table.c.name_hash, state.table.c.update_time).where(state.owned).with_for_update()
+    for scope, state in STATE_TABLES.items()
 }
 
 
-@traced
-async def import_sessions(service: ColumnSessionService, source: str | os.PathLike[str] | IO[bytes]) -> dict[str, int]:
-    """Takes an export, or a session file of `adk web`. Returns how many `sessions` and `events` were new.
+class _Batch(NamedTuple):
+    """Some of one session's events."""
 
-    What the store already has is skipped, so an import can be repeated.
+    session: FileSession
+    events_before: int
+    events: list[NewEvent]
+    is_last: bool
+
+
+@traced("import_sessions")
+async def import_sessions(service: ColumnSessionService, source: str | os.PathLike[str] | IO[bytes]) -> dict[str, int]:
+    """Stores an export, or a session file of `adk web`. What the store has is skipped, so it can be repeated.
+
+    Args:
+        service: The store.
+        source: A path or a binary stream.
+
+    Returns:
+        How many `sessions` and `events` were new.
+
+    Raises:
+        InvalidInputError: The file is faulty, or a stored session differs from the file's. Nothing was imported.
+        UpgradeError: An upgrade or a rollback is unfinished.
     """
     counts = {"sessions": 0, "events": 0}
     with _opened(source) as stream:
-        name = str(source) if isinstance(source, str | os.PathLike) else "The input"
-        file = SessionFile(stream, name, limits_of(service))
         store = await store_of(service)
-        await store.database.read(require_settled)
+        await store.require_settled()
+        codec = store.codec
+        file = SessionFile(stream, str(source) if isinstance(source, str | os.PathLike) else "The input", codec)
         seen = set()
         for item in file:
             if isinstance(item, FileSession):
                 if (key_hash := hash_of("\0".join(item.key))) in seen:
                     raise file.refusal(f"the {item.key} stands in the file twice; import its copies one at a time")
                 seen.add(key_hash)
-                for after, rows, _ in _in_batches(item.events):
-                    await store.database.read(functools.partial(_compare, session=item, after=after, rows=rows))
+                for batch in _in_batches(item):
+                    await store.database.read(functools.partial(_compare, codec=codec, batch=batch))
         for item in file:
-            if isinstance(item, State):
+            if isinstance(item, FileState):
                 if item.values:
-                    await store.database.write(functools.partial(_store_state, state=item))
+                    await store.write(functools.partial(_store_state, codec=codec, state=item))
                 continue
-            for after, rows, last in _in_batches(item.events):
-                write = functools.partial(_store, session=item, after=after, rows=rows, last=last)
-                created, events = await store.database.write(write)
+            for batch in _in_batches(item):
+                created, events = await store.write(functools.partial(_store, codec=codec, batch=batch))
                 counts["sessions"] += created
                 counts["events"] += events
     return counts
@@ -66,7 +84,7 @@ async def import_sessions(service: ColumnSessionService, source: str | os.PathLi
 
 @contextlib.contextmanager
 def _opened(source: str | os.PathLike[str] | IO[bytes]) -> Iterator[IO[str]]:
-    """Something that can be read twice."""
+    """The source as a stream that can be read twice: once to check it, and once to store it."""
     with contextlib.ExitStack() as stack:
         try:
             stream = stack.enter_context(open(source, "rb")) if isinstance(source, str | os.PathLike) else source
@@ -79,64 +97,64 @@ def _opened(source: str | os.PathLike[str] | IO[bytes]) -> Iterator[IO[str]]:
         yield stack.enter_context(io.TextIOWrapper(stream, "utf-8-sig"))
 
 
-def _in_batches(events: Iterator[EventRow]) -> Iterator[tuple[int, list[EventRow], bool]]:
-    """Each with the number of events before it, and whether it is the last. There is always one."""
-    after, size = 0, 0
-    rows: list[EventRow] = []
-    for row in events:
-        if len(rows) >= reading.EVENTS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
-            yield after, rows, False
-            after, size, rows = after + len(rows), 0, []
-        rows.append(row)
-        size += sum(map(len, codec.texts_of(row)))
-    yield after, rows, True
+def _in_batches(session: FileSession) -> Iterator[_Batch]:
+    """A session without events has one empty batch."""
+    before, size = 0, 0
+    events: list[NewEvent] = []
+    for event in session.events:
+        if len(events) >= reading.EVENTS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
+            yield _Batch(session, before, events, is_last=False)
+            before, size, events = before + len(events), 0, []
+        events.append(event)
+        size += sum(map(len, event.row.texts()))
+    yield _Batch(session, before, events, is_last=True)
 
 
-def _compare(tx: Transaction, session: FileSession, after: int, rows: list[EventRow]) -> None:
-    for (seq, stored), row in zip(reading.event_page(tx, session.key, after, len(rows)), rows, strict=False):
-        # A file from `adk web` spells defaults out, and may differ from the row in nothing else.
-        if not codec.same_event(stored, row) and codec.row_to_event(stored) != codec.row_to_event(row):
+def _compare(tx: Transaction, codec: Codec, batch: _Batch) -> None:
+    key = batch.session.key
+    page = reading.event_page(tx, key, batch.events_before, len(batch.events))
+    for (seq, stored), event in zip(page, batch.events, strict=False):
+        # A file from `adk web` spells default values out, so its rows can differ where the events do not.
+        if not codec.same_event(stored, event.row) and codec.to_event(stored) != codec.to_event(event.row):
             raise InvalidInputError(
-                f"The store already has {session.key}, and its event {seq} differs from the file's. "
+                f"The store already has {key}, and its event {seq} differs from the file's. "
                 "Delete that session, or take it out of the file."
             )
 
 
-def _store(tx: Transaction, session: FileSession, after: int, rows: list[EventRow], last: bool) -> tuple[bool, int]:
-    require_settled(tx, hold=True)
-    key, fresh = session.key, Revision(writing.new_incarnation(), 0)
+def _store(tx: Transaction, codec: Codec, batch: _Batch) -> tuple[bool, int]:
+    """Returns whether the session was created, and how many events were new."""
+    session, fresh = batch.session, Revision(writing.new_incarnation(), 0)
+    key = session.key
     tx.upsert(tables.sessions, [writing.session_row(key, fresh, session.create_time, session.update_time)], ())
     head = writing.lock_head(tx, key)
-    if head is None or head.revision.seq < after:
+    if head is None or head.revision.seq < batch.events_before:
         raise InvalidInputError(f"The {key} was deleted during the import. Run the import again.")
     created = head.revision == fresh
     if not created:
-        _compare(tx, session, after, rows)
-    new = list(enumerate(rows, start=after + 1))[head.revision.seq - after :]
-    if new:
-        revision = head.revision._replace(seq=new[-1][0])
-        updated = session.update_time if last else new[-1][1].timestamp
+        _compare(tx, codec, batch)
+    if new := batch.events[head.revision.seq - batch.events_before :]:
+        revision = head.revision._replace(seq=head.revision.seq + len(new))
+        updated = session.update_time if batch.is_last else new[-1].row.timestamp
         row = writing.session_row(key, revision, session.create_time, updated)
         tx.upsert(tables.sessions, [row], ("seq", "update_time", "write_time"))
-        tx.insert(tables.events, writing.event_rows(key, new))
-        interrupts.track(tx, key, new)
-    if last and (created or new):
-        _store_state(tx, session.state)
+        writing.insert_events(tx, codec, {key: list(enumerate(new, start=head.revision.seq + 1))})
+    if batch.is_last and (created or new):
+        _store_state(tx, codec, session.state)
     return created, len(new)
 
 
-def _store_state(tx: Transaction, state: State) -> None:
-    """A key that the store has set since the file was made keeps its value."""
-    require_settled(tx, hold=True)
-    scope, first = SCOPES[state.scope], first_ordinal(state.scope, 0)
-    # A session's own state comes with its newest events. A key copied from ADK's tables has no time, and stays.
-    dated = () if state.scope == "session" else tx.rows(_KEY_TIMES[state.scope], where(state.owner))
-    stored = {name_hash: math.inf if when is None else when for name_hash, when in dated}
-    entries = [state_entry(name, value, place) for place, (name, value) in enumerate(state.values.items())]
+def _store_state(tx: Transaction, codec: Codec, state: FileState) -> None:
+    """A shared key that the store has set since the file was made keeps its value."""
+    table, first = STATE_TABLES[state.scope], first_ordinal(state.scope, 0)
+    # A session's own state belongs to its newest events, so the file's always wins.
+    dated = () if state.scope is Scope.SESSION else tx.rows(_KEY_TIMES[state.scope], where(state.owner))
+    # A key that was copied from ADK's tables has no time, and stays.
+    stored = {row.name_hash: math.inf if row.update_time is None else row.update_time for row in dated}
     rows = [
         row
-        for entry, when in sorted(zip(entries, state.times, strict=True))
+        for entry, when in sorted(zip(codec.encode_state(state.values), state.times, strict=True))
         if when >= stored.get(entry.name_hash, when)
-        for row in scope.rows(state.owner, [entry], first, when)
+        for row in table.rows(state.owner, [entry], first, when)
     ]
-    scope.store(tx, rows)
+    table.store(tx, rows)

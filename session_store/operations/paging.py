@@ -1,10 +1,10 @@
-"""Keyset paging over sessions and events."""
+"""Lists sessions and events a page at a time. A cursor holds the position of the last item, and not an offset."""
 
 import base64
 import functools
 import json
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -12,17 +12,18 @@ import sqlalchemy as sa
 from google.adk.events.event import Event
 from google.adk.sessions.session import Session
 
-from session_store import tables
-from session_store.codec import EventRow, check_id, is_storable_id
+from session_store.database.lookups import KeyScan
+from session_store.database.transaction import Transaction
 from session_store.errors import InvalidInputError
+from session_store.events.codec import Codec, EventRow
+from session_store.events.ids import check_id, is_storable_id
+from session_store.events.jsontext import dumps, for_text_column
 from session_store.handles import to_event, to_session
-from session_store.jsontext import dumps, for_text_column, loads
 from session_store.service import ColumnSessionService, store_of
-from session_store.storage import reading
-from session_store.storage.keys import KeyScan
-from session_store.storage.records import SessionKey, StoredSession
-from session_store.storage.state import SCOPES
-from session_store.storage.transaction import Row, Transaction, matching
+from session_store.storage import reading, tables
+from session_store.storage.keys import SessionKey, matching
+from session_store.storage.records import NumberedRow, SessionHead, StoredSession
+from session_store.storage.state import STATE_TABLES
 from session_store.tracing import traced
 
 T = TypeVar("T")
@@ -33,17 +34,48 @@ _sessions, _events = tables.sessions.c, tables.events.c
 
 @dataclass(frozen=True)
 class Page(Generic[T]):
+    """One page of a listing.
+
+    Attributes:
+        items: What the page holds.
+        next_cursor: Pass it as `cursor`, with the same filters, for the next page. None on the last.
+    """
+
     items: list[T]
-    # Pass it as `cursor`, with the same filters, for the next page. None on the last.
     next_cursor: str | None
 
 
 class StoredEvent(NamedTuple):
+    """An event with its place in its session.
+
+    Attributes:
+        seq: Its number, from 1, in the order of the appends.
+        event: The event.
+    """
+
     seq: int
     event: Event
 
 
+class SessionPosition(NamedTuple):
+    """Sessions are listed in the order of these values."""
+
+    update_time: float
+    app_name: str
+    user_id: str
+    session_id: str
+
+    @classmethod
+    def of(cls, head: SessionHead) -> "SessionPosition":
+        return cls(head.update_time, *head.key)
+
+
+# The limits on a session's update time: each is a comparison, such as `operator.lt`, with its value.
+TimeBounds = dict[Callable[[Any, Any], Any], float]
+
+
 def read_cursor(cursor: str | None, limit: int, *kinds: type) -> list[Any] | None:
+    """Checks `limit`, and returns the position in the cursor, whose values must be of these types."""
     if not 1 <= limit <= MAX_PAGE_SIZE:
         raise InvalidInputError(f"limit must be from 1 to {MAX_PAGE_SIZE:,}. Follow next_cursor for more.")
     if cursor is None:
@@ -82,48 +114,45 @@ def node_parameters(node: str | None) -> dict[str, str]:
 
 
 @functools.cache
-def _session_scan(dialect: str, by_user: bool, descending: bool, bounds: tuple[str, ...]) -> KeyScan:
+def _session_scan(dialect: str, by_user: bool, descending: bool, comparisons: tuple[Any, ...]) -> KeyScan:
     under = [_sessions.app_name, _sessions.user_id][: 1 + by_user]
-    select = reading.HEADS.where(
-        matching(*under), *(getattr(operator, bound)(_sessions.update_time, sa.bindparam(bound)) for bound in bounds)
-    )
+    bounds = [compare(_sessions.update_time, sa.bindparam(f"bound_{n}")) for n, compare in enumerate(comparisons)]
+    select = reading.HEADS.where(matching(*under), *bounds)
     if dialect == "postgresql":
         select = select.where(tables.FOR_PAGING)
     order = (
         [_sessions.update_time, _sessions.id] if by_user else [_sessions.update_time, _sessions.user_id, _sessions.id]
     )
-    return KeyScan(select, order, dialect, descending=descending)
+    return KeyScan(select, order, dialect, descending=descending, few_rows=by_user)
 
 
 def session_heads(
     tx: Transaction,
     app: str,
     user: str | None,
-    bounds: dict[str, float],
+    bounds: TimeBounds,
     descending: bool,
-    after: Sequence[Any] | None,
+    after: SessionPosition | None,
     limit: int,
-) -> Sequence[Row]:
-    """One app's rows of HEADS beyond `after`: an update time, an app, a user and an id."""
+) -> list[SessionHead]:
+    """One app's sessions that follow `after`, which may be a session of another app."""
     within = None
     if after:
-        # The cursor replaces the bound on its side, which would tempt a planner to start there.
-        bounds = {name: value for name, value in bounds.items() if name != ("lt" if descending else "ge")}
-        if app == after[1]:
-            within = [after[0], after[3]] if user is not None else [after[0], *after[2:]]
+        # The cursor replaces the bound at the start of the listing. With both, a planner might start at the bound.
+        at_start = operator.lt if descending else operator.ge
+        bounds = {compare: value for compare, value in bounds.items() if compare is not at_start}
+        if app == after.app_name:
+            within = [after.update_time, *([after.user_id] if user is None else []), after.session_id]
         elif descending:
-            bounds["le" if app < after[1] else "lt"] = after[0]
+            bounds[operator.le if app < after.app_name else operator.lt] = after.update_time
         else:
-            bounds["ge" if app > after[1] else "gt"] = after[0]
+            bounds[operator.ge if app > after.app_name else operator.gt] = after.update_time
     scan = _session_scan(tx.dialect.name, user is not None, descending, tuple(bounds))
-    return scan.page(tx, within, limit, {"app": app, "user": user, **bounds})
+    parameters = {"app": app, "user": user} | {f"bound_{n}": value for n, value in enumerate(bounds.values())}
+    return list(map(SessionHead.of, scan.page(tx, within, limit, parameters)))
 
 
-def position_of(head: Row) -> tuple[Any, ...]:
-    return head[5], *head[:3]
-
-
-@traced
+@traced("page_sessions")
 async def page_sessions(
     service: ColumnSessionService,
     *,
@@ -136,10 +165,31 @@ async def page_sessions(
     limit: int = DEFAULT_PAGE_SIZE,
     cursor: str | None = None,
 ) -> Page[Session]:
-    """Sessions without their events, by last update. `updated_after` includes its moment; `updated_before` does not."""
+    """Lists sessions without their events, by the time of their last event.
+
+    Args:
+        service: The store.
+        app_name: Only this app's sessions.
+        user_id: Only this user's.
+        updated_after: Only those updated at or after this time, in seconds since the epoch.
+        updated_before: Only those updated before this time.
+        newest_first: The order.
+        with_state: Whether to load each session's state.
+        limit: The size of the page, at most 10,000.
+        cursor: The `next_cursor` of the page before.
+
+    Returns:
+        A page of sessions.
+
+    Raises:
+        InvalidInputError: An id, the limit or the cursor cannot be used.
+    """
     check_ids(app_name=app_name, user_id=user_id)
-    after = read_cursor(cursor, limit, float, str, str, str)
-    bounds = {name: value for name, value in (("ge", updated_after), ("lt", updated_before)) if value is not None}
+    position = read_cursor(cursor, limit, float, str, str, str)
+    after = SessionPosition(*position) if position else None
+    given = {operator.ge: updated_after, operator.lt: updated_before}
+    bounds: TimeBounds = {compare: value for compare, value in given.items() if value is not None}
+    store = await store_of(service)
 
     def read(tx: Transaction) -> tuple[list[StoredSession], str | None]:
         heads = [
@@ -147,16 +197,18 @@ async def page_sessions(
             for app in ([app_name] if app_name is not None else reading.app_names(tx, tables.sessions))
             for head in session_heads(tx, app, user_id, bounds, newest_first, after, limit + 1)
         ]
-        heads.sort(key=position_of, reverse=newest_first)
-        states = [
-            scope.for_owners.rows(tx, list({tuple(head[: len(scope.owner)]) for head in heads[:limit]}))
-            for scope in (SCOPES.values() if with_state else ())
-        ]
-        return reading.with_states(heads[:limit], states), next_cursor(list(map(position_of, heads)), limit)
+        heads.sort(key=SessionPosition.of, reverse=newest_first)
+        states = {
+            scope: table.for_owners.rows(tx, list({table.owner_of(head.key) for head in heads[:limit]}))
+            for scope, table in STATE_TABLES.items()
+            if with_state
+        }
+        following = next_cursor(list(map(SessionPosition.of, heads)), limit)
+        return reading.with_states(store.codec, heads[:limit], states), following
 
     under = (app_name, user_id) if app_name is not None and user_id is not None else None
-    sessions, following = await (await store_of(service)).read_our_side(read, under)
-    return Page([to_session(session) for session in sessions], following)
+    sessions, following = await store.browse(read, under)
+    return Page([to_session(store.codec, session) for session in sessions], following)
 
 
 @functools.cache
@@ -170,15 +222,15 @@ def _event_scan(dialect: str, descending: bool, filters: tuple[str, ...]) -> Key
         "errors_only": sa.or_(_events.error_code.is_not(None), _events.error_message.is_not(None)),
     }
     select = sa.select(_events.seq, *reading.EVENT_COLUMNS).where(reading.ITS_EVENTS, *(conditions[f] for f in filters))
-    return KeyScan(select, [_events.seq], dialect, descending=descending)
+    return KeyScan(select, [_events.seq], dialect, descending=descending, few_rows=True)
 
 
-def _takes_route(row: EventRow, route: bool | int | str) -> bool:
-    taken = loads(row.route or "[]")
+def _takes_route(codec: Codec, row: EventRow, route: bool | int | str) -> bool:
+    taken = codec.route_of(row)
     return dumps(route) in map(dumps, taken if isinstance(taken, list) else [taken])
 
 
-@traced
+@traced("page_events")
 async def page_events(
     service: ColumnSessionService,
     *,
@@ -194,7 +246,29 @@ async def page_events(
     limit: int = DEFAULT_PAGE_SIZE,
     cursor: str | None = None,
 ) -> Page[StoredEvent]:
-    """One session's events by sequence. `node` is a whole node path, or the name of a node on it."""
+    """Lists one session's events in the order of their appends.
+
+    Args:
+        service: The store.
+        app_name: The session's app.
+        user_id: The session's user.
+        session_id: The session.
+        after_seq: Only events with a higher number.
+        invocation_id: Only this invocation's.
+        node: Only those at this node: a whole node path, or the name of a node on it.
+        route: Only those that take this route, alone or in a list. The type must match too.
+        errors_only: Only those with an error code or an error message.
+        newest_first: The order.
+        limit: The size of the page, at most 10,000.
+        cursor: The `next_cursor` of the page before.
+
+    Returns:
+        A page of events. It is empty if there is no such session.
+
+    Raises:
+        InvalidInputError: An id, the limit or the cursor cannot be used.
+        UnreadableEventError: The installed ADK cannot load a stored event.
+    """
     key = SessionKey(app_name, user_id, session_id)
     check_ids(**key._asdict())
     start = read_cursor(cursor, limit, int)
@@ -206,17 +280,18 @@ async def page_events(
         "errors_only": errors_only or None,
     }
     filters = tuple(name for name, value in given.items() if value is not None)
+    store = await store_of(service)
 
-    def read(tx: Transaction) -> list[tuple[int, EventRow]]:
+    def read(tx: Transaction) -> list[NumberedRow]:
         scan, after = _event_scan(tx.dialect.name, newest_first, filters), start
-        found: list[tuple[int, EventRow]] = []
+        found: list[NumberedRow] = []
         while True:
             rows = reading.numbered_events(scan.page(tx, after, limit + 1, key.where | given | node_parameters(node)))
-            found += [(seq, row) for seq, row in rows if route is None or _takes_route(row, route)]
+            found += [each for each in rows if route is None or _takes_route(store.codec, each.row, route)]
             if len(rows) <= limit or len(found) > limit:
                 return found
-            after = [rows[-1][0]]
+            after = [rows[-1].seq]
 
-    found = await (await store_of(service)).read_our_side(read, key)
-    items = [StoredEvent(seq, to_event(key, seq, row)) for seq, row in found[:limit]]
-    return Page(items, next_cursor([[seq] for seq, _ in found], limit))
+    found = await store.browse(read, key)
+    items = [StoredEvent(seq, to_event(store.codec, key, seq, row)) for seq, row in found[:limit]]
+    return Page(items, next_cursor([[each.seq] for each in found], limit))

@@ -3,30 +3,30 @@
 import asyncio
 import datetime
 import functools
+import operator
 import time
-from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from session_store import tables
+from session_store.database.lookups import ForKeys
+from session_store.database.transaction import Transaction
 from session_store.errors import InvalidInputError
-from session_store.legacy import bridge, erasing
-from session_store.legacy.ledger import Move
 from session_store.operations import paging
+from session_store.operations.paging import SessionPosition
 from session_store.service import ColumnSessionService, store_of
-from session_store.storage import reading
+from session_store.storage import reading, tables
 from session_store.storage.interrupts import OPEN
-from session_store.storage.keys import ForKeys
-from session_store.storage.records import Revision, SessionKey
-from session_store.storage.transaction import Row, Transaction
+from session_store.storage.keys import SessionKey
+from session_store.storage.records import SessionHead
+from session_store.storage.store import DELETES_AT_ONCE
 from session_store.tracing import traced
 
-_SESSIONS_AT_ONCE = 20
-_OWNER = list(tables.interrupts.primary_key)[:3]
-_WAITING = ForKeys(sa.select(*_OWNER).where(tables.interrupts.c.answered_seq == OPEN), *_OWNER)
+_interrupts = tables.interrupts.c
+_OWNER = [_interrupts.app_name, _interrupts.user_id, _interrupts.session_id]
+_WAITING = ForKeys(sa.select(*_OWNER).where(_interrupts.answered_seq == OPEN), *_OWNER)
 
 
-@traced
+@traced("prune")
 async def prune(
     service: ColumnSessionService,
     *,
@@ -35,59 +35,71 @@ async def prune(
     include_waiting: bool = False,
     dry_run: bool = False,
 ) -> dict[str, int]:
-    """Deletes sessions whose last event is older than that. User and app state stay.
+    """Deletes old sessions in short batches, with their copies in ADK's tables. User and app state stay.
 
-    Returns how many `sessions` and `events` went, or would go, and how many old sessions were spared because
-    they are `waiting` on an interrupt or `became_active` meanwhile.
+    Args:
+        service: The store.
+        older_than: The least age of a session's last event.
+        app_name: Only this app's sessions.
+        include_waiting: Whether to delete sessions with an open interrupt too.
+        dry_run: Count, and delete nothing.
+
+    Returns:
+        How many `sessions` and `events` were deleted, or would be, and how many old sessions were spared because
+        they are `waiting` on an interrupt or `became_active` meanwhile.
+
+    Raises:
+        InvalidInputError: The age is negative, or the app name is not a valid id.
     """
     paging.check_ids(app_name=app_name)
     if older_than < datetime.timedelta():
         raise InvalidInputError("older_than must not be negative.")
-    store, bounds = await store_of(service), {"lt": time.time() - older_than.total_seconds()}
+    store = await store_of(service)
+    bounds: paging.TimeBounds = {operator.lt: time.time() - older_than.total_seconds()}
     counts = {"sessions": 0, "events": 0, "waiting": 0, "became_active": 0}
 
-    def candidates(tx: Transaction, app: str, after: Sequence[object] | None) -> tuple[Sequence[Row], list[Row]]:
-        heads = paging.session_heads(tx, app, None, bounds, False, after, _SESSIONS_AT_ONCE)
-        waiting = set() if include_waiting else set(map(tuple, _WAITING.rows(tx, [head[:3] for head in heads])))
-        return heads, [head for head in heads if tuple(head[:3]) not in waiting]
+    def old_and_idle(
+        tx: Transaction, app: str, after: SessionPosition | None
+    ) -> tuple[list[SessionHead], list[SessionHead]]:
+        old = paging.session_heads(tx, app, None, bounds, False, after, DELETES_AT_ONCE)
+        waiting = set() if include_waiting else set(map(SessionKey.of, _WAITING.rows(tx, [head.key for head in old])))
+        return old, [head for head in old if head.key not in waiting]
 
-    apps = (
-        [app_name]
-        if app_name is not None
-        else await store.read_our_side(lambda tx: reading.app_names(tx, tables.sessions))
-    )
+    apps = [app_name] if app_name is not None else await store.browse(lambda tx: reading.app_names(tx, tables.sessions))
     for app in apps:
         after = None
         while True:
-            heads, idle = await store.read_our_side(functools.partial(candidates, app=app, after=after))
-            if not heads:
+            old, idle = await store.browse(functools.partial(old_and_idle, app=app, after=after))
+            if not old:
                 break
-            after, started, deleted = paging.position_of(heads[-1]), time.monotonic(), idle
+            after, started, deleted = SessionPosition.of(old[-1]), time.monotonic(), idle
             if idle and not dry_run:
-                deleted = await store.in_every_phase(functools.partial(_delete_unchanged, heads=idle))
-                # As long again for live traffic, which on SQLite needs the same lock.
+                deleted = list(await store.delete_unchanged(idle))
+                # Pauses for as long as the batch took: on SQLite, live traffic needs the same lock.
                 await asyncio.sleep(time.monotonic() - started)
             counts["sessions"] += len(deleted)
-            counts["events"] += sum(head[4] for head in deleted)
-            counts["waiting"] += len(heads) - len(idle)
+            counts["events"] += sum(head.revision.seq for head in deleted)
+            counts["waiting"] += len(old) - len(idle)
             counts["became_active"] += len(idle) - len(deleted)
     return counts
 
 
-def _delete_unchanged(tx: Transaction, move: Move | None, heads: list[Row]) -> list[Row]:
-    deleted = []
-    for head in heads:
-        key = SessionKey(*head[:3])
-        if bridge.lock_revision(tx, move, key) == Revision(*head[3:5]):
-            bridge.delete_session(tx, move, key)
-            deleted.append(head)
-    return deleted
-
-
-@traced
+@traced("erase_user")
 async def erase_user(service: ColumnSessionService, *, user_id: str, app_name: str | None = None) -> int:
-    """Deletes a user's sessions, events and user state, in ADK's old tables too. Returns the number of sessions."""
+    """Deletes a user's sessions, events and user state, in ADK's old tables too.
+
+    Args:
+        service: The store.
+        user_id: The user.
+        app_name: Only in this app. By default in all of them.
+
+    Returns:
+        The number of sessions that were deleted.
+
+    Raises:
+        InvalidInputError: The user id or the app name is not a valid id.
+    """
     paging.check_ids(app_name=app_name, user_id=user_id)
     store = await store_of(service)
-    apps = [app_name] if app_name is not None else await erasing.all_apps(store)
-    return sum([await erasing.erase(store, (app, user_id)) for app in apps])
+    apps = [app_name] if app_name is not None else await store.apps_with_users()
+    return sum([await store.erase((app, user_id)) for app in apps])

@@ -9,22 +9,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
-from session_store import codec
-from session_store.codec import Document, EventRow
 from session_store.errors import InvalidInputError
-from session_store.flatten import Limits, flatten
-from session_store.jsontext import loads
-from session_store.operations import foreign
+from session_store.events import foreign
+from session_store.events.codec import Codec, NewEvent
+from session_store.events.documents import Document
+from session_store.events.flatten import flatten
+from session_store.events.ids import check_id
+from session_store.events.jsontext import loads
+from session_store.events.state import Scope, split_state
 from session_store.operations.exporting import FORMAT, RECORD
-from session_store.storage.records import SessionKey, split_state
+from session_store.storage.keys import Owner, SessionKey
+from session_store.storage.state import STATE_TABLES
 
 # A session file is parsed whole; an export only a line at a time.
 MAX_JSON_CHARACTERS = 2**30
+_SCOPE_BY_RECORD = {"app_state": Scope.APP, "user_state": Scope.USER}
 
 
-class State(NamedTuple):
-    scope: str
-    owner: tuple[str, ...]
+class FileState(NamedTuple):
+    scope: Scope
+    owner: Owner
     values: Document
     # When each key was last set, in the order of `values`.
     times: list[float]
@@ -35,22 +39,22 @@ class FileSession:
     key: SessionKey
     create_time: float
     update_time: float
-    state: State
-    events: Iterator[EventRow]
+    state: FileState
+    events: Iterator[NewEvent]
 
 
 class SessionFile:
-    def __init__(self, stream: IO[str], name: str, limits: Limits) -> None:
+    def __init__(self, stream: IO[str], name: str, codec: Codec) -> None:
         self._stream = stream
         self._name = name
-        self._limits = limits
+        self._codec = codec
         self._line = 0
 
     def refusal(self, reason: object) -> InvalidInputError:
         place = f"{self._name}, line {self._line}" if self._line else self._name
         return InvalidInputError(f"{place}: {str(reason).rstrip('.')}. Nothing was imported.")
 
-    def __iter__(self) -> Iterator[State | FileSession]:
+    def __iter__(self) -> Iterator[FileState | FileSession]:
         """Each session's events must be read to their end before the next item."""
         values, unfinished, empty = self._values(), False, True
         for value in values:
@@ -80,7 +84,7 @@ class SessionFile:
                 try:
                     value = _parsed(text)
                 except json.JSONDecodeError as error:
-                    # A first line that only ends too soon begins one value over many lines.
+                    # If the first line is only incomplete, the file is one JSON value over many lines.
                     if not (spans_lines := first and error.pos >= len(text.rstrip())):
                         raise
                     value = _parsed(text + self._stream.read(MAX_JSON_CHARACTERS))
@@ -92,15 +96,15 @@ class SessionFile:
             self._line += getattr(error, "lineno", 1) - 1 if spans_lines else 0
             raise self.refusal(f"not valid JSON ({getattr(error, 'msg', error)})") from None
 
-    def _record(self, record: Document, following: Iterator[Any]) -> Iterator[State | FileSession]:
+    def _record(self, record: Document, following: Iterator[Any]) -> Iterator[FileState | FileSession]:
         kind = record[RECORD]
         if kind in ("app_state", "user_state"):
-            scope = kind.removesuffix("_state")
-            owner = (record["app_name"],) if scope == "app" else (record["app_name"], record["user_id"])
+            scope = _SCOPE_BY_RECORD[kind]
+            owner = tuple(record[name] for name in STATE_TABLES[scope].owner_names)
             yield self._state(scope, owner, record["state"], record["key_times"])
         elif kind == "session":
             key = SessionKey(record["app_name"], record["user_id"], record["id"])
-            state = self._state("session", key, record["state"], record["key_times"])
+            state = self._state(Scope.SESSION, key, record["state"], record["key_times"])
             count = record["event_lines"]
             if not isinstance(count, int) or not 0 <= count <= sys.maxsize:
                 raise ValueError("event_lines is not a count, such as 12")
@@ -109,7 +113,7 @@ class SessionFile:
         elif kind != "end" or record["format"] != FORMAT:
             raise ValueError("a later release of adk-session-store wrote this export; upgrade the package")
 
-    def _foreign(self, session: Any) -> Iterator[State | FileSession]:
+    def _foreign(self, session: Any) -> Iterator[FileState | FileSession]:
         if not isinstance(session, dict) or not (session.keys() & {"appName", "app_name"}):
             raise ValueError("this is neither a line of an export nor a session with an appName, a userId and an id")
         if RECORD in session:
@@ -124,38 +128,36 @@ class SessionFile:
         rows = list(
             self._rows(iter(events), len(events), lambda e: foreign.to_document(e, f"imported-{next(places)}", updated))
         )
-        updated = rows[-1].timestamp if rows else _time(updated or time.time())
+        updated = rows[-1].row.timestamp if rows else _time(updated or time.time())
         state = fields.get("state", {})
-        for scope, owner in (("app", key[:1]), ("user", key[:2])):
-            yield self._state(scope, owner, state, [updated] * len(state))
-        own = self._state("session", key, state, [updated] * len(state))
-        yield FileSession(key, rows[0].timestamp if rows else updated, updated, own, iter(rows))
+        for scope in Scope.APP, Scope.USER:
+            yield self._state(scope, STATE_TABLES[scope].owner_of(key), state, [updated] * len(state))
+        own = self._state(Scope.SESSION, key, state, [updated] * len(state))
+        yield FileSession(key, rows[0].row.timestamp if rows else updated, updated, own, iter(rows))
 
-    def _state(self, scope: str, owner: tuple[str, ...], state: Any, times: list[Any]) -> State:
+    def _state(self, scope: Scope, owner: Owner, state: Any, times: list[Any]) -> FileState:
         for field, value in zip(SessionKey._fields, owner, strict=False):
-            codec.check_id(field, value)
+            check_id(field, value)
         if not isinstance(state, dict):
             raise ValueError("state is not a JSON object")
-        values = split_state(flatten(state, self._limits)).get(scope, {})
-        # Keys that were added by hand count as old.
-        return State(scope, tuple(owner), values, [*map(_time, times), *[0.0] * len(values)][: len(values)])
+        values = split_state(flatten(state, self._codec.limits)).get(scope, {})
+        # A key that was added to the file by hand has no time, and counts as old.
+        return FileState(scope, tuple(owner), values, [*map(_time, times), *[0.0] * len(values)][: len(values)])
 
-    def _rows(self, events: Iterator[Any], count: int, to_document: Any) -> Iterator[EventRow]:
+    def _rows(self, events: Iterator[Any], count: int, to_document: Any) -> Iterator[NewEvent]:
         ids: set[str] = set()
         for event in events:
             try:
                 if isinstance(event, dict) and RECORD in event:
                     break
-                document = flatten(to_document(event), self._limits)
-                codec.check_document(document)
-                row = codec.document_to_row(document)
-                self._limits.check_size(codec.texts_of(row))
+                encoded = self._codec.encode_document(flatten(to_document(event), self._codec.limits))
+                self._codec.check_size(row := encoded.row)
                 if row.id in ids:
                     raise ValueError(f"its id {row.id!r} is used twice")
             except (ValueError, TypeError, OverflowError, RecursionError) as error:
                 raise self.refusal(f"event {len(ids) + 1} of the session: {error}") from None
             ids.add(row.id)
-            yield row
+            yield encoded
         if len(ids) != count:
             raise self.refusal(f"the export is cut off: a session has {len(ids)} of its {count} events")
 

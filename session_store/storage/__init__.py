@@ -1,1 +1,1 @@
-"""The statements: a SQLAlchemy Core default, and one module per database for what differs."""
+"""Our tables, the statements on them, and the `Store` that runs those."""

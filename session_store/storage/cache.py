@@ -1,6 +1,6 @@
 """Remembers the rows of recently loaded sessions, so that the next load reads only what is new.
 
-Rows are immutable text, so no caller can change them, and every load asks the database whether they still hold.
+Rows are immutable text, so no caller can change them, and every load asks the database whether they are still there.
 """
 
 import sys
@@ -8,9 +8,9 @@ import threading
 from collections import OrderedDict
 from typing import NamedTuple
 
-from session_store.codec import EventRow
-from session_store.storage.reading import NOTHING_KNOWN, Known
-from session_store.storage.records import SessionKey, StoredSession
+from session_store.storage.keys import Owner, SessionKey
+from session_store.storage.loading import NOTHING_KNOWN, LastKnown
+from session_store.storage.records import NumberedRow, StoredSession
 
 DEFAULT_CACHE_BYTES = 64 * 2**20
 _ENTRY_BYTES = 1000
@@ -18,8 +18,8 @@ _ROW_BYTES = 300
 
 
 class Cached(NamedTuple):
-    known: Known
-    events: list[tuple[int, EventRow]]
+    last_known: LastKnown
+    events: list[NumberedRow]
     size: int
 
 
@@ -37,19 +37,22 @@ class RowCache:
         return self._entries.get(key, NOTHING_CACHED)
 
     def complete(self, cached: Cached, loaded: StoredSession) -> StoredSession:
-        """The whole session, from a load that was told what `cached` has."""
-        first = loaded.events[0][0] if loaded.events else loaded.revision.seq + 1
-        if (loaded.revision.incarnation, first - 1) != cached.known.revision:
-            cached = NOTHING_CACHED  # The database did not know them, and sent everything.
+        """Joins the cached events with a load that may have left them out, and remembers the result."""
+        first = loaded.events[0].seq if loaded.events else loaded.revision.seq + 1
+        if (loaded.revision.incarnation, first - 1) != cached.last_known.revision:
+            cached = NOTHING_CACHED  # The cached events are gone from the database, so it sent all that it has.
         events = cached.events + loaded.events
         if self._max_bytes:
             size = cached.size + sum(
                 _ROW_BYTES + sum(map(sys.getsizeof, filter(None, row))) for _, row in loaded.events
             )
-            self._put(loaded.key, Cached(Known(loaded.revision, events[-1][1].id), events, size) if events else None)
+            self._put(
+                loaded.key, Cached(LastKnown(loaded.revision, events[-1].row.id), events, size) if events else None
+            )
         return loaded._replace(events=events)
 
-    def forget(self, under: tuple[str, ...]) -> None:
+    def forget(self, under: Owner) -> None:
+        """This only frees memory: a load never uses cached rows without checking them."""
         with self._guard:
             keys = [SessionKey(*under)] if len(under) == 3 else [k for k in self._entries if k[: len(under)] == under]
         for key in keys:

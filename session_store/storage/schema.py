@@ -1,15 +1,15 @@
-"""Checks which revision a database is at, and runs the revisions."""
+"""Checks which Alembic revision a database is at, and runs the revisions."""
 
 from collections.abc import Callable
 from typing import Any
 
 import sqlalchemy as sa
 
-from session_store import tables
 from session_store.bundled import bundled
+from session_store.database.base import Database, Mode
+from session_store.database.locks import Locks
 from session_store.errors import SchemaError
-from session_store.storage.database import Database, Mode
-from session_store.storage.locks import Locks
+from session_store.storage import tables
 
 _VERSION = sa.Table(tables.VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.String))
 # Alembic's `op` and `context` are globals of the process.
@@ -61,7 +61,7 @@ def alembic_config(**attributes: Any) -> Any:
 
 
 def run_revisions(context: Any, schema: str | None, **options: Any) -> None:
-    """The part of Alembic's `env.py` that every way in shares."""
+    """The core of Alembic's `env.py`, for the service, the commands and the `alembic` program alike."""
     context.configure(
         target_metadata=tables.metadata,
         version_table=tables.VERSION_TABLE,

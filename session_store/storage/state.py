@@ -1,26 +1,29 @@
-"""Session, user and app state: one row for each key."""
+"""The tables of session, user and app state: one row for each key."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from session_store import tables
-from session_store.jsontext import loads
-from session_store.storage.keys import ForKeys
-from session_store.storage.records import StateChanges, StateEntry, exact_name
-from session_store.storage.transaction import Row, Transaction, matching
+from session_store.database.lookups import ForKeys
+from session_store.database.transaction import Row, Transaction
+from session_store.events.state import Scope, StateChanges, StateEntry
+from session_store.storage import tables
+from session_store.storage.keys import Owner, matching
 
 _KEYS_PER_EVENT = 2**24
 
 
-class Scope:
-    def __init__(self, prefix: str, table: sa.Table) -> None:
-        self.prefix = prefix
+class StateTable:
+    """The statements on one scope's table."""
+
+    def __init__(self, scope: Scope, table: sa.Table) -> None:
+        self.prefix = scope.prefix
         self.table = table
-        self.owner = [column.name for column in table.primary_key][:-1]
-        self.owner_columns = [table.c[name] for name in self.owner]
+        self.owner_columns = [column for column in table.primary_key if column is not table.c.name_hash]
+        self.owner_names = [column.name for column in self.owner_columns]
         self.owned = matching(*self.owner_columns)
         self.entries = sa.select(table.c.name, table.c.exact_name, table.c.value)
         self.in_order = (table.c.ordinal, table.c.name_hash)
@@ -30,15 +33,22 @@ class Scope:
             self.entries.add_columns(*self.owner_columns).order_by(*self.in_order), *self.owner_columns
         )
 
-    def parse(self, entries: Iterable[Row]) -> dict[str, Any]:
-        """From rows that begin with name, exact name and value."""
-        return {self.prefix + exact_name(row[0], row[1]): loads(row[2]) for row in entries}
+    def owner_of(self, key: Sequence[str]) -> Owner:
+        """The part of a session's key that owns this scope."""
+        return tuple(key[: len(self.owner_names)])
+
+    def by_owner(self, rows: Iterable[Row]) -> dict[Owner, list[Row]]:
+        """Groups rows that have the owner's columns. An owner without rows gives an empty list."""
+        grouped: dict[Owner, list[Row]] = defaultdict(list)
+        for row in rows:
+            grouped[tuple([getattr(row, name) for name in self.owner_names])].append(row)
+        return grouped
 
     def rows(
-        self, key: Sequence[str], entries: Iterable[StateEntry], first: int, update_time: float | None
+        self, key: Sequence[str], entries: Iterable[StateEntry], first_ordinal: int, update_time: float | None
     ) -> list[dict[str, Any]]:
-        """Sorted, so that two writers lock the same keys in the same order."""
-        owner = dict(zip(self.owner, key, strict=False))
+        """Rows for `store`. They are sorted, so that two writers lock the same keys in the same order."""
+        owner = dict(zip(self.owner_names, key, strict=False))
         return [
             {
                 **owner,
@@ -46,7 +56,7 @@ class Scope:
                 "name": entry.name,
                 "exact_name": entry.exact_name,
                 "value": entry.value,
-                "ordinal": first + entry.place,
+                "ordinal": first_ordinal + entry.place,
                 "update_time": update_time,
             }
             for entry in sorted(entries)
@@ -56,26 +66,33 @@ class Scope:
         tx.upsert(self.table, rows, ("value", "update_time"))
 
 
-# In the order of a merged state's keys, which is also the order of locks.
-SCOPES = {
-    "session": Scope("", tables.session_states),
-    "app": Scope("app:", tables.app_states),
-    "user": Scope("user:", tables.user_states),
+# In the order of `Scope`.
+STATE_TABLES = {
+    Scope.SESSION: StateTable(Scope.SESSION, tables.session_states),
+    Scope.APP: StateTable(Scope.APP, tables.app_states),
+    Scope.USER: StateTable(Scope.USER, tables.user_states),
 }
 
 
-def first_ordinal(scope: str, seq: int) -> int:
-    """Keys come back in the order of their first write. Shared state has no sequence to go by."""
-    return seq * _KEYS_PER_EVENT if scope == "session" else time.time_ns()
+class Delta(NamedTuple):
+    """State changes, with the number and the time of the event that makes them."""
+
+    seq: int
+    timestamp: float
+    changes: StateChanges
 
 
-def write_state(tx: Transaction, key: Sequence[str], changes: Sequence[tuple[int, float, StateChanges]]) -> None:
-    """Applies deltas, each with its event's sequence number and time."""
-    for name, scope in SCOPES.items():
+def first_ordinal(scope: Scope, seq: int) -> int:
+    """Keys come back in the order of their first write: by event for a session, and by the clock for shared state."""
+    return seq * _KEYS_PER_EVENT if scope is Scope.SESSION else time.time_ns()
+
+
+def write_state(tx: Transaction, key: Sequence[str], deltas: Sequence[Delta]) -> None:
+    for scope, table in STATE_TABLES.items():
         latest: dict[str, dict[str, Any]] = {}
-        for seq, timestamp, delta in changes:
-            if name in delta:
-                for row in scope.rows(key, delta[name], first_ordinal(name, seq), timestamp):
+        for seq, timestamp, changes in deltas:
+            if scope in changes:
+                for row in table.rows(key, changes[scope], first_ordinal(scope, seq), timestamp):
                     row["ordinal"] = latest.get(row["name_hash"], row)["ordinal"]
                     latest[row["name_hash"]] = row
-        scope.store(tx, [latest[name_hash] for name_hash in sorted(latest)])
+        table.store(tx, [latest[name_hash] for name_hash in sorted(latest)])

@@ -1,40 +1,45 @@
-"""The service's operations, on our tables alone. Each raises `Unsettled` while ADK's tables have a say."""
+"""Every operation on sessions, using our tables alone."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from session_store.pauses import signals_of
-from session_store.storage import reading, schema, writing
+import sqlalchemy as sa
+
+from session_store.database.base import Database
+from session_store.database.locks import Locks
+from session_store.database.lookups import KeyScan
+from session_store.database.transaction import Transaction
+from session_store.events.codec import Codec, NewEvent
+from session_store.events.state import StateChanges
+from session_store.storage import appending, loading, quick_append, reading, schema, tables, writing
 from session_store.storage.cache import RowCache
-from session_store.storage.database import Database
-from session_store.storage.locks import Locks
-from session_store.storage.reading import Selection
-from session_store.storage.records import (
-    Appended,
-    NewEvent,
-    Revision,
-    SessionKey,
-    StateChanges,
-    StoredSession,
-    Unmarked,
-)
-from session_store.storage.transaction import Transaction
+from session_store.storage.keys import Owner, SessionKey, matching, names_a_user, where
+from session_store.storage.loading import Selection
+from session_store.storage.phases import read_phase, require_settled
+from session_store.storage.records import Appended, Revision, SessionHead, StoredSession, Unmarked
 
 T = TypeVar("T")
 
+# So few that a batch of deletes holds its locks only briefly.
+DELETES_AT_ONCE = 20
+
 
 class Store:
+    """While an upgrade or a rollback is unfinished, each operation raises `UnfinishedUpgradeError`."""
+
     def __init__(
-        self, database: Database, *, create_tables: bool, quiet_period: float | None, cache_bytes: int
+        self, database: Database, codec: Codec, *, create_tables: bool, quiet_period: float | None, cache_bytes: int
     ) -> None:
-        self._cache = RowCache(cache_bytes)
         self.database = database
+        self.codec = codec
+        self._cache = RowCache(cache_bytes)
         self._create_tables = create_tables
         self._quiet_period = quiet_period
         self._ready = False
         self._starting = Locks()
 
     async def prepare(self) -> None:
+        """Checks the tables, or creates them, once."""
         if self._ready:
             return
         async with self._starting.held():
@@ -52,12 +57,33 @@ class Store:
         self._ready = False
         await self.database.close()
 
+    async def read(self, work: Callable[[Transaction], T]) -> T:
+        def settled(tx: Transaction) -> T:
+            require_settled(read_phase(tx))
+            return work(tx)
+
+        return await self.database.read(settled)
+
+    async def write(self, work: Callable[[Transaction], T]) -> T:
+        def settled(tx: Transaction) -> T:
+            require_settled(read_phase(tx, hold=True))
+            return work(tx)
+
+        return await self.database.write(settled)
+
+    async def require_settled(self) -> None:
+        await self.read(lambda tx: None)
+
+    async def browse(self, work: Callable[[Transaction], T], under: Owner | None = None) -> T:
+        """A read for a listing, which a subclass may also allow during an upgrade. `under` is whose rows it reads."""
+        return await self.read(work)
+
     async def create(self, key: SessionKey, now: float, state: StateChanges) -> StoredSession:
         incarnation = writing.new_incarnation()
 
         def create(tx: Transaction) -> StoredSession:
             writing.create(tx, key, incarnation, now, state)
-            created = reading.load(tx, key, Selection())
+            created = loading.load(tx, self.codec, key, Selection())
             assert created is not None
             return created
 
@@ -65,43 +91,73 @@ class Store:
 
     async def load(self, key: SessionKey, selection: Selection) -> StoredSession | None:
         cached = self._cache.get(key)
-        rows = await self.database.query(*reading.load_query(key, selection, cached.known))
-        phase, session = reading.parse_load(key, rows)
-        reading.require_settled(phase)
+        rows = await self.database.query(*loading.load_query(key, selection, cached.last_known))
+        phase, session = loading.parse_load(self.codec, key, rows)
+        require_settled(phase)
         if session is None:
-            self.forget_cached(key)
+            self._cache.forget(key)
         return self._cache.complete(cached, session) if session and selection == Selection() else session
 
-    def forget_cached(self, under: tuple[str, ...]) -> None:
-        """Only to free the memory: a load never trusts the cache unchecked."""
-        self._cache.forget(under)
-
     async def list(self, app_name: str, user_id: str | None) -> Sequence[StoredSession]:
-        return await self.read(lambda tx: reading.list_sessions(tx, app_name, user_id))
+        return await self.read(lambda tx: reading.list_sessions(tx, self.codec, app_name, user_id))
 
     async def user_state(self, app_name: str, user_id: str) -> dict[str, Any]:
-        return await self.read(lambda tx: reading.user_state(tx, app_name, user_id))
+        return await self.read(lambda tx: reading.user_state(tx, self.codec, app_name, user_id))
 
     async def append(self, key: SessionKey, seen: Revision | Unmarked, events: Sequence[NewEvent]) -> Appended:
-        ordinary = len(events) == 1 and signals_of(events[0].row) is None
         if (
-            ordinary
+            len(events) == 1
             and isinstance(seen, Revision)
-            and await self.database.append_in_one_statement(key, seen, events[0])
+            and await quick_append.try_append(self.database, key, seen, events[0])
         ):
             return Appended(Revision(seen.incarnation, seen.seq + 1), [0], [0])
-        return await self.write(lambda tx: writing.append(tx, key, seen, events, self._quiet_period))
+        return await self.write(lambda tx: appending.append(tx, self.codec, key, seen, events, self._quiet_period))
 
-    async def read(self, work: Callable[[Transaction], T]) -> T:
-        def settled(tx: Transaction) -> T:
-            reading.require_settled(reading.read_phase(tx))
-            return work(tx)
+    async def delete(self, *keys: SessionKey) -> None:
+        await self._delete_rows(keys)
+        for key in keys:
+            self._cache.forget(key)
 
-        return await self.database.read(settled)
+    async def _delete_rows(self, keys: Sequence[SessionKey]) -> None:
+        def delete(tx: Transaction) -> None:
+            for key in keys:
+                writing.delete(tx, key)
 
-    async def write(self, work: Callable[[Transaction], T]) -> T:
-        def settled(tx: Transaction) -> T:
-            reading.require_settled(reading.read_phase(tx, hold=True))
-            return work(tx)
+        await self.write(delete)
 
-        return await self.database.write(settled)
+    async def delete_unchanged(self, heads: Sequence[SessionHead]) -> Sequence[SessionHead]:
+        """Deletes those of the sessions that are still at the given revision, and returns them."""
+
+        def delete(tx: Transaction) -> Sequence[SessionHead]:
+            deleted = []
+            for head in heads:
+                if (locked := writing.lock_head(tx, head.key)) and locked.revision == head.revision:
+                    writing.delete(tx, head.key)
+                    deleted.append(head)
+            return deleted
+
+        return await self.write(delete)
+
+    async def apps_with_users(self) -> Sequence[str]:
+        """Every app in which some user has a session or state."""
+        with_users = (tables.sessions, tables.user_states)
+        return await self.read(lambda tx: sorted({app for t in with_users for app in reading.app_names(tx, t)}))
+
+    async def erase(self, under: Owner) -> int:
+        """Deletes the sessions and the state of an app, or of one user in it. Returns the number of sessions."""
+        erased = await self._erase_sessions(under)
+        await self._erase_shared_state(under)
+        self._cache.forget(under)
+        return erased
+
+    async def _erase_sessions(self, under: Owner) -> int:
+        columns, erased = reading.SESSION_KEY, 0
+        select = sa.select(*columns).where(matching(*columns[: len(under)]))
+        scan = KeyScan(select, columns, self.database.dialect.name, few_rows=names_a_user(under))
+        async for page in self.database.pages(scan, DELETES_AT_ONCE, where(under)):
+            await self._delete_rows([SessionKey(row.app_name, row.user_id, row.id) for row in page])
+            erased += len(page)
+        return erased
+
+    async def _erase_shared_state(self, under: Owner) -> None:
+        await self.write(lambda tx: writing.delete_shared_state(tx, under))

@@ -1,44 +1,47 @@
-"""Statements that create, extend and delete a session."""
+"""Statements that create and delete a session, and that insert its events."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from session_store import tables
-from session_store.adk import AlreadyExistsError, SessionNotFoundError, StaleSessionError
-from session_store.codec import EventRow, same_event
-from session_store.errors import DuplicateEventError
-from session_store.storage import interrupts
-from session_store.storage.keys import ForUniqueKeys
-from session_store.storage.reading import THIS_SESSION, events_by_id
-from session_store.storage.records import Appended, NewEvent, Revision, SessionKey, StateChanges, Unmarked
-from session_store.storage.state import write_state
-from session_store.storage.transaction import DatabaseClock, Transaction, matching
+from session_store.adk import AlreadyExistsError
+from session_store.database.transaction import DatabaseClock, Transaction
+from session_store.events.codec import Codec, EventRow, NewEvent
+from session_store.events.state import Scope, StateChanges
+from session_store.storage import interrupts, tables
+from session_store.storage.keys import Owner, SessionKey, matching, where
+from session_store.storage.reading import THIS_SESSION
+from session_store.storage.records import Revision
+from session_store.storage.state import STATE_TABLES, Delta, write_state
 
-_sessions, _events = tables.sessions.c, tables.events.c
+_sessions = tables.sessions.c
 _LOCK_HEAD = (
-    sa.select(_sessions.incarnation, _sessions.seq, _sessions.update_time, DatabaseClock() - _sessions.write_time)
+    sa.select(
+        _sessions.incarnation,
+        _sessions.seq,
+        _sessions.update_time,
+        (DatabaseClock() - _sessions.write_time).label("idle_seconds"),
+    )
     .where(THIS_SESSION)
     .with_for_update()
 )
-_ADVANCE = (
-    tables.sessions.update()
-    .where(THIS_SESSION)
-    .values(seq=sa.bindparam("new_seq"), update_time=sa.bindparam("new_time"), write_time=DatabaseClock())
-)
-_ID_AT = ForUniqueKeys(sa.select(_events.id), *tables.events.primary_key)
-# The session's row comes first: that waits for an append in flight, whose rows the rest then see.
+# The session's row goes first. That waits for an append in flight, so the other deletes see what it wrote.
 _DELETES = [
-    table.delete().where(matching(*list(table.primary_key)[:3]))
-    for table in (tables.sessions, tables.events, tables.session_states, tables.interrupts)
+    tables.sessions.delete().where(THIS_SESSION),
+    *(
+        table.delete().where(matching(table.c.app_name, table.c.user_id, table.c.session_id))
+        for table in (tables.events, tables.session_states, tables.interrupts)
+    ),
 ]
+_EVENT_COLUMN_NAMES = (*SessionKey._fields, "seq", *EventRow._fields)
 
 
-class Head(NamedTuple):
+class LockedHead(NamedTuple):
     revision: Revision
     update_time: float
+    # Since the last append, by the database's clock.
     idle_seconds: float
 
 
@@ -59,14 +62,10 @@ def session_row(key: SessionKey, revision: Revision, create_time: float, update_
     }
 
 
-def event_rows(key: SessionKey, events: Sequence[tuple[int, EventRow]]) -> list[dict[str, Any]]:
-    names = (*SessionKey._fields, "seq", *EventRow._fields)
-    return [dict(zip(names, (*key, seq, *row), strict=True)) for seq, row in events]
-
-
-def lock_head(tx: Transaction, key: SessionKey) -> Head | None:
+def lock_head(tx: Transaction, key: SessionKey) -> LockedHead | None:
+    """Locks the session's row until the transaction ends. Every writer of a session starts here."""
     row = tx.first(_LOCK_HEAD, key.where)
-    return Head(Revision(row[0], row[1]), row[2], row[3]) if row else None
+    return LockedHead(Revision(row.incarnation, row.seq), row.update_time, row.idle_seconds) if row else None
 
 
 def already_exists(key: SessionKey) -> Exception:
@@ -74,13 +73,34 @@ def already_exists(key: SessionKey) -> Exception:
 
 
 def create(tx: Transaction, key: SessionKey, incarnation: int, now: float, state: StateChanges) -> None:
-    """The incarnation tells a repeat of this very call, after a lost acknowledgement, from a rival."""
+    """The random incarnation shows whether an existing row is from our own retry or from a concurrent create."""
     tx.upsert(tables.sessions, [session_row(key, Revision(incarnation, 0), now, now)], ())
     head = lock_head(tx, key)
     if head is None or head.revision.incarnation != incarnation:
         raise already_exists(key)
     if head.revision.seq == 0:
-        write_state(tx, key, [(0, now, state)])
+        write_state(tx, key, [Delta(0, now, state)])
+
+
+def insert_events(
+    tx: Transaction,
+    codec: Codec,
+    events: Mapping[SessionKey, Sequence[tuple[int, NewEvent]]],
+    check_reply: Callable[[NewEvent], None] | None = None,
+) -> None:
+    """Inserts each session's numbered events and indexes their interrupts, for an append, an import or a copy.
+
+    The caller has locked the sessions, and updates their rows and their state. `check_reply` may refuse an event:
+    when it is called, the index holds what the events before that one did.
+    """
+    rows = [(*key, seq, *event.row) for key, numbered in events.items() for seq, event in numbered]
+    tx.insert(tables.events, [dict(zip(_EVENT_COLUMN_NAMES, row, strict=True)) for row in rows])
+    for key, numbered in events.items():
+        for seq, event in numbered:
+            if event.signals:
+                if check_reply:
+                    check_reply(event)
+                interrupts.track(tx, codec, key, seq, event.row, event.signals)
 
 
 def delete(tx: Transaction, key: SessionKey) -> None:
@@ -88,78 +108,8 @@ def delete(tx: Transaction, key: SessionKey) -> None:
         tx.execute(statement, key.where)
 
 
-def append(
-    tx: Transaction, key: SessionKey, seen: Revision | Unmarked, events: Sequence[NewEvent], quiet_period: float | None
-) -> Appended:
-    """Replies to interrupts are checked unless `quiet_period` is None."""
-    head = lock_head(tx, key)
-    if head is None:
-        raise SessionNotFoundError(f"Session {key.session_id} not found.")
-    stored = list(events_by_id(tx, [(*key, event.row.id) for event in events]).values())
-    revision = seen if isinstance(seen, Revision) else _revision_of(tx, key, head, seen, stored)
-    appended = _place(key, head.revision, revision, events, stored) if revision else None
-
-    def check_replies(row: EventRow) -> None:
-        if quiet_period is not None:
-            interrupts.check_replies(tx, key, row, quiet_period - max(head.idle_seconds, 0))
-
-    if appended is None:
-        # The loser of a double click should hear that, and not be told to reload and try again.
-        check_replies(events[0].row)
-        raise StaleSessionError(
-            "The session has been modified in storage since it was loaded. Reload it with get_session, then append."
-        )
-    if appended.written:
-        new = list(enumerate((events[place] for place in appended.written), start=head.revision.seq + 1))
-        tx.execute(_ADVANCE, key.where | {"new_seq": appended.revision.seq, "new_time": new[-1][1].row.timestamp})
-        tx.insert(tables.events, event_rows(key, [(seq, event.row) for seq, event in new]))
-        for seq, event in new:
-            check_replies(event.row)
-            interrupts.track(tx, key, [(seq, event.row)])
-        write_state(tx, key, [(seq, event.row.timestamp, event.state) for seq, event in new])
-    return appended
-
-
-def _revision_of(
-    tx: Transaction, key: SessionKey, head: Head, seen: Unmarked, resent: list[tuple[int, EventRow]]
-) -> Revision | None:
-    """Where a handle without a marker stands: at the head, or just before events that it sends again."""
-    seq = min((seq - 1 for seq, row in resent if row.id not in seen.event_ids), default=head.revision.seq)
-    last = _ID_AT.rows(tx, [(*key, seq)])
-    loaded_without_events = not seen.event_ids and seen.last_update_time >= head.update_time
-    if loaded_without_events:
-        return head.revision
-    return head.revision._replace(seq=seq) if not last or last[0][0] in seen.event_ids else None
-
-
-def _place(
-    key: SessionKey,
-    head: Revision,
-    seen: Revision,
-    events: Sequence[NewEvent],
-    stored: list[tuple[int, EventRow]],
-) -> Appended | None:
-    """Sorts events into resent and new ones. None if the handle has missed an event that is not among them."""
-    if seen.incarnation != head.incarnation:
-        return None
-    by_id = {row.id: (seq, row) for seq, row in stored}
-    reached = seen.seq
-    unseen: list[int] = []
-    written: list[int] = []
-    for place, event in enumerate(events):
-        if event.row.id in by_id:
-            seq, row = by_id[event.row.id]
-            if not same_event(row, event.row):
-                raise DuplicateEventError(f"A different event with the id {row.id!r} is in {key}. Use a new id.")
-            if seq <= reached:
-                continue
-            if seq != reached + 1:
-                return None
-        else:
-            if reached != head.seq + len(written):
-                return None
-            by_id[event.row.id] = reached + 1, event.row
-            written.append(place)
-        reached += 1
-        unseen.append(place)
-    return Appended(Revision(head.incarnation, reached), unseen, written)
+def delete_shared_state(tx: Transaction, under: Owner) -> None:
+    """Of a user: their own state. Of an app: its own state and all of its users'."""
+    for state in STATE_TABLES[Scope.APP], STATE_TABLES[Scope.USER]:
+        if len(state.owner_columns) >= len(under):
+            tx.execute(state.table.delete().where(matching(*state.owner_columns[: len(under)])), where(under))

@@ -34,13 +34,13 @@ async def test_prune_spares_the_recent_and_the_waiting(url, service):
 
 async def test_prune_spares_a_session_that_became_active(service, session, monkeypatch):
     await service.append_event(session, Event(timestamp=1))
-    delete = BridgedStore.in_every_phase
+    delete = BridgedStore.delete_unchanged
 
-    async def append_first(store, work):
+    async def append_first(store, heads):
         await service.append_event(session, said("back", timestamp=0.5))
-        return await delete(store, work)
+        return await delete(store, heads)
 
-    monkeypatch.setattr(BridgedStore, "in_every_phase", append_first)
+    monkeypatch.setattr(BridgedStore, "delete_unchanged", append_first)
     assert (await prune(service, older_than=DAY))["became_active"] == 1
     assert await session_ids(service) == ["s1"]
 

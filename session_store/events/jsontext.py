@@ -29,7 +29,7 @@ def loads(text: str | bytes) -> Any:
 
 
 def canonical(value: Any) -> str:
-    """Equal for equal data whatever the key order, and unlike `==` it tells 1 from true."""
+    """Text for comparing two values: it ignores the order of keys and, unlike `==`, keeps 1 and true apart."""
     return json.dumps(value, sort_keys=True)
 
 

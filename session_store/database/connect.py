@@ -7,9 +7,9 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
+from session_store.database.base import Database
+from session_store.database.urls import parse_url, shown
 from session_store.errors import InvalidInputError
-from session_store.storage.database import Database
-from session_store.storage.urls import parse_url, shown
 
 DEFAULT_POOL_SIZE = 15
 _MAX_SCHEMA_BYTES = 63
@@ -21,7 +21,7 @@ def open_database(
     schema: str | None = None,
     **options: Any,
 ) -> Database:
-    """Connects on first use."""
+    """Checks the arguments. The first connection is made on first use."""
     if (db_url is None) == (db_engine is None):
         raise InvalidInputError("Pass exactly one of db_url and db_engine.")
     if db_url is not None:
@@ -40,7 +40,7 @@ def open_database(
 
 @contextlib.asynccontextmanager
 async def opened(url: str, *, create: bool = False) -> AsyncIterator[Database]:
-    """For one command."""
+    """A database for the length of one command. Without `create`, a SQLite file must exist already."""
     database = open_database(url)
     try:
         if not create:
@@ -55,7 +55,7 @@ def _create_engine(url: sa.URL, given: dict[str, Any]) -> AsyncEngine:
     try:
         url = _kind(url.get_backend_name(), url.get_driver_name()).configure(url, options)
         if not options.keys() & {"pool", "poolclass", "pool_size", "max_overflow"}:
-            # As many as SQLAlchemy allows by default, but kept: it would close ten of them after each use.
+            # SQLAlchemy also allows 15 by default, but closes ten of them after each use. These all stay open.
             options |= {"pool_size": DEFAULT_POOL_SIZE, "max_overflow": 0}
             options.setdefault("pool_use_lifo", True)
         return create_async_engine(url, **options)
@@ -70,15 +70,15 @@ def _create_engine(url: sa.URL, given: dict[str, Any]) -> AsyncEngine:
 
 def _kind(backend: str, driver: str) -> type[Database]:
     if backend == "sqlite":
-        from session_store.storage.sqlite import SqliteDatabase
+        from session_store.database.sqlite import SqliteDatabase
 
         return SqliteDatabase
     if backend == "postgresql":
-        from session_store.storage.postgresql import AsyncpgDatabase, PostgresDatabase
+        from session_store.database.postgresql import AsyncpgDatabase, PostgresDatabase
 
         return AsyncpgDatabase if driver == "asyncpg" else PostgresDatabase
     if backend in ("mysql", "mariadb"):
-        from session_store.storage.mysql import MySqlDatabase
+        from session_store.database.mysql import MySqlDatabase
 
         return MySqlDatabase
     raise InvalidInputError(f"{backend} is not supported. Use SQLite, PostgreSQL, MySQL or MariaDB.")

@@ -1,7 +1,6 @@
-"""PostgreSQL. With asyncpg, statements go straight to the driver and an ordinary append is one of them."""
+"""PostgreSQL. With asyncpg, statements go straight to the driver, past SQLAlchemy."""
 
 import contextlib
-import functools
 import logging
 import uuid
 import zlib
@@ -11,14 +10,11 @@ from urllib.parse import urlencode
 
 import asyncpg
 import sqlalchemy as sa
-from sqlalchemy.util import await_only, greenlet_spawn
 
-from session_store.codec import EventRow
+from session_store.database.base import CONNECT_TIMEOUT_SECONDS, Database, Disconnected, Failure, Mode
+from session_store.database.greenlets import await_, greenlet_spawn
+from session_store.database.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
 from session_store.errors import InvalidInputError
-from session_store.storage.database import CONNECT_TIMEOUT_SECONDS, Database, Disconnected, Failure, Mode
-from session_store.storage.records import SETTLED_PHASES, NewEvent, Revision, SessionKey
-from session_store.storage.state import SCOPES, first_ordinal
-from session_store.storage.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
 
 logger = logging.getLogger("session_store")
 T = TypeVar("T")
@@ -96,6 +92,7 @@ class PostgresDatabase(Database):
 
 class AsyncpgDatabase(PostgresDatabase):
     driver_errors = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+    writes_in_one_statement = True
 
     @classmethod
     def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
@@ -128,9 +125,9 @@ class AsyncpgDatabase(PostgresDatabase):
             tx = _AsyncpgTransaction(driver, self.dialect, self._compiled)
             if mode is Mode.STATEMENT:
                 return work(tx)
-            await_only(driver.execute(_BEGIN[mode]))
+            await_(driver.execute(_BEGIN[mode]))
             result = work(tx)
-            await_only(driver.execute("COMMIT"))
+            await_(driver.execute("COMMIT"))
             return result
 
         return await self._with_driver(transact)
@@ -152,73 +149,30 @@ class AsyncpgDatabase(PostgresDatabase):
 
         return await greenlet_spawn(borrow)
 
-    async def append_in_one_statement(self, key: SessionKey, revision: Revision, event: NewEvent) -> bool:
-        arguments: list[Any] = [*key, *revision, *event.row]
-        for scope, entries in event.state.items():
-            *texts, places = zip(*sorted(entries), strict=True)
-            # Arrays of text are the ones that asyncpg sends without asking the server about their type.
-            arguments += [first_ordinal(scope, revision.seq + 1), *texts, list(map(str, places))]
-        sql = _append_sql(self.prefix, tuple(event.state))
-
-        def send(driver: Any) -> bool:
+    async def write_in_one_statement(self, sql: str, arguments: Sequence[Any]) -> int:
+        def send(driver: Any) -> int:
             try:
-                status: str = await_only(driver.execute(sql, *arguments))
+                status: str = await_(driver.execute(sql, *arguments))
             except asyncpg.UniqueViolationError:
-                return False
-            return status == "INSERT 0 1"
+                return 0
+            return int(status.rpartition(" ")[2])
 
         return await self._retrying(lambda: self._with_driver(send), Mode.WRITE)
 
 
 def _roll_back(pooled: sa.PoolProxiedConnection) -> bool:
-    """Leaves the connection idle, or else takes it out of the pool. A cancelled statement ends first."""
+    """Returns whether the connection is usable again. If it is not, it is taken out of the pool."""
     driver: Any = pooled.driver_connection
     idle = False
     try:
         with contextlib.suppress(Exception):
-            await_only(driver.execute("ROLLBACK", timeout=_ROLLBACK_TIMEOUT_SECONDS))
+            await_(driver.execute("ROLLBACK", timeout=_ROLLBACK_TIMEOUT_SECONDS))
             idle = True
     finally:
         if not idle:
             driver.terminate()
             pooled.invalidate()
     return idle
-
-
-@functools.cache
-def _append_sql(prefix: str, scopes: tuple[str, ...]) -> str:
-    """Every write selects from `head`, which is empty unless the revision matches and no upgrade is under way."""
-    columns = {name: f"${number}" for number, name in enumerate(EventRow._fields, start=6)}
-    settled = ", ".join(f"'{phase}'" for phase in SETTLED_PHASES)
-    steps = [
-        f"""head AS (
-            UPDATE {prefix}store_sessions
-            SET seq = seq + 1, update_time = {columns["timestamp"]}, write_time = date_part('epoch', clock_timestamp())
-            WHERE app_name = $1 AND user_id = $2 AND id = $3 AND incarnation = $4 AND seq = $5
-              AND NOT EXISTS (SELECT FROM {prefix}store_upgrade WHERE phase NOT IN ({settled}))
-            RETURNING seq)"""
-    ]
-    number, previous = 6 + len(columns), "head"
-    for scope in scopes:
-        table, owner = SCOPES[scope].table.name, SCOPES[scope].owner
-        arrays = ", ".join(f"${number + place}::text[]" for place in range(1, 6))
-        # Counting the step before makes it finish first, which fixes the order of locks.
-        steps.append(
-            f"""{scope}_state AS (
-            INSERT INTO {prefix}{table} ({", ".join(owner)}, name_hash, name, exact_name, value, ordinal, update_time)
-            SELECT {", ".join(f"${place + 1}" for place in range(len(owner)))}, name_hash, name, exact_name,
-                   value::json, ${number}::bigint + place::bigint, {columns["timestamp"]}
-            FROM unnest({arrays}) AS entry (name_hash, name, exact_name, value, place)
-            WHERE (SELECT count(*) FROM {previous}) > 0
-            ON CONFLICT ({", ".join(owner)}, name_hash)
-            DO UPDATE SET value = excluded.value, update_time = excluded.update_time
-            RETURNING 1)"""
-        )
-        number, previous = number + 6, f"{scope}_state"
-    names = ", ".join(f'"{name}"' for name in columns)
-    return f"""WITH {", ".join(steps)}
-        INSERT INTO {prefix}store_events (app_name, user_id, session_id, seq, {names})
-        SELECT $1, $2, $3, seq, {", ".join(columns.values())} FROM head"""
 
 
 class _AsyncpgTransaction(Transaction):
@@ -229,8 +183,8 @@ class _AsyncpgTransaction(Transaction):
 
     def rows(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> Sequence[Row]:
         compiled = self._compile(statement)
-        rows: Sequence[Row] = await_only(self._driver.fetch(compiled.sql, *compiled.arguments(parameters)))
-        return rows
+        rows = await_(self._driver.fetch(compiled.sql, *compiled.arguments(parameters)))
+        return compiled.named(rows, rows[0].keys()) if rows else []
 
     def execute(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> None:
         self.rows(statement, parameters)
@@ -238,4 +192,4 @@ class _AsyncpgTransaction(Transaction):
     def execute_many(self, statement: Statement, many: Sequence[Parameters]) -> None:
         if many:
             compiled = self._compile(statement)
-            await_only(self._driver.executemany(compiled.sql, map(compiled.arguments, many)))
+            await_(self._driver.executemany(compiled.sql, map(compiled.arguments, many)))

@@ -11,13 +11,11 @@ from typing import Any, ClassVar, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine
-from sqlalchemy.util import greenlet_spawn
 
-from session_store.errors import DatabaseError, InvalidInputError
-from session_store.storage.engines import LoopEngines
-from session_store.storage.keys import KeyScan
-from session_store.storage.records import NewEvent, Revision, SessionKey
-from session_store.storage.transaction import (
+from session_store.database.engines import LoopEngines
+from session_store.database.greenlets import greenlet_spawn
+from session_store.database.lookups import KeyScan
+from session_store.database.transaction import (
     NO_PARAMETERS,
     Compiled,
     CoreTransaction,
@@ -26,7 +24,8 @@ from session_store.storage.transaction import (
     Statement,
     Transaction,
 )
-from session_store.storage.urls import shown
+from session_store.database.urls import shown
+from session_store.errors import DatabaseError, InvalidInputError
 
 T = TypeVar("T")
 
@@ -39,16 +38,18 @@ _CHECK_THE_URL = "Check that the database is there and running, and the URL's ad
 
 
 class Mode(enum.Enum):
+    """The kind of transaction that some work needs."""
+
     STATEMENT = "one reading statement, which is a snapshot by itself"
     READ = "one snapshot"
     WRITE = "all or nothing"
     AUTOCOMMIT = "for DDL that refuses to run in a transaction"
-    YIELDING = "a write that gives up waiting for a lock, and comes again, so that nobody queues behind it"
+    YIELDING = "a write that waits only briefly for a lock and then tries again, so that nobody queues behind it"
 
 
 class Failure(enum.Enum):
     DISCONNECT = enum.auto()
-    # A deadlock, or a key that a rival took first. The next attempt sees what the rival did.
+    # A deadlock, or a key that a concurrent writer inserted first. The next attempt sees what that writer did.
     RACE = enum.auto()
     LOCK_TIMEOUT = enum.auto()
     OTHER = enum.auto()
@@ -59,16 +60,21 @@ class Disconnected(Exception):
 
 
 class Database:
-    """Work is a plain function of a transaction. It may run more than once, also after its commit."""
+    """Runs *work*, a plain function that takes a `Transaction`.
+
+    Work must be safe to repeat even after its commit: a connection can be lost before the commit is acknowledged.
+    """
 
     driver_errors: ClassVar[tuple[type[Exception], ...]] = ()
     transactional_ddl: ClassVar[bool] = True
+    # Whether `write_in_one_statement` is available.
+    writes_in_one_statement: ClassVar[bool] = False
 
     def __init__(self, engine: AsyncEngine, *, owned: bool, schema: str | None) -> None:
         self.engine = engine
         self.dialect = engine.dialect
         self.schema = schema
-        # For SQL that is written out.
+        # Goes before a table's name in SQL that is not built by SQLAlchemy.
         self.prefix = f"{self.dialect.identifier_preparer.quote_identifier(schema)}." if schema else ""
         self.name = shown(engine.url)
         self._owned = owned
@@ -99,7 +105,7 @@ class Database:
     async def pages(
         self, scan: KeyScan, size: int, parameters: Parameters = NO_PARAMETERS
     ) -> AsyncIterator[Sequence[Row]]:
-        """Each page in a transaction of its own. The rows must begin with the scan's columns."""
+        """Reads each page in a transaction of its own."""
         after = None
         while True:
             read = functools.partial(scan.page, after=after, limit=size, parameters=parameters)
@@ -107,24 +113,24 @@ class Database:
                 yield page
             if len(page) < size:
                 return
-            after = page[-1]
+            after = scan.position_of(page[-1])
 
     async def connected(self, work: Callable[[sa.Connection], T], mode: Mode) -> T:
         """For DDL and reflection, which need SQLAlchemy's own connection."""
         return await self._retrying(lambda: self._connected_once(work, mode), mode)
 
-    async def append_in_one_statement(self, key: SessionKey, revision: Revision, event: NewEvent) -> bool:
-        """False, with nothing written, unless this is an ordinary append on a database that can do that."""
-        return False
+    async def write_in_one_statement(self, sql: str, arguments: Sequence[Any]) -> int:
+        """Commits one statement in one round trip. Returns the number of rows, which is 0 after a duplicate key."""
+        raise NotImplementedError
 
     @contextlib.contextmanager
     def schema_lock(self, connection: sa.Connection) -> Iterator[None]:
-        """Keeps other processes from changing our tables, and aims unqualified DDL at our schema."""
+        """Keeps other processes from changing our tables, and makes DDL that names no schema use ours."""
         yield
 
     @contextlib.asynccontextmanager
     async def exclusive_job(self, waiting: Callable[[], None]) -> AsyncIterator[None]:
-        """Runs one long job at a time. The lock goes with its connection, so a killed job frees it."""
+        """Runs one long job at a time. The lock ends with its connection, so a killed job frees it."""
         lock, unlock = self._job_lock()
         engine = await self._engines.current()
         connection = await greenlet_spawn(self._connect, engine.sync_engine.connect)
@@ -145,7 +151,7 @@ class Database:
         raise NotImplementedError
 
     def must_exist(self) -> None:
-        """For commands, where a mistyped name should not become a new, empty database."""
+        """Raises if connecting would create the database. A command must not do that for a mistyped name."""
 
     async def close(self) -> None:
         await self._engines.close()
@@ -219,7 +225,7 @@ def _original(error: BaseException) -> BaseException:
 
 
 def _cause_of(error: BaseException) -> str:
-    """The first line only: later ones quote the statement and the users' data."""
+    """The first line of the driver's message. Later ones quote the statement and the users' data."""
     original = _original(error)
     if isinstance(original, TimeoutError):
         return "no answer in time"

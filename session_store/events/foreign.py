@@ -8,8 +8,7 @@ from typing import Any
 from google.adk.events.event import Event
 from pydantic import BaseModel
 
-from session_store.codec import Document
-from session_store.legacy.convert import to_actions
+from session_store.events.documents import Document, to_actions
 
 # As seconds this is the year 5138, and as milliseconds 1973.
 _MILLISECONDS_FROM = 1e11
@@ -40,7 +39,7 @@ def _model_in(annotation: Any) -> type[BaseModel] | None:
 
 @functools.cache
 def _fields(model: type[BaseModel]) -> dict[str, tuple[str, type[BaseModel] | None]]:
-    """By either spelling: the field's name, and the model that it holds."""
+    """Maps the snake_case and the camelCase spelling of each field to its name and the model that it holds."""
     return {
         spelling: (name, _model_in(field.annotation))
         for name, field in model.model_fields.items()
@@ -58,7 +57,7 @@ def _snake_cased(value: Any, model: type[BaseModel] | None) -> Any:
 
 
 def to_document(event: Any, default_id: str, default_time: float | None) -> Document:
-    """Raises ValueError."""
+    """The defaults are for an event that lacks an id or a time. Raises ValueError."""
     if not isinstance(event, dict):
         raise ValueError("it is not a JSON object")
     document: Document = _snake_cased(event, Event)

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
+import pydantic
 from google.adk.events.event import Event
 from pydantic import BaseModel, ValidationError
 
@@ -22,15 +23,16 @@ from session_store.adk import INERT_MODEL_HOOKS
 logger = logging.getLogger("session_store")
 
 _Reader = Callable[[Any], Any]
-# What `model_construct` fills too, at several times the cost.
+# Pydantic's private fields of an instance. `model_construct` fills the same ones, at several times the cost.
 _SLOTS = ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
+_MODEL_ATTRIBUTES = ("__pydantic_decorators__", "__pydantic_custom_init__", "__pydantic_post_init__")
 _SCALARS = (str, bool, int, float)
 _FREE_FORM = (dict, (str, Any))
 _TO_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
 
 
 class _NeedsValidation(Exception):
-    pass
+    """Direct assembly gives up on this document."""
 
 
 def build_event(document: dict[str, Any]) -> Event:
@@ -117,6 +119,15 @@ def _reader(annotation: Any) -> _Reader:
             return items if origin is list else set(items)
 
         return read_items
+    if origin is dict and arguments[0] is str:
+        as_is, read = _reading(arguments[1])
+
+        def read_members(value: Any) -> Any:
+            if type(value) is not dict:
+                raise _NeedsValidation
+            return {name: member if type(member) in as_is else read(member) for name, member in value.items()}
+
+        return read_members
     if origin is None and isinstance(annotation, type):
         if issubclass(annotation, BaseModel):
             return lambda value: _model_reader(annotation)(value)
@@ -126,7 +137,20 @@ def _reader(annotation: Any) -> _Reader:
     return _refuse
 
 
+@functools.cache
+def _pydantic_is_as_expected() -> bool:
+    """Whether Pydantic still has the private names that direct assembly uses, and no further field to fill."""
+    if set(BaseModel.__slots__) == set(_SLOTS) and all(hasattr(Event, name) for name in _MODEL_ATTRIBUTES):
+        return True
+    logger.warning(
+        "Pydantic %s builds its models in a new way, so sessions load more slowly. Upgrade adk-session-store.",
+        pydantic.VERSION,
+    )
+    return False
+
+
 def _has_active_hooks(model: type[BaseModel]) -> bool:
+    """Whether validation could change a well-typed document. A hook that is new or renamed counts as active."""
     declared = model.__pydantic_decorators__
     validators: list[Any] = [*declared.model_validators.values(), *declared.field_validators.values()]
     hooks = [validator.func for validator in validators]
@@ -139,6 +163,8 @@ def _has_active_hooks(model: type[BaseModel]) -> bool:
 def _model_reader(model: type[BaseModel]) -> _Reader:
     model.model_rebuild()
     fields = model.model_fields
+    if not _pydantic_is_as_expected():
+        return _refuse
     if _has_active_hooks(model) or any(field.metadata for field in fields.values()):
         return model.model_validate
     readings = {name: _reading(field.annotation) for name, field in fields.items()}
@@ -148,8 +174,8 @@ def _model_reader(model: type[BaseModel]) -> _Reader:
             frozenset(),
             lambda value: {} if value == {} else _refuse(value),
         )
-    as_is = {name: reading[0] for name, reading in readings.items()}
-    readers = {name: reading[1] for name, reading in readings.items()}
+    as_is = {name: kinds for name, (kinds, _) in readings.items()}
+    readers = {name: reader for name, (_, reader) in readings.items()}
     defaults = {name: field.default for name, field in fields.items()}
     factories: list[tuple[str, Any]] = [
         (name, field.default_factory or _missing(field.default))
@@ -180,5 +206,5 @@ def _model_reader(model: type[BaseModel]) -> _Reader:
 
 
 def _missing(default: Any) -> Callable[[], Any]:
-    """A required field, or a default that Pydantic would copy."""
+    """Leaves the model to Pydantic: the field is required, or has a default that must be copied."""
     return functools.partial(_refuse, default)

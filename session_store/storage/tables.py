@@ -1,14 +1,14 @@
-"""The current schema. The revisions in `alembic/versions` build it, and a test holds the two together."""
+"""The current schema. The revisions in `alembic/versions` build it, and a test compares the two."""
 
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
+from session_store.events.ids import MAX_ID_BYTES
+
 HEAD_REVISION = "0002"
 VERSION_TABLE = "store_alembic_version"
-# Four ids of this size fit an index entry of PostgreSQL and of InnoDB.
-MAX_ID_BYTES = 512
 
 
 class _PostgresJson(sa.types.UserDefinedType[str]):
@@ -43,8 +43,8 @@ JSON = TEXT.with_variant(_PostgresJson(), "postgresql")
 WORD = sa.String(32)
 # Seconds since the epoch, as ADK has them: a timestamp type would round.
 EPOCH: sa.Double[float] = sa.Double(asdecimal=False)
-# True of every session, but only a statement that says so can use the indexes by time. Otherwise PostgreSQL looks for
-# one session among all of its user's there, whenever most users have few.
+# The condition of the two indexes by time. Every session meets it, but only paging states it. PostgreSQL would
+# otherwise use those indexes to look up one session, and read all sessions of its user.
 FOR_PAGING = sa.text("create_time >= '-Infinity'")
 
 metadata = sa.MetaData()
@@ -61,7 +61,7 @@ def _key(*names: str) -> list[sa.Column[str]]:
 
 
 def _state_table(name: str, *owner: str) -> sa.Table:
-    """One row for each key, so that a delta is a blind write whose cost does not depend on the rest."""
+    """One row for each key, so that a delta is written without reading the rest of the state."""
     return _table(
         name,
         *_key(*owner),
@@ -79,13 +79,13 @@ def _state_table(name: str, *owner: str) -> sa.Table:
 sessions = _table(
     "store_sessions",
     *_key("app_name", "user_id", "id"),
-    # Random, so that a handle on a deleted session is stale for its successor too.
+    # Random, so that a handle on a deleted session is also stale for a new session with the same id.
     sa.Column("incarnation", sa.BigInteger, nullable=False),
     sa.Column("seq", sa.BigInteger, nullable=False),
     sa.Column("create_time", EPOCH, nullable=False),
     # The last event's timestamp.
     sa.Column("update_time", EPOCH, nullable=False),
-    # The database's clock at the last append, which hosts agree on.
+    # The time of the last append by the database's clock, which is the same for all hosts.
     sa.Column("write_time", EPOCH, nullable=False),
     sa.Index("store_sessions_by_app", "app_name", "update_time", "user_id", "id", postgresql_where=FOR_PAGING),
     sa.Index("store_sessions_by_user", "app_name", "user_id", "update_time", "id", postgresql_where=FOR_PAGING),
@@ -145,7 +145,7 @@ upgrade = _table(
     sa.Column("through_fence", sa.Integer, nullable=False),
 )
 
-# How far each session and its copy in ADK's tables agree.
+# For each session, up to which event our tables and ADK's hold the same.
 legacy_sessions = _table(
     "store_legacy_sessions",
     *_key("app_name", "user_id", "session_id"),

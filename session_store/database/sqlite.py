@@ -1,22 +1,26 @@
-"""SQLite through aiosqlite. A whole transaction is one hop to the connection's thread."""
+"""SQLite through aiosqlite. A whole transaction runs on the connection's thread, in one call to it."""
 
 import asyncio
 import contextlib
+import functools
+import logging
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import aiosqlite
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine
-from sqlalchemy.util import await_only, greenlet_spawn
 
+from session_store.database.base import JOB_POLL_SECONDS, Database, Failure, Mode
+from session_store.database.greenlets import await_, greenlet_spawn
+from session_store.database.locks import Locks
+from session_store.database.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
 from session_store.errors import InvalidInputError
-from session_store.storage.database import JOB_POLL_SECONDS, Database, Failure, Mode
-from session_store.storage.locks import Locks
-from session_store.storage.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
 
+logger = logging.getLogger("session_store")
 T = TypeVar("T")
 
 BUSY_TIMEOUT_SECONDS = 30
@@ -42,7 +46,7 @@ class SqliteDatabase(Database):
             options["connect_args"].setdefault("timeout", BUSY_TIMEOUT_SECONDS)
         if _in_memory(url):
             options.setdefault("poolclass", sa.StaticPool)
-        # Every transaction here ends itself, and the pool's rollback would be a second hop.
+        # Every transaction here ends itself. The pool's rollback would be a second call to the thread.
         options.setdefault("pool_reset_on_return", None)
         return url
 
@@ -54,7 +58,7 @@ class SqliteDatabase(Database):
     @contextlib.asynccontextmanager
     async def exclusive_job(self, waiting: Callable[[], None]) -> AsyncIterator[None]:
         """An empty database beside the real one is a file lock that works on every system."""
-        [(_, _, path), *_] = await self.query(_DATABASE_LIST)
+        path = next(each.file for each in await self.query(_DATABASE_LIST) if each.name == "main")
         with contextlib.closing(self._connect(lambda: sqlite3.connect(f"{path}-job-lock", timeout=0))) as lock:
             while True:
                 try:
@@ -68,10 +72,12 @@ class SqliteDatabase(Database):
             yield
 
     def _turn(self, mode: Mode) -> contextlib.AbstractAsyncContextManager[None]:
-        # SQLite's own waiting is a sleep, so writers of one process are better off in a queue.
+        # SQLite waits for its lock by sleeping and trying again, so the writers of one process queue here instead.
         return self._turns.held() if mode in _WRITING or self._one_connection else contextlib.nullcontext()
 
     async def _run_once(self, work: Callable[[Transaction], T], mode: Mode) -> T:
+        if not _can_run_on_its_thread():
+            return await super()._run_once(work, mode)
         engine = (await self._engines.current()).sync_engine
 
         def transact(connection: sqlite3.Connection) -> T:
@@ -85,7 +91,7 @@ class SqliteDatabase(Database):
                 raise
             return result
 
-        def hop() -> T:
+        def borrow() -> T:
             pooled = self._connect(engine.raw_connection)
             try:
                 _make_durable(pooled, mode)
@@ -94,7 +100,7 @@ class SqliteDatabase(Database):
                 pooled.close()
 
         async with self._turn(mode):
-            return await greenlet_spawn(hop)
+            return await greenlet_spawn(borrow)
 
     async def _connected_once(self, work: Callable[[sa.Connection], T], mode: Mode) -> T:
         async with self._turn(mode):
@@ -121,36 +127,47 @@ def _is_busy(error: BaseException) -> bool:
     return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
 
 
+@functools.cache
+def _can_run_on_its_thread() -> bool:
+    """aiosqlite has no public way to run a function on its thread. This looks for the private one."""
+    if hasattr(aiosqlite.Connection, "_execute") and hasattr(aiosqlite.Connection, "_conn"):
+        return True
+    logger.warning(
+        "aiosqlite %s has changed inside, so SQLite works more slowly. Upgrade adk-session-store.",
+        aiosqlite.__version__,
+    )
+    return False
+
+
 def _on_its_thread(pooled: sa.PoolProxiedConnection, work: Callable[[sqlite3.Connection], T]) -> T:
-    # aiosqlite has no public way to run a function on its thread.
     driver: Any = pooled.driver_connection
-    result: T = await_only(driver._execute(lambda: work(driver._conn)))
+    result: T = await_(driver._execute(lambda: work(driver._conn)))
     return result
 
 
 def _make_durable(pooled: sa.PoolProxiedConnection, mode: Mode) -> None:
-    """Before a connection's first write, so that reading leaves a file as it was."""
+    """Turns on WAL and synced commits. That waits for a connection's first write, so that reading changes no file."""
     if mode in _WRITING and "session_store.durable" not in pooled.info:
-        _on_its_thread(pooled, _use_synced_wal)
+        _use_synced_wal(pooled.cursor())
         pooled.info["session_store.durable"] = True
 
 
-def _use_synced_wal(connection: sqlite3.Connection) -> None:
+def _use_synced_wal(cursor: Any) -> None:
     deadline = time.monotonic() + BUSY_TIMEOUT_SECONDS
     while True:
         try:
-            connection.execute("PRAGMA journal_mode=WAL").fetchall()
+            cursor.execute("PRAGMA journal_mode=WAL")
             break
         except sqlite3.OperationalError as error:
-            # Two connections that switch at once get this without any waiting.
+            # When two connections switch at once, SQLite reports "busy" without waiting.
             if not _is_busy(error) or time.monotonic() > deadline:
                 raise
-            time.sleep(0.01)
-    connection.execute("PRAGMA synchronous=FULL")
+            await_(asyncio.sleep(0.01))
+    cursor.execute("PRAGMA synchronous=FULL")
 
 
 class _SameEngine:
-    """The data lives in the connection, so every loop shares it. aiosqlite allows that."""
+    """For a database in memory. Its data lives in one connection, which aiosqlite lets all event loops share."""
 
     def __init__(self, engine: AsyncEngine, *, owned: bool) -> None:
         self._engine = engine
@@ -174,7 +191,9 @@ class _SqliteTransaction(Transaction):
 
     def rows(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> Sequence[Row]:
         compiled = self._compile(statement)
-        return self._connection.execute(compiled.sql, compiled.arguments(parameters)).fetchall()
+        cursor = self._connection.execute(compiled.sql, compiled.arguments(parameters))
+        rows = cursor.fetchall()
+        return compiled.named(rows, (name for name, *_ in cursor.description)) if rows else []
 
     def execute(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> None:
         self.rows(statement, parameters)

@@ -23,7 +23,7 @@ _SYNC_DRIVERS = {
     "mysqlconnector",
     "mariadbconnector",
 }
-# The rest of such a password would be taken for the host, and shown.
+# A password with a bare '@'. What follows that would be taken for the host, and shown in messages.
 _SECOND_AT = re.compile(r"://[^:/]*:[^@]*@[^=]*@")
 SCHEMES = [
     "postgres",
@@ -59,5 +59,5 @@ def with_schema(url: str, schema: str) -> str:
 
 
 def shown(url: sa.URL) -> str:
-    """Without the query too, where `password=` may stand."""
+    """The URL for messages: without the password, and without the query, which may hold `password=`."""
     return url.set(drivername=url.get_backend_name(), query={}).render_as_string(hide_password=True)

@@ -60,7 +60,7 @@ class Limits:
 
 
 DEFAULT_LIMITS = Limits()
-# For what is stored already. No supported database holds a larger value.
+# For reading what is stored already, whatever the limits were then. No supported database holds a larger value.
 WIDEST_LIMITS = Limits(2**30, DEEPEST)
 
 
@@ -77,7 +77,7 @@ _STYLE_BY_FIELD = {"state_delta": _STATE, "agent_state": _Style(unknown_as_text=
 
 
 def flatten(value: Any, limits: Limits = DEFAULT_LIMITS, simplify: Callable[[Any], Any] | None = None) -> Any:
-    """`simplify` gets the first look at each value that is not plain data, and may return it unchanged."""
+    """`simplify` is called first for each value that is not plain data. It returns a simpler one, or the same."""
     return _Flattener(limits, simplify).run(value, _PLAIN)
 
 
@@ -87,6 +87,8 @@ def flatten_state(state: dict[str, Any], limits: Limits = DEFAULT_LIMITS) -> dic
 
 
 class _Shape(NamedTuple):
+    """How the fields of one of ADK's models are written."""
+
     kept_when_none: frozenset[str]
     dropped_when_empty: frozenset[str]
     renamed: dict[str, str]
@@ -155,7 +157,7 @@ class _Flattener:
         return self._value(self._simpler(value, style), levels, style)
 
     def _enter(self, length: int, levels: int) -> None:
-        # Counted on the way, so that a value which shares its parts many times over is refused early.
+        # Counted while walking, so a value that refers to one part many times is refused before it is built.
         self._room -= length + 1
         if self._room < 0:
             raise self._limits.too_large()
@@ -165,7 +167,7 @@ class _Flattener:
     def _adk_model(self, model: BaseModel, shape: _Shape, levels: int, style: _Style) -> dict[str, Any]:
         self._enter(0, levels)
         kept_when_none, dropped_when_empty, renamed = shape
-        values = model.__dict__ | extra if (extra := model.__pydantic_extra__) else model.__dict__
+        values = model.__dict__ | extra if (extra := model.model_extra) else model.__dict__
         fields = {name: value for name, value in values.items() if value is not None or name in kept_when_none}
         for name in dropped_when_empty:
             if not fields.get(name, True):
@@ -220,7 +222,7 @@ class _Flattener:
 
 
 def _dumped(model: BaseModel, by_alias: bool | None) -> Any:
-    """As the model writes itself, so that it can read itself again. What it cannot write is left to the caller."""
+    """Uses the model's own JSON form, which it can load again. If it has none, returns its Python values."""
     in_python = model.model_dump(by_alias=by_alias)
     try:
         return _with_floats(model.model_dump(mode="json", by_alias=by_alias), in_python)

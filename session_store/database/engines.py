@@ -9,7 +9,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 
 
 class LoopEngines:
-    """The first loop uses the given engine. Others get a twin with a pool of its own."""
+    """The first loop uses the given engine. Each further loop gets a copy with a pool of its own."""
 
     def __init__(self, engine: AsyncEngine, *, owned: bool) -> None:
         self._engine = engine

@@ -23,7 +23,7 @@ class Locks:
     async def run_to_its_end(self, key: Hashable, attempt: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Runs repeatable work under the lock. If it is cancelled, it gets a moment to run once more.
 
-        A cancelled write may have committed, and only the repeat lets its caller's handle learn of that.
+        A cancelled write may have committed. Running it again finds that out, and updates the caller's handle.
         """
         await self.acquire(key)
         repeat = None
@@ -37,7 +37,7 @@ class Locks:
                 giving_up.cancel()
                 self.release(key)
                 if not task.cancelled():
-                    task.exception()  # The caller hears of the cancellation, and of nothing else.
+                    task.exception()  # Marks the error as seen: the caller gets only the cancellation.
 
             repeat.add_done_callback(ended)
             await asyncio.wait([repeat])
@@ -61,7 +61,7 @@ class Locks:
                 if turn in queue:
                     queue.remove(turn)
                     raise
-            self.release(key)  # It was handed over in the same moment.
+            self.release(key)  # The lock was handed to us just as we were cancelled.
             raise
 
     def release(self, key: Hashable) -> None:

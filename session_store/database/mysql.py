@@ -6,18 +6,18 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from session_store.database.base import CONNECT_TIMEOUT_SECONDS, Database, Failure, Mode
+from session_store.database.transaction import NO_PARAMETERS, CoreTransaction, Parameters, Statement, Transaction
 from session_store.errors import DatabaseError, InvalidInputError
-from session_store.storage.database import CONNECT_TIMEOUT_SECONDS, Database, Failure, Mode
-from session_store.storage.transaction import NO_PARAMETERS, CoreTransaction, Parameters, Statement, Transaction
 
 _SCHEMA_LOCK_SECONDS = 300
-# Room for the statement's own words.
+# What the SQL around the values may take.
 _STATEMENT_BYTES = 2048
 _SMALLEST_PACKET_IN_USE = 2**20
 
 
 def _lock_name(purpose: str) -> Any:
-    """Named locks belong to the whole server, and their names are short."""
+    """Named locks are shared by all databases of a server, and a name holds only 64 characters."""
     return sa.func.sha2(sa.func.concat(f"session_store {purpose} ", sa.func.database()), 256)
 
 
@@ -55,7 +55,7 @@ class MySqlDatabase(Database):
 
     def _begin(self, connection: sa.Connection, mode: Mode) -> None:
         super()._begin(connection, mode)
-        # These settings outlast the transaction, so they are changed only where the mode changes.
+        # These settings stay on the connection, so they are sent only when the mode differs from the last one.
         if connection.info.get("session_store.yielding", False) != (yielding := mode is Mode.YIELDING):
             wait = 1 if yielding else "DEFAULT"
             connection.exec_driver_sql(f"SET innodb_lock_wait_timeout = {wait}, lock_wait_timeout = {wait}")

@@ -1,23 +1,25 @@
-"""What statements run on.
+"""A transaction, on which statements run, and SQL that each database spells in its own way.
 
 Statements are module-level SQLAlchemy Core objects with named parameters. The default runs them through
 SQLAlchemy; SQLite and asyncpg compile each one once and hand it straight to the driver.
 """
 
+import collections
 import functools
-import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
 Parameters = Mapping[str, Any]
-Row = Sequence[Any]
+# A named tuple: each selected column is an attribute.
+Row = Any
 Statement = Any
 NO_PARAMETERS: Parameters = {}
-_KEY_NAMES = ("app", "user", "session", "item")
+MYSQL_DIALECTS = ("mysql", "mariadb")
 
 
 class Transaction:
@@ -41,12 +43,14 @@ class Transaction:
             self.execute_many(_insert(table), rows)
 
     def upsert(self, table: sa.Table, rows: Sequence[Parameters], update: tuple[str, ...]) -> None:
-        """Where the key is taken, sets only the columns in `update`."""
+        """Inserts the rows. Where the primary key exists already, sets only the columns in `update`."""
         if rows:
             self.execute_many(_upsert(self.dialect.name, table, update), rows)
 
 
 class CoreTransaction(Transaction):
+    """Runs statements through SQLAlchemy, with any driver."""
+
     def __init__(self, connection: sa.Connection) -> None:
         self.dialect = connection.dialect
         self._connection = connection
@@ -63,7 +67,7 @@ class CoreTransaction(Transaction):
 
 
 class Compiled:
-    """A statement as one driver takes it. Column types convert nothing on this path."""
+    """A statement as SQL for one driver. Values go to the driver as they are, past SQLAlchemy's column types."""
 
     def __init__(self, statement: Statement, dialect: sa.Dialect, schema: str | None) -> None:
         translate = {"schema_translate_map": {None: schema}, "render_schema_translate": True} if schema else {}
@@ -71,11 +75,19 @@ class Compiled:
         self.sql: str = compiled.string
         self._names: list[str] = compiled.positiontup
         self._fixed = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
+        self._make_row: Callable[[Any], Row] | None = None
 
     def arguments(self, parameters: Parameters) -> list[Any]:
         if self._fixed:
             parameters = self._fixed | dict(parameters)
         return [parameters[name] for name in self._names]
+
+    def named(self, rows: Iterable[Any], column_names: Iterable[str]) -> list[Row]:
+        """The driver's rows as named tuples. `column_names` is read only the first time."""
+        if self._make_row is None:
+            row_type = collections.namedtuple("Row", column_names, rename=True)  # type: ignore[misc]
+            self._make_row = functools.partial(tuple.__new__, row_type)
+        return list(map(self._make_row, rows))
 
 
 @functools.cache
@@ -86,24 +98,25 @@ def _insert(table: sa.Table) -> Statement:
 @functools.cache
 def _upsert(dialect: str, table: sa.Table, update: tuple[str, ...]) -> Statement:
     key = [column.name for column in table.primary_key]
-    if dialect in ("mysql", "mariadb"):
-        insert = importlib.import_module("sqlalchemy.dialects.mysql").insert(table)
-        kept = {key[0]: table.c[key[0]]}
-        return insert.on_duplicate_key_update({name: insert.inserted[name] for name in update} or kept)
-    insert = importlib.import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
+    if dialect in MYSQL_DIALECTS:
+        for_mysql = mysql.insert(table)
+        # MySQL has no "do nothing", so a key column is set to itself.
+        unchanged = {key[0]: table.c[key[0]]}
+        return for_mysql.on_duplicate_key_update({name: for_mysql.inserted[name] for name in update} or unchanged)
+    insert = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
     if not update:
         return insert.on_conflict_do_nothing(index_elements=key)
     return insert.on_conflict_do_update(index_elements=key, set_={name: insert.excluded[name] for name in update})
 
 
-def matching(*columns: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:
-    """Each column equals a parameter: `app`, `user`, `session`, then `item`."""
-    return sa.and_(*(column == sa.bindparam(name) for column, name in zip(columns, _KEY_NAMES, strict=False)))
+def share_locked(select: Statement) -> Statement:
+    """Keeps the selected rows from changing until the transaction ends.
 
-
-def where(key: Sequence[Any]) -> dict[str, Any]:
-    """The parameters for `matching`."""
-    return dict(zip(_KEY_NAMES, key, strict=False))
+    Only MySQL needs a clause. On PostgreSQL the writer must lock the whole table, and SQLite has one writer at a time.
+    """
+    for dialect in MYSQL_DIALECTS:
+        select = select.suffix_with("LOCK IN SHARE MODE", dialect=dialect)
+    return select
 
 
 class DatabaseClock(sa.sql.functions.FunctionElement[float]):

@@ -1,0 +1,1 @@
+"""Events and state as rows, and back. Nothing here does I/O."""

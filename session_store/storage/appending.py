@@ -1,0 +1,104 @@
+"""An append in a transaction, which finds out whether its events are new, sent again, duplicates or stale."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from session_store.adk import SessionNotFoundError, StaleSessionError
+from session_store.database.lookups import ForUniqueKeys
+from session_store.database.transaction import DatabaseClock, Transaction
+from session_store.errors import DuplicateEventError
+from session_store.events.codec import Codec, NewEvent
+from session_store.storage import tables
+from session_store.storage.keys import SessionKey
+from session_store.storage.reading import THIS_SESSION, events_by_id
+from session_store.storage.records import Appended, NumberedRow, Revision, Unmarked
+from session_store.storage.replies import ReplyGuard
+from session_store.storage.state import Delta, write_state
+from session_store.storage.writing import LockedHead, insert_events, lock_head
+
+_ADVANCE = (
+    tables.sessions.update()
+    .where(THIS_SESSION)
+    .values(seq=sa.bindparam("new_seq"), update_time=sa.bindparam("new_time"), write_time=DatabaseClock())
+)
+_ID_AT = ForUniqueKeys(sa.select(tables.events.c.id), *tables.events.primary_key)
+
+
+def append(
+    tx: Transaction,
+    codec: Codec,
+    key: SessionKey,
+    seen: Revision | Unmarked,
+    events: Sequence[NewEvent],
+    quiet_period: float | None,
+) -> Appended:
+    """`seen` is where the caller's handle stands. Replies to interrupts are checked unless `quiet_period` is None."""
+    head = lock_head(tx, key)
+    if head is None:
+        raise SessionNotFoundError(f"Session {key.session_id} not found.")
+    stored = list(events_by_id(tx, [(*key, event.row.id) for event in events]).values())
+    revision = seen if isinstance(seen, Revision) else _revision_of(tx, key, head, seen, stored)
+    appended = _sort_out(codec, key, head.revision, revision, events, stored) if revision else None
+    guard = None if quiet_period is None else ReplyGuard(tx, codec, key, quiet_period - max(head.idle_seconds, 0))
+    if appended is None:
+        if guard:  # The second of two clicks should hear "already answered", and not "reload and try again".
+            guard.check(events[0])
+        raise StaleSessionError(
+            "The session has been modified in storage since it was loaded. Reload it with get_session, then append."
+        )
+    if written := [events[place] for place in appended.written]:
+        numbered = list(enumerate(written, start=head.revision.seq + 1))
+        tx.execute(_ADVANCE, key.where | {"new_seq": appended.revision.seq, "new_time": written[-1].row.timestamp})
+        insert_events(tx, codec, {key: numbered}, guard.check if guard else None)
+        write_state(tx, key, [Delta(seq, event.row.timestamp, event.state) for seq, event in numbered])
+    return appended
+
+
+def _revision_of(
+    tx: Transaction, key: SessionKey, head: LockedHead, seen: Unmarked, resent: list[NumberedRow]
+) -> Revision | None:
+    """Where a handle without a marker stands: at the session's end, or just before events that it sends again.
+
+    None if it is stale.
+    """
+    seq = min((seq - 1 for seq, row in resent if row.id not in seen.event_ids), default=head.revision.seq)
+    last = _ID_AT.rows(tx, [(*key, seq)])
+    loaded_without_events = not seen.event_ids and seen.last_update_time >= head.update_time
+    if loaded_without_events:
+        return head.revision
+    return head.revision._replace(seq=seq) if not last or last[0].id in seen.event_ids else None
+
+
+def _sort_out(
+    codec: Codec,
+    key: SessionKey,
+    head: Revision,
+    seen: Revision,
+    events: Sequence[NewEvent],
+    stored: list[NumberedRow],
+) -> Appended | None:
+    """Sorts events into resent and new ones. None if the handle is stale: it lacks an event that is not among them."""
+    if seen.incarnation != head.incarnation:
+        return None
+    by_id = {each.row.id: each for each in stored}
+    reached = seen.seq
+    unseen: list[int] = []
+    written: list[int] = []
+    for place, event in enumerate(events):
+        if event.row.id in by_id:
+            seq, row = by_id[event.row.id]
+            if not codec.same_event(row, event.row):
+                raise DuplicateEventError(f"A different event with the id {row.id!r} is in {key}. Use a new id.")
+            if seq <= reached:
+                continue
+            if seq != reached + 1:
+                return None
+        else:
+            if reached != head.seq + len(written):
+                return None
+            by_id[event.row.id] = NumberedRow(reached + 1, event.row)
+            written.append(place)
+        reached += 1
+        unseen.append(place)
+    return Appended(Revision(head.incarnation, reached), unseen, written)

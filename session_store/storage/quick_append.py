@@ -1,0 +1,60 @@
+"""An ordinary append as one PostgreSQL statement: one new event that has nothing to do with interrupts."""
+
+import functools
+from typing import Any
+
+from session_store.database.base import Database
+from session_store.events.codec import EventRow, NewEvent
+from session_store.events.state import Scope
+from session_store.storage.keys import SessionKey
+from session_store.storage.phases import SETTLED_PHASES
+from session_store.storage.records import Revision
+from session_store.storage.state import STATE_TABLES, first_ordinal
+
+
+async def try_append(database: Database, key: SessionKey, revision: Revision, event: NewEvent) -> bool:
+    """False if nothing was written. The caller then finds out why in a transaction."""
+    if event.signals or not database.writes_in_one_statement:
+        return False
+    arguments: list[Any] = [*key, *revision, *event.row]
+    for scope, entries in event.state.items():
+        *texts, places = zip(*sorted(entries), strict=True)
+        # Numbers go as text too: for any other array, asyncpg first asks the server about its type.
+        arguments += [first_ordinal(scope, revision.seq + 1), *texts, list(map(str, places))]
+    return await database.write_in_one_statement(_sql(database.prefix, tuple(event.state)), arguments) == 1
+
+
+@functools.cache
+def _sql(prefix: str, scopes: tuple[Scope, ...]) -> str:
+    """Every write selects from `head`, which is empty unless the revision matches and no upgrade is under way."""
+    columns = {name: f"${number}" for number, name in enumerate(EventRow._fields, start=6)}
+    settled = ", ".join(f"'{phase}'" for phase in SETTLED_PHASES)
+    steps = [
+        f"""head AS (
+            UPDATE {prefix}store_sessions
+            SET seq = seq + 1, update_time = {columns["timestamp"]}, write_time = date_part('epoch', clock_timestamp())
+            WHERE app_name = $1 AND user_id = $2 AND id = $3 AND incarnation = $4 AND seq = $5
+              AND NOT EXISTS (SELECT FROM {prefix}store_upgrade WHERE phase NOT IN ({settled}))
+            RETURNING seq)"""
+    ]
+    number, previous = 6 + len(columns), "head"
+    for scope in scopes:
+        table, owner = STATE_TABLES[scope].table.name, STATE_TABLES[scope].owner_names
+        arrays = ", ".join(f"${number + place}::text[]" for place in range(1, 6))
+        # Counting the rows of the step before makes that step finish first, so all writers lock in the same order.
+        steps.append(
+            f"""{scope}_state AS (
+            INSERT INTO {prefix}{table} ({", ".join(owner)}, name_hash, name, exact_name, value, ordinal, update_time)
+            SELECT {", ".join(f"${place + 1}" for place in range(len(owner)))}, name_hash, name, exact_name,
+                   value::json, ${number}::bigint + place::bigint, {columns["timestamp"]}
+            FROM unnest({arrays}) AS entry (name_hash, name, exact_name, value, place)
+            WHERE (SELECT count(*) FROM {previous}) > 0
+            ON CONFLICT ({", ".join(owner)}, name_hash)
+            DO UPDATE SET value = excluded.value, update_time = excluded.update_time
+            RETURNING 1)"""
+        )
+        number, previous = number + 6, f"{scope}_state"
+    names = ", ".join(f'"{name}"' for name in columns)
+    return f"""WITH {", ".join(steps)}
+        INSERT INTO {prefix}store_events (app_name, user_id, session_id, seq, {names})
+        SELECT $1, $2, $3, seq, {", ".join(columns.values())} FROM head"""
