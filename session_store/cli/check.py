@@ -12,7 +12,7 @@ import click
 from session_store.cli.output import json_option, say, say_json
 
 if TYPE_CHECKING:
-    from session_store.testing._running import Result
+    from session_store.testing.running.run_check import CheckResult
 
 
 @click.command("check")
@@ -37,7 +37,7 @@ def check_command(service: str, url: str, patterns: tuple[str, ...], strict: boo
     Example: session-store check my_store:MyService sqlite:///check.db
     """
     with _quietly():
-        from session_store.testing._report import check_service, select_checks, service_opener
+        from session_store.testing.running.report import check_service, select_checks, service_opener
 
         open_service, checks = service_opener(service, url), select_checks(patterns)
         # What a service prints must not end up inside the JSON.
@@ -60,7 +60,7 @@ def check_command(service: str, url: str, patterns: tuple[str, ...], strict: boo
         raise click.exceptions.Exit(1)
 
 
-def _say_result(result: "Result") -> None:
+def _say_result(result: "CheckResult") -> None:
     failure = "FAIL" if result.level == "required" else "WARN"
     label = {"passed": "ok", "skipped": "skip", "failed": failure}[result.status]
     say(f"{label:<5} {result.name}" + (f" ({result.level})" if result.status == "failed" else ""))
@@ -72,7 +72,7 @@ def _say_result(result: "Result") -> None:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The checks provoke errors on purpose, and a service's log of them may hold its password."""
+    """Turns off logs and warnings: the checks cause errors on purpose, and a log of them may hold a password."""
     logging.disable(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"):

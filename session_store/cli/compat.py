@@ -12,8 +12,8 @@ from session_store.cli.output import json_option, printable, say, say_json
 from session_store.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from session_store.compat.check_schema import Rejection, SchemaReport
-    from session_store.compat.files import Finding, Totals
+    from session_store.compat.check_schema.report import Rejection, SchemaReport
+    from session_store.compat.validate.files import Finding, Totals
 
 _FILE = click.Path(exists=True, dir_okay=False, allow_dash=True)
 
@@ -37,13 +37,13 @@ def schema_command(kind: str, draft: str) -> None:
 
     Example: session-store schema event --draft 07 > event.schema.json
     """
-    from session_store.compat.schemas import schema_text
+    from session_store.compat.schema.published import schema_text
 
     click.echo(schema_text(kind, draft), nl=False)
 
 
 def _findings(files: tuple[str, ...], totals: "Totals") -> Iterator["Finding"]:
-    from session_store.compat.files import validate_file
+    from session_store.compat.validate.files import validate_file
 
     for path in files:
         binary, name = _open(path)
@@ -63,7 +63,7 @@ def validate_command(files: tuple[str, ...], as_json: bool) -> None:
 
     Example: session-store validate events.jsonl session.json
     """
-    from session_store.compat.files import Totals
+    from session_store.compat.validate.files import Totals
 
     totals = Totals()
     if as_json:
@@ -106,7 +106,7 @@ def _schema_report_lines(report: "SchemaReport", fix: bool) -> Iterator[str]:
 
 @click.command("check-schema")
 @click.argument("theirs", metavar="THEIRS.json", type=_FILE)
-@click.option("--fix", is_flag=True, help="Print the mended schema. The report goes to standard error.")
+@click.option("--fix", is_flag=True, help="Print the fixed schema. The report goes to standard error.")
 @click.option("--pointer", default="", help="Where the event's schema is in the file, such as /$defs/Event.")
 @click.option("--casing", type=click.Choice(["camel", "snake"]), help="Default: what the schema uses.")
 @click.option(
@@ -131,12 +131,12 @@ def check_schema_command(
 
     Example: session-store check-schema gateway.json --fix > gateway.fixed.json
     """
-    from session_store.compat.check_schema import check_schema
-    from session_store.compat.their_schema import MAX_SCHEMA_BYTES, TheirSchema
+    from session_store.compat.check_schema.report import check_schema
+    from session_store.compat.check_schema.user_schema import MAX_SCHEMA_BYTES, UserSchema
 
     binary, name = _open(theirs)
     with binary:
-        schema = TheirSchema(binary.read(MAX_SCHEMA_BYTES + 1), name, pointer)
+        schema = UserSchema(binary.read(MAX_SCHEMA_BYTES + 1), name, pointer)
     report = check_schema(schema, casing=casing, nulls=nulls, typescript=typescript)
     ok = all(fix and rejection.fixable for rejection in report.rejections)
     if as_json:
@@ -159,7 +159,7 @@ def scan_command(paths: tuple[Path, ...], as_json: bool) -> None:
 
     Example: session-store scan src/
     """
-    from session_store.compat.scan import scan
+    from session_store.compat.scan.files import scan
 
     report = scan(paths)
     errors = sum(finding.severity == "error" for finding in report.findings)

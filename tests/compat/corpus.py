@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from session_store.compat.check_schema import SAMPLES
+from session_store.compat.check_schema.report import SAMPLES
 
 EVENTS = Path(__file__).parent / "events"
 

@@ -1,10 +1,13 @@
 import enum
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
 import types
 import typing
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -19,14 +22,13 @@ from session_store import compat
 from session_store.bundled import bundled
 from session_store.compat import (
     Violation,
-    descriptions,
-    generate,
     load_schema,
     validate_event,
     validate_session,
 )
-from session_store.compat.schemas import definitions, fields_of, json_pointer
-from session_store.compat.validation import types_of
+from session_store.compat.schema import descriptions, generator
+from session_store.compat.schema.published import definitions, fields_of, json_pointer
+from session_store.compat.validate.values import types_of
 from session_store.errors import InvalidInputError
 from tests.compat.corpus import CONSTRUCTED, MALFORMED, REAL
 
@@ -130,14 +132,25 @@ def test_a_new_adk_field_would_be_noticed():
     assert fields_missing_from_the_file(next_release) == ["Event.newField", "Event.new_field"]
 
 
-def test_the_files_are_what_the_generator_writes():
-    if load_schema()["$comment"] != generate.generated_from():
-        pytest.skip("The schemas were generated from other releases than the installed ones")
-    assert generate.generate() == {path.name: path.read_text() for path in bundled("schemas").glob("*.json")}
+def schema_files(folder):
+    return {path.name: path.read_text() for path in folder.glob("*.json")}
+
+
+def test_the_files_are_what_the_generator_writes(tmp_path):
+    """The generator runs on the releases that the files name, so the installed ones make no difference."""
+    releases = re.findall(r"([\w-]+) (\d[\w.]*)", load_schema()["$comment"])
+    assert [name for name, _ in releases] == ["google-adk", "google-genai", "fastapi"]
+    uv_run = [sys.executable, "-m", "uv", "run", "--quiet", "--isolated", "--no-project", "--python", sys.executable]
+    pins = [f"--with={name}=={version}" for name, version in releases]
+    generate = ["python", "-m", "session_store.compat.generate", tmp_path]
+
+    subprocess.run([*uv_run, *pins, *generate], cwd=Path(__file__).parents[2], check=True)
+
+    assert schema_files(tmp_path) == schema_files(bundled("schemas"))
 
 
 def test_the_generator_works_on_the_installed_adk():
-    validator = jsonschema.Draft202012Validator(json.loads(generate.generate()["event.schema.json"]))
+    validator = jsonschema.Draft202012Validator(json.loads(generator.generate()["event.schema.json"]))
     assert all(map(validator.is_valid, REAL[::10]))
     assert not any(validator.is_valid(event) for event, _ in MALFORMED)
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from session_store.compat.rules import RULES
+from session_store.compat.scan.rules import Rule
 
 IMPORTS = """
 import asyncio, contextlib
@@ -160,7 +160,7 @@ def test_findings(report, case):
 
 
 def test_every_rule_has_a_case():
-    assert {rule for source in CASES.values() for _, rule in marked(source)} == RULES.keys()
+    assert {rule for source in CASES.values() for _, rule in marked(source)} == {rule.label for rule in Rule}
 
 
 def test_the_same_names_without_adk_give_no_finding(report):
@@ -181,8 +181,8 @@ def test_a_folder_is_read_and_never_run(run, tmp_path):
     result = run("scan", tmp_path)
     assert result.exit_code == 0
     assert result.stdout.splitlines() == [
-        f"{tmp_path / 'app/agent.py'}:2: warning [deprecated-agent] {RULES['deprecated-agent'].message}",
-        f"    {RULES['deprecated-agent'].remedy}",
+        f"{tmp_path / 'app/agent.py'}:2: warning [deprecated-agent] {Rule.DEPRECATED_AGENT.message}",
+        f"    {Rule.DEPRECATED_AGENT.remedy}",
         "Scanned 1 file, 1 with ADK code: 0 errors, 1 warning.",
     ]
     assert not (tmp_path / "ran").exists()

@@ -7,8 +7,8 @@ import tracemalloc
 import pytest
 
 from session_store.bundled import bundled
-from session_store.compat import cursor
-from session_store.compat.files import Totals, validate_file
+from session_store.compat.validate import cursor
+from session_store.compat.validate.files import Totals, validate_file
 from tests.compat.corpus import EVENTS, MALFORMED, REAL
 
 GOOD = {"id": "e", "author": "é", "timestamp": 1798206155.5, "partial": False}
@@ -218,5 +218,5 @@ def test_schema_prints_the_published_files(run):
 def test_no_heavy_import(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "session_store", *arguments]
     imports = subprocess.run(command, input=G.encode(), capture_output=True, check=True).stderr.decode()
-    assert "session_store.compat.schemas" in imports
+    assert "session_store.compat.schema.published" in imports
     assert [name for name in ("google.adk", "pydantic", "sqlalchemy", "jsonschema") if name in imports] == []

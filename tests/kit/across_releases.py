@@ -11,31 +11,31 @@ from pathlib import Path
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 
 from session_store import ColumnSessionService
-from session_store.testing._checks import event
-from session_store.testing._fields import VARIANTS, Sampler
-from session_store.testing._legs import Stage
-from session_store.testing._restart import Performance
-from session_store.testing._running import SCENARIOS
-from session_store.testing._values import differences, plain
+from session_store.testing.checks.fields import VARIANTS, EventSampler
+from session_store.testing.restarts.legs import RunSetup
+from session_store.testing.restarts.scenario import ScenarioRun
+from session_store.testing.running.run_check import SCENARIOS
+from session_store.testing.support.comparing import as_plain, differences
+from session_store.testing.support.events import event
 
 
 def key(folder, name):
     return {"app_name": folder.name, "user_id": "user", "session_id": name}
 
 
-def performances(url, folder, scenario):
+def scenario_runs(url, folder, scenario):
     """On our service, and on one of ADK's, which shows whether ADK itself can resume across the two releases."""
     services = {
         "ours": functools.partial(ColumnSessionService, url),
         "adk": functools.partial(SqliteSessionService, str(folder / "adk.db")),
     }
     where = key(folder, scenario.name)
-    return {name: Performance(scenario, Stage(s, scenario.build, where)) for name, s in services.items()}
+    return {name: ScenarioRun(scenario, RunSetup(s, scenario.build, where)) for name, s in services.items()}
 
 
 async def write_every_field(url, folder):
-    events = [Sampler(variant).event() for variant in range(VARIANTS)]
-    sent = plain(events)
+    events = [EventSampler(variant).event() for variant in range(VARIANTS)]
+    sent = as_plain(events)
     async with ColumnSessionService(url) as service:
         session = await service.create_session(**key(folder, "fields"))
         await service.append_events(session, events)
@@ -54,7 +54,7 @@ def common_part(value, other):
 async def lost_fields(url, folder, sent, *, appending):
     async with ColumnSessionService(url) as service:
         session = await service.get_session(**key(folder, "fields"))
-        loaded = plain(session.events[: len(sent)])
+        loaded = as_plain(session.events[: len(sent)])
         if appending:
             await service.append_event(session, event("from another release"))
             sent, loaded = common_part(sent, loaded), common_part(loaded, sent)
@@ -64,9 +64,9 @@ async def lost_fields(url, folder, sent, *, appending):
 def write(url, folder):
     histories = {}
     for name, scenario in SCENARIOS.items():
-        for service, performance in performances(url, folder, scenario).items():
-            performance.problem(last=1)
-            histories[name, service] = performance.history
+        for service, scenario_run in scenario_runs(url, folder, scenario).items():
+            scenario_run.problem(last=1)
+            histories[name, service] = scenario_run.history
     (folder / "written").write_bytes(pickle.dumps((asyncio.run(write_every_field(url, folder)), histories)))
 
 
@@ -74,9 +74,9 @@ def read(url, folder):
     sent, histories = pickle.loads((folder / "written").read_bytes())
     found = {"lost": asyncio.run(lost_fields(url, folder, sent, appending=True)), "resumed": [], "failed": {}}
     for name, scenario in SCENARIOS.items():
-        both = performances(url, folder, scenario)
-        for service, performance in both.items():
-            performance.history = histories[name, service]
+        both = scenario_runs(url, folder, scenario)
+        for service, scenario_run in both.items():
+            scenario_run.history = histories[name, service]
         if (problem := both["ours"].problem(first=2)) is None:
             found["resumed"].append(name)
         elif both["adk"].problem(first=2) is None:

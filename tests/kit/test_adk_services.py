@@ -5,13 +5,13 @@ import functools
 import google.adk
 from google.adk.sessions import DatabaseSessionService
 
-from session_store.testing._running import CONFORMANCE, run_check
+from session_store.testing.running.run_check import CONFORMANCE_CHECKS, run_check
 from tests import servers
 
 
 def test_database_session_service_fails_no_required_check(sqlite_url):
     open_service = functools.partial(DatabaseSessionService, servers.with_driver(sqlite_url))
-    results = [run_check(check, open_service) for check in CONFORMANCE if check.level == "required"]
+    results = [run_check(check, open_service) for check in CONFORMANCE_CHECKS if check.level == "required"]
     failures = {result.name: result.detail for result in results if result.status == "failed"}
     if google.adk.__version__ == "2.0.0":
         # Against its own documentation, that release returns every event for a limit of 0.

@@ -5,11 +5,12 @@ import functools
 import google.adk
 import pytest
 
-from session_store.testing._fields import VARIANTS, Sampler
-from session_store.testing._losses import resume
-from session_store.testing._running import CHECKS, run_check
-from session_store.testing._values import plain
+from session_store.testing.checks.fields import VARIANTS, EventSampler
+from session_store.testing.checks.resume import resume
+from session_store.testing.running.run_check import CHECKS, run_check
+from session_store.testing.support.comparing import as_plain
 from tests.kit import faulty
+from tests.kit.allowed_skips import may_skip
 
 # What the service loses, the scenario that it breaks, and the symptom that the report must describe.
 RESUME_NEEDS = [
@@ -70,6 +71,7 @@ def test_conformance_names_the_loss_and_nothing_else(loss, symptom):
 def test_a_real_run_breaks_and_the_loss_is_named(shared_sqlite_url, loss, scenario, symptom):
     result = run_lossy(f"restart.{scenario}", shared_sqlite_url, loss)
     if result.status == "skipped":
+        assert may_skip(result.name), result.detail
         pytest.skip(result.detail)
     assert result.status == "failed"
     cause = result.detail.partition("Cause: ")[2]
@@ -139,8 +141,8 @@ def unset_fields(value, path):
 
 @pytest.mark.parametrize("variant", range(VARIANTS))
 def test_the_walk_fills_every_field_of_the_installed_adk(variant):
-    sampler = Sampler(variant)
-    event = plain(sampler.event())
+    sampler = EventSampler(variant)
+    event = as_plain(sampler.event())
     assert sampler.unknown_types == set()
     # Free-form values hold None on purpose, and an auth request is one real sample.
     on_purpose = ".snake_key", ".nothing", ".requested_auth_configs."

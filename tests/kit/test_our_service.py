@@ -1,24 +1,10 @@
 import functools
 
-import google.adk
 import pytest
 
 from session_store import ColumnSessionService
 from session_store.testing import SessionServiceSuite
-
-# A scenario that is itself broken would be skipped everywhere, so only these may be.
-SCENARIOS_THAT_ADK_FAILS = {
-    "2.0.0": {
-        "restart.failed_node",
-        "restart.killed_in_mid_run",
-        "restart.llm_node_with_text",
-        "restart.llm_node_with_output_schema",
-        "restart.sub_agent_results_stay_private",
-        "restart.long_running_tool",
-        "restart.compaction",
-    },
-    "2.11.0": {"restart.sub_agent_results_stay_private"},
-}
+from tests.kit.allowed_skips import may_skip
 
 
 class TestColumnSessionService(SessionServiceSuite):
@@ -32,5 +18,5 @@ class TestColumnSessionService(SessionServiceSuite):
         try:
             super().test_restart(restart_check, open_service)
         except pytest.skip.Exception as skip:
-            assert restart_check in SCENARIOS_THAT_ADK_FAILS.get(google.adk.__version__, ()), skip.msg
+            assert may_skip(restart_check), skip.msg
             raise

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from session_store.testing._processes import START_METHOD_VARIABLE, run_in_new_processes
+from session_store.testing.processes.launcher import START_METHOD_VARIABLE, run_in_new_processes
 
 THEIR_SERVICE = """
 from session_store import ColumnSessionService

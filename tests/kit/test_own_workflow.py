@@ -10,8 +10,8 @@ from google.adk.workflow import START, Workflow, node
 from session_store import ColumnSessionService
 from session_store.errors import InvalidInputError
 from session_store.testing import assert_survives_restarts
-from session_store.testing._agent_scenarios import task_sub_agent, tool_confirmation
-from session_store.testing._workflow_scenarios import two_pauses
+from session_store.testing.restarts.agents import task_sub_agent, tool_confirmation
+from session_store.testing.restarts.workflows import two_interrupts
 from tests.kit import faulty
 
 remembered = {}
@@ -70,8 +70,8 @@ async def test_it_returns_the_restarted_run_even_inside_an_event_loop(open_servi
     ]
 
 
-def test_parallel_pauses_are_answered_in_the_order_of_their_nodes(open_service):
-    run = assert_survives_restarts(two_pauses, open_service, message="go", replies=[{"ok": True}, {"ok": False}])
+def test_parallel_interrupts_are_answered_in_the_order_of_their_nodes(open_service):
+    run = assert_survives_restarts(two_interrupts, open_service, message="go", replies=[{"ok": True}, {"ok": False}])
     assert run.output == {"after_left": {"ok": True}, "after_right": {"ok": False}}
 
 

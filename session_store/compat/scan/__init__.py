@@ -1,0 +1,1 @@
+"""Finds Python code that ADK 2.x breaks (`session-store scan`)."""

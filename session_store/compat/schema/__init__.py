@@ -1,0 +1,1 @@
+"""The published JSON Schemas: reading them, and generating them from ADK's models."""

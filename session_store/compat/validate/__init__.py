@@ -1,0 +1,1 @@
+"""Validation against the published schemas, of parsed values and of files (`session-store validate`)."""

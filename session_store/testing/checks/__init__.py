@@ -1,0 +1,1 @@
+"""The conformance checks, one module for each group (`hosting` also holds the `startup` group)."""

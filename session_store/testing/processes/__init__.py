@@ -1,0 +1,1 @@
+"""Runs calls in new processes, and brings back what they recorded."""

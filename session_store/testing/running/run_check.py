@@ -1,0 +1,144 @@
+"""The list of checks, and how one is run and cleaned up after."""
+
+import asyncio
+import dataclasses
+import functools
+from collections.abc import Coroutine
+from typing import Any, Literal, TypeVar
+
+from google.adk.sessions.base_session_service import GetSessionConfig
+
+from session_store.testing.checks.contract import contract
+from session_store.testing.checks.fields import fields
+from session_store.testing.checks.hosting import hosting, startup
+from session_store.testing.checks.resume import resume
+from session_store.testing.checks.values import values
+from session_store.testing.checks.writes import writes
+from session_store.testing.processes.launcher import PROCESS_SECONDS, ensure_sendable, run_in_new_processes
+from session_store.testing.restarts.agents import AGENT_SCENARIOS
+from session_store.testing.restarts.workflows import WORKFLOW_SCENARIOS
+from session_store.testing.support.check import Check, Level
+from session_store.testing.support.events import event
+from session_store.testing.support.expectations import CheckFailed, CheckSkipped
+from session_store.testing.support.probe import USER, Probe, SessionKey, key_of, new_app_name
+from session_store.testing.support.services import (
+    KitUsageError,
+    OpenService,
+    awaited,
+    describe_error,
+    opened_service,
+    without_passwords,
+)
+
+Status = Literal["passed", "failed", "skipped"]
+T = TypeVar("T")
+
+# Start-up comes first, while the database may still be empty.
+CONFORMANCE_CHECKS: list[Check] = [*startup, *contract, *resume, *fields, *values, *writes, *hosting]
+SCENARIOS = {scenario.name: scenario for scenario in (*WORKFLOW_SCENARIOS, *AGENT_SCENARIOS)}
+RESTART_CHECKS = [scenario.as_check() for scenario in SCENARIOS.values()]
+CHECKS = {check.name: check for check in (*CONFORMANCE_CHECKS, *RESTART_CHECKS)}
+
+# Longer than the limit of one process, so that the report names the process that hangs.
+_CHECK_SECONDS = 3 * PROCESS_SECONDS
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckResult:
+    name: str
+    level: Level
+    status: Status
+    detail: str | None
+    effect: str | None
+    cleanup_error: str | None
+
+    @property
+    def explanation(self) -> str:
+        return f"{self.detail}. What users would see: {self.effect}."
+
+
+@dataclasses.dataclass(frozen=True)
+class _Verdict:
+    status: Status
+    detail: str | None = None
+
+
+def run_on_own_loop(call: Coroutine[Any, Any, T]) -> T:
+    # Unlike asyncio.run, a loop factory leaves alone the current loop, which a pytest plugin may own.
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        return runner.run(call)
+
+
+def run_check(check: Check, open_service: OpenService) -> CheckResult:
+    ensure_sendable(open_service)
+    probe = Probe(open_service, new_app_name())
+    try:
+        verdict = run_on_own_loop(_run_in_own_process(check, probe) if check.own_process else _run_here(check, probe))
+    finally:
+        cleanup_error = run_on_own_loop(clean_up(probe))
+    detail = verdict.detail and without_passwords(verdict.detail, open_service)
+    effect = check.effect if verdict.status == "failed" else None
+    return CheckResult(check.name, check.level, verdict.status, detail, effect, cleanup_error)
+
+
+async def _run_here(check: Check, probe: Probe) -> _Verdict:
+    limit = asyncio.timeout(_CHECK_SECONDS)
+    try:
+        async with limit:
+            try:
+                await check.body(probe)
+            finally:
+                await probe.close()
+    except CheckSkipped as reason:
+        return _Verdict("skipped", str(reason))
+    except CheckFailed as failure:
+        return _Verdict("failed", str(failure))
+    except KitUsageError:
+        raise
+    except Exception as error:
+        if limit.expired():
+            return _Verdict("failed", f"no answer within {_CHECK_SECONDS:g} s")
+        return _Verdict("failed", f"the service raised {describe_error(error)}")
+    return _Verdict("passed")
+
+
+async def _run_in_own_process(check: Check, probe: Probe) -> _Verdict:
+    call = functools.partial(_run_here, check, Probe(probe.open_service, probe.app))
+    [outcome] = await asyncio.to_thread(run_in_new_processes, call)
+    return _Verdict("failed", outcome.error) if outcome.error else outcome.returned
+
+
+async def clean_up(probe: Probe) -> str | None:
+    """Removes what was written under the probe's app names. Returns what went wrong, if anything did."""
+    try:
+        async with asyncio.timeout(PROCESS_SECONDS), opened_service(probe.open_service) as service:
+            for app in probe.app, probe.other_app:
+                await _remove_app(service, app, [key for key in probe.created if key["app_name"] == app])
+    except Exception as error:
+        problem = f"data may be left under the app name {probe.app}: {describe_error(error)}"
+        return without_passwords(problem, probe.open_service)
+    return None
+
+
+async def _remove_app(service: Any, app: str, created: list[SessionKey]) -> None:
+    if hasattr(service, "delete_app"):
+        await awaited(service.delete_app(app_name=app))
+        return
+    # `created` lacks the sessions that other processes made. List both by user and by app, since a faulty service
+    # may get one of the two wrong.
+    keys = list(created)
+    for user in USER, None:
+        keys += map(key_of, (await service.list_sessions(app_name=app, user_id=user)).sessions)
+    for key in {tuple(key.values()): key for key in keys}.values():
+        try:
+            await _blank_shared_state(service, key)
+        finally:
+            await service.delete_session(**key)
+
+
+async def _blank_shared_state(service: Any, key: SessionKey) -> None:
+    """Sets app and user state to None, since `BaseSessionService` has no way to delete it."""
+    session = await service.get_session(**key, config=GetSessionConfig(num_recent_events=0))
+    state = session.state if session else {}
+    if shared := [name for name in state if name.startswith(("app:", "user:")) and state[name] is not None]:
+        await service.append_event(session, event(delta=dict.fromkeys(shared)))
