@@ -1,0 +1,115 @@
+"""When a dependency changes a private name that the store borrows, the store falls back or says what is wrong."""
+
+import importlib
+
+import aiosqlite
+import pytest
+import sqlalchemy.util
+from google.adk.events import Event
+from google.adk.sessions import BaseSessionService, Session
+from google.adk.workflow.utils import _rehydration_utils as resuming
+from pydantic import BaseModel
+
+from session_store import ColumnSessionService, adk
+from session_store.database import greenlets, sqlite
+from session_store.errors import DependencyError
+from session_store.events import hydrate
+from tests.support import KEY, said, texts
+
+CHECKED_ONCE = [
+    adk.require_marker,
+    adk.reply_validator,
+    sqlite._can_run_on_its_thread,
+    hydrate._pydantic_is_as_expected,
+    hydrate._model_reader,
+]
+
+
+@pytest.fixture(autouse=True)
+def checked_afresh():
+    def forget():
+        for check in CHECKED_ONCE:
+            check.cache_clear()
+
+    forget()
+    yield
+    forget()
+
+
+async def assert_works(url, **options):
+    async with ColumnSessionService(url, **options) as service:
+        session = await service.create_session(**KEY)
+        await service.append_event(session, said("one", state={"k": 1, "user:k": 2}))
+        await service.append_events(session, [said("two"), said("three")])
+        loaded = await service.get_session(**KEY)
+        assert (loaded.events, loaded.state) == (session.events, {"k": 1, "user:k": 2})
+        assert texts(loaded) == ["one", "two", "three"]
+        await service.delete_session(**KEY)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda patch: patch.delattr(resuming, "_validate_resume_response"),
+        lambda patch: patch.delattr(resuming, "_unwrap_response"),
+        lambda patch: patch.setattr(resuming, "_validate_resume_response", lambda value, schema, node: None),
+        lambda patch: patch.setattr(resuming, "_validate_resume_response", lambda value, schema: value),
+        lambda patch: (
+            patch.setattr(resuming, "_unwrap_response", lambda data, parse_json=True: data["result"]),
+            patch.delattr(resuming, "_schema_expects_text", raising=False),
+        ),
+    ],
+    ids=["check renamed", "unwrap renamed", "new argument", "no longer raises", "text test renamed"],
+)
+async def test_the_reply_guard_never_turns_off_unasked(sqlite_url, monkeypatch, change):
+    change(monkeypatch)
+    with pytest.raises(DependencyError, match=r"how it checks a reply.*guard_replies=False"):
+        ColumnSessionService(sqlite_url)
+    await assert_works(sqlite_url, guard_replies=False)
+
+
+def test_a_session_without_the_marker_is_refused_at_once(sqlite_url, monkeypatch):
+    monkeypatch.delitem(Session.__private_attributes__, "_storage_update_marker")
+    with pytest.raises(DependencyError, match=r"_storage_update_marker.*Upgrade adk-session-store"):
+        ColumnSessionService(sqlite_url)
+
+
+async def test_a_resent_event_needs_no_private_method_of_the_base_service(service, session, monkeypatch):
+    await service.append_event(session, Event(id="e", timestamp=1, state={"k": 1}))
+    for name in ("_apply_temp_state", "_trim_temp_delta_state"):
+        monkeypatch.delattr(BaseSessionService, name)
+    again = await service.append_event(session, Event(id="e", timestamp=1, state={"k": 1, "temp:t": 2}))
+    assert (again.actions.state_delta, session.state, len(session.events)) == ({"k": 1}, {"k": 1, "temp:t": 2}, 1)
+
+
+async def test_sqlite_works_through_the_public_api_of_a_changed_aiosqlite(sqlite_url, monkeypatch, caplog):
+    with monkeypatch.context() as renamed:  # Only for the check: aiosqlite itself still needs the name.
+        renamed.delattr(aiosqlite.Connection, "_execute")
+        assert not sqlite._can_run_on_its_thread()
+    monkeypatch.delattr(sqlite, "_on_its_thread")
+    await assert_works(sqlite_url)
+    assert caplog.text.count("has changed inside") == 1
+
+
+@pytest.mark.parametrize("slots", [BaseModel.__slots__[1:], (*BaseModel.__slots__, "__pydantic_new__")])
+async def test_events_are_validated_when_pydantic_builds_models_differently(sqlite_url, monkeypatch, caplog, slots):
+    validated, validate = [], hydrate._validated
+    monkeypatch.setattr(BaseModel, "__slots__", slots)
+    monkeypatch.setattr(hydrate, "_validated", lambda document: validated.append(1) or validate(document))
+    await assert_works(sqlite_url)
+    assert (len(validated), caplog.text.count("builds its models in a new way")) == (6, 1)
+
+
+def test_a_model_with_a_renamed_hook_is_left_to_pydantic(monkeypatch):
+    monkeypatch.setattr(hydrate, "INERT_MODEL_HOOKS", frozenset())
+    assert hydrate._model_reader(Event) == Event.model_validate
+
+
+@pytest.mark.parametrize(("kept", "gone"), [("await_", "await_only"), ("await_only", "await_")])
+def test_either_of_sqlalchemys_names_for_waiting_is_enough(monkeypatch, kept, gone):
+    with monkeypatch.context() as patch:
+        patch.setattr(sqlalchemy.util, kept, found := object(), raising=False)
+        patch.delattr(sqlalchemy.util, gone, raising=False)
+        chosen = importlib.reload(greenlets).await_
+    importlib.reload(greenlets)
+    assert chosen is found
