@@ -18,6 +18,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from session_store import adk
 from session_store.database.connect import open_database
 from session_store.database.locks import Locks
+from session_store.database.retries import DEFAULT_RECONNECT_PATIENCE
 from session_store.errors import InvalidInputError
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.flatten import DEFAULT_MAX_DEPTH, DEFAULT_MAX_EVENT_BYTES, Limits
@@ -50,6 +51,7 @@ class ColumnSessionService(BaseSessionService):
         cache_bytes: Memory for the rows of recently loaded sessions. 0 turns the cache off.
         guard_replies: Whether to refuse a malformed or a repeated reply to an interrupt.
         reply_quiet_period: Seconds without a write to the session, after which a reply may be repeated.
+        reconnect_patience: Seconds for which a call waits for a server that is restarting or failing over.
         **engine_kwargs: For `create_async_engine`.
 
     Raises:
@@ -69,15 +71,17 @@ class ColumnSessionService(BaseSessionService):
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         guard_replies: bool = True,
         reply_quiet_period: float = DEFAULT_REPLY_QUIET_PERIOD,
+        reconnect_patience: float = DEFAULT_RECONNECT_PATIENCE,
         **engine_kwargs: Any,
     ) -> None:
-        if cache_bytes < 0 or not reply_quiet_period >= 0:
-            raise InvalidInputError("cache_bytes and reply_quiet_period must be 0 or more.")
+        if cache_bytes < 0 or not reply_quiet_period >= 0 or not reconnect_patience >= 0:
+            raise InvalidInputError("cache_bytes, reply_quiet_period and reconnect_patience must be 0 or more.")
         adk.require_marker()
         if guard_replies:
             adk.reply_validator()
         self._codec = Codec(Limits(max_event_bytes, max_depth))
         database = open_database(db_url, db_engine, schema, **engine_kwargs)
+        database.reconnect_patience = reconnect_patience
         quiet_period = reply_quiet_period if guard_replies else None
         self._store: Store = BridgedStore(
             database, self._codec, create_tables=create_tables, quiet_period=quiet_period, cache_bytes=cache_bytes

@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 import enum
 import functools
-import random
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from session_store.database.engines import LoopEngines
+from session_store.database.cancelling import with_connection
 from session_store.database.greenlets import greenlet_spawn
 from session_store.database.lookups import KeyScan
+from session_store.database.pools import Pools
+from session_store.database.retries import DEFAULT_RECONNECT_PATIENCE, CannotConnect, Disconnected, Failure, Retries
 from session_store.database.transaction import (
     NO_PARAMETERS,
     Compiled,
@@ -31,9 +31,7 @@ T = TypeVar("T")
 
 CONNECT_TIMEOUT_SECONDS = 10
 JOB_POLL_SECONDS = 0.2
-# After a restart of the server every pooled connection is dead, and each one costs an attempt.
-_MAX_ATTEMPTS = 40
-_LOCK_PATIENCE_SECONDS = 300
+TOO_MANY_CONNECTIONS = "Lower pool_size, or raise the server's limit on connections."
 _CHECK_THE_URL = "Check that the database is there and running, and the URL's address and credentials."
 
 
@@ -47,16 +45,11 @@ class Mode(enum.Enum):
     YIELDING = "a write that waits only briefly for a lock and then tries again, so that nobody queues behind it"
 
 
-class Failure(enum.Enum):
-    DISCONNECT = enum.auto()
-    # A deadlock, or a key that a concurrent writer inserted first. The next attempt sees what that writer did.
-    RACE = enum.auto()
-    LOCK_TIMEOUT = enum.auto()
-    OTHER = enum.auto()
-
-
-class Disconnected(Exception):
-    """Raised from a driver's error when the connection died under it."""
+WRITING = (Mode.WRITE, Mode.YIELDING)
+_REMEDIES = {
+    Failure.LOCK_TIMEOUT: "Another transaction holds a lock. End it, and try again.",
+    Failure.READ_ONLY: "The server is read-only. Name the primary in the URL, or all hosts of the cluster.",
+}
 
 
 class Database:
@@ -78,8 +71,11 @@ class Database:
         self.prefix = f"{self.dialect.identifier_preparer.quote_identifier(schema)}." if schema else ""
         self.name = shown(engine.url)
         self._owned = owned
-        self._engines = LoopEngines(engine, owned=owned)
-        self._errors: tuple[type[Exception], ...] = (sa.exc.SQLAlchemyError, OSError, Disconnected)
+        self.reconnect_patience = DEFAULT_RECONNECT_PATIENCE
+        # Until something has worked, a failure is more likely a wrong URL than an outage.
+        self._has_connected = self._has_written = False
+        self._pools = Pools(engine, owned=owned)
+        self._errors: tuple[type[Exception], ...] = (sa.exc.SQLAlchemyError, OSError, Disconnected, CannotConnect)
         self._errors += (self.dialect.loaded_dbapi.Error, *self.driver_errors)
         self._compiled = functools.lru_cache(maxsize=512)(
             functools.partial(Compiled, dialect=engine.dialect, schema=schema)
@@ -100,7 +96,7 @@ class Database:
         return await self.run(work, Mode.WRITE)
 
     async def run(self, work: Callable[[Transaction], T], mode: Mode) -> T:
-        return await self._retrying(lambda: self._run_once(work, mode), mode)
+        return await self._retrying(lambda engine: self._run_once(engine, work, mode), mode)
 
     async def pages(
         self, scan: KeyScan, size: int, parameters: Parameters = NO_PARAMETERS
@@ -117,7 +113,7 @@ class Database:
 
     async def connected(self, work: Callable[[sa.Connection], T], mode: Mode) -> T:
         """For DDL and reflection, which need SQLAlchemy's own connection."""
-        return await self._retrying(lambda: self._connected_once(work, mode), mode)
+        return await self._retrying(lambda engine: self._connected_once(engine, work, mode), mode)
 
     async def write_in_one_statement(self, sql: str, arguments: Sequence[Any]) -> int:
         """Commits one statement in one round trip. Returns the number of rows, which is 0 after a duplicate key."""
@@ -132,8 +128,8 @@ class Database:
     async def exclusive_job(self, waiting: Callable[[], None]) -> AsyncIterator[None]:
         """Runs one long job at a time. The lock ends with its connection, so a killed job frees it."""
         lock, unlock = self._job_lock()
-        engine = await self._engines.current()
-        connection = await greenlet_spawn(self._connect, engine.sync_engine.connect)
+        # A job has its `Database` to itself, so the connection is one of the caller's own loop.
+        connection = await self._retrying(lambda engine: greenlet_spawn(self._connect, engine.connect), Mode.STATEMENT)
         try:
             await greenlet_spawn(connection.execution_options, isolation_level="AUTOCOMMIT")
             # Polled: a statement that waited would hold up the running job's CREATE INDEX CONCURRENTLY.
@@ -154,64 +150,118 @@ class Database:
         """Raises if connecting would create the database. A command must not do that for a mistyped name."""
 
     async def close(self) -> None:
-        await self._engines.close()
+        await self._pools.close()
 
-    async def _run_once(self, work: Callable[[Transaction], T], mode: Mode) -> T:
-        return await self._connected_once(lambda connection: work(self._core_transaction(connection)), mode)
+    async def _run_once(self, engine: sa.Engine, work: Callable[[Transaction], T], mode: Mode) -> T:
+        return await self._connected_once(engine, lambda connection: work(self._core_transaction(connection)), mode)
 
     def _core_transaction(self, connection: sa.Connection) -> Transaction:
         return CoreTransaction(connection)
 
-    async def _connected_once(self, work: Callable[[sa.Connection], T], mode: Mode) -> T:
-        engine = (await self._engines.current()).sync_engine
+    async def _connected_once(self, engine: sa.Engine, work: Callable[[sa.Connection], T], mode: Mode) -> T:
+        # Set while the driver is in autocommit, and a transaction is open only because we sent BEGIN.
+        ends_by_statement = False
 
-        def transact() -> T:
-            with self._connect(engine.connect) as connection:
-                if self.schema:
-                    connection.execution_options(schema_translate_map={None: self.schema})
-                self._begin(connection, mode)
+        def transact(connection: sa.Connection) -> T:
+            nonlocal ends_by_statement
+            if self.schema:
+                connection.execution_options(schema_translate_map={None: self.schema})
+            try:
+                ends_by_statement = self._needs_begin_statement(connection, mode)
+                self._begin(connection, mode, ends_by_statement)
                 result = work(connection)
+                if ends_by_statement:
+                    connection.exec_driver_sql("COMMIT")
+                    ends_by_statement = False
                 connection.commit()
                 return result
+            except Exception as error:
+                failure = self._classify(original(error))
+                if failure in (Failure.READ_ONLY, Failure.DISCONNECT):
+                    connection.invalidate()
+                if failure is Failure.DISCONNECT and not isinstance(error, self._errors):
+                    raise Disconnected from error
+                raise
 
-        return await greenlet_spawn(transact)
+        def give_back(connection: sa.Connection) -> None:
+            try:
+                if ends_by_statement and not connection.invalidated:
+                    connection.exec_driver_sql("ROLLBACK")
+                connection.rollback()
+            except Exception:  # The error that led here is the one to report.
+                connection.invalidate()
+            finally:
+                connection.close()
 
-    def _begin(self, connection: sa.Connection, mode: Mode) -> None:
-        level = {Mode.READ: "REPEATABLE READ", Mode.AUTOCOMMIT: "AUTOCOMMIT"}.get(mode, "READ COMMITTED")
-        if not self._owned or level != connection.default_isolation_level:
-            connection.execution_options(isolation_level=level)
+        return await with_connection(lambda: self._connect(engine.connect), transact, give_back)
+
+    def _needs_begin_statement(self, connection: sa.Connection, mode: Mode) -> bool:
+        return mode not in (Mode.STATEMENT, Mode.AUTOCOMMIT) and self._autocommits(connection)
+
+    def _autocommits(self, connection: sa.Connection) -> bool:
+        """Asks the driver, because SQLAlchemy does not know of an `autocommit` in `connect_args`."""
+        raise NotImplementedError
+
+    def _begin(self, connection: sa.Connection, mode: Mode, by_statement: bool) -> None:
+        """Sets the isolation level for this transaction only, so the connection stays as its owner set it up."""
+        if mode is Mode.AUTOCOMMIT and not self._autocommits(connection):
+            connection.execution_options(isolation_level="AUTOCOMMIT")
+        if mode in (Mode.STATEMENT, Mode.AUTOCOMMIT):
+            return
+        level = "REPEATABLE READ" if mode is Mode.READ else "READ COMMITTED"
+        set_elsewhere = not self._owned or "isolation_level" in connection.get_execution_options()
+        if by_statement:
+            for statement in self._begin_statements(level):
+                connection.exec_driver_sql(statement)
+        elif set_elsewhere or level != connection.default_isolation_level:
+            connection.exec_driver_sql(f"SET TRANSACTION ISOLATION LEVEL {level}")
+
+    def _begin_statements(self, level: str) -> list[str]:
+        return [f"BEGIN ISOLATION LEVEL {level}"]
 
     def _connect(self, connect: Callable[[], T]) -> T:
         try:
-            return connect()
+            connection = connect()
         except sa.exc.TimeoutError as error:
             raise DatabaseError(f"No connection to {self.name} became free in time. Raise pool_size.") from error
         except self._errors as error:
-            raise DatabaseError(
-                f"Cannot connect to {self.name}: {_cause_of(error)}. {self._remedy(_original(error)) or _CHECK_THE_URL}"
-            ) from error
+            raise CannotConnect from error
         except (TypeError, ValueError, OverflowError) as error:
             raise InvalidInputError(f"The driver refuses an option of the URL {self.name}: {error}") from None
+        self._has_connected = True
+        return connection
 
-    async def _retrying(self, attempt: Callable[[], Awaitable[T]], mode: Mode) -> T:
-        attempts = 0
-        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+    async def _retrying(self, attempt: Callable[[sa.Engine], Coroutine[Any, Any, T]], mode: Mode) -> T:
+        retries = None
         while True:
             try:
-                return await attempt()
+                result = await self._pools.run(attempt)
+                self._has_written |= mode in WRITING
+                return result
             except self._errors as error:
-                attempts += 1
-                lost = isinstance(error, Disconnected) or getattr(error, "connection_invalidated", False)
-                failure = Failure.DISCONNECT if lost else self._classify(_original(error))
-                if failure is Failure.LOCK_TIMEOUT and mode is Mode.YIELDING and time.monotonic() < deadline:
-                    await asyncio.sleep(random.uniform(0.5, 1) * min(0.2 * attempts, 2))
-                elif failure in (Failure.DISCONNECT, Failure.RACE) and attempts < _MAX_ATTEMPTS:
-                    await asyncio.sleep(random.uniform(0, 0.002 * attempts))
-                else:
-                    remedy = self._remedy(_original(error))
-                    if failure is Failure.LOCK_TIMEOUT:
-                        remedy = "Another transaction holds a lock. End it, and try again."
-                    raise DatabaseError(f"{self.name}: {_cause_of(error)}. {remedy}".rstrip()) from error
+                retries = retries or Retries(self.reconnect_patience, waits_for_locks=mode is Mode.YIELDING)
+                if (pause := retries.pause_after(self._failure(error))) is None:
+                    raise DatabaseError(self._message(error)) from error
+            await asyncio.sleep(pause)
+
+    def _failure(self, error: Exception) -> Failure:
+        failure = self._classify(original(error))
+        if isinstance(error, CannotConnect):
+            outage = failure is Failure.UNAVAILABLE or (self._has_connected and failure is not Failure.DENIED)
+            return Failure.UNAVAILABLE if outage else Failure.OTHER
+        if failure is Failure.READ_ONLY:
+            return Failure.UNAVAILABLE if self._has_written else failure
+        lost = isinstance(error, Disconnected) or getattr(error, "connection_invalidated", False)
+        return Failure.DISCONNECT if lost else failure
+
+    def _message(self, error: Exception) -> str:
+        cause = original(error)
+        remedy = self._remedy(cause) or _REMEDIES.get(self._classify(cause), "")
+        if not isinstance(error, CannotConnect):
+            return f"{self.name}: {_first_line(cause)}. {remedy}".rstrip()
+        if self._failure(error) is Failure.UNAVAILABLE:
+            remedy = f"{remedy} It was tried for {self.reconnect_patience:g} s (reconnect_patience).".lstrip()
+        return f"Cannot connect to {self.name}: {_first_line(cause)}. {remedy or _CHECK_THE_URL}"
 
     def _classify(self, error: BaseException) -> Failure:
         return Failure.OTHER
@@ -220,13 +270,15 @@ class Database:
         return ""
 
 
-def _original(error: BaseException) -> BaseException:
-    return getattr(error, "orig", None) or (isinstance(error, Disconnected) and error.__cause__) or error
+def original(error: BaseException) -> BaseException:
+    """The driver's own error, inside ours and SQLAlchemy's."""
+    if isinstance(error, Disconnected | CannotConnect) and error.__cause__:
+        error = error.__cause__
+    return getattr(error, "orig", None) or error
 
 
-def _cause_of(error: BaseException) -> str:
-    """The first line of the driver's message. Later ones quote the statement and the users' data."""
-    original = _original(error)
-    if isinstance(original, TimeoutError):
+def _first_line(error: BaseException) -> str:
+    """Later lines of a driver's message quote the statement and the users' data."""
+    if isinstance(error, TimeoutError):
         return "no answer in time"
-    return str(original).partition("\n")[0].rstrip(".") or type(original).__name__
+    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__

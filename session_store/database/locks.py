@@ -7,13 +7,16 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any
 
+from session_store.database.cancelling import mark_as_seen
+from session_store.database.forks import ForkAware
+
 _CANCEL_GRACE_SECONDS = 1.0
 
 
-class Locks:
+class Locks(ForkAware):
     """One first-come, first-served lock for each key. A key takes memory only while it is held."""
 
-    def __init__(self) -> None:
+    def start_afresh(self) -> None:
         self._guard = threading.Lock()
         self._waiting: dict[Hashable, deque[asyncio.Future[None]]] = {}
 
@@ -36,8 +39,7 @@ class Locks:
             def ended(task: asyncio.Task[None]) -> None:
                 giving_up.cancel()
                 self.release(key)
-                if not task.cancelled():
-                    task.exception()  # Marks the error as seen: the caller gets only the cancellation.
+                mark_as_seen(task)
 
             repeat.add_done_callback(ended)
             await asyncio.wait([repeat])
@@ -66,13 +68,13 @@ class Locks:
 
     def release(self, key: Hashable) -> None:
         with self._guard:
-            queue = self._waiting[key]
+            queue = self._waiting.get(key)  # None in a child, if the lock was taken before the fork.
             while queue:
                 turn = queue.popleft()
                 with contextlib.suppress(RuntimeError):  # That waiter's loop is closed.
                     turn.get_loop().call_soon_threadsafe(_wake, turn)
                     return
-            del self._waiting[key]
+            self._waiting.pop(key, None)
 
 
 def _wake(turn: asyncio.Future[None]) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from session_store.database.base import CONNECT_TIMEOUT_SECONDS, Database, Failure, Mode
+from session_store.database.base import CONNECT_TIMEOUT_SECONDS, TOO_MANY_CONNECTIONS, Database, Mode
+from session_store.database.retries import Failure
 from session_store.database.transaction import NO_PARAMETERS, CoreTransaction, Parameters, Statement, Transaction
 from session_store.errors import DatabaseError, InvalidInputError
 
@@ -14,6 +15,15 @@ _SCHEMA_LOCK_SECONDS = 300
 # What the SQL around the values may take.
 _STATEMENT_BYTES = 2048
 _SMALLEST_PACKET_IN_USE = 2**20
+_FAILURES = {
+    **dict.fromkeys((1062, 1213), Failure.RACE),
+    1205: Failure.LOCK_TIMEOUT,
+    **dict.fromkeys((1040, 1053, 1203, 1226), Failure.UNAVAILABLE),
+    **dict.fromkeys((1792, 1836), Failure.READ_ONLY),
+    **dict.fromkeys((1044, 1045, 1049), Failure.DENIED),
+    1927: Failure.DISCONNECT,
+}
+_TOO_MANY_CONNECTIONS = (1040, 1203, 1226)
 
 
 def _lock_name(purpose: str) -> Any:
@@ -53,8 +63,14 @@ class MySqlDatabase(Database):
     def _job_lock(self) -> tuple[Statement, Statement]:
         return sa.select(sa.func.get_lock(_lock_name("job"), 0)), sa.select(sa.func.release_lock(_lock_name("job")))
 
-    def _begin(self, connection: sa.Connection, mode: Mode) -> None:
-        super()._begin(connection, mode)
+    def _autocommits(self, connection: sa.Connection) -> bool:
+        return bool(connection.connection.driver_connection.get_autocommit())  # type: ignore[union-attr]
+
+    def _begin_statements(self, level: str) -> list[str]:
+        return [f"SET TRANSACTION ISOLATION LEVEL {level}", "START TRANSACTION"]
+
+    def _begin(self, connection: sa.Connection, mode: Mode, by_statement: bool) -> None:
+        super()._begin(connection, mode, by_statement)
         # These settings stay on the connection, so they are sent only when the mode differs from the last one.
         if connection.info.get("session_store.yielding", False) != (yielding := mode is Mode.YIELDING):
             wait = 1 if yielding else "DEFAULT"
@@ -65,9 +81,15 @@ class MySqlDatabase(Database):
         return _MySqlTransaction(connection)
 
     def _classify(self, error: BaseException) -> Failure:
-        return {1062: Failure.RACE, 1205: Failure.LOCK_TIMEOUT, 1213: Failure.RACE}.get(_code(error), Failure.OTHER)
+        if isinstance(error, RuntimeError) and "the handler is closed" in str(error):
+            return Failure.DISCONNECT  # uvloop's error for a socket that the server has closed.
+        if _code(error) == 1290 and "read-only" in str(error):  # Other server options give this code too.
+            return Failure.READ_ONLY
+        return _FAILURES.get(_code(error), Failure.OTHER)
 
     def _remedy(self, error: BaseException) -> str:
+        if _code(error) in _TOO_MANY_CONNECTIONS:
+            return TOO_MANY_CONNECTIONS
         if _code(error) == 1419:
             return "With binary logging on, the fence's triggers need SUPER, or log_bin_trust_function_creators=1."
         if _code(error) == 1142 and "TRIGGER" in str(error):

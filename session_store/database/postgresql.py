@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -11,8 +12,9 @@ from urllib.parse import urlencode
 import asyncpg
 import sqlalchemy as sa
 
-from session_store.database.base import CONNECT_TIMEOUT_SECONDS, Database, Disconnected, Failure, Mode
+from session_store.database.base import CONNECT_TIMEOUT_SECONDS, TOO_MANY_CONNECTIONS, Database, Mode
 from session_store.database.greenlets import await_, greenlet_spawn
+from session_store.database.retries import Disconnected, Failure
 from session_store.database.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
 from session_store.errors import InvalidInputError
 
@@ -41,6 +43,32 @@ _LIBPQ_PARAMETERS = (
     "application_name",
     "options",
 )
+_FAILURES = {
+    **dict.fromkeys(("23505", "40001", "40P01"), Failure.RACE),
+    "55P03": Failure.LOCK_TIMEOUT,
+    **dict.fromkeys(("57P01", "57P02", "57P05", "25P03"), Failure.DISCONNECT),
+    **dict.fromkeys(("53300", "57P03"), Failure.UNAVAILABLE),
+    "25006": Failure.READ_ONLY,
+    **dict.fromkeys(("28000", "28P01", "3D000"), Failure.DENIED),
+}
+# libpq reports no code for a connection that the server refuses, only its message.
+_CODES_OF_REFUSALS = {
+    "53300": re.compile("too many clients|too many connections|remaining connection slots"),
+    "57P03": re.compile("the database system is"),
+    "28P01": re.compile("password authentication failed"),
+}
+
+
+def _code(error: BaseException) -> str:
+    by_message = (code for code, pattern in _CODES_OF_REFUSALS.items() if pattern.search(str(error)))
+    return getattr(error, "sqlstate", None) or next(by_message, "")
+
+
+def _is_outdated_plan(error: BaseException) -> bool:
+    """After an ALTER TABLE. Its code is a general one, and its message may be translated."""
+    in_psycopg = getattr(getattr(error, "diag", None), "source_function", None)
+    by_asyncpg = (isinstance(each, asyncpg.InvalidCachedStatementError) for each in (error, error.__cause__))
+    return in_psycopg == "RevalidateCachedQuery" or any(by_asyncpg)
 
 
 class PostgresDatabase(Database):
@@ -66,20 +94,16 @@ class PostgresDatabase(Database):
         job = sa.literal(zlib.crc32(f"session_store job {self.schema}".encode()), sa.BigInteger)
         return sa.select(sa.func.pg_try_advisory_lock(job)), sa.select(sa.func.pg_advisory_unlock(job))
 
-    def _begin(self, connection: sa.Connection, mode: Mode) -> None:
-        super()._begin(connection, mode)
+    def _autocommits(self, connection: sa.Connection) -> bool:
+        return bool(connection.connection.dbapi_connection.autocommit)  # type: ignore[union-attr]
+
+    def _begin(self, connection: sa.Connection, mode: Mode, by_statement: bool) -> None:
+        super()._begin(connection, mode, by_statement)
         if mode is Mode.YIELDING:
             connection.exec_driver_sql(_SHORT_LOCK_WAITS)
 
     def _classify(self, error: BaseException) -> Failure:
-        return {
-            "23505": Failure.RACE,
-            "40001": Failure.RACE,
-            "40P01": Failure.RACE,
-            "55P03": Failure.LOCK_TIMEOUT,
-            "57P01": Failure.DISCONNECT,
-            "57P02": Failure.DISCONNECT,
-        }.get(getattr(error, "sqlstate", ""), Failure.OTHER)
+        return Failure.RACE if _is_outdated_plan(error) else _FAILURES.get(_code(error), Failure.OTHER)
 
     def _remedy(self, error: BaseException) -> str:
         pooler = "Behind PgBouncer in transaction mode, add ?pgbouncer=true to the URL."
@@ -87,7 +111,8 @@ class PostgresDatabase(Database):
             "42501": "Grant the role the rights that docs/deployment.md lists.",
             "42P05": pooler,
             "26000": pooler,
-        }.get(getattr(error, "sqlstate", ""), "")
+            "53300": TOO_MANY_CONNECTIONS,
+        }.get(_code(error), "")
 
 
 class AsyncpgDatabase(PostgresDatabase):
@@ -120,7 +145,7 @@ class AsyncpgDatabase(PostgresDatabase):
             )
         return super()._job_lock()
 
-    async def _run_once(self, work: Callable[[Transaction], T], mode: Mode) -> T:
+    async def _run_once(self, engine: sa.Engine, work: Callable[[Transaction], T], mode: Mode) -> T:
         def transact(driver: Any) -> T:
             tx = _AsyncpgTransaction(driver, self.dialect, self._compiled)
             if mode is Mode.STATEMENT:
@@ -130,10 +155,10 @@ class AsyncpgDatabase(PostgresDatabase):
             await_(driver.execute("COMMIT"))
             return result
 
-        return await self._with_driver(transact)
+        return await self._with_driver(engine, transact)
 
-    async def _with_driver(self, work: Callable[[Any], T]) -> T:
-        engine = (await self._engines.current()).sync_engine
+    async def _with_driver(self, engine: sa.Engine, work: Callable[[Any], T]) -> T:
+        """Returning the connection to its pool needs no I/O here, so a cancellation cannot lose it."""
 
         def borrow() -> T:
             pooled = self._connect(engine.raw_connection)
@@ -141,7 +166,9 @@ class AsyncpgDatabase(PostgresDatabase):
             try:
                 return work(driver)
             except BaseException as error:
-                if not _roll_back(pooled) and isinstance(error, self._errors) and not isinstance(error, TimeoutError):
+                if self._classify(error) is Failure.READ_ONLY:
+                    _discard(pooled)
+                elif not _roll_back(pooled) and isinstance(error, self._errors) and not isinstance(error, TimeoutError):
                     raise Disconnected from error
                 raise
             finally:
@@ -157,7 +184,7 @@ class AsyncpgDatabase(PostgresDatabase):
                 return 0
             return int(status.rpartition(" ")[2])
 
-        return await self._retrying(lambda: self._with_driver(send), Mode.WRITE)
+        return await self._retrying(lambda engine: self._with_driver(engine, send), Mode.WRITE)
 
 
 def _roll_back(pooled: sa.PoolProxiedConnection) -> bool:
@@ -170,9 +197,14 @@ def _roll_back(pooled: sa.PoolProxiedConnection) -> bool:
             idle = True
     finally:
         if not idle:
-            driver.terminate()
-            pooled.invalidate()
+            _discard(pooled)
     return idle
+
+
+def _discard(pooled: sa.PoolProxiedConnection) -> None:
+    pooled.driver_connection.terminate()  # type: ignore[union-attr]
+    # Soft: the pool replaces it at its next use, and does no I/O now.
+    pooled.invalidate(soft=True)
 
 
 class _AsyncpgTransaction(Transaction):

@@ -6,7 +6,7 @@ import functools
 import logging
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,9 +14,14 @@ import aiosqlite
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from session_store.database.base import JOB_POLL_SECONDS, Database, Failure, Mode
+from session_store.database import sqlite_read_only
+from session_store.database.base import JOB_POLL_SECONDS, WRITING, Database, Mode
+from session_store.database.cancelling import with_connection
 from session_store.database.greenlets import await_, greenlet_spawn
 from session_store.database.locks import Locks
+from session_store.database.pools import SharedConnection
+from session_store.database.retries import Disconnected, Failure
+from session_store.database.sqlite_forks import close_before_forks
 from session_store.database.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
 from session_store.errors import InvalidInputError
 
@@ -25,7 +30,6 @@ T = TypeVar("T")
 
 BUSY_TIMEOUT_SECONDS = 30
 _DATABASE_LIST = sa.text("PRAGMA database_list")
-_WRITING = (Mode.WRITE, Mode.YIELDING)
 
 
 def _in_memory(url: sa.URL) -> bool:
@@ -38,7 +42,12 @@ class SqliteDatabase(Database):
         self._one_connection = isinstance(engine.pool, sa.StaticPool)
         self._turns = Locks()
         if self._one_connection or _in_memory(engine.url):
-            self._engines = _SameEngine(engine, owned=owned)  # type: ignore[assignment]
+            self._pools = SharedConnection(engine, owned=owned)
+        elif _can_run_on_its_thread():
+            close_before_forks(engine.sync_engine)
+        self._read_only_file = sqlite_read_only.file_in_a_read_only_folder(engine.url) if owned else None
+        if self._read_only_file:
+            sqlite_read_only.open_read_only(engine.sync_engine, self._read_only_file)
 
     @classmethod
     def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
@@ -46,6 +55,13 @@ class SqliteDatabase(Database):
             options["connect_args"].setdefault("timeout", BUSY_TIMEOUT_SECONDS)
         if _in_memory(url):
             options.setdefault("poolclass", sa.StaticPool)
+        elif sqlite_read_only.file_in_a_read_only_folder(url):
+            for name in ("pool_size", "max_overflow", "pool_timeout", "pool_use_lifo"):
+                options.pop(name, None)
+            options["poolclass"] = sa.NullPool
+        if "mode" in url.query and "uri" not in url.query and not _in_memory(url):
+            # SQLAlchemy would ignore `mode=ro` here, and open the file for writing.
+            url = url.set(database=Path(url.database or "").absolute().as_uri()).update_query_dict({"uri": "true"})
         # Every transaction here ends itself. The pool's rollback would be a second call to the thread.
         options.setdefault("pool_reset_on_return", None)
         return url
@@ -73,54 +89,80 @@ class SqliteDatabase(Database):
 
     def _turn(self, mode: Mode) -> contextlib.AbstractAsyncContextManager[None]:
         # SQLite waits for its lock by sleeping and trying again, so the writers of one process queue here instead.
-        return self._turns.held() if mode in _WRITING or self._one_connection else contextlib.nullcontext()
+        return self._turns.held() if mode in WRITING or self._one_connection else contextlib.nullcontext()
 
-    async def _run_once(self, work: Callable[[Transaction], T], mode: Mode) -> T:
+    async def _run_once(self, engine: sa.Engine, work: Callable[[Transaction], T], mode: Mode) -> T:
         if not _can_run_on_its_thread():
-            return await super()._run_once(work, mode)
-        engine = (await self._engines.current()).sync_engine
+            return await super()._run_once(engine, work, mode)
 
         def transact(connection: sqlite3.Connection) -> T:
             try:
                 if mode is not Mode.STATEMENT:
                     connection.execute("BEGIN" if mode is Mode.READ else "BEGIN IMMEDIATE")
                 result = work(_SqliteTransaction(connection, self.dialect, self._compiled))
-                connection.commit()
-            except BaseException:
-                connection.rollback()
-                raise
+                # As statements, because the driver's own methods do nothing when it is set to autocommit.
+                if connection.in_transaction:
+                    connection.execute("COMMIT")
+            finally:
+                if connection.in_transaction:
+                    connection.execute("ROLLBACK")
             return result
 
-        def borrow() -> T:
-            pooled = self._connect(engine.raw_connection)
-            try:
+        def borrow() -> sa.PoolProxiedConnection:
+            return self._connect(engine.raw_connection)
+
+        def use(pooled: sa.PoolProxiedConnection) -> T:
+            with self._on_an_unchanged_file():
                 _make_durable(pooled, mode)
                 return _on_its_thread(pooled, transact)
-            finally:
-                pooled.close()
+
+        def directly() -> T:
+            with contextlib.closing(borrow()) as pooled:
+                return use(pooled)
 
         async with self._turn(mode):
-            return await greenlet_spawn(borrow)
+            if self._owned and not self._read_only_file:  # Then returning a connection needs no I/O.
+                return await greenlet_spawn(directly)
+            return await with_connection(borrow, use, lambda pooled: pooled.close())
 
-    async def _connected_once(self, work: Callable[[sa.Connection], T], mode: Mode) -> T:
+    @contextlib.contextmanager
+    def _on_an_unchanged_file(self) -> Iterator[None]:
+        before = self._read_only_file and sqlite_read_only.version_of(self._read_only_file)
+        try:
+            yield
+        finally:
+            if self._read_only_file and sqlite_read_only.version_of(self._read_only_file) != before:
+                raise Disconnected from OSError("the file keeps changing while it is read")
+
+    async def _connected_once(self, engine: sa.Engine, work: Callable[[sa.Connection], T], mode: Mode) -> T:
         async with self._turn(mode):
-            return await super()._connected_once(work, mode)
+            return await super()._connected_once(engine, work, mode)
 
-    def _begin(self, connection: sa.Connection, mode: Mode) -> None:
+    def _needs_begin_statement(self, connection: sa.Connection, mode: Mode) -> bool:
         _make_durable(connection.connection, mode)
         connection.begin()
         # The driver begins no transaction before DDL or a read, unless the caller's engine has a hook for it.
-        if not connection.connection.driver_connection.in_transaction:  # type: ignore[union-attr]
-            connection.exec_driver_sql("BEGIN IMMEDIATE" if mode in _WRITING else "BEGIN")
+        return not connection.connection.driver_connection.in_transaction  # type: ignore[union-attr]
+
+    def _begin(self, connection: sa.Connection, mode: Mode, by_statement: bool) -> None:
+        if by_statement:
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if mode in WRITING else "BEGIN")
 
     def _classify(self, error: BaseException) -> Failure:
+        if isinstance(error, sqlite3.ProgrammingError) and "closed database" in str(error):
+            return Failure.DISCONNECT  # It was closed for a fork.
+        if getattr(error, "sqlite_errorname", "").startswith("SQLITE_CANTOPEN"):
+            return Failure.DENIED
         return Failure.LOCK_TIMEOUT if _is_busy(error) else Failure.OTHER
 
     def _remedy(self, error: BaseException) -> str:
+        name = getattr(error, "sqlite_errorname", "")
+        if name.startswith("SQLITE_READONLY"):
+            return "Writing needs the right to write to the file and its folder, and a URL without mode=ro."
         return {
             "SQLITE_FULL": "Free some disk space, and try again.",
             "SQLITE_NOTADB": "Check the path in the URL.",
-        }.get(getattr(error, "sqlite_errorname", ""), "")
+        }.get(name, "")
 
 
 def _is_busy(error: BaseException) -> bool:
@@ -133,7 +175,8 @@ def _can_run_on_its_thread() -> bool:
     if hasattr(aiosqlite.Connection, "_execute") and hasattr(aiosqlite.Connection, "_conn"):
         return True
     logger.warning(
-        "aiosqlite %s has changed inside, so SQLite works more slowly. Upgrade adk-session-store.",
+        "aiosqlite %s has changed inside, so SQLite works more slowly, and the service must be closed before a fork. "
+        "Upgrade adk-session-store.",
         aiosqlite.__version__,
     )
     return False
@@ -147,7 +190,7 @@ def _on_its_thread(pooled: sa.PoolProxiedConnection, work: Callable[[sqlite3.Con
 
 def _make_durable(pooled: sa.PoolProxiedConnection, mode: Mode) -> None:
     """Turns on WAL and synced commits. That waits for a connection's first write, so that reading changes no file."""
-    if mode in _WRITING and "session_store.durable" not in pooled.info:
+    if mode in WRITING and "session_store.durable" not in pooled.info:
         _use_synced_wal(pooled.cursor())
         pooled.info["session_store.durable"] = True
 
@@ -164,21 +207,6 @@ def _use_synced_wal(cursor: Any) -> None:
                 raise
             await_(asyncio.sleep(0.01))
     cursor.execute("PRAGMA synchronous=FULL")
-
-
-class _SameEngine:
-    """For a database in memory. Its data lives in one connection, which aiosqlite lets all event loops share."""
-
-    def __init__(self, engine: AsyncEngine, *, owned: bool) -> None:
-        self._engine = engine
-        self._owned = owned
-
-    async def current(self) -> AsyncEngine:
-        return self._engine
-
-    async def close(self) -> None:
-        if self._owned:
-            await self._engine.dispose()
 
 
 class _SqliteTransaction(Transaction):

@@ -134,10 +134,10 @@ def _store(tx: Transaction, codec: Codec, batch: _Batch) -> tuple[bool, int]:
     if not created:
         _compare(tx, codec, batch)
     if new := batch.events[head.revision.seq - batch.events_before :]:
-        revision = head.revision._replace(seq=head.revision.seq + len(new))
+        revision = head.revision.after(event.row for event in new)
         updated = session.update_time if batch.is_last else new[-1].row.timestamp
         row = writing.session_row(key, revision, session.create_time, updated)
-        tx.upsert(tables.sessions, [row], ("seq", "update_time", "write_time"))
+        tx.upsert(tables.sessions, [row], writing.ADVANCING)
         writing.insert_events(tx, codec, {key: list(enumerate(new, start=head.revision.seq + 1))})
     if batch.is_last and (created or new):
         _store_state(tx, codec, session.state)

@@ -20,7 +20,12 @@ from session_store.storage.writing import LockedHead, insert_events, lock_head
 _ADVANCE = (
     tables.sessions.update()
     .where(THIS_SESSION)
-    .values(seq=sa.bindparam("new_seq"), update_time=sa.bindparam("new_time"), write_time=DatabaseClock())
+    .values(
+        incarnation=sa.bindparam("new_incarnation"),
+        seq=sa.bindparam("new_seq"),
+        update_time=sa.bindparam("new_time"),
+        write_time=DatabaseClock(),
+    )
 )
 _ID_AT = ForUniqueKeys(sa.select(tables.events.c.id), *tables.events.primary_key)
 
@@ -38,8 +43,8 @@ def append(
     if head is None:
         raise SessionNotFoundError(f"Session {key.session_id} not found.")
     stored = list(events_by_id(tx, [(*key, event.row.id) for event in events]).values())
-    revision = seen if isinstance(seen, Revision) else _revision_of(tx, key, head, seen, stored)
-    appended = _sort_out(codec, key, head.revision, revision, events, stored) if revision else None
+    position = seen if isinstance(seen, Revision) else _seq_of(tx, key, head, seen, stored)
+    appended = None if position is None else _sort_out(codec, key, head.revision, position, events, stored)
     guard = None if quiet_period is None else ReplyGuard(tx, codec, key, quiet_period - max(head.idle_seconds, 0))
     if appended is None:
         if guard:  # The second of two clicks should hear "already answered", and not "reload and try again".
@@ -49,15 +54,16 @@ def append(
         )
     if written := [events[place] for place in appended.written]:
         numbered = list(enumerate(written, start=head.revision.seq + 1))
-        tx.execute(_ADVANCE, key.where | {"new_seq": appended.revision.seq, "new_time": written[-1].row.timestamp})
+        advanced = {"new_incarnation": appended.revision.incarnation, "new_seq": appended.revision.seq}
+        tx.execute(_ADVANCE, key.where | advanced | {"new_time": written[-1].row.timestamp})
         insert_events(tx, codec, {key: numbered}, guard.check if guard else None)
         write_state(tx, key, [Delta(seq, event.row.timestamp, event.state) for seq, event in numbered])
     return appended
 
 
-def _revision_of(
+def _seq_of(
     tx: Transaction, key: SessionKey, head: LockedHead, seen: Unmarked, resent: list[NumberedRow]
-) -> Revision | None:
+) -> int | None:
     """Where a handle without a marker stands: at the session's end, or just before events that it sends again.
 
     None if it is stale.
@@ -66,23 +72,26 @@ def _revision_of(
     last = _ID_AT.rows(tx, [(*key, seq)])
     loaded_without_events = not seen.event_ids and seen.last_update_time >= head.update_time
     if loaded_without_events:
-        return head.revision
-    return head.revision._replace(seq=seq) if not last or last[0].id in seen.event_ids else None
+        return head.revision.seq
+    return seq if not last or last[0].id in seen.event_ids else None
 
 
 def _sort_out(
     codec: Codec,
     key: SessionKey,
     head: Revision,
-    seen: Revision,
+    seen: Revision | int,
     events: Sequence[NewEvent],
     stored: list[NumberedRow],
 ) -> Appended | None:
-    """Sorts events into resent and new ones. None if the handle is stale: it lacks an event that is not among them."""
-    if seen.incarnation != head.incarnation:
+    """Sorts events into resent and new ones. None if the handle is stale: it lacks an event that is not among them.
+
+    `seen` is only a number of events if the handle has no marker. Its checksum is then not compared.
+    """
+    reached = seen if isinstance(seen, Revision) else head._replace(seq=seen)
+    if not reached.is_of_same_session(head):
         return None
     by_id = {each.row.id: each for each in stored}
-    reached = seen.seq
     unseen: list[int] = []
     written: list[int] = []
     for place, event in enumerate(events):
@@ -90,15 +99,16 @@ def _sort_out(
             seq, row = by_id[event.row.id]
             if not codec.same_event(row, event.row):
                 raise DuplicateEventError(f"A different event with the id {row.id!r} is in {key}. Use a new id.")
-            if seq <= reached:
+            if seq <= reached.seq:
                 continue
-            if seq != reached + 1:
+            if seq != reached.seq + 1:
                 return None
+            reached = head if seq == head.seq and isinstance(seen, int) else reached.after([row])
         else:
-            if reached != head.seq + len(written):
+            if not written and reached != head:
                 return None
-            by_id[event.row.id] = NumberedRow(reached + 1, event.row)
+            reached = reached.after([event.row])
+            by_id[event.row.id] = NumberedRow(reached.seq, event.row)
             written.append(place)
-        reached += 1
         unseen.append(place)
-    return Appended(Revision(head.incarnation, reached), unseen, written)
+    return Appended(reached, unseen, written)

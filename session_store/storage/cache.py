@@ -8,6 +8,7 @@ import threading
 from collections import OrderedDict
 from typing import NamedTuple
 
+from session_store.database.forks import ForkAware
 from session_store.storage.keys import Owner, SessionKey
 from session_store.storage.loading import NOTHING_KNOWN, LastKnown
 from session_store.storage.records import NumberedRow, StoredSession
@@ -26,9 +27,12 @@ class Cached(NamedTuple):
 NOTHING_CACHED = Cached(NOTHING_KNOWN, [], _ENTRY_BYTES)
 
 
-class RowCache:
+class RowCache(ForkAware):
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
+        super().__init__()
+
+    def start_afresh(self) -> None:
         self._guard = threading.Lock()
         self._entries: OrderedDict[SessionKey, Cached] = OrderedDict()
         self.size = 0
@@ -36,11 +40,16 @@ class RowCache:
     def get(self, key: SessionKey) -> Cached:
         return self._entries.get(key, NOTHING_CACHED)
 
-    def complete(self, cached: Cached, loaded: StoredSession) -> StoredSession:
-        """Joins the cached events with a load that may have left them out, and remembers the result."""
-        first = loaded.events[0].seq if loaded.events else loaded.revision.seq + 1
-        if (loaded.revision.incarnation, first - 1) != cached.last_known.revision:
-            cached = NOTHING_CACHED  # The cached events are gone from the database, so it sent all that it has.
+    def complete(self, cached: Cached, loaded: StoredSession) -> StoredSession | None:
+        """Joins the cached events with a load that may have left them out, and remembers the result.
+
+        None if the session's checksum shows that the cached events are not the ones that the load left out.
+        """
+        left_out = loaded.events[0].seq - 1 if loaded.events else loaded.revision.seq
+        if not cached.events or not left_out:
+            cached = NOTHING_CACHED
+        elif cached.last_known.revision.after(each.row for each in loaded.events) != loaded.revision:
+            return None
         events = cached.events + loaded.events
         if self._max_bytes:
             size = cached.size + sum(

@@ -70,7 +70,6 @@ def _events_to_load(recent: bool, since: bool) -> sa.Select[Any]:
     still_there = sa.select(known.seq).where(
         matching(known.app_name, known.user_id, known.session_id, known.id),
         known.seq == sa.bindparam("known_seq"),
-        sa.exists().where(THIS_SESSION, _sessions.incarnation == sa.bindparam("known_incarnation")),
     )
     first_unknown = _events.seq > sa.func.coalesce(still_there.scalar_subquery(), sa.literal_column("0"))
     # Without the order PostgreSQL may use the index by id, and read the known events too.
@@ -96,7 +95,6 @@ def load_query(key: SessionKey, selection: Selection, known: LastKnown = NOTHING
         "since": max(-sys.float_info.max, min(selection.since or 0.0, sys.float_info.max)),
         "item": known.event_id,
         "known_seq": known.revision.seq,
-        "known_incarnation": known.revision.incarnation,
     }
     return _load_statement(selection.recent is not None, selection.since is not None), parameters
 

@@ -12,32 +12,35 @@ from session_store.storage.records import Revision
 from session_store.storage.state import STATE_TABLES, first_ordinal
 
 
-async def try_append(database: Database, key: SessionKey, revision: Revision, event: NewEvent) -> bool:
-    """False if nothing was written. The caller then finds out why in a transaction."""
+async def try_append(database: Database, key: SessionKey, revision: Revision, event: NewEvent) -> Revision | None:
+    """The new revision, or None if nothing was written. The caller then finds out why in a transaction."""
     if event.signals or not database.writes_in_one_statement:
-        return False
-    arguments: list[Any] = [*key, *revision, *event.row]
+        return None
+    reached = revision.after([event.row])
+    arguments: list[Any] = [*key, *revision, reached.incarnation, *event.row]
     for scope, entries in event.state.items():
         *texts, places = zip(*sorted(entries), strict=True)
         # Numbers go as text too: for any other array, asyncpg first asks the server about its type.
-        arguments += [first_ordinal(scope, revision.seq + 1), *texts, list(map(str, places))]
-    return await database.write_in_one_statement(_sql(database.prefix, tuple(event.state)), arguments) == 1
+        arguments += [first_ordinal(scope, reached.seq), *texts, list(map(str, places))]
+    written = await database.write_in_one_statement(_sql(database.prefix, tuple(event.state)), arguments)
+    return reached if written else None
 
 
 @functools.cache
 def _sql(prefix: str, scopes: tuple[Scope, ...]) -> str:
     """Every write selects from `head`, which is empty unless the revision matches and no upgrade is under way."""
-    columns = {name: f"${number}" for number, name in enumerate(EventRow._fields, start=6)}
+    columns = {name: f"${number}" for number, name in enumerate(EventRow._fields, start=7)}
     settled = ", ".join(f"'{phase}'" for phase in SETTLED_PHASES)
     steps = [
         f"""head AS (
             UPDATE {prefix}store_sessions
-            SET seq = seq + 1, update_time = {columns["timestamp"]}, write_time = date_part('epoch', clock_timestamp())
+            SET incarnation = $6, seq = seq + 1, update_time = {columns["timestamp"]},
+                write_time = date_part('epoch', clock_timestamp())
             WHERE app_name = $1 AND user_id = $2 AND id = $3 AND incarnation = $4 AND seq = $5
               AND NOT EXISTS (SELECT FROM {prefix}store_upgrade WHERE phase NOT IN ({settled}))
             RETURNING seq)"""
     ]
-    number, previous = 6 + len(columns), "head"
+    number, previous = 7 + len(columns), "head"
     for scope in scopes:
         table, owner = STATE_TABLES[scope].table.name, STATE_TABLES[scope].owner_names
         arrays = ", ".join(f"${number + place}::text[]" for place in range(1, 6))

@@ -1,18 +1,36 @@
 """The values that pass between the service and the statements."""
 
+import zlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from session_store.events.codec import EventRow
 from session_store.storage.keys import SessionKey
 
+_CHECKSUM_BITS = 32
+
 
 class Revision(NamedTuple):
     """Where a session stands. An append from a handle at another revision is stale."""
 
-    # Random. It changes when a session is deleted and created again.
+    # Random when the session is created. Each event then changes its low bits, which are a running checksum. So two
+    # histories of the same length differ here, as when a failover has lost an event and another took its place.
     incarnation: int
     # The number of events.
     seq: int
+
+    def after(self, rows: Iterable[EventRow]) -> "Revision":
+        """The revision once these events are appended."""
+        origin, checksum = divmod(self.incarnation, 1 << _CHECKSUM_BITS)
+        seq = self.seq
+        for row in rows:
+            checksum = zlib.crc32("\0".join([repr(row.timestamp + 0.0), *row.texts()]).encode(), checksum)
+            seq += 1
+        return Revision(origin << _CHECKSUM_BITS | checksum, seq)
+
+    def is_of_same_session(self, other: "Revision") -> bool:
+        """False if the session was deleted and created again between the two."""
+        return self.incarnation >> _CHECKSUM_BITS == other.incarnation >> _CHECKSUM_BITS
 
     def marker(self) -> str:
         """As a handle carries it."""

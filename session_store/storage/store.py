@@ -12,7 +12,7 @@ from session_store.database.transaction import Transaction
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.state import StateChanges
 from session_store.storage import appending, loading, quick_append, reading, schema, tables, writing
-from session_store.storage.cache import RowCache
+from session_store.storage.cache import NOTHING_CACHED, RowCache
 from session_store.storage.keys import Owner, SessionKey, matching, names_a_user, where
 from session_store.storage.loading import Selection
 from session_store.storage.phases import read_phase, require_settled
@@ -90,13 +90,18 @@ class Store:
         return await self.write(create)
 
     async def load(self, key: SessionKey, selection: Selection) -> StoredSession | None:
-        cached = self._cache.get(key)
-        rows = await self.database.query(*loading.load_query(key, selection, cached.last_known))
-        phase, session = loading.parse_load(self.codec, key, rows)
-        require_settled(phase)
-        if session is None:
-            self._cache.forget(key)
-        return self._cache.complete(cached, session) if session and selection == Selection() else session
+        cached = self._cache.get(key) if selection == Selection() else NOTHING_CACHED
+        while True:
+            rows = await self.database.query(*loading.load_query(key, selection, cached.last_known))
+            phase, session = loading.parse_load(self.codec, key, rows)
+            require_settled(phase)
+            if session is None:
+                self._cache.forget(key)
+            if session is None or selection != Selection():
+                return session
+            if whole := self._cache.complete(cached, session):
+                return whole
+            cached = NOTHING_CACHED
 
     async def list(self, app_name: str, user_id: str | None) -> Sequence[StoredSession]:
         return await self.read(lambda tx: reading.list_sessions(tx, self.codec, app_name, user_id))
@@ -108,9 +113,9 @@ class Store:
         if (
             len(events) == 1
             and isinstance(seen, Revision)
-            and await quick_append.try_append(self.database, key, seen, events[0])
+            and (reached := await quick_append.try_append(self.database, key, seen, events[0]))
         ):
-            return Appended(Revision(seen.incarnation, seen.seq + 1), [0], [0])
+            return Appended(reached, [0], [0])
         return await self.write(lambda tx: appending.append(tx, self.codec, key, seen, events, self._quiet_period))
 
     async def delete(self, *keys: SessionKey) -> None:

@@ -79,7 +79,7 @@ def _state_table(name: str, *owner: str) -> sa.Table:
 sessions = _table(
     "store_sessions",
     *_key("app_name", "user_id", "id"),
-    # Random, so that a handle on a deleted session is also stale for a new session with the same id.
+    # A random number and a checksum of the events. See `records.Revision`.
     sa.Column("incarnation", sa.BigInteger, nullable=False),
     sa.Column("seq", sa.BigInteger, nullable=False),
     sa.Column("create_time", EPOCH, nullable=False),

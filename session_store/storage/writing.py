@@ -49,6 +49,10 @@ def new_incarnation() -> int:
     return secrets.randbits(62) + 1
 
 
+# The columns of a session's row that change with its events.
+ADVANCING = ("incarnation", "seq", "update_time", "write_time")
+
+
 def session_row(key: SessionKey, revision: Revision, create_time: float, update_time: float) -> dict[str, Any]:
     return {
         "app_name": key.app_name,
@@ -76,7 +80,7 @@ def create(tx: Transaction, key: SessionKey, incarnation: int, now: float, state
     """The random incarnation shows whether an existing row is from our own retry or from a concurrent create."""
     tx.upsert(tables.sessions, [session_row(key, Revision(incarnation, 0), now, now)], ())
     head = lock_head(tx, key)
-    if head is None or head.revision.incarnation != incarnation:
+    if head is None or not head.revision.is_of_same_session(Revision(incarnation, 0)):
         raise already_exists(key)
     if head.revision.seq == 0:
         write_state(tx, key, [Delta(0, now, state)])
