@@ -5,6 +5,7 @@ import aiosqlite
 import pytest
 
 from session_store import ColumnSessionService
+from session_store.adk import StaleSessionError
 from tests.relay import Relay
 from tests.servers import sql
 from tests.support import KEY, ROOT, said, texts
@@ -86,3 +87,29 @@ async def test_an_operation_on_sqlite_is_one_hop_to_the_connections_thread(sqlit
         await service.list_sessions(app_name="shop")
         await service.delete_session(**KEY)
         assert len(hops) == 5
+
+
+async def lose_events_after(url, seq, incarnation):
+    await sql(url, f"DELETE FROM store_events WHERE seq > {seq}")
+    await sql(url, f"UPDATE store_sessions SET seq = {seq}, incarnation = {incarnation}")
+
+
+@pytest.mark.parametrize("batched", [False, True])
+async def test_a_handle_from_a_lost_history_is_stale_at_the_same_position(url, service, session, batched):
+    [(incarnation,)] = await sql(url, "SELECT incarnation FROM store_sessions")
+    await service.append_event(session, said("approved", id="decision", timestamp=1))
+    await lose_events_after(url, 0, incarnation)
+    await service.append_event(await service.get_session(**KEY), said("rejected", id="decision", timestamp=1))
+    with pytest.raises(StaleSessionError):
+        await service.append_events(session, [said("pay"), said("paid")][: 1 + batched])
+    assert texts(await service.get_session(**KEY)) == ["rejected"]
+
+
+async def test_a_cached_event_that_was_lost_is_not_returned_before_one_that_was_sent_again(url, service, session):
+    [(incarnation,)] = await sql(url, "SELECT incarnation FROM store_sessions")
+    await service.append_events(session, [said("lost"), last := said("last")])
+    await service.get_session(**KEY)
+    await lose_events_after(url, 0, incarnation)
+    async with ColumnSessionService(url) as other:
+        await other.append_events(await other.get_session(**KEY), [said("other"), last])
+    assert texts(await service.get_session(**KEY)) == ["other", "last"]
