@@ -8,10 +8,16 @@ import sys
 import warnings
 from pathlib import Path
 
-from benchmarks import growth, report, speed, upgrading
+from benchmarks import growth, release, report, speed, upgrading
 from tests import servers
 
-PARTS = {"speed": speed.run, "upgrade": upgrading.run, "growth": growth.run, "stalls": upgrading.stalls}
+PARTS = {
+    "speed": speed.run,
+    "upgrade": upgrading.run,
+    "growth": growth.run,
+    "stalls": upgrading.stalls,
+    "release": release.run,
+}
 
 
 async def measure(part, kind, server_url, rounds):

@@ -5,6 +5,7 @@ from xml.sax.saxutils import escape
 
 from benchmarks.peers import ADK, OURS
 
+WORKING_TREE, RELEASE = "working tree", "last release"
 _COLOURS = {"postgresql": "#2f6690", "sqlite": "#d17a22"}
 
 
@@ -14,10 +15,12 @@ def _number(value):
 
 def table(kind, rows):
     names = list(dict.fromkeys(name for row in rows.values() for name in row))
-    compared = ADK in names
-    lines = [[f"{kind}, ms", *names, *["ADK ÷ ours"] * compared], ["---"] * (1 + len(names) + compared)]
+    ratios = {"ADK ÷ ours": lambda row: f"**{row[ADK] / row[OURS]:.1f}**"} if ADK in names else {}
+    if RELEASE in names:
+        ratios[f"{WORKING_TREE} ÷ {RELEASE}"] = lambda row: f"**{row[WORKING_TREE] / row[RELEASE]:.2f}**"
+    lines = [[f"{kind}, ms", *names, *ratios], ["---"] * (1 + len(names) + len(ratios))]
     for work, row in rows.items():
-        ratio = [f"**{row[ADK] / row[OURS]:.1f}**"] if compared else []
+        ratio = [written(row) for written in ratios.values()]
         lines.append([work, *(_number(row[name]) if name in row else "" for name in names), *ratio])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 

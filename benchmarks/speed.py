@@ -56,25 +56,26 @@ async def large_state(contender):
     return await milliseconds(append_all(service, await service.get_session(**key_of(created)), batch), len(batch))
 
 
+async def load(contender, session, again):
+    short = await new_session(contender.service)
+    await append_all(contender.service, short, events(4))
+    async with contender.open(contender.url) as reader:
+        for _ in range(2):  # Connects, and prepares statements.
+            await reader.get_session(**key_of(short))
+        if again:
+            await reader.get_session(**key_of(session))
+            await append_all(contender.service, session, events(1))
+        return await milliseconds(reader.get_session(**key_of(session)))
+
+
 async def loads(contenders, rounds):
     long = {}
     for contender in contenders.values():
         long[contender.url] = await new_session(contender.service)
         await append_all(contender.service, long[contender.url], events(1000))
 
-    async def load(contender, again):
-        session, short = long[contender.url], await new_session(contender.service)
-        await append_all(contender.service, short, events(4))
-        async with contender.open(contender.url) as reader:
-            for _ in range(2):  # Connects, and prepares statements.
-                await reader.get_session(**key_of(short))
-            if again:
-                await reader.get_session(**key_of(session))
-                await append_all(contender.service, session, events(1))
-            return await milliseconds(reader.get_session(**key_of(session)))
-
-    first = await interleaved(lambda contender: load(contender, False), contenders, 2 * rounds)
-    return first, await interleaved(lambda contender: load(contender, True), contenders, 2 * rounds)
+    first = await interleaved(lambda each: load(each, long[each.url], again=False), contenders, 2 * rounds)
+    return first, await interleaved(lambda each: load(each, long[each.url], again=True), contenders, 2 * rounds)
 
 
 @contextlib.contextmanager
