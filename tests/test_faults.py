@@ -114,12 +114,15 @@ class Storm:
 @contextlib.contextmanager
 def small_disk(folder):
     folder.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=200m", "tmpfs", folder], capture_output=True).returncode:
-        pytest.skip("a disk to fill needs the right to mount a tmpfs")
+    in_ci = os.environ.get("CI") == "true"
+    as_root = ["sudo", "--non-interactive"] if in_ci and os.geteuid() != 0 else []  # As on GitHub's runners.
+    mount = [*as_root, "mount", "-t", "tmpfs", "-o", "size=200m", "tmpfs", folder]
+    if (mounted := subprocess.run(mount, capture_output=True, text=True)).returncode:
+        (pytest.fail if in_ci else pytest.skip)(f"a disk to fill needs the right to mount a tmpfs: {mounted.stderr}")
     try:
         yield folder
     finally:
-        subprocess.run(["umount", "--lazy", folder], check=True)
+        subprocess.run([*as_root, "umount", "--lazy", folder], check=True)
 
 
 @pytest.fixture(params=[*DATABASES, *["full-disk"] * ("sqlite" in DATABASES)])

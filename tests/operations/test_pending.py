@@ -3,6 +3,7 @@ import datetime
 import time
 import uuid
 
+import google.adk
 import pytest
 from google.adk.events import Event, EventActions
 from google.genai import types
@@ -14,6 +15,8 @@ from session_store.errors import InvalidInputError
 from session_store.operations import list_interrupts
 from tests.legacy.support import PICKLED, kind_of, restore
 from tests.support import KEY, approval_runner, asks, cli, cli_json, run_turn
+
+ADK_RELEASE = tuple(map(int, google.adk.__version__.split(".")[:2]))
 
 
 async def test_an_interrupt_has_all_that_a_reviewer_needs(url, service, session):
@@ -93,9 +96,11 @@ histories = st.lists(
 )
 
 
+@pytest.mark.skipif(ADK_RELEASE < (2, 14), reason="ADK has its index since 2.12, and get_active_events since 2.14")
 def test_the_index_agrees_with_adks_own_after_any_history(url):
-    index_open_interrupts = pytest.importorskip("google.adk.events._interrupts").index_open_interrupts
-    get_active_events = pytest.importorskip("google.adk.events._rewind_events").get_active_events
+    # If a later ADK moves these, the test fails: its rules for interrupts may have changed too.
+    from google.adk.events._interrupts import index_open_interrupts
+    from google.adk.events._rewind_events import get_active_events
 
     @given(histories, st.booleans())
     def check(events, at_once):
