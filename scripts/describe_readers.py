@@ -1,4 +1,4 @@
-"""Rewrites session_store/legacy/readers.json: since which ADK release each field of an event can be read.
+"""Rewrites legacy/adk_tables/readers.json: since which ADK release each field of an event can be read.
 
 Run `python -m scripts.describe_readers FOLDER`. It installs the releases of tests/releases.py under FOLDER.
 """
@@ -9,7 +9,7 @@ import sys
 import typing
 from pathlib import Path
 
-TARGET = Path(__file__).parent.parent / "session_store" / "legacy" / "readers.json"
+TARGET = Path(__file__).parent.parent / "session_store" / "legacy" / "adk_tables" / "readers.json"
 
 
 def describe_installed():

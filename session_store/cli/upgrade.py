@@ -4,13 +4,19 @@ import asyncio
 import contextlib
 import gc
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Coroutine, Iterator
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from session_store.cli.options import database_url
 from session_store.cli.output import json_option, say, say_json
+
+# Each command imports `legacy` when it runs: that loads ADK, which `--help` should not wait for.
+if TYPE_CHECKING:
+    from session_store.legacy import Report
+
+_Command = Callable[..., Coroutine[Any, Any, "Report"]]
 
 timezone_option = click.option(
     "--legacy-timezone", metavar="ZONE", help="The time zone of the processes that wrote the old rows. Default: UTC."
@@ -47,13 +53,11 @@ def _progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         yield show
 
 
-def _run(name: str, url: str, as_json: bool, **options: Any) -> Any:
-    from session_store import legacy
-
+def _run(command: _Command, url: str, as_json: bool, **options: Any) -> "Report":
     # ADK's import leaves a large heap, which the collector would walk again and again during a copy.
     gc.freeze()
     with _progress_bar() as progress:
-        report = asyncio.run(getattr(legacy, name)(url, progress=progress, **options))
+        report = asyncio.run(command(url, progress=progress, **options))
     if as_json:
         say_json(report.to_dict())
     else:
@@ -62,8 +66,8 @@ def _run(name: str, url: str, as_json: bool, **options: Any) -> Any:
     return report
 
 
-def _run_or_fail(name: str, url: str, **options: Any) -> None:
-    if not _run(name, url, **options).ok:
+def _run_or_fail(command: _Command, url: str, **options: Any) -> None:
+    if not _run(command, url, **options).ok:
         sys.exit(1)
 
 
@@ -76,7 +80,9 @@ def status_command(url: str, **options: Any) -> None:
 
     Example: session-store status postgresql://dba@localhost/agents
     """
-    _run("status", url, **options)
+    from session_store import legacy
+
+    _run(legacy.status, url, **options)
 
 
 @click.command("upgrade")
@@ -95,12 +101,14 @@ def upgrade_command(url: str, sql: bool, **options: Any) -> None:
 
     Example: session-store upgrade --legacy-timezone Europe/Berlin postgresql://dba@localhost/agents
     """
+    from session_store import legacy
+
     if sql:
-        from session_store.legacy.through_alembic import ddl_for
+        from session_store.legacy.steps.through_alembic import ddl_for
 
         click.echo(ddl_for(url), nl=False)
     else:
-        _run_or_fail("upgrade", url, **options)
+        _run_or_fail(legacy.upgrade, url, **options)
 
 
 @click.command("finish")
@@ -113,7 +121,9 @@ def finish_command(url: str, **options: Any) -> None:
 
     Example: session-store finish postgresql://dba@localhost/agents
     """
-    _run_or_fail("finish", url, **options)
+    from session_store import legacy
+
+    _run_or_fail(legacy.finish, url, **options)
 
 
 @click.command("verify")
@@ -124,7 +134,9 @@ def verify_command(url: str, **options: Any) -> None:
 
     Example: session-store verify postgresql://dba@localhost/agents
     """
-    _run_or_fail("verify", url, **options)
+    from session_store import legacy
+
+    _run_or_fail(legacy.verify, url, **options)
 
 
 @click.command("rollback")
@@ -137,7 +149,9 @@ def rollback_command(url: str, **options: Any) -> None:
 
     Example: session-store rollback --adk-version 1.16 postgresql://dba@localhost/agents
     """
-    _run_or_fail("rollback", url, **options)
+    from session_store import legacy
+
+    _run_or_fail(legacy.rollback, url, **options)
 
 
 @click.command("drop-legacy")
@@ -149,13 +163,13 @@ def drop_legacy_command(url: str, yes: bool, **options: Any) -> None:
 
     Example: session-store drop-legacy postgresql://dba@localhost/agents
     """
-    if not yes:
-        from session_store import legacy
+    from session_store import legacy
 
+    if not yes:
         report = asyncio.run(legacy.status(url))
         if report.phase == "finished":
             report.next_command = None
             click.echo("\n".join(report.lines()), err=True)
         question = "Drop ADK's tables, with their orphans, rows set aside and your own columns? There is no way back"
         click.confirm(question, abort=True, err=True)
-    _run_or_fail("drop_legacy", url, **options)
+    _run_or_fail(legacy.drop_legacy, url, **options)

@@ -12,7 +12,7 @@ from google.adk.sessions import DatabaseSessionService
 from session_store import ColumnSessionService, legacy
 from session_store.adk import SessionNotFoundError, StaleSessionError
 from session_store.errors import UpgradeError
-from session_store.legacy.copying import Copier
+from session_store.legacy.steps.copy import Copier
 from tests.legacy.support import WITH_JSON, assert_holds, key_of, kind_of, old_append, pickled, restore
 from tests.relay import Relay
 from tests.servers import sql, with_driver
@@ -130,7 +130,7 @@ async def test_sessions_are_served_before_the_copy_reaches_them(url, truth, monk
         raise asyncio.CancelledError
 
     with monkeypatch.context() as patched, pytest.raises(asyncio.CancelledError):
-        patched.setattr("session_store.legacy.indexing.ensure", stop_before_any_index_or_copy)
+        patched.setattr("session_store.legacy.steps.indexing.ensure", stop_before_any_index_or_copy)
         await legacy.upgrade(url, live=True)
     before = await legacy.status(url)
     assert (before.phase, before.counts["events_to_copy"]) == ("live", before.counts["events"])

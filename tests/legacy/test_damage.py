@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from session_store import ColumnSessionService, legacy
 from session_store.errors import UpgradeError
-from session_store.legacy.pickles import read_actions
+from session_store.legacy.adk_tables.pickles import read_actions
 from tests.legacy.support import assert_holds, key_of, old_append, old_rows, pickled, restore
 from tests.servers import sql
 from tests.support import cli, cli_json, texts

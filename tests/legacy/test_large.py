@@ -43,7 +43,7 @@ async def test_each_write_during_an_upgrade_is_kept_or_refused(url, truth):
 
 
 async def test_a_session_longer_than_a_batch_keeps_its_order(url, truth, monkeypatch):
-    monkeypatch.setattr("session_store.legacy.old_tables._EVENTS_AT_ONCE", 3)
+    monkeypatch.setattr("session_store.legacy.adk_tables.statements._EVENTS_AT_ONCE", 3)
     assert (await legacy.upgrade(url)).ok
     await assert_holds(url, truth)
 

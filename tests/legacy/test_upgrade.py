@@ -8,7 +8,7 @@ from google.adk.events import Event
 
 from session_store import ColumnSessionService, legacy
 from session_store.errors import UpgradeError
-from session_store.legacy import fence
+from session_store.legacy.adk_tables import fence
 from session_store.storage.connect import opened
 from tests.legacy.processes import FENCED
 from tests.legacy.support import (

@@ -1,4 +1,7 @@
-"""The form of an event, or of a state, that an old release can load. One field too many fails its whole session."""
+"""Encodes an event or a state for ADK's tables, leaving out what an old release does not know.
+
+One unknown field would make that release fail to load the whole session.
+"""
 
 import datetime
 import functools
@@ -15,8 +18,8 @@ from session_store.codec import Document, EventRow, row_to_document
 from session_store.errors import InvalidInputError
 from session_store.hydrate import build_event
 from session_store.jsontext import for_text_column
-from session_store.legacy import times
-from session_store.legacy.layouts import TOOL_IDS, V0_FLAGS, V0_JSON, V0_TEXT, Layout
+from session_store.legacy.adk_tables import times
+from session_store.legacy.adk_tables.layouts import TOOL_IDS, V0_FLAGS, V0_JSON, V0_TEXT, Layout
 
 Version = tuple[int, int]
 _TO_STANDARD_BASE64 = str.maketrans("-_", "+/")
@@ -32,7 +35,7 @@ def parse_version(version: str) -> Version:
 
 @functools.cache
 def _readable(version: Version) -> dict[str, dict[str, str | None]]:
-    """For each model, the fields that this release has, and the model or "bytes" that each holds."""
+    """For each model, the fields that this release has. Each maps to the model that it holds, "bytes" or None."""
     models = json.loads(Path(__file__).with_name("readers.json").read_bytes())
     return {
         model: {name: held for name, (since, held) in fields.items() if parse_version(since) <= version}
@@ -40,14 +43,14 @@ def _readable(version: Version) -> dict[str, dict[str, str | None]]:
     }
 
 
-def tame(value: Any) -> Any:
+def storable(value: Any) -> Any:
     """Without NUL, half surrogate pairs and infinity, which `jsonb` or an old release's JSON refuses."""
     if isinstance(value, str):
         return for_text_column(value)
     if isinstance(value, dict):
-        return dict(zip(map(for_text_column, value), map(tame, value.values()), strict=True))
+        return dict(zip(map(for_text_column, value), map(storable, value.values()), strict=True))
     if isinstance(value, list):
-        return list(map(tame, value))
+        return list(map(storable, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -75,9 +78,9 @@ def _pruned(value: Any, held: str | None, models: dict[str, dict[str, str | None
 
 
 def event_columns(row: EventRow, layout: Layout, adk_version: str, zone: datetime.tzinfo) -> dict[str, Any]:
-    """The columns of ADK's `events` but for the session's key."""
+    """The event's mirror: its values for ADK's `events`, apart from the session's key."""
     version = parse_version(adk_version)
-    document = _pruned(tame(row_to_document(row)), "Event", _readable(version))
+    document = _pruned(storable(row_to_document(row)), "Event", _readable(version))
     types = layout.columns["events"]
     zone = datetime.UTC if version >= _WRITES_UTC_SINCE else zone
     columns = {
@@ -97,7 +100,7 @@ def event_columns(row: EventRow, layout: Layout, adk_version: str, zone: datetim
 
 
 def _cut(text: str | None, column: Any, layout: Layout) -> str | None:
-    return text if text is None or layout.dialect == "sqlite" else text[: getattr(column, "length", None)]
+    return None if text is None else text[: layout.dialect.declared_length(column)]
 
 
 def _pickled(document: Document, version: Version) -> bytes:
@@ -109,6 +112,6 @@ def _pickled(document: Document, version: Version) -> bytes:
             # Most old releases lack that class, and a dict loads everywhere.
             actions.requested_auth_configs[call] = stored["requested_auth_configs"][call]
     if version < _WRITES_UTC_SINCE:
-        # Its presence marks a row whose time is UTC.
+        # `decode` takes a pickle with this field for one whose time is UTC.
         actions.__dict__.pop("transfer_reason", None)
     return pickle.dumps(actions, protocol=4)

@@ -6,10 +6,10 @@ import sqlalchemy as sa
 
 from session_store import tables
 from session_store.jsontext import loads
+from session_store.legacy.adk_tables.statements import Owner
 from session_store.legacy.bridge import BridgedStore, delete_session
-from session_store.legacy.copying import old_sessions
-from session_store.legacy.ledger import Move
-from session_store.legacy.old_tables import Owner
+from session_store.legacy.steps.copy import old_sessions
+from session_store.legacy.sync.ledger import UpgradeContext
 from session_store.storage import reading
 from session_store.storage.keys import KeyScan
 from session_store.storage.records import SessionKey
@@ -24,8 +24,8 @@ _FORGET_SET_ASIDE = tables.legacy_set_aside.delete().where(_aside.row_hash == sa
 
 
 async def all_apps(store: BridgedStore) -> list[str]:
-    def read(tx: Transaction, move: Move | None) -> list[str]:
-        old = [move.old.sessions, move.old.shared["user"].table] if move else []
+    def read(tx: Transaction, context: UpgradeContext | None) -> list[str]:
+        old = [context.old.sessions, context.old.shared["user"].table] if context else []
         return sorted(
             {app for table in (tables.sessions, tables.user_states, *old) for app in reading.app_names(tx, table)}
         )
@@ -37,16 +37,16 @@ async def erase(store: BridgedStore, under: Owner) -> int:
     """`under` is an app, or an app and a user. Returns the number of sessions."""
     database, erased = store.database, 0
 
-    def delete(tx: Transaction, move: Move | None, keys: list[SessionKey]) -> None:
+    def delete(tx: Transaction, context: UpgradeContext | None, keys: list[SessionKey]) -> None:
         for key in keys:
-            delete_session(tx, move, key)
+            delete_session(tx, context, key)
 
     ours = KeyScan(sa.select(*_OUR_KEY).where(matching(*_OUR_KEY[: len(under)])), _OUR_KEY, database.dialect.name)
     async for page in database.pages(ours, _SESSIONS_AT_ONCE, where(under)):
         await store.in_every_phase(functools.partial(delete, keys=[SessionKey(*row) for row in page]))
         erased += len(page)
-    if move := await store.in_every_phase(lambda tx, move: move):
-        async for found in old_sessions(database, move, under):
+    if context := await store.in_every_phase(lambda tx, context: context):
+        async for found in old_sessions(database, context, under):
             keys = [key for key in found if key[: len(under)] == under]
             await store.in_every_phase(functools.partial(delete, keys=keys))
             erased += len(keys)
@@ -55,9 +55,9 @@ async def erase(store: BridgedStore, under: Owner) -> int:
     return erased
 
 
-def _erase_the_rest(tx: Transaction, move: Move | None, under: Owner) -> None:
-    if move:
-        _erase_the_old_rest(tx, move, under)
+def _erase_the_rest(tx: Transaction, context: UpgradeContext | None, under: Owner) -> None:
+    if context:
+        _erase_the_old_rest(tx, context, under)
     for scope in SCOPES["app"], SCOPES["user"]:
         if len(scope.owner) >= len(under):
             tx.execute(scope.table.delete().where(matching(*scope.owner_columns[: len(under)])), where(under))
@@ -65,9 +65,11 @@ def _erase_the_rest(tx: Transaction, move: Move | None, under: Owner) -> None:
     tx.execute_many(_FORGET_SET_ASIDE, theirs)
 
 
-def _erase_the_old_rest(tx: Transaction, move: Move, under: Owner) -> None:
-    old, parameters = move.old, where(under)
-    orphans = old.events.delete().where(matching(*old.event_owner[: len(under)]), ~sa.exists().where(old.belongs))
+def _erase_the_old_rest(tx: Transaction, context: UpgradeContext, under: Owner) -> None:
+    old, parameters = context.old, where(under)
+    orphans = old.events.delete().where(
+        matching(*old.event_owner[: len(under)]), ~sa.exists().where(old.event_is_of_session)
+    )
     tx.execute(orphans, parameters)
     # Under a case-blind collation, another spelling may still have sessions. The row of state is then theirs.
     heir = old.scans[len(under)].page(tx, None, 1, parameters)

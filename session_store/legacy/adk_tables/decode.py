@@ -1,4 +1,4 @@
-"""A row of ADK's tables as a document. Everything here raises ValueError with a reason for the operator."""
+"""Decodes the rows of ADK's tables. An unreadable row raises ValueError, with a reason for the operator."""
 
 import datetime
 from collections.abc import Mapping
@@ -8,9 +8,9 @@ from session_store import codec
 from session_store.codec import Document, EventRow
 from session_store.flatten import WIDEST_LIMITS, flatten
 from session_store.jsontext import loads
-from session_store.legacy import times
-from session_store.legacy.layouts import TOOL_IDS, V0_FLAGS, V0_JSON, V0_TEXT
-from session_store.legacy.pickles import read_actions, written_since_2_9
+from session_store.legacy.adk_tables import times
+from session_store.legacy.adk_tables.layouts import TOOL_IDS, V0_FLAGS, V0_JSON, V0_TEXT
+from session_store.legacy.adk_tables.pickles import read_actions, written_since_2_9
 
 OldRow = Mapping[str, Any]
 _ALIASES = {"type_": "type", "in_": "in"}
@@ -53,17 +53,17 @@ def _pickle_of(row: OldRow) -> bytes:
 
 
 def possible_times(row: OldRow, zone: datetime.tzinfo) -> tuple[float, ...]:
-    """Never raises: `to_document` says what is wrong with a row."""
+    """The epochs that the event's time can mean. It never raises: `to_document` reports what is wrong with a row."""
     try:
         if not _is_pickled(row):
             exact = _object("event_data", row["event_data"]).get("timestamp")
             if isinstance(exact, int | float):
-                return times.readings(exact, zone)
+                return times.possible_epochs(exact, zone)
         elif zone is not datetime.UTC and written_since_2_9(_pickle_of(row)):
             zone = datetime.UTC
     except ValueError:
         pass
-    return times.readings(row["timestamp"], zone)
+    return times.possible_epochs(row["timestamp"], zone)
 
 
 def to_document(row: OldRow, epoch: float | None) -> Document:
@@ -92,7 +92,7 @@ def to_actions(dumped: Document) -> Document:
 
 
 def _with_scheme_aliases(config: Any) -> Any:
-    """Stored by field name, an API key scheme would come back as another kind of scheme."""
+    """Renames `type_` and `in_`. Under those names ADK would load an API key scheme as another kind of scheme."""
     if not isinstance(config, dict) or not isinstance(scheme := config.get("auth_scheme"), dict):
         return config
     return config | {"auth_scheme": {_ALIASES.get(name, name): value for name, value in scheme.items()}}

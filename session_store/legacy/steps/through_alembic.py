@@ -8,12 +8,13 @@ from typing import Any
 
 import sqlalchemy as sa
 from alembic import command
+from alembic.runtime.migration import RevisionStep
 from alembic.util import CommandError
 
 from session_store import tables
 from session_store.errors import InvalidInputError, StoreError, UpgradeError
-from session_store.legacy.commands import Job
-from session_store.legacy.reports import Report
+from session_store.legacy.steps.job import Job
+from session_store.legacy.steps.reports import Report
 from session_store.storage import schema
 from session_store.storage.connect import open_database, opened
 from session_store.storage.urls import with_schema
@@ -24,6 +25,7 @@ _AFTER_THE_DDL = "-- This is the DDL alone. To copy, fence and verify ADK's tabl
 
 
 def run_environment(context: Any) -> None:
+    """The whole of `alembic/env.py`. `context` is Alembic's."""
     given = context.config.attributes
     if "connection" in given:
         schema.run_revisions(context, given.get("schema"), connection=given["connection"])
@@ -36,6 +38,8 @@ def run_environment(context: Any) -> None:
             raise InvalidInputError("Name the database in SESSION_STORE_URL, or with -x url=...")
         if "schema" in options:
             url = with_schema(url, options["schema"])
+        # Alembic gives out its steps only once it is configured. `run_revisions` configures it for the real database.
+        context.configure(dialect_name="sqlite")
         if context.is_offline_mode():
             _print_ddl(context, url)
         else:
@@ -67,30 +71,40 @@ def _options(arguments: list[str]) -> dict[str, Any]:
     return options
 
 
-def _command(context: Any) -> str:
-    """Alembic tells `env.py` only through the name of the function that will pick the revisions."""
-    context.configure(dialect_name="sqlite")
-    return str(context.get_context().opts["fn"].__name__)
-
-
-def _undone_revisions(context: Any, current: str | None) -> list[str]:
-    """Asked of Alembic before the rollback, so that a mistyped target fails with nothing changed."""
+def _steps(context: Any, heads: tuple[str, ...]) -> list[RevisionStep]:
+    """The Alembic revisions that the running command would apply or undo, on a database at `heads`."""
     migration = context.get_context()
-    return [step.revision.revision for step in migration.opts["fn"]((current,) if current else (), migration)]
+    # `current`, `check` and the like have no destination, and their `fn` does the command's own work.
+    if "destination_rev" not in migration.opts:
+        return []
+    steps = migration.opts["fn"](() if migration.purge else heads, migration)
+    return [step for step in steps if isinstance(step, RevisionStep)]
+
+
+def _is_upgrade(context: Any) -> bool:
+    """Asks about an empty database, because `upgrade head` has no steps on one that is at the head already."""
+    try:
+        return any(step.is_upgrade for step in _steps(context, ()))
+    except CommandError:  # A target such as -1 cannot be reached from there.
+        return False
+
+
+def _undone_revisions(context: Any, heads: tuple[str, ...]) -> list[str]:
+    return [step.revision.revision for step in _steps(context, heads) if step.is_downgrade]
 
 
 def _print_ddl(context: Any, url: str) -> None:
-    database = open_database(url)
-    if _command(context) == "downgrade":
+    database, upgrading = open_database(url), _is_upgrade(context)
+    if _undone_revisions(context, context.get_context().get_current_heads()):
         context.static_output("-- Run `session-store rollback URL` first: this DDL destroys what only the store holds.")
     schema.run_revisions(context, database.schema, dialect_name=database.dialect.name, literal_binds=True)
-    if context.get_context().opts["fn"].__name__ == "upgrade":
+    if upgrading:
         context.static_output(_AFTER_THE_DDL)
 
 
 async def _run(context: Any, url: str, options: dict[str, Any]) -> None:
-    name = _command(context)
-    async with opened(url, create=name == "upgrade") as database:
+    upgrading = _is_upgrade(context)
+    async with opened(url, create=upgrading) as database:
 
         def revisions(connection: sa.Connection) -> None:
             schema.run_revisions(context, database.schema, connection=connection)
@@ -99,10 +113,13 @@ async def _run(context: Any, url: str, options: dict[str, Any]) -> None:
             await schema.under_schema_lock(database, revisions)
 
         job = Job(database, _say_step, set_aside=options.get("set-aside", False), recopy=options.get("recopy", False))
-        if name == "upgrade" and context.get_revision_argument() in (tables.HEAD_REVISION, (tables.HEAD_REVISION,)):
+        if upgrading and context.get_revision_argument() in (tables.HEAD_REVISION, (tables.HEAD_REVISION,)):
             zone, version = options.get("legacy-timezone"), options.get("adk-version")
             _say(context, await job.upgrade(run_revisions, options.get("live", False), zone, version))
-        elif name == "downgrade" and (undone := _undone_revisions(context, await schema.current_revision(database))):
+            return
+        # Asked before the rollback, so that a mistyped target fails with nothing changed.
+        current = await schema.current_revision(database)
+        if undone := _undone_revisions(context, (current,) if current else ()):
             async with job.alone():
                 report = await job.before_downgrade(to_base="0001" in undone, force=options.get("force", False))
                 await run_revisions()

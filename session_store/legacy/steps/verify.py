@@ -1,4 +1,4 @@
-"""Compares ADK's tables with ours, event by event and state by state. It converts each old row afresh."""
+"""Compares ADK's tables with ours, event by event and state by state. It decodes each old row afresh."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -7,12 +7,23 @@ from typing import Any
 from session_store import codec
 from session_store.codec import Document, EventRow
 from session_store.jsontext import canonical
-from session_store.legacy import convert, indexing, ledger, pull, reduce, states
-from session_store.legacy.convert import OldRow
-from session_store.legacy.copying import each_batch, old_sessions, vanished_sessions
-from session_store.legacy.ledger import Link, Move, Problem
-from session_store.legacy.old_tables import OldEvent, Owner, in_batches
-from session_store.legacy.reports import Findings, Progress
+from session_store.legacy.adk_tables import decode, encode
+from session_store.legacy.adk_tables.decode import OldRow
+from session_store.legacy.adk_tables.statements import (
+    OldEvent,
+    Owner,
+    event_key_of,
+    in_batches,
+)
+from session_store.legacy.steps.batches import (
+    each_batch,
+    old_sessions,
+    shared_owners,
+    vanished_sessions,
+)
+from session_store.legacy.steps.reports import Findings, Progress
+from session_store.legacy.sync import ledger, pull, states
+from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
 from session_store.storage.database import Database
 from session_store.storage.reading import events_by_id
 from session_store.storage.records import SessionKey
@@ -20,11 +31,11 @@ from session_store.storage.transaction import Transaction
 
 
 class Verifier:
-    """With `settled`, our side has moved on since the fence: what the service wrote later is no difference."""
+    """With `settled` the upgrade has finished, and what the service has written since is not a difference."""
 
-    def __init__(self, database: Database, move: Move, *, settled: bool) -> None:
+    def __init__(self, database: Database, context: UpgradeContext, *, settled: bool) -> None:
         self._database = database
-        self._move = move
+        self._context = context
         self._settled = settled
         self.differences = Findings()
 
@@ -32,39 +43,41 @@ class Verifier:
         async def compare_sessions(keys: list[SessionKey]) -> None:
             self.differences.add(await self._database.read(functools.partial(self.sessions, keys=keys)))
 
-        await each_batch(self._move, old_sessions(self._database, self._move), compare_sessions, progress)
-        await each_batch(self._move, vanished_sessions(self._database, self._move), compare_sessions, None)
-        for scope in self._move.old.shared:
-            async for owners in states.shared_owners(self._database, self._move, scope):
+        await each_batch(self._context, old_sessions(self._database, self._context), compare_sessions, progress)
+        await each_batch(self._context, vanished_sessions(self._database, self._context), compare_sessions, None)
+        for scope in self._context.old.shared:
+            async for owners in shared_owners(self._database, self._context, scope):
                 compare = functools.partial(self._shared, scope=scope, owners=owners)
                 self.differences.add(await self._database.read(compare))
-        if self._move.old.keys_listed:
-            unlisted = await self._database.query(indexing.UNLISTED_EVENTS)
-            self.differences.add(Problem("events", tuple(key), "not in store_legacy_event_keys") for key in unlisted)
+        if self._context.old.keys_listed:
+            unlisted = await self._context.layout.dialect.unlisted_events(self._database)
+            self.differences.add(
+                Problem("events", event_key_of(row), "not in store_legacy_event_keys") for row in unlisted
+            )
 
     def sessions(self, tx: Transaction, keys: Sequence[SessionKey]) -> list[Problem]:
-        positions = pull.read_positions(tx, self._move, keys, lock=False)
-        our_ids, outlines = pull.our_event_ids(tx, keys), self._move.old.outlines(tx, keys)
+        pairs = pull.read_pairs(tx, self._context, keys, lock=False)
+        our_ids, outlines = pull.our_event_ids(tx, keys), self._context.old.outlines(tx, keys)
         found: list[Problem] = []
         unreadable: list[Problem] = []
         old_states: dict[Owner, Document] = {}
         events: list[OldEvent] = []
-        for key, position in positions.items():
-            if position.old is None:
-                found += [Problem("sessions", key, "removed from ADK's tables")] if position.link else []
+        for key, pair in pairs.items():
+            if pair.old is None:
+                found += [Problem("sessions", key, "removed from ADK's tables")] if pair.link else []
                 continue
-            state = states.parse_old("sessions", key, position.old.state)
+            state = states.parse_old("sessions", key, pair.old.state)
             if isinstance(state, Problem):
                 unreadable.append(state)
-            if position.is_linked:
-                found += self._sequence(key, position, our_ids[key], {event.id for event in outlines[key]})
+            if pair.is_linked:
+                found += self._sequence(key, pair, our_ids[key], {event.id for event in outlines[key]})
                 events += outlines[key]
                 old_states |= {} if isinstance(state, Problem) else {key: state}
             elif key.is_storable:
                 found.append(Problem("sessions", key, "not in store_sessions, or created again since the copy"))
         mirrors = ledger.mirrored_for(tx, keys)
         for batch in in_batches(events):
-            old_rows = self._move.old.rows(tx, batch)
+            old_rows = self._context.old.rows(tx, batch)
             ours = {id: row for id, (_, row) in events_by_id(tx, [(*e.key, e.id) for e in batch]).items()}
             for id, old in old_rows.items():
                 try:
@@ -76,29 +89,31 @@ class Verifier:
         return found + ledger.still_blocking(tx, unreadable)
 
     def _sequence(
-        self, key: SessionKey, position: pull.Position, ours: dict[str, int], old: set[str]
+        self, key: SessionKey, pair: pull.SessionPair, ours: dict[str, int], old: set[str]
     ) -> Iterator[Problem]:
-        assert position.link and position.revision
-        last_shared = position.link.seq if self._settled else max(ours.values(), default=0)
+        """Checks that our events are the ones that were copied, and in the same order."""
+        assert pair.link and pair.revision
+        last_shared = pair.link.seq if self._settled else max(ours.values(), default=0)
         shared = sorted((seq, id) for id, seq in ours.items() if seq <= last_shared)
         yield from (Problem("events", (*key, id), "not in ADK's tables") for _, id in shared if id not in old)
-        if Link(position.link.old_create_time).extended(shared) != position.link:
+        if SessionLink(pair.link.old_create_time).extended(shared) != pair.link:
             yield Problem("sessions", key, "events in store_events were removed, added or reordered since the copy")
-        elif position.revision.seq != len(ours):
-            yield Problem("sessions", key, f"has {len(ours)} rows in store_events, but {position.revision.seq} appends")
+        elif pair.revision.seq != len(ours):
+            yield Problem("sessions", key, f"has {len(ours)} rows in store_events, but {pair.revision.seq} appends")
 
     def _event(self, old: OldRow, ours: EventRow | None, mirrored_for: str | None) -> str | None:
-        move = self._move
-        possible = convert.possible_times(old, move.zone) if ours is None or mirrored_for is None else ()
+        """How the two differ, if they do. `mirrored_for` is a release, if we wrote the old row."""
+        context = self._context
+        possible = decode.possible_times(old, context.zone) if ours is None or mirrored_for is None else ()
         if ours is None:
-            convert.to_row(old, next(iter(possible), None))
+            decode.to_row(old, next(iter(possible), None))
             return "not in store_events"
         if mirrored_for:
-            expected = reduce.event_columns(ours, move.layout, mirrored_for, move.zone)
-            sides = [convert.to_document(row, convert.possible_times(row, move.zone)[0]) for row in (expected, old)]
-            return _named_difference(sides[0], sides[1], reduce.alike)
+            expected = encode.event_columns(ours, context.layout, mirrored_for, context.zone)
+            sides = [decode.to_document(row, decode.possible_times(row, context.zone)[0]) for row in (expected, old)]
+            return _named_difference(sides[0], sides[1], encode.alike)
         copy = codec.document_to_row(
-            convert.to_document(old, ours.timestamp if ours.timestamp in possible else next(iter(possible), None))
+            decode.to_document(old, ours.timestamp if ours.timestamp in possible else next(iter(possible), None))
         )
         if copy == ours:
             return None
@@ -106,9 +121,9 @@ class Verifier:
         return _named_difference(sides[0], sides[1], lambda one, other: canonical(one) == canonical(other))
 
     def _shared(self, tx: Transaction, scope: str, owners: list[Owner]) -> list[Problem]:
-        old, unreadable, _ = states.read_shared(tx, self._move, scope, owners, lock=False)
+        old, unreadable, _ = states.read_shared(tx, self._context, scope, owners, lock=False)
         return [
-            *self._states(tx, scope, self._move.old.shared[scope].name, old),
+            *self._states(tx, scope, self._context.old.shared[scope].name, old),
             *ledger.still_blocking(tx, unreadable),
         ]
 

@@ -1,4 +1,4 @@
-"""Copies from ADK's tables to ours: plan, convert, apply.
+"""Copies from ADK's tables to ours: plan, decode, apply.
 
 Only `apply` writes. The bulk copy runs the three in separate transactions, so that it holds locks briefly;
 the bridge runs them in one, for one session.
@@ -15,9 +15,10 @@ import sqlalchemy as sa
 
 from session_store import tables
 from session_store.codec import Document, EventRow
-from session_store.legacy import convert, ledger, states, times
-from session_store.legacy.ledger import Link, Move, Problem
-from session_store.legacy.old_tables import OldEvent, OldSession, Owner, in_batches
+from session_store.legacy.adk_tables import decode, times
+from session_store.legacy.adk_tables.statements import OldEvent, OldSession, Owner, in_batches
+from session_store.legacy.sync import ledger, states
+from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
 from session_store.storage import interrupts, writing
 from session_store.storage.keys import ForKeys
 from session_store.storage.reading import HEADS
@@ -30,11 +31,11 @@ _EVENT_KEY = list(tables.events.primary_key)
 _OUR_IDS = ForKeys(sa.select(*_EVENT_KEY, tables.events.c.id), *_EVENT_KEY[:3])
 
 
-class Position(NamedTuple):
-    """One session on both sides."""
+class SessionPair(NamedTuple):
+    """One session as ADK's tables and ours have it. `revision` and `update_time` are ours."""
 
     old: OldSession | None
-    link: Link | None
+    link: SessionLink | None
     revision: Revision | None
     update_time: float
 
@@ -44,13 +45,16 @@ class Position(NamedTuple):
 
     @property
     def is_linked(self) -> bool:
+        """Whether ours is a copy of this very session, and not of a deleted one with the same key."""
         return self.revision is not None and self.link is not None and self.link.old_create_time == self.created
 
 
 @dataclass
 class Plan:
+    """What one session needs to bring our copy up to date."""
+
     key: SessionKey
-    position: Position
+    pair: SessionPair
     # Our copy, if there is one, is of a session that 1.x has deleted since.
     start_over: bool
     missing: list[OldEvent] = field(default_factory=list)
@@ -60,104 +64,113 @@ class Plan:
 
 
 class Step(NamedTuple):
+    """A plan with the next batch of its events, decoded."""
+
     plan: Plan
     rows: list[EventRow | Problem]
 
 
 class Applied(NamedTuple):
-    """None for a session that changed since its plan: the bridge pulled it, or the next pass will."""
-
-    positions: dict[SessionKey, Position | None]
+    # None for a session that was skipped because it changed since its plan. The bridge or the next pass copies it.
+    pairs: dict[SessionKey, SessionPair | None]
     blocking: list[Problem]
     events: int
 
 
-def read_positions(
-    tx: Transaction, move: Move, keys: Sequence[SessionKey], *, lock: bool
-) -> dict[SessionKey, Position]:
-    old = move.old.read_sessions(tx, keys, lock=lock)
-    heads = {SessionKey(*row[:3]): (Revision(*row[3:5]), row[5]) for row in _HEADS[lock].rows(tx, keys)}
+def read_pairs(
+    tx: Transaction, context: UpgradeContext, keys: Sequence[SessionKey], *, lock: bool
+) -> dict[SessionKey, SessionPair]:
+    old = context.old.read_sessions(tx, keys, lock=lock)
+    heads = {
+        SessionKey(row.app_name, row.user_id, row.id): (Revision(row.incarnation, row.seq), row.update_time)
+        for row in _HEADS[lock].rows(tx, keys)
+    }
     links = ledger.read_links(tx, keys)
     if lock and (absent := [key for key in heads if key not in old]):
         # There was no old row to lock, so the bridge may have created the session in between.
-        old |= move.old.read_sessions(tx, absent, lock=True)
-    return {key: Position(old.get(key), links.get(key), *heads.get(key, (None, 0.0))) for key in keys}
+        old |= context.old.read_sessions(tx, absent, lock=True)
+    return {key: SessionPair(old.get(key), links.get(key), *heads.get(key, (None, 0.0))) for key in keys}
 
 
 def our_event_ids(tx: Transaction, keys: Sequence[SessionKey]) -> dict[Owner, dict[str, int]]:
-    """With their sequence numbers."""
+    """For each session, the sequence number of each event id."""
     ids: dict[Owner, dict[str, int]] = defaultdict(dict)
     for row in _OUR_IDS.rows(tx, keys):
-        ids[tuple(row[:3])][row[4]] = row[3]
+        ids[row.app_name, row.user_id, row.session_id][row.id] = row.seq
     return ids
 
 
-def make_plans(tx: Transaction, move: Move, positions: dict[SessionKey, Position], afresh: bool = False) -> list[Plan]:
-    """For the sessions that differ. Ids tell, because early releases leave `update_time` alone."""
-    linked = [key for key, position in positions.items() if position.is_linked]
-    old_ids, our_ids = move.old.event_ids(tx, linked), our_event_ids(tx, linked)
+def make_plans(
+    tx: Transaction, context: UpgradeContext, pairs: dict[SessionKey, SessionPair], afresh: bool = False
+) -> list[Plan]:
+    """Plans the sessions that differ. It compares event ids, because early releases do not advance `update_time`."""
+    linked = [key for key, pair in pairs.items() if pair.is_linked]
+    old_ids, our_ids = context.old.event_ids(tx, linked), our_event_ids(tx, linked)
     our_states = states.read_ours(tx, "session", linked)
     plans, with_events = [], []
-    for key, position in positions.items():
+    for key, pair in pairs.items():
         # A creation time in whole seconds may stay the same when a session is deleted and created again.
-        comparable = "." not in str(position.created) and our_ids[key] and old_ids[key]
+        # Then the sign of a new session is that the two sides have no event in common.
+        comparable = "." not in str(pair.created) and our_ids[key] and old_ids[key]
         replaced = comparable and old_ids[key].isdisjoint(our_ids[key])
-        plan = Plan(key, position, start_over=afresh or not position.is_linked or bool(replaced))
-        if position.old is None:
-            plans += [plan] if position.link else []
+        plan = Plan(key, pair, start_over=afresh or not pair.is_linked or bool(replaced))
+        if pair.old is None:
+            plans += [plan] if pair.link else []
         elif plan.start_over or not old_ids[key] <= our_ids[key].keys():
             with_events.append(plan)
         else:
-            state = states.parse_old("sessions", key, position.old.state)
+            state = states.parse_old("sessions", key, pair.old.state)
             plans += [plan] if isinstance(state, Problem) or any(states.differing(our_states[key], state)) else []
-    outlines = move.old.outlines(tx, [plan.key for plan in with_events])
+    outlines = context.old.outlines(tx, [plan.key for plan in with_events])
     for plan in with_events:
         plan.missing = [event for event in outlines[plan.key] if plan.start_over or event.id not in our_ids[plan.key]]
-    _put_in_order(tx, move, with_events)
+    _put_in_order(tx, context, with_events)
     return plans + with_events
 
 
-def _put_in_order(tx: Transaction, move: Move, plans: list[Plan]) -> None:
+def _put_in_order(tx: Transaction, context: UpgradeContext, plans: list[Plan]) -> None:
     events = [event for plan in plans for event in plan.missing]
-    possible = {(event.key, event.id): times.readings(event.stored_time, move.zone) for event in events}
-    if move.zone is not datetime.UTC or (move.layout.has_event_data and move.layout.dialect != "sqlite"):
+    possible = {(event.key, event.id): times.possible_epochs(event.stored_time, context.zone) for event in events}
+    by_time = not context.layout.dialect.stored_order_is_exact
+    # The payload may hold the exact time, or show that its writer used UTC.
+    if context.zone is not datetime.UTC or (context.layout.has_event_data and by_time):
         for batch in in_batches(events):
-            for (*key, id), row in move.old.rows(tx, batch).items():
-                possible[SessionKey(*key), id] = convert.possible_times(row, move.zone)
+            for (*key, id), row in context.old.rows(tx, batch).items():
+                possible[SessionKey(*key), id] = decode.possible_times(row, context.zone)
     for plan in plans:
-        not_before = _creation_epoch(plan.position) if plan.start_over else plan.position.update_time
+        not_before = _creation_epoch(plan.pair) if plan.start_over else plan.pair.update_time
         epochs = times.resolve([possible[plan.key, event.id] for event in plan.missing], not_before)
         plan.epochs = {event.id: epoch for event, epoch in zip(plan.missing, epochs, strict=True)}
-        # SQLite's rowid is the order of writing. Elsewhere the stored order only settles ties.
-        if move.layout.dialect != "sqlite":
+        if by_time:
             plan.missing.sort(key=lambda event: plan.epochs[event.id] or 0.0)
 
 
-def _creation_epoch(position: Position) -> float:
-    stored = position.old.create_time if position.old else None
-    return next(iter(times.readings(stored, datetime.UTC)), None) or time.time()
+def _creation_epoch(pair: SessionPair) -> float:
+    stored = pair.old.create_time if pair.old else None
+    return next(iter(times.possible_epochs(stored, datetime.UTC)), None) or time.time()
 
 
-def convert_events(
-    tx: Transaction, move: Move, plans: dict[SessionKey, Plan], events: Sequence[OldEvent]
+def decode_events(
+    tx: Transaction, context: UpgradeContext, plans: dict[SessionKey, Plan], events: Sequence[OldEvent]
 ) -> list[Step]:
     """One step for each plan, with those of `events` that are its own."""
-    rows = move.old.rows(tx, events)
+    rows = context.old.rows(tx, events)
     steps = {key: Step(plan, []) for key, plan in plans.items()}
-    for key, id, _, _ in events:
+    for event in events:
+        key, id = event.key, event.id
         if row := rows.get((*key, id)):
             try:
-                steps[key].rows.append(convert.to_row(row, plans[key].epochs[id]))
+                steps[key].rows.append(decode.to_row(row, plans[key].epochs[id]))
             except ValueError as error:
                 steps[key].rows.append(Problem("events", (*key, id), str(error)))
     return list(steps.values())
 
 
 def apply(
-    tx: Transaction, steps: Sequence[Step], locked: dict[SessionKey, Position], *, set_aside: bool = False
+    tx: Transaction, steps: Sequence[Step], locked: dict[SessionKey, SessionPair], *, set_aside: bool = False
 ) -> Applied:
-    """`locked` is what `read_positions` found under its locks in this transaction."""
-    current = [step for step in steps if _unchanged(step.plan.position, locked[step.plan.key])]
+    """`locked` is what `read_pairs` found under its locks in this transaction."""
+    current = [step for step in steps if _unchanged(step.plan.pair, locked[step.plan.key])]
     old_states = {
         key: states.parse_old("sessions", key, old.state)
         for (plan, _) in current
@@ -170,23 +183,23 @@ def apply(
     blocking = ledger.still_blocking(tx, problems)
 
     batch = _Batch()
-    positions: dict[SessionKey, Position | None] = dict.fromkeys(step.plan.key for step in steps)
+    pairs: dict[SessionKey, SessionPair | None] = dict.fromkeys(step.plan.key for step in steps)
     for plan, rows in current:
-        key, position = plan.key, locked[plan.key]
-        if plan.start_over and (position.link or position.revision):
+        key, pair = plan.key, locked[plan.key]
+        if plan.start_over and (pair.link or pair.revision):
             writing.delete(tx, key)
             ledger.forget(tx, key)
         if plan.start_over:
-            position = position._replace(link=None, revision=None)
+            pair = pair._replace(link=None, revision=None)
         state = old_states.get(key)
         if state is not None and state not in blocking and key.is_storable:
-            position = batch.add(key, position, [] if plan.blocked else _until_blocked(rows, blocking), state)
-        positions[key] = position
+            pair = batch.add(key, pair, [] if plan.blocked else _until_blocked(rows, blocking), state)
+        pairs[key] = pair
     batch.write(tx)
-    return Applied(positions, blocking, sum(map(len, batch.events.values())))
+    return Applied(pairs, blocking, sum(map(len, batch.events.values())))
 
 
-def _unchanged(planned: Position, found: Position) -> bool:
+def _unchanged(planned: SessionPair, found: SessionPair) -> bool:
     return (planned.created, planned.link, planned.revision) == (found.created, found.link, found.revision)
 
 
@@ -206,24 +219,24 @@ class _Batch:
     def __init__(self) -> None:
         self.events: dict[SessionKey, list[tuple[int, EventRow]]] = {}
         self._sessions: list[dict[str, object]] = []
-        self._links: dict[SessionKey, Link] = {}
+        self._links: dict[SessionKey, SessionLink] = {}
         self._states: dict[Owner, Document] = {}
         self._had_state: list[SessionKey] = []
 
-    def add(self, key: SessionKey, position: Position, rows: list[EventRow], state: Document | Problem) -> Position:
-        created = _creation_epoch(position)
-        before = position.revision or Revision(writing.new_incarnation(), 0)
+    def add(self, key: SessionKey, pair: SessionPair, rows: list[EventRow], state: Document | Problem) -> SessionPair:
+        created = _creation_epoch(pair)
+        before = pair.revision or Revision(writing.new_incarnation(), 0)
         self.events[key] = numbered = list(enumerate(rows, start=before.seq + 1))
         revision = before._replace(seq=before.seq + len(rows))
-        update_time = rows[-1].timestamp if rows else position.update_time if position.revision else created
-        link = (position.link or Link(str(position.created))).extended((seq, row.id) for seq, row in numbered)
-        if revision != position.revision:
+        update_time = rows[-1].timestamp if rows else pair.update_time if pair.revision else created
+        link = (pair.link or SessionLink(str(pair.created))).extended((seq, row.id) for seq, row in numbered)
+        if revision != pair.revision:
             self._sessions.append(writing.session_row(key, revision, created, update_time))
             self._links[key] = link
         if not isinstance(state, Problem):
             self._states[key] = state
-            self._had_state += [key] if position.revision else []
-        return Position(position.old, link, revision, update_time)
+            self._had_state += [key] if pair.revision else []
+        return SessionPair(pair.old, link, revision, update_time)
 
     def write(self, tx: Transaction) -> None:
         tx.upsert(tables.sessions, self._sessions, ("seq", "update_time", "write_time"))
@@ -236,11 +249,11 @@ class _Batch:
         ledger.write_links(tx, self._links)
 
 
-def pull_session(tx: Transaction, move: Move, key: SessionKey) -> Position:
+def pull_session(tx: Transaction, context: UpgradeContext, key: SessionKey) -> SessionPair:
     """Locks one session on both sides and brings our copy up to date."""
-    locked = read_positions(tx, move, [key], lock=True)
-    for plan in make_plans(tx, move, locked):
-        applied = apply(tx, convert_events(tx, move, {key: plan}, plan.missing), locked)
+    locked = read_pairs(tx, context, [key], lock=True)
+    for plan in make_plans(tx, context, locked):
+        applied = apply(tx, decode_events(tx, context, {key: plan}, plan.missing), locked)
         states.refuse_unreadable(tx, applied.blocking)
-        return applied.positions[key] or locked[key]
+        return applied.pairs[key] or locked[key]
     return locked[key]

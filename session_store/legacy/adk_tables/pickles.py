@@ -68,7 +68,7 @@ def read_actions(data: bytes) -> Document:
 
 
 def written_since_2_9(data: bytes) -> bool:
-    """Such a writer stored its times in UTC. 2.7 and 2.8 did too, but their pickles look like earlier ones."""
+    """Whether ADK 2.9 or later wrote it, and so stored UTC. 2.7 and 2.8 did too, but cannot be recognised."""
     return b"transfer_reason" in data and "transfer_reason" in _fields(data)
 
 
@@ -96,7 +96,7 @@ _read_small = functools.lru_cache(maxsize=256)(_read)
 
 
 def _harmless_opcodes() -> re.Pattern[bytes]:
-    """A run of opcodes that need no look: those of a fixed or a short length, but for LONG_BINPUT and STOP."""
+    """Matches a run of opcodes that `_refuse_huge_memo` can skip: the short ones, except LONG_BINPUT and STOP."""
     by_size: dict[int, bytes] = {}
     for opcode in pickletools.opcodes:
         if opcode.name not in ("LONG_BINPUT", "STOP"):
@@ -165,7 +165,7 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
 
 
 def _plain(value: Any) -> Any:
-    """One step towards plain data. `flatten` calls it again for what the result holds."""
+    """Replaces a stand-in with plain data, one level deep. `flatten` calls it again for the values inside."""
     if isinstance(value, type) and issubclass(value, _StandIn):
         return value.named
     if not isinstance(value, _StandIn):

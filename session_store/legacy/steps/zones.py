@@ -5,45 +5,48 @@ import datetime
 import sqlalchemy as sa
 
 from session_store.errors import UpgradeError
-from session_store.legacy import convert, times
-from session_store.legacy.ledger import Move
-from session_store.legacy.old_tables import OldEvent
+from session_store.legacy.adk_tables import decode, times
+from session_store.legacy.adk_tables.statements import (
+    OldEvent,
+    session_key_of,
+)
+from session_store.legacy.sync.ledger import UpgradeContext
 from session_store.storage.database import Database
-from session_store.storage.records import SessionKey
 from session_store.storage.transaction import Transaction
 
 _SAMPLED_SESSIONS = 1000
 _SAMPLED_EVENTS = 20_000
 
 
-async def _apparent_offset(database: Database, move: Move) -> float | None:
-    old = move.old
+async def _apparent_offset(database: Database, context: UpgradeContext) -> float | None:
+    """By what zone offset first events differ from their sessions' creation, in a sample of the sessions."""
+    old = context.old
     if old.layout.indexed:
-        first = sa.select(sa.func.min(old.events.c.timestamp)).where(old.belongs).scalar_subquery()
-        sample = sa.select(old.sessions.c.create_time, first)
+        first = sa.select(sa.func.min(old.events.c.timestamp)).where(old.event_is_of_session).scalar_subquery()
+        sample = sa.select(old.sessions.c.create_time, first.label("first_event_time"))
     else:
-        # Without an index, only the rows that lie first are quick to read. They are the oldest.
+        # Without an index, only the start of the table is quick to read. It holds the oldest rows.
         rows = sa.select(*old.event_owner, old.events.c.timestamp).limit(_SAMPLED_EVENTS).subquery()
         same = sa.and_(*(ours == theirs for ours, theirs in zip(old.session_key, rows.c, strict=False)))
         sample = (
-            sa.select(old.sessions.c.create_time, sa.func.min(rows.c.timestamp))
+            sa.select(old.sessions.c.create_time, sa.func.min(rows.c.timestamp).label("first_event_time"))
             .join_from(rows, old.sessions, same)
             .group_by(*old.session_key, old.sessions.c.create_time)
         )
-    pairs = await database.query(sample.limit(_SAMPLED_SESSIONS))
+    sessions = await database.query(sample.limit(_SAMPLED_SESSIONS))
     return times.whole_offset(
         began - created
-        for create_time, first_event in pairs
-        for created in times.readings(create_time, datetime.UTC)
-        for began in times.readings(first_event, move.zone)[:1]
+        for session in sessions
+        for created in times.possible_epochs(session.create_time, datetime.UTC)
+        for began in times.possible_epochs(session.first_event_time, context.zone)[:1]
     )
 
 
-async def check_zone(database: Database, move: Move, named: str | None) -> list[str]:
+async def check_zone(database: Database, context: UpgradeContext, named: str | None) -> list[str]:
     """Notes for the report. Raises if no zone was named and the rows contradict UTC."""
-    if not move.layout.pickled:
+    if not context.layout.pickled:
         return []
-    offset = await _apparent_offset(database, move)
+    offset = await _apparent_offset(database, context)
     evidence = f"first events lie {times.offset_name(offset or 0)} from their sessions' create_time"
     if offset and named is None:
         raise UpgradeError(
@@ -60,17 +63,21 @@ async def check_zone(database: Database, move: Move, named: str | None) -> list[
     return ["Event times are assumed to be UTC. If their writers ran in another zone, name it with --legacy-timezone."]
 
 
-async def zone_of_last_writer(database: Database, move: Move) -> str:
+async def zone_of_last_writer(database: Database, context: UpgradeContext) -> str:
     """Rows with `event_data` hold the time twice, exact and local, which gives the writer's offset."""
-    old = move.old
+    old = context.old
     newest = sa.select(*old.event_owner, old.events.c.id).order_by(old.events.c.timestamp.desc()).limit(1)
 
     def offset(tx: Transaction) -> float:
-        for row in old.rows(tx, [OldEvent(SessionKey(*key), id, None, 0) for *key, id in tx.rows(newest)]).values():
+        for row in old.rows(
+            tx, [OldEvent(session_key_of(found), found.id, None, 0) for found in tx.rows(newest)]
+        ).values():
             for local, exact in zip(
-                times.readings(row["timestamp"], datetime.UTC), convert.possible_times(row, datetime.UTC), strict=False
+                times.possible_epochs(row["timestamp"], datetime.UTC),
+                decode.possible_times(row, datetime.UTC),
+                strict=False,
             ):
                 return times.whole_offset([local - exact]) or 0
         return 0
 
-    return times.offset_name(await database.read(offset)) if move.layout.has_event_data else "UTC"
+    return times.offset_name(await database.read(offset)) if context.layout.has_event_data else "UTC"

@@ -1,29 +1,33 @@
-"""State on both sides. ADK's tables hold one JSON document for each owner. It is copied, never replayed."""
+"""Compares and copies state. ADK holds one JSON document for each owner, and we one row for each key.
+
+State is copied as it stands, never rebuilt from the events' deltas.
+"""
 
 import json
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from session_store import tables
 from session_store.codec import Document, check_id
 from session_store.errors import UpgradeError
 from session_store.jsontext import for_text_column, loads
-from session_store.legacy import convert, ledger, times
-from session_store.legacy.layouts import check_fit
-from session_store.legacy.ledger import Move, Problem
-from session_store.legacy.old_tables import Owner
-from session_store.legacy.reduce import alike, tame
-from session_store.storage.database import Database
-from session_store.storage.keys import ForKeys, KeyScan
+from session_store.legacy.adk_tables import decode, times
+from session_store.legacy.adk_tables.encode import alike, storable
+from session_store.legacy.adk_tables.layouts import check_fit
+from session_store.legacy.adk_tables.statements import (
+    Owner,
+    owner_of,
+)
+from session_store.legacy.sync import ledger
+from session_store.legacy.sync.ledger import Problem, UpgradeContext
+from session_store.storage.keys import ForKeys
 from session_store.storage.records import exact_name, hash_of, state_entry
 from session_store.storage.state import SCOPES, first_ordinal
 from session_store.storage.transaction import Transaction, where
 
-OWNERS_AT_ONCE = 64
 _WRITTEN_SINCE = {
     name: ForKeys(
         sa.select(scope.table.c.name, scope.table.c.exact_name, *scope.owner_columns).where(
@@ -39,7 +43,7 @@ def parse_old(table: str, owner: Owner, stored: Any) -> Document | Problem:
     try:
         for field, value in zip(("app_name", "user_id", "id"), owner, strict=False):
             check_id(field, value)
-        return convert.to_state(stored)
+        return decode.to_state(stored)
     except ValueError as error:
         return Problem(table, tuple(owner), str(error))
 
@@ -53,7 +57,7 @@ def refuse_unreadable(tx: Transaction, problems: Sequence[Problem]) -> None:
 
 
 def old_or_empty(tx: Transaction, table: str, owner: Owner, stored: Any) -> Document:
-    """For a row that is about to be overwritten. One that was set aside is saved first."""
+    """The state of a row that is about to be overwritten. If it is unreadable and set aside, its text is saved."""
     state = parse_old(table, owner, stored)
     if isinstance(state, Problem):
         refuse_unreadable(tx, [state])
@@ -65,37 +69,45 @@ def old_or_empty(tx: Transaction, table: str, owner: Owner, stored: Any) -> Docu
 
 def read_ours(tx: Transaction, scope: str, owners: Sequence[Owner]) -> dict[Owner, Document]:
     states: dict[Owner, Document] = defaultdict(dict)
-    for name, exact, value, *owner in SCOPES[scope].for_owners.rows(tx, owners):
-        states[tuple(owner)][exact_name(name, exact)] = loads(value)
+    for row in SCOPES[scope].for_owners.rows(tx, owners):
+        states[owner_of(row, SCOPES[scope].owner)][exact_name(row.name, row.exact_name)] = loads(row.value)
     return states
 
 
 def written_since_copy(tx: Transaction, scope: str, owners: Sequence[Owner]) -> set[tuple[Owner, str]]:
-    """The keys that the service has set, each by its exact name and by its mirror's."""
+    """The keys that the service has set since the copy, each under its exact name and its name in ADK's tables."""
     rows = _WRITTEN_SINCE[scope].rows(tx, owners)
-    return {(tuple(owner), each) for name, exact, *owner in rows for each in (name, exact_name(name, exact))}
+    return {
+        (owner_of(row, SCOPES[scope].owner), name)
+        for row in rows
+        for name in (row.name, exact_name(row.name, row.exact_name))
+    }
 
 
 def differing(ours: Document, old: Document) -> tuple[Document, list[str]]:
-    """What to set and what to remove to make ours the old state. Where the old value is our mirror, ours stays."""
+    """The entries to set and the names to remove, to make our state equal the old one.
+
+    An old value that is only the mirror of ours is no difference, so ours keeps what the mirror could not hold.
+    """
     changed = dict(old)
     removed = []
     for name, value in ours.items():
         old_name = name if name in old else for_text_column(name)
-        if old_name in old and (alike(value, old[old_name]) or alike(tame(value), old[old_name])):
+        if old_name in old and (alike(value, old[old_name]) or alike(storable(value), old[old_name])):
             changed.pop(old_name, None)
         elif name not in old:
             removed.append(name)
     return changed, removed
 
 
-def not_in(old: Document, ours: Document) -> Document:
+def missing_from(old: Document, ours: Document) -> Document:
     """Those of our entries that the old state lacks, or has with another value."""
     changed, removed = differing(ours, old)
     return {name: value for name, value in ours.items() if name in changed or name in removed}
 
 
 def reconciled(ours: Document, old: Document) -> Document:
+    """Our state with the old one's changes applied."""
     changed, removed = differing(ours, old)
     return {name: value for name, value in ours.items() if name not in removed} | changed
 
@@ -113,61 +125,57 @@ def copy_in(tx: Transaction, scope: str, old_states: dict[Owner, Document], ours
     tx.execute_many(SCOPES[scope].delete_entry, gone)
 
 
-async def shared_owners(database: Database, move: Move, scope: str) -> AsyncIterator[list[Owner]]:
-    """Every app or user that either side knows. One may come more than once."""
-    dialect = move.layout.dialect
-    sources = [SCOPES[scope].owner_columns]
-    if dialect == "mysql":
-        # Users whose names differ only by case have sessions of their own, but one row of state.
-        sources.append([tables.sessions.c[name] for name in SCOPES[scope].owner])
-    ours = [KeyScan(sa.select(*columns).distinct(), columns, dialect) for columns in sources]
-    for scan in (move.old.shared[scope].scan, *ours):
-        async for page in database.pages(scan, OWNERS_AT_ONCE):
-            yield [tuple(row) for row in page]
+class SharedStates(NamedTuple):
+    """App or user states from ADK's tables."""
+
+    # Empty for an owner without a row, and left out for one whose row is unreadable.
+    states: dict[Owner, Document]
+    unreadable: list[Problem]
+    # Each owner that a case-blind collation gave the row of another spelling, with that spelling.
+    sharing: dict[Owner, Owner]
 
 
 def read_shared(
-    tx: Transaction, move: Move, scope: str, owners: Sequence[Owner], *, lock: bool
-) -> tuple[dict[Owner, Document], list[Problem], list[tuple[Owner, Owner]]]:
-    """Old states (empty where there is no row), unreadable rows, and owners that use another's row."""
-    table = move.old.shared[scope]
+    tx: Transaction, context: UpgradeContext, scope: str, owners: Sequence[Owner], *, lock: bool
+) -> SharedStates:
+    table = context.old.shared[scope]
     rows = table.read(tx, owners, lock=lock)
-    states, problems, sharing = {}, [], []
+    found = SharedStates({}, [], {})
     for owner in owners:
         spelling, stored = rows.get(owner, (owner, "{}"))
         state = parse_old(table.name, spelling, stored)
         if isinstance(state, Problem):
-            problems.append(state)
+            found.unreadable.append(state)
         else:
-            states[owner] = state
+            found.states[owner] = state
         if spelling != owner:
-            sharing.append((owner, spelling))
-    return states, problems, sharing
+            found.sharing[owner] = spelling
+    return found
 
 
-def to_old_text(move: Move, table: str, owner: Owner, state: Document) -> str:
+def to_old_text(context: UpgradeContext, table: str, owner: Owner, state: Document) -> str:
     text = json.dumps(state)
-    check_fit(move.layout, table, owner, {"state": text})
+    check_fit(context.layout, table, owner, {"state": text})
     return text
 
 
-def ensure_shared_row(tx: Transaction, move: Move, scope: str, owner: Owner) -> None:
+def ensure_shared_row(tx: Transaction, context: UpgradeContext, scope: str, owner: Owner) -> None:
     """An old release refuses to append to a session whose app or user has no row."""
-    old = move.old.shared[scope]
+    old = context.old.shared[scope]
     if not old.read(tx, [owner]):
         key = dict(zip(SCOPES[scope].owner, owner, strict=True))
-        check_fit(move.layout, old.name, owner, key)
-        tx.upsert(old.table, [key | {"state": "{}", "update_time": _now(move, old.name)}], ())
+        check_fit(context.layout, old.name, owner, key)
+        tx.upsert(old.table, [key | {"state": "{}", "update_time": _now(context, old.name)}], ())
 
 
-def write_shared(tx: Transaction, move: Move, scope: str, owner: Owner, changes: Document) -> None:
-    old = move.old.shared[scope]
-    ensure_shared_row(tx, move, scope, owner)
+def write_shared(tx: Transaction, context: UpgradeContext, scope: str, owner: Owner, changes: Document) -> None:
+    old = context.old.shared[scope]
+    ensure_shared_row(tx, context, scope, owner)
     spelling, stored = old.read(tx, [owner], lock=True)[owner]
-    state = old_or_empty(tx, old.name, spelling, stored) | tame(changes)
-    text = to_old_text(move, old.name, owner, state)
-    tx.execute(old.update, where(owner) | {"new_state": text, "new_time": _now(move, old.name)})
+    state = old_or_empty(tx, old.name, spelling, stored) | storable(changes)
+    text = to_old_text(context, old.name, owner, state)
+    tx.execute(old.update, where(owner) | {"new_state": text, "new_time": _now(context, old.name)})
 
 
-def _now(move: Move, table: str) -> Any:
-    return times.for_column(time.time(), move.layout.columns[table]["update_time"], move.layout.dialect)
+def _now(context: UpgradeContext, table: str) -> Any:
+    return times.for_column(time.time(), context.layout.columns[table]["update_time"], context.layout.dialect)

@@ -1,4 +1,4 @@
-"""Recognises ADK's tables by their columns. ADK never alters a table, so no version tells."""
+"""Recognises ADK's tables by their columns. ADK never alters a table, so its version does not say which it has."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,9 +6,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from session_store.errors import UpgradeError
+from session_store.legacy.dialects import Dialect, dialect_named
 from session_store.storage.database import Database, Mode
 
 SESSION_KEY = ("app_name", "user_id", "session_id")
+# ADK's first layout, v0, has a column for each field and pickles `actions`. v1 has one JSON column, `event_data`.
 V0_JSON = (
     "content",
     "grounding_metadata",
@@ -37,12 +39,14 @@ _OLDEST_READER_BY_COLUMN = {"input_transcription": "1.19.0", "usage_metadata": "
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    dialect: str
+    """ADK's tables as one database has them."""
+
+    dialect: Dialect
     # The type of each column, by table.
     columns: dict[str, dict[str, Any]] = field(repr=False)
-    # In the order of its index. None if a team gave the table another primary key.
+    # The primary key of `events`, in the order of its index. None if a team has changed its columns.
     event_key: tuple[str, ...] | None
-    # Whether one session's events can be found without reading all.
+    # Whether one session's events can be found without reading the whole table.
     indexed: bool
 
     @property
@@ -77,7 +81,7 @@ class Layout:
 
     @property
     def added_columns(self) -> list[str]:
-        """A team's own."""
+        """The columns that a team added to ADK's."""
         return [
             f"{table}.{name}"
             for table, columns in self.columns.items()
@@ -87,10 +91,10 @@ class Layout:
 
 
 def require_text_keys(layout: Layout) -> None:
-    """PostgreSQL compares no other type with text."""
-    for table, columns in layout.columns.items() if layout.dialect == "postgresql" else ():
+    """Refuses a key column whose type a team has changed to one that cannot be compared with our ids."""
+    for table, columns in layout.columns.items():
         for name in ("id", *SESSION_KEY):
-            if name in _REQUIRED[table] and not isinstance(columns[name], sa.String):
+            if name in _REQUIRED[table] and not layout.dialect.compares_with_text(columns[name]):
                 raise UpgradeError(
                     f"The column {table}.{name} is of type {columns[name]}, where ADK has text. "
                     "Change it to varchar, and repeat the command."
@@ -98,13 +102,10 @@ def require_text_keys(layout: Layout) -> None:
 
 
 def check_fit(layout: Layout, table: str, key: tuple[str, ...], values: dict[str, Any]) -> None:
-    """Before the write, because MySQL may cut a value without a word."""
+    """Refuses a value that is too long for its column. Left to itself, MySQL may truncate it silently."""
     for name, value in values.items():
-        column = layout.columns[table][name]
-        limit = getattr(column, "length", None)
-        if layout.dialect == "mysql" and type(column).__name__ in ("TEXT", "BLOB"):
-            limit = 2**16 - 1
-        if limit and layout.dialect != "sqlite" and isinstance(value, str | bytes) and len(value) > limit:
+        limit = layout.dialect.capacity(layout.columns[table][name])
+        if limit and isinstance(value, str | bytes) and len(value) > limit:
             raise UpgradeError(
                 f"ADK's column {table}.{name} holds {limit:,} characters, but {tuple(key)!r} needs {len(value):,}. "
                 "Widen the column, or do without that data."
@@ -133,7 +134,7 @@ def _inspect(connection: sa.Connection, schema: str | None) -> Layout | None:
         if not any(option.endswith("_where") for option in index.get("dialect_options", {}))
     ]
     return Layout(
-        dialect="mysql" if connection.dialect.name == "mariadb" else connection.dialect.name,
+        dialect=dialect_named(connection.dialect.name),
         columns=columns,
         event_key=tuple(key) if set(key) == {"id", *SESSION_KEY} else None,
         indexed=any(set(names[:3]) == set(SESSION_KEY) for names in (key, *usable)),

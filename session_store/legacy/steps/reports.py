@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from session_store.legacy.ledger import Problem
+from session_store.legacy.sync.ledger import Problem
 from session_store.terminal import as_time, printable
 
 MOST_NAMED = 1000
+# Called with the name of the current step, how many items are done, and how many there are (0 if unknown).
 OnProgress = Callable[[str, int, int], None]
 
 
@@ -32,7 +33,12 @@ class Progress:
 
 @dataclass
 class Findings:
-    """Counts every row, and names the first thousand."""
+    """Rows of one kind that a command found.
+
+    Attributes:
+        count: How many there are.
+        rows: The first thousand of them.
+    """
 
     count: int = 0
     rows: list[Problem] = field(default_factory=list)
@@ -46,7 +52,23 @@ class Findings:
 
 @dataclass
 class Report:
-    """`counts` has what the command counted, such as `sessions`, `events` and `orphan_events`."""
+    """What a command found and did.
+
+    Attributes:
+        phase: `copying`, `live`, `finished`, `rolling_back`, `rolled_back` or `dropped`. None before any upgrade.
+        layout: Which of ADK's layouts the old tables have, such as `v0-18` or `v1`. None without such tables.
+        counts: The `sessions`, `events`, `orphan_events`, `app_states` and `user_states` in ADK's tables. `status`
+            adds `sessions_to_copy`, `events_to_copy` and `bytes_needed` while a copy lies ahead, a copy adds
+            `events_copied`, and `rollback` adds `events_written_back`.
+        unreadable: Rows of ADK's tables that cannot be decoded, and have not been set aside.
+        differences: Rows that differ from their copies.
+        set_aside: Unreadable rows that an operator chose to go on without.
+        paused_workflows: After a rollback, the open interrupts of workflows that 1.x cannot resume.
+        added_columns: Columns that your team added to ADK's tables, as `table.column`. They are not copied.
+        last_old_write: From `status`, when the old release last wrote, in seconds since the epoch.
+        notes: Remarks for the operator.
+        next_command: What to do next, if anything.
+    """
 
     phase: str | None = None
     layout: str | None = None
@@ -62,9 +84,12 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether there is no unreadable row and no difference."""
         return not (self.unreadable.count or self.differences.count)
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the attributes and `ok` as plain data, as `--json` prints them."""
+
         def plain(value: Any) -> Any:
             if isinstance(value, Findings):
                 return {"count": value.count, "rows": [row._asdict() for row in value.rows]}
@@ -73,6 +98,7 @@ class Report:
         return {"ok": self.ok} | {each.name: plain(getattr(self, each.name)) for each in dataclasses.fields(self)}
 
     def lines(self) -> list[str]:
+        """Returns the report as the commands print it, with control characters escaped."""
         lines = [f"Layout: {self.layout}"] if self.layout else []
         lines.append(f"Phase: {self.phase or 'no upgrade has begun'}")
         lines += [f"{name.replace('_', ' ').capitalize()}: {number:,}" for name, number in self.counts.items()]

@@ -10,12 +10,14 @@ from typing import Any
 import sqlalchemy as sa
 
 from session_store.errors import InvalidInputError
+from session_store.legacy.dialects import Dialect
 
 _QUARTER_HOUR = 900
 _DAY = 86400
 _EPOCH = datetime.datetime(1970, 1, 1)
+# Most sessions get their first event within this time.
 _FIRST_EVENT_SECONDS = 90
-# Two hosts' clocks may differ by this much without the clock having been put back.
+# A step back in time of up to this much is put down to two hosts' clocks, not to the end of daylight saving.
 _SKEW_SECONDS = 5
 
 
@@ -35,8 +37,8 @@ def offset_name(seconds: float) -> str:
     return f"{'-' if minutes < 0 else '+'}{abs(minutes) // 60:02}:{abs(minutes) % 60:02}" if minutes else "UTC"
 
 
-def readings(stored: Any, zone: datetime.tzinfo) -> tuple[float, ...]:
-    """The epochs that a stored time can mean: two in the hour that repeats, none if it is not a time."""
+def possible_epochs(stored: Any, zone: datetime.tzinfo) -> tuple[float, ...]:
+    """The epochs that a stored time can mean: two when daylight saving ends, none if it is not a time."""
     if isinstance(stored, int | float):
         return (float(stored),) if math.isfinite(stored) else ()
     try:
@@ -52,7 +54,11 @@ def readings(stored: Any, zone: datetime.tzinfo) -> tuple[float, ...]:
 
 
 def resolve(in_stored_order: Sequence[tuple[float, ...]], not_before: float) -> list[float | None]:
-    """One epoch for each event of a session. In a repeated hour, the second pass begins where time steps back."""
+    """Picks one of the possible epochs for each event of a session.
+
+    When daylight saving ends, an hour of local time occurs twice. Events from the largest step back in time onwards
+    belong to the second. Without such a step all belong to the first, unless that would put them before `not_before`.
+    """
     chosen = [each[0] if each else None for each in in_stored_order]
     repeated_hours: dict[float, list[int]] = {}
     for place, each in enumerate(in_stored_order):
@@ -70,7 +76,7 @@ def resolve(in_stored_order: Sequence[tuple[float, ...]], not_before: float) -> 
 
 
 def whole_offset(gaps: Iterable[float]) -> float | None:
-    """The offset that the gaps between sessions' creation and their first events point to, if they do."""
+    """The time zone offset, if any, that explains the gaps between sessions' creation and their first events."""
     gaps = list(gaps)
     offsets = Counter(
         offset
@@ -79,26 +85,17 @@ def whole_offset(gaps: Iterable[float]) -> float | None:
         and abs(offset) <= 14 * 3600
         and -_SKEW_SECONDS <= gap - offset <= _FIRST_EVENT_SECONDS
     )
-    # One in ten of the sessions that began late fits by chance.
+    # A quarter of the gaps must look like an offset, because one in ten long gaps does so by chance.
     return offsets.most_common(1)[0][0] if offsets and 4 * offsets.total() >= len(gaps) else None
 
 
-def for_column(epoch: float, column: Any, dialect: str, zone: datetime.tzinfo = datetime.UTC) -> Any:
+def for_column(epoch: float, column: Any, dialect: Dialect, zone: datetime.tzinfo = datetime.UTC) -> Any:
     if isinstance(column, sa.Float):
         return epoch
-    moment = datetime.datetime.fromtimestamp(epoch, zone)
-    if dialect == "sqlite":
-        return moment.replace(tzinfo=None).isoformat(" ", "microseconds")
-    if _whole_seconds(column, dialect):
-        moment = moment.replace(microsecond=0)
-    return moment if getattr(column, "timezone", False) else moment.replace(tzinfo=None)
+    return dialect.time_value(datetime.datetime.fromtimestamp(epoch, zone), column)
 
 
-def next_update_time(stored: Any, now: float, column: Any, dialect: str) -> Any:
-    """Always later than the stored one, which is how an old release sees that its handle is stale."""
-    tick = 1 if _whole_seconds(column, dialect) else 1e-6
-    return for_column(max([now, *(before + tick for before in readings(stored, datetime.UTC))]), column, dialect)
-
-
-def _whole_seconds(column: Any, dialect: str) -> bool:
-    return dialect == "mysql" and not getattr(column, "fsp", None)
+def next_update_time(stored: Any, now: float, column: Any, dialect: Dialect) -> Any:
+    """Always later than the stored one, because an old release detects a stale handle by comparing the two."""
+    tick = 1 if dialect.keeps_whole_seconds(column) else 1e-6
+    return for_column(max([now, *(before + tick for before in possible_epochs(stored, datetime.UTC))]), column, dialect)

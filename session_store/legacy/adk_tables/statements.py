@@ -1,0 +1,229 @@
+"""The statements on ADK's own tables, for one layout."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from session_store import tables
+from session_store.legacy.adk_tables.layouts import SESSION_KEY, TOOL_IDS, V0_JSON, V0_TEXT, Layout
+from session_store.storage.keys import ForKeys, ForUniqueKeys, KeyScan
+from session_store.storage.records import SessionKey
+from session_store.storage.transaction import Row, Transaction, matching
+
+# Whom a state belongs to: (app,), (app, user) or (app, user, session).
+Owner = tuple[str, ...]
+# (app, user, session, event id)
+EventKey = tuple[str, ...]
+_EVENTS_AT_ONCE = 500
+_BYTES_AT_ONCE = 8 * 2**20
+_NEW_STATE: dict[str, Any] = {"state": sa.bindparam("new_state"), "update_time": sa.bindparam("new_time")}
+
+
+class OldSession(NamedTuple):
+    """A row of ADK's `sessions`, with its values as the driver gives them."""
+
+    state: Any
+    create_time: Any
+    update_time: Any
+
+
+class OldEvent(NamedTuple):
+    """An outline of a row of ADK's `events`: enough to order it and to size a batch, without its payload."""
+
+    key: SessionKey
+    id: str
+    stored_time: Any
+    size: int
+
+
+class OldSharedState(NamedTuple):
+    # As the row spells it, which under a case-blind collation may differ from the owner that was asked for.
+    owner: Owner
+    state: Any
+
+
+def session_key_of(row: Row) -> SessionKey:
+    return SessionKey(row.app_name, row.user_id, row.session_id)
+
+
+def event_key_of(row: Row) -> EventKey:
+    return row.app_name, row.user_id, row.session_id, row.id
+
+
+def owner_of(row: Row, names: Sequence[str]) -> Owner:
+    return tuple([getattr(row, name) for name in names])
+
+
+def as_session_key(columns: Sequence[sa.ColumnElement[Any]]) -> list[sa.Label[Any]]:
+    """Labelled for `session_key_of`: a table of sessions calls its third column `id`."""
+    return [column.label(name) for column, name in zip(columns, SESSION_KEY, strict=True)]
+
+
+def in_batches(events: Iterable[OldEvent]) -> Iterator[list[OldEvent]]:
+    batch: list[OldEvent] = []
+    size = 0
+    for event in events:
+        batch.append(event)
+        size += event.size
+        if len(batch) >= _EVENTS_AT_ONCE or size >= _BYTES_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _table(name: str, key: Sequence[str], others: Sequence[str]) -> sa.Table:
+    """The columns have no types, so that SQLAlchemy converts no value."""
+    columns: list[sa.Column[Any]] = [sa.Column(column, primary_key=column in key) for column in (*key, *others)]
+    return sa.Table(name, sa.MetaData(), *columns)
+
+
+class OldStateTable:
+    """`app_states` or `user_states`."""
+
+    def __init__(self, name: str, owner: Sequence[str], layout: Layout) -> None:
+        self.name = name
+        self.owner_names = owner
+        self.table = _table(name, owner, ("state", "update_time"))
+        self._dialect = layout.dialect
+        columns = list(self.table.primary_key)
+        select = sa.select(*columns, layout.dialect.unparsed(self.table.c.state).label("state"))
+        self._by_owner = {False: ForKeys(select, *columns), True: ForKeys(select.with_for_update(), *columns)}
+        self.scan = KeyScan(sa.select(*columns), columns, layout.dialect.name)
+        self.update = self.table.update().where(matching(*columns)).values(**_NEW_STATE)
+
+    def owner_of_session(self, key: SessionKey) -> Owner:
+        return key[: len(self.owner_names)]
+
+    def read(self, tx: Transaction, owners: Sequence[Owner], *, lock: bool = False) -> dict[Owner, OldSharedState]:
+        """Owners without a row are left out."""
+
+        def found(owners: Sequence[Owner]) -> list[OldSharedState]:
+            rows = self._by_owner[lock].rows(tx, owners)
+            return [OldSharedState(owner_of(row, self.owner_names), row.state) for row in rows]
+
+        if self._dialect.case_blind_keys:
+            # One at a time, because only the database knows which spellings its collation takes for the same.
+            return {owner: row for owner in owners for row in found([owner])}
+        return {row.owner: row for row in found(owners)}
+
+
+class OldTables:
+    def __init__(self, layout: Layout, keys_listed: bool) -> None:
+        """With `keys_listed`, a session's events are found through `store_legacy_event_keys`."""
+        dialect = layout.dialect
+        self.layout = layout
+        self.indexed = layout.indexed or keys_listed
+        self.keys_listed = keys_listed
+        self.sessions = _table("sessions", ("app_name", "user_id", "id"), ("state", "create_time", "update_time"))
+        event_key = layout.event_key or ("id", *SESSION_KEY)
+        self.events = _table("events", event_key, ("invocation_id", "timestamp", *layout.payload_columns))
+        self.shared = {
+            "app": OldStateTable("app_states", SESSION_KEY[:1], layout),
+            "user": OldStateTable("user_states", SESSION_KEY[:2], layout),
+        }
+        self.session_key = list(self.sessions.primary_key)
+        self.event_owner = [self.events.c[name] for name in SESSION_KEY]
+        self.event_is_of_session = sa.and_(*(s == e for s, e in zip(self.session_key, self.event_owner, strict=True)))
+        this_session = matching(*self.session_key)
+        self.update_session = self.sessions.update().where(this_session).values(**_NEW_STATE)
+        self.touch_session = self.sessions.update().where(this_session).values(update_time=_NEW_STATE["update_time"])
+        self.delete_session = self.sessions.delete().where(this_session)
+        keys = sa.select(*as_session_key(self.session_key))
+        # Of all sessions, of one app's and of one user's: the index is the length of the owner.
+        self.scans = [
+            KeyScan(keys, self.session_key, dialect.name),
+            KeyScan(keys.where(matching(*self.session_key[:1])), self.session_key, dialect.name),
+            KeyScan(keys.where(matching(*self.session_key[:2])), self.session_key, dialect.name),  # FEW
+        ]
+
+        c = self.sessions.c
+        select = keys.add_columns(dialect.unparsed(c.state).label("state"), c.create_time, c.update_time)
+        self._sessions = {
+            False: ForKeys(select, *self.session_key),
+            True: ForKeys(select.with_for_update(), *self.session_key),
+        }
+        source, owner = self._events_by_session()
+        ids = sa.select(*as_session_key(owner), self.events.c.id).select_from(source)
+        self._ids = ForKeys(ids, *owner, indexed=self.indexed)
+        self.event_count = sa.select(sa.func.count()).select_from(source).where(matching(*owner))
+        outline = ids.add_columns(self.events.c.timestamp, self.size, *dialect.stored_order_columns())
+        self._outlines = ForKeys(outline, *owner, indexed=self.indexed)
+
+        self._names = ["id", "invocation_id", "timestamp", *layout.payload_columns]
+        unparsed = {"actions", "event_data", TOOL_IDS, *V0_JSON}
+        if dialect.stores_invalid_text:
+            unparsed |= {"invocation_id", *V0_TEXT}
+        columns = [self.events.c[name] for name in self._names]
+        whole = [
+            dialect.unparsed(column).label(column.name) if column.name in unparsed else column for column in columns
+        ]
+        source, owner = (source, owner) if dialect.case_blind_keys else (self.events, self.event_owner)
+        select = sa.select(*as_session_key(owner), *whole).select_from(source)
+        key = [*self.event_owner, self.events.c.id]
+        self._rows = (
+            ForUniqueKeys(select, *key, index=event_key)
+            if layout.event_key
+            else ForKeys(select, *key, indexed=self.indexed)
+        )
+
+    def _events_by_session(self) -> tuple[Any, list[Any]]:
+        """Where to look for a session's events, and the columns that spell its key as the session's own row does."""
+        if self.layout.dialect.case_blind_keys:
+            return self.sessions.join(self.events, self.event_is_of_session), self.session_key
+        if not self.keys_listed:
+            return self.events, self.event_owner
+        listed = tables.legacy_event_keys
+        same = sa.and_(*(column == self.events.c[column.name] for column in listed.c))
+        return listed.join(self.events, same), [listed.c[name] for name in SESSION_KEY]
+
+    @functools.cached_property
+    def size(self) -> sa.Label[Any]:
+        """Roughly the bytes of an event."""
+        large = [self.events.c[name] for name in ("event_data", "actions", "content") if name in self.events.c]
+        sizes: list[sa.ColumnElement[Any]] = [
+            sa.func.coalesce(self.layout.dialect.size_of(column), sa.literal_column("0")) for column in large
+        ]
+        return functools.reduce(lambda total, size: total.op("+")(size), sizes).label("size")
+
+    @functools.cached_property
+    def _delete_events(self) -> Any:
+        owned = matching(*self.event_owner)
+        if not self.keys_listed:
+            return self.events.delete().where(owned)
+        listed = tables.legacy_event_keys.c
+        ids = sa.select(listed.id).where(matching(listed.app_name, listed.user_id, listed.session_id))
+        return self.events.delete().where(owned, self.events.c.id.in_(ids))
+
+    def delete_events(self, tx: Transaction, key: SessionKey) -> None:
+        tx.execute(self._delete_events, key.where)
+
+    def read_sessions(self, tx: Transaction, keys: Sequence[SessionKey], *, lock: bool) -> dict[SessionKey, OldSession]:
+        """Keyed as each row spells its key, so that looking up `Alice` in the result misses the session of `alice`."""
+        return {
+            session_key_of(row): OldSession(row.state, row.create_time, row.update_time)
+            for row in self._sessions[lock].rows(tx, keys)
+        }
+
+    def event_ids(self, tx: Transaction, keys: Sequence[SessionKey]) -> dict[Owner, set[str]]:
+        ids: dict[Owner, set[str]] = defaultdict(set)
+        for row in self._ids.rows(tx, keys):
+            ids[row.app_name, row.user_id, row.session_id].add(row.id)
+        return ids
+
+    def outlines(self, tx: Transaction, keys: Sequence[SessionKey]) -> dict[Owner, list[OldEvent]]:
+        """Each session's events in stored order."""
+        wanted: dict[Owner, SessionKey] = {key: key for key in keys}
+        events: dict[Owner, list[OldEvent]] = defaultdict(list)
+        for row in sorted(self._outlines.rows(tx, keys), key=self.layout.dialect.stored_order):
+            if key := wanted.get((row.app_name, row.user_id, row.session_id)):
+                events[key].append(OldEvent(key, row.id, row.timestamp, row.size))
+        return events
+
+    def rows(self, tx: Transaction, events: Sequence[OldEvent]) -> dict[EventKey, dict[str, Any]]:
+        """The whole rows of these events."""
+        found = self._rows.rows(tx, [(*event.key, event.id) for event in events])
+        return {event_key_of(row): {name: getattr(row, name) for name in self._names} for row in found}

@@ -1,0 +1,138 @@
+"""What the rest of `legacy` may ask of a database, with the answer that suits most."""
+
+import datetime
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import sqlalchemy as sa
+
+from session_store.storage.database import Database, Mode
+from session_store.storage.transaction import Row, Statement
+
+# At most 128 characters, which is MySQL's limit.
+FENCE_MESSAGE = (
+    "These sessions moved to the store_ tables. Use ColumnSessionService, or run: session-store rollback URL"
+)
+WRITES = ("INSERT", "UPDATE", "DELETE")
+INDEX_NAME = "store_legacy_events_by_session"
+INDEX_COLUMNS = "app_name, user_id, session_id, id"
+
+# The type of a column, as SQLAlchemy reflects it.
+ColumnType = Any
+
+
+async def run_ddl(database: Database, statement: str, mode: Mode) -> None:
+    await database.connected(lambda connection: connection.exec_driver_sql(statement), mode)
+
+
+class Dialect:
+    name: ClassVar[str]
+    # With two, the server works on one batch while Python decodes the other.
+    batches_at_once: ClassVar[int] = 2
+
+    def lock_phase(self, connection: sa.Connection, prefix: str) -> None:
+        """Waits for every write that has read the phase, where updating the phase's row does not already do so."""
+
+    # The fence
+
+    # Run before and after our own writes to ADK's tables, so that the triggers let them through.
+    open_fence: ClassVar[Statement]
+    close_fence: ClassVar[Statement | None] = None
+
+    def fence_triggers(self, prefix: str, table: str) -> dict[str, list[str]]:
+        """The statements that create each trigger, by the trigger's name."""
+        names = {write: f"store_fence_{table}_{write.lower()}" for write in WRITES}
+        return {
+            name: [f"CREATE TRIGGER {name} BEFORE {write} ON {table} {self._fence_trigger_body()}"]
+            for write, name in names.items()
+        }
+
+    def _fence_trigger_body(self) -> str:
+        raise NotImplementedError
+
+    def existing_triggers(self, connection: sa.Connection, prefix: str, table: str) -> set[str]:
+        raise NotImplementedError
+
+    def drop_trigger(self, prefix: str, table: str, name: str) -> str:
+        return f"DROP TRIGGER {name}"
+
+    async def clean_up_fence(self, database: Database) -> None:
+        """Drops what the triggers shared, once they are gone."""
+
+    # Finding one session's events
+
+    # Whether `index_events` fills `store_legacy_event_keys` in place of building an index.
+    lists_event_keys: ClassVar[bool] = False
+
+    async def index_events(self, database: Database) -> None:
+        """Must not hold up the old application's writers."""
+        create = f"CREATE INDEX {INDEX_NAME} ON {database.prefix}events ({INDEX_COLUMNS})"
+        await run_ddl(database, create, Mode.AUTOCOMMIT)
+
+    async def drop_unfinished_index(self, database: Database) -> bool:
+        """Whether there was one, left by a build that was cut off."""
+        return False
+
+    async def drop_index(self, database: Database) -> None:
+        """Undoes `index_events`, where the database allows that."""
+
+    async def stop_listing_keys(self, database: Database) -> None:
+        """Empties `store_legacy_event_keys`, and drops the triggers that fill it."""
+
+    async def unlisted_events(self, database: Database) -> Sequence[Row]:
+        """The key of an event that `store_legacy_event_keys` lacks, if there is one."""
+        return []
+
+    # The order in which events were stored
+
+    # Whether `stored_order` is the order of writing. Otherwise events go by time, and it only settles ties.
+    stored_order_is_exact: ClassVar[bool] = False
+
+    def stored_order_columns(self) -> list[sa.ColumnElement[Any]]:
+        """What `stored_order` needs of a row, besides `timestamp` and `id`."""
+        return []
+
+    def stored_order(self, row: Row) -> Any:
+        """A sort key that comes as near to the order of writing as the database allows."""
+        return str(row.timestamp), row.id
+
+    # Keys
+
+    # Whether `alice` and `Alice` may be one key in ADK's tables. In ours they never are.
+    case_blind_keys: ClassVar[bool] = False
+
+    def compares_with_text(self, column: ColumnType) -> bool:
+        return True
+
+    def in_adk_collation(self, our_id: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
+        """A column of ours, such that ADK's index serves a comparison with it."""
+        return our_id
+
+    # Values
+
+    # Whether a text column may hold bytes that are not UTF-8.
+    stores_invalid_text: ClassVar[bool] = False
+
+    def unparsed(self, column: sa.Column[Any]) -> sa.ColumnElement[Any]:
+        """As text or bytes that the driver leaves alone, so that a bad value fails its row and not the statement."""
+        return column
+
+    def size_of(self, column: sa.Column[Any]) -> sa.ColumnElement[Any]:
+        return sa.func.length(column)
+
+    def declared_length(self, column: ColumnType) -> int | None:
+        """The n of `VARCHAR(n)`, if the database enforces it."""
+        return getattr(column, "length", None)
+
+    def capacity(self, column: ColumnType) -> int | None:
+        """The longest value that the column holds. None if there is no limit to speak of."""
+        return self.declared_length(column)
+
+    def keeps_whole_seconds(self, column: ColumnType) -> bool:
+        return False
+
+    def time_value(self, moment: datetime.datetime, column: ColumnType) -> Any:
+        """What to give the driver for a column of dates and times."""
+        if self.keeps_whole_seconds(column):
+            moment = moment.replace(microsecond=0)
+        return moment if getattr(column, "timezone", False) else moment.replace(tzinfo=None)

@@ -1,0 +1,103 @@
+"""ADK's tables on SQLite.
+
+Building an index would hold the only write lock until it is done. So the events' keys are copied to a table of
+ours in small batches, and two triggers keep that table current.
+"""
+
+import asyncio
+import datetime
+import functools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from session_store import tables
+from session_store.legacy.dialects.base import FENCE_MESSAGE, INDEX_COLUMNS, ColumnType, Dialect, run_ddl
+from session_store.storage.database import Database, Mode
+from session_store.storage.transaction import Row, Transaction
+
+_TRIGGERS = sa.text("SELECT name FROM sqlite_master WHERE type = 'trigger' AND tbl_name = :name")
+_KEYS = tables.legacy_event_keys.name
+_KEY_NAMES = INDEX_COLUMNS.split(", ")
+_ROWS_AT_ONCE = 4000
+_LONGEST_REST_SECONDS = 0.2
+
+
+def _same_key_as(row: str) -> str:
+    return " AND ".join(f"{_KEYS}.{name} = {row}.{name}" for name in _KEY_NAMES)
+
+
+_END_OF_BATCH = sa.text(
+    f"SELECT max(r) AS last_rowid FROM (SELECT rowid r FROM events WHERE rowid > :after LIMIT {_ROWS_AT_ONCE})"
+).columns(sa.column("last_rowid"))
+_LIST_KEYS = sa.text(
+    f"INSERT OR IGNORE INTO {_KEYS} SELECT {INDEX_COLUMNS} FROM events WHERE rowid > :after AND rowid <= :until"
+)
+_KEY_TRIGGERS = {
+    "store_keys_insert": f"""AFTER INSERT ON events BEGIN
+        INSERT OR IGNORE INTO {_KEYS} VALUES (NEW.app_name, NEW.user_id, NEW.session_id, NEW.id); END""",
+    "store_keys_delete": f"AFTER DELETE ON events BEGIN DELETE FROM {_KEYS} WHERE {_same_key_as('OLD')}; END",
+}
+_UNLISTED_EVENT = sa.text(
+    f"SELECT {INDEX_COLUMNS} FROM events "
+    f"WHERE NOT EXISTS (SELECT 1 FROM {_KEYS} WHERE {_same_key_as('events')}) LIMIT 1"
+).columns(*map(sa.column, _KEY_NAMES))
+
+
+def _list_batch(tx: Transaction, after: int) -> int | None:
+    """Returns the last rowid that it listed, or None at the end of the table."""
+    [batch] = tx.rows(_END_OF_BATCH, {"after": after})
+    until: int | None = batch.last_rowid
+    tx.execute(_LIST_KEYS, {"after": after, "until": until})
+    return until
+
+
+class Sqlite(Dialect):
+    name = "sqlite"
+    batches_at_once = 1
+    lists_event_keys = True
+    stored_order_is_exact = True
+    stores_invalid_text = True
+    open_fence = tables.upgrade.update().values(through_fence=sa.literal_column("1"))
+    close_fence = tables.upgrade.update().values(through_fence=sa.literal_column("0"))
+
+    def _fence_trigger_body(self) -> str:
+        return f"""WHEN NOT EXISTS (SELECT 1 FROM store_upgrade WHERE through_fence)
+            BEGIN SELECT RAISE(ABORT, '{FENCE_MESSAGE}'); END"""
+
+    def existing_triggers(self, connection: sa.Connection, prefix: str, table: str) -> set[str]:
+        return set(connection.scalars(_TRIGGERS, {"name": table}))
+
+    async def index_events(self, database: Database) -> None:
+        for name, body in _KEY_TRIGGERS.items():
+            await run_ddl(database, f"CREATE TRIGGER IF NOT EXISTS {name} {body}", Mode.YIELDING)
+        after: int | None = -(2**63)
+        while after is not None:
+            started = time.monotonic()
+            after = await database.run(functools.partial(_list_batch, after=after), Mode.YIELDING)
+            # Leave the lock free for a while: a waiting writer polls for it, and would miss a short gap.
+            await asyncio.sleep(min(time.monotonic() - started, _LONGEST_REST_SECONDS))
+
+    async def stop_listing_keys(self, database: Database) -> None:
+        for statement in (*(f"DROP TRIGGER IF EXISTS {name}" for name in _KEY_TRIGGERS), f"DELETE FROM {_KEYS}"):
+            await run_ddl(database, statement, Mode.YIELDING)
+
+    async def unlisted_events(self, database: Database) -> Sequence[Row]:
+        return await database.query(_UNLISTED_EVENT)
+
+    def stored_order_columns(self) -> list[sa.ColumnElement[Any]]:
+        return [sa.literal_column("events.rowid").label("place")]
+
+    def stored_order(self, row: Row) -> Any:
+        return row.place
+
+    def unparsed(self, column: sa.Column[Any]) -> sa.ColumnElement[Any]:
+        return sa.cast(column, sa.LargeBinary)
+
+    def declared_length(self, column: ColumnType) -> int | None:
+        return None
+
+    def time_value(self, moment: datetime.datetime, column: ColumnType) -> Any:
+        return moment.replace(tzinfo=None).isoformat(" ", "microseconds")

@@ -1,0 +1,160 @@
+"""The public commands. Each can be repeated, killed, and started twice at once."""
+
+from session_store.legacy.steps.job import Job
+from session_store.legacy.steps.reports import OnProgress, Report
+from session_store.legacy.steps.status import report_status
+from session_store.storage import schema
+from session_store.storage.connect import opened
+
+
+async def status(url: str, *, legacy_timezone: str | None = None, progress: OnProgress | None = None) -> Report:
+    """Says where an upgrade stands, and decodes every row that is not copied yet. It writes nothing.
+
+    Args:
+        url: The database. A PostgreSQL schema is named in it, as `?schema=NAME`.
+        legacy_timezone: The zone of the processes that wrote the old rows, such as `Europe/Berlin`. By default the
+            zone that an earlier command recorded, or else UTC.
+        progress: Called with the name of the current step, how much of it is done, and its total.
+
+    Returns:
+        The layout, the phase, what is left to copy, the rows that cannot be read, and the next command.
+
+    Raises:
+        InvalidInputError: The URL or the time zone is not valid.
+        UpgradeError: A key column of ADK's tables is not text.
+        SchemaError: The store's tables are newer than this package.
+        DatabaseError: The database cannot be reached, or refuses a statement.
+    """
+    async with opened(url) as database:
+        return await report_status(database, legacy_timezone, progress)
+
+
+async def upgrade(
+    url: str,
+    *,
+    live: bool = False,
+    legacy_timezone: str | None = None,
+    adk_version: str | None = None,
+    set_aside: bool = False,
+    recopy: bool = False,
+    progress: OnProgress | None = None,
+) -> Report:
+    """Creates the store's tables, copies ADK's into them, and then does what `finish` does.
+
+    Args:
+        url: The database. A PostgreSQL schema is named in it, as `?schema=NAME`.
+        live: Turn the bridge on and stop after the copy, so that 1.x and 2.x share the sessions until `finish`.
+        legacy_timezone: The zone of the processes that wrote the old rows, such as `Europe/Berlin`. By default the
+            zone that an earlier command recorded, or else UTC.
+        adk_version: The oldest release that must read what is written to ADK's tables, such as `1.16`. By default the
+            release that an earlier command recorded, or else the oldest that the tables allow.
+        set_aside: Go on without the rows that cannot be read. They stay in ADK's tables.
+        recopy: Copy the sessions that differ afresh. They lose the fields that only 2.x has.
+        progress: Called with the name of the current step, how much of it is done, and its total.
+
+    Returns:
+        The report. If its `ok` is false, it names the rows that keep the upgrade from finishing.
+
+    Raises:
+        InvalidInputError: The URL, the time zone or the release is not valid, or `recopy` is given with `live`.
+        UpgradeError: The old times contradict UTC or the zone of an earlier copy, a key column is not text, a rollback
+            is unfinished, or the store already has sessions of its own.
+        SchemaError: The store's tables are newer than this package.
+        DatabaseError: The database cannot be reached, or refuses a statement.
+    """
+    async with opened(url, create=True) as database:
+        job = Job(database, progress, set_aside=set_aside, recopy=recopy)
+        return await job.upgrade(lambda: schema.upgrade_to_head(database), live, legacy_timezone, adk_version)
+
+
+async def finish(
+    url: str, *, set_aside: bool = False, recopy: bool = False, progress: OnProgress | None = None
+) -> Report:
+    """Copies what is left, fences ADK's tables, verifies, and turns the bridge off.
+
+    Args:
+        url: The database. A PostgreSQL schema is named in it, as `?schema=NAME`.
+        set_aside: Go on without the rows that cannot be read. They stay in ADK's tables.
+        recopy: Copy the sessions that differ afresh. They lose the fields that only 2.x has.
+        progress: Called with the name of the current step, how much of it is done, and its total.
+
+    Returns:
+        The report. If its `ok` is false, the phase is unchanged and the fence is lifted.
+
+    Raises:
+        InvalidInputError: The URL is not valid.
+        UpgradeError: ADK's tables are missing, or the upgrade has not begun or was rolled back.
+        SchemaError: The store's tables are newer than this package.
+        DatabaseError: The database cannot be reached, or refuses a statement.
+    """
+    async with opened(url) as database:
+        return await Job(database, progress, set_aside=set_aside, recopy=recopy).finish()
+
+
+async def verify(url: str, *, progress: OnProgress | None = None) -> Report:
+    """Compares ADK's tables with the store's, event by event and state by state. It writes nothing.
+
+    Args:
+        url: The database. A PostgreSQL schema is named in it, as `?schema=NAME`.
+        progress: Called with the name of the current step, how much of it is done, and its total.
+
+    Returns:
+        The report, whose `differences` names the rows that differ.
+
+    Raises:
+        InvalidInputError: The URL is not valid.
+        UpgradeError: ADK's tables are missing, or no upgrade has begun.
+        SchemaError: The store's tables are newer than this package.
+        DatabaseError: The database cannot be reached, or refuses a statement.
+    """
+    async with opened(url) as database:
+        return await Job(database, progress).verify()
+
+
+async def rollback(
+    url: str, *, adk_version: str | None = None, legacy_timezone: str | None = None, progress: OnProgress | None = None
+) -> Report:
+    """Writes newer events and state back to ADK's tables, and lifts the fence. The store's tables stay.
+
+    Args:
+        url: The database. A PostgreSQL schema is named in it, as `?schema=NAME`.
+        adk_version: The oldest release that must read what is written to ADK's tables, such as `1.16`. By default the
+            release that an earlier command recorded, or else the oldest that the tables allow.
+        legacy_timezone: The zone of the processes that wrote the old rows, such as `Europe/Berlin`. By default the
+            zone that an earlier command recorded, or else UTC.
+        progress: Called with the name of the current step, how much of it is done, and its total.
+
+    Returns:
+        The report, whose `paused_workflows` names what 1.x cannot resume.
+
+    Raises:
+        InvalidInputError: The URL or the time zone is not valid, or the release cannot read these tables.
+        UpgradeError: ADK's tables are missing, no upgrade has begun, the zone contradicts that of the copy, or a
+            session does not fit ADK's tables.
+        SchemaError: The store's tables are newer than this package.
+        DatabaseError: The database cannot be reached, or refuses a statement.
+    """
+    async with opened(url) as database:
+        job = Job(database, progress)
+        async with job.alone():
+            return await job.rollback(adk_version, legacy_timezone)
+
+
+async def drop_legacy(url: str, *, progress: OnProgress | None = None) -> Report:
+    """Verifies a finished upgrade once more, and drops ADK's tables. No rollback is possible afterwards.
+
+    Args:
+        url: The database. A PostgreSQL schema is named in it, as `?schema=NAME`.
+        progress: Called with the name of the current step, how much of it is done, and its total.
+
+    Returns:
+        The report. If its `ok` is false, nothing was dropped.
+
+    Raises:
+        InvalidInputError: The URL is not valid.
+        UpgradeError: The upgrade is not finished.
+        SchemaError: The store's tables are newer than this package.
+        DatabaseError: The database cannot be reached, or refuses a statement.
+    """
+    async with opened(url) as database:
+        return await Job(database, progress).drop_legacy()

@@ -1,0 +1,72 @@
+"""The counts and facts about a database that the commands share. It writes nothing."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from session_store import tables
+from session_store.jsontext import loads
+from session_store.legacy.steps.reports import MOST_NAMED, Findings, Report
+from session_store.legacy.sync import ledger
+from session_store.legacy.sync.ledger import Problem, UpgradeContext, UpgradeRecord
+from session_store.storage import schema
+from session_store.storage.database import Database
+from session_store.storage.records import Phase
+
+NEXT_COMMAND = {
+    None: "session-store upgrade URL",
+    Phase.COPYING: "session-store upgrade URL",
+    Phase.LIVE: "session-store finish URL, once no 1.x process is left",
+    Phase.FINISHED: "session-store drop-legacy URL, once you no longer need the way back",
+    Phase.ROLLING_BACK: "session-store rollback URL",
+    Phase.ROLLED_BACK: "session-store upgrade URL",
+}
+
+
+async def count(database: Database, table: Any, *conditions: Any) -> int:
+    [row] = await database.query(sa.select(sa.func.count().label("total")).select_from(table).where(*conditions))
+    return int(row.total)
+
+
+async def holds_data(database: Database, *candidates: sa.Table) -> bool:
+    for table in candidates:
+        if await database.query(sa.select(sa.literal_column("1").label("present")).select_from(table).limit(1)):
+            return True
+    return False
+
+
+async def old_holds_data(database: Database, context: UpgradeContext) -> bool:
+    return await holds_data(database, context.old.sessions, *(state.table for state in context.old.shared.values()))
+
+
+async def ours_holds_data(database: Database) -> bool:
+    return await holds_data(database, tables.sessions, tables.app_states, tables.user_states)
+
+
+async def current_record(database: Database) -> UpgradeRecord | None:
+    revision = await schema.current_revision(database)
+    schema.refuse_newer(database, revision)
+    if revision is None or revision < "0002":
+        return None
+    return await database.read(ledger.read_record)
+
+
+async def describe(database: Database, context: UpgradeContext, record: UpgradeRecord | None, report: Report) -> Report:
+    """Fills in the phase, the layout, the counts and the rows set aside."""
+    old = context.old
+    report.phase = record.phase.value if record else None
+    report.layout = context.layout.name
+    report.added_columns = context.layout.added_columns
+    report.next_command = report.next_command or NEXT_COMMAND.get(record.phase if record else None)
+    events = await count(database, old.events)
+    orphans = await count(database, old.events, ~sa.exists().where(old.event_is_of_session))
+    found = {"sessions": await count(database, old.sessions), "events": events - orphans, "orphan_events": orphans}
+    report.counts = (
+        found | {state.name: await count(database, state.table) for state in old.shared.values()} | report.counts
+    )
+    if record:
+        aside = tables.legacy_set_aside
+        rows = await database.query(sa.select(aside.c.table_name, aside.c.row_key, aside.c.reason).limit(MOST_NAMED))
+        named = [Problem(row.table_name, tuple(loads(row.row_key)), row.reason) for row in rows]
+        report.set_aside = Findings(await count(database, aside), named)
+    return report

@@ -1,0 +1,160 @@
+"""Our records of an upgrade: its phase, how far each session is the same on both sides, and the rows set aside."""
+
+import datetime
+import functools
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from session_store import tables
+from session_store.jsontext import dumps, for_text_column
+from session_store.legacy.adk_tables import times
+from session_store.legacy.adk_tables.layouts import Layout
+from session_store.legacy.adk_tables.statements import (
+    EventKey,
+    OldTables,
+    event_key_of,
+    session_key_of,
+)
+from session_store.legacy.dialects import dialect_named
+from session_store.storage.database import Database, Mode
+from session_store.storage.keys import ForKeys
+from session_store.storage.reading import held
+from session_store.storage.records import Phase, SessionKey, hash_of
+from session_store.storage.transaction import CoreTransaction, Row, Transaction, matching
+
+
+class UpgradeRecord(NamedTuple):
+    """The one row of `store_upgrade`."""
+
+    phase: Phase
+    timezone: str | None = None
+    adk_version: str | None = None
+    # 1 once `store_legacy_event_keys` is complete.
+    keys_listed: int = 0
+
+
+class UpgradeContext:
+    """What reading and writing ADK's tables takes: their statements, their time zone and their oldest reader."""
+
+    def __init__(self, layout: Layout, record: UpgradeRecord) -> None:
+        self.layout = layout
+        self.phase = record.phase
+        self.old = _old_tables(layout, bool(record.keys_listed))
+        self.zone: datetime.tzinfo = times.zone_named(record.timezone)
+        self.adk_version = record.adk_version or layout.oldest_reader
+
+
+_old_tables = functools.lru_cache(maxsize=16)(OldTables)
+
+
+class SessionLink(NamedTuple):
+    """Ties our copy of a session to its row in ADK's tables. Our events up to `seq` are in those tables too."""
+
+    # Changes when 1.x deletes the session and creates it again.
+    old_create_time: str
+    seq: int = 0
+    last_event_id: str | None = None
+    # Over the numbers and ids of those events, so that `verify` notices a change of order.
+    order_checksum: int = 0
+
+    @classmethod
+    def from_row(cls, row: Row) -> "SessionLink":
+        return cls(row.old_create_time, row.seq, row.last_event_id, row.order_checksum)
+
+    def extended(self, events: Iterable[tuple[int, str]]) -> "SessionLink":
+        seq, last, checksum = self.seq, self.last_event_id, self.order_checksum
+        for seq, last in events:
+            checksum = zlib.crc32(f"{seq}:{last}\0".encode(), checksum)
+        return SessionLink(self.old_create_time, seq, last, checksum)
+
+
+class Problem(NamedTuple):
+    """A row that a report names, such as one that cannot be read or that differs from its copy.
+
+    Attributes:
+        table: The name of ADK's table.
+        key: The app, user, session and event id, as far as the table has them.
+        reason: What is the matter with the row.
+    """
+
+    table: str
+    key: tuple[str, ...]
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.table} {self.key!r}: {self.reason}"
+
+    @property
+    def row_hash(self) -> str:
+        return hash_of(dumps([self.table, *self.key]))
+
+
+_RECORD = sa.select(*(tables.upgrade.c[name] for name in UpgradeRecord._fields))
+_RECORD_HELD = held(_RECORD)
+LINK_KEY = list(tables.legacy_sessions.primary_key)
+_LINKS = ForKeys(sa.select(tables.legacy_sessions), *LINK_KEY)
+_FORGET = [
+    t.delete().where(matching(*list(t.primary_key)[:3])) for t in (tables.legacy_sessions, tables.legacy_mirrors)
+]
+_MIRRORS = ForKeys(sa.select(tables.legacy_mirrors), *list(tables.legacy_mirrors.primary_key)[:3])
+_SET_ASIDE = ForKeys(sa.select(tables.legacy_set_aside.c.row_hash), tables.legacy_set_aside.c.row_hash)
+
+
+def read_record(tx: Transaction, *, hold: bool = False) -> UpgradeRecord | None:
+    row = tx.first(_RECORD_HELD if hold else _RECORD)
+    return UpgradeRecord(Phase(row.phase), row.timezone, row.adk_version, row.keys_listed) if row else None
+
+
+def write_record(connection: sa.Connection, record: UpgradeRecord, schema_prefix: str) -> None:
+    """Waits for every write that has read the old phase, so that none of them commits after the change."""
+    dialect_named(connection.dialect.name).lock_phase(connection, schema_prefix)
+    row = {**record._asdict(), "id": 1, "phase": record.phase.value, "through_fence": 0}
+    CoreTransaction(connection).upsert(tables.upgrade, [row], UpgradeRecord._fields)
+
+
+async def save_record(database: Database, record: UpgradeRecord) -> UpgradeRecord:
+    await database.connected(lambda connection: write_record(connection, record, database.prefix), Mode.YIELDING)
+    return record
+
+
+def read_links(tx: Transaction, keys: Sequence[SessionKey]) -> dict[SessionKey, SessionLink]:
+    return {session_key_of(row): SessionLink.from_row(row) for row in _LINKS.rows(tx, keys)}
+
+
+def write_links(tx: Transaction, links: dict[SessionKey, SessionLink]) -> None:
+    tx.upsert(
+        tables.legacy_sessions, [key._asdict() | link._asdict() for key, link in links.items()], SessionLink._fields
+    )
+
+
+def forget(tx: Transaction, key: SessionKey) -> None:
+    for statement in _FORGET:
+        tx.execute(statement, key.where)
+
+
+def mirrored_for(tx: Transaction, keys: Sequence[SessionKey]) -> dict[EventKey, str]:
+    """The release that each mirrored event was written for."""
+    return {event_key_of(row): row.adk_version for row in _MIRRORS.rows(tx, keys)}
+
+
+def still_blocking(tx: Transaction, problems: Sequence[Problem]) -> list[Problem]:
+    """Those that the operator has not set aside."""
+    aside = {row.row_hash for row in _SET_ASIDE.rows(tx, [(problem.row_hash,) for problem in problems])}
+    return [problem for problem in problems if problem.row_hash not in aside]
+
+
+def set_aside(tx: Transaction, problems: Sequence[Problem], replaced_state: str | None = None) -> None:
+    rows = [
+        {
+            "row_hash": p.row_hash,
+            "table_name": p.table,
+            "row_key": dumps(p.key),
+            "reason": for_text_column(p.reason),
+            "replaced_state": replaced_state,
+        }
+        for p in problems
+    ]
+    tx.upsert(tables.legacy_set_aside, rows, ("reason",) if replaced_state is None else ("replaced_state",))
