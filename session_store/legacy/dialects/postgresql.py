@@ -64,7 +64,7 @@ class Postgres(Dialect):
         return [sa.literal_column("age(xmin)").label("transaction_age"), sa.literal_column("ctid::text").label("place")]
 
     def stored_order(self, row: Row) -> Any:
-        """The oldest transaction first. The place on disk alone misleads: a small row fills a gap in an earlier page."""
+        """Oldest transaction first. The place on disk alone misleads: a small row fills a gap in an earlier page."""
         page, slot = row.place.strip("()").split(",")
         return -row.transaction_age, int(page), int(slot)
 
