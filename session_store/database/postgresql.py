@@ -1,0 +1,195 @@
+"""PostgreSQL. With asyncpg, statements go straight to the driver, past SQLAlchemy."""
+
+import contextlib
+import logging
+import uuid
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+
+import asyncpg
+import sqlalchemy as sa
+
+from session_store.database.base import CONNECT_TIMEOUT_SECONDS, Database, Disconnected, Failure, Mode
+from session_store.database.greenlets import await_, greenlet_spawn
+from session_store.database.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
+from session_store.errors import InvalidInputError
+
+logger = logging.getLogger("session_store")
+T = TypeVar("T")
+
+_SHORT_LOCK_WAITS = "SET LOCAL lock_timeout = '150ms'"
+_BEGIN = {
+    Mode.READ: "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
+    Mode.WRITE: "BEGIN ISOLATION LEVEL READ COMMITTED",
+    Mode.YIELDING: f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SHORT_LOCK_WAITS}",
+}
+# Any constant would do: "store_dl" in ASCII.
+_SCHEMA_LOCK = 0x73746F72655F646C
+_ROLLBACK_TIMEOUT_SECONDS = 2
+_POOLED = "session_store_behind_pgbouncer"
+# asyncpg understands these libpq parameters in a DSN, but not as the keywords that SQLAlchemy makes of them.
+_LIBPQ_PARAMETERS = (
+    "sslmode",
+    "sslrootcert",
+    "sslcert",
+    "sslkey",
+    "sslcrl",
+    "sslpassword",
+    "sslnegotiation",
+    "application_name",
+    "options",
+)
+
+
+class PostgresDatabase(Database):
+    """Any async driver, through SQLAlchemy."""
+
+    @classmethod
+    def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
+        if "connect_timeout" not in url.query:
+            options["connect_args"].setdefault("connect_timeout", CONNECT_TIMEOUT_SECONDS)
+        return url
+
+    @contextlib.contextmanager
+    def schema_lock(self, connection: sa.Connection) -> Iterator[None]:
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.literal(_SCHEMA_LOCK, sa.BigInteger))))
+        if self.schema:
+            quoted = self.prefix.removesuffix(".")
+            if not sa.inspect(connection).has_schema(self.schema):
+                connection.exec_driver_sql(f"CREATE SCHEMA {quoted}")
+            connection.exec_driver_sql(f"SET LOCAL search_path TO {quoted}")
+        yield
+
+    def _job_lock(self) -> tuple[Statement, Statement]:
+        job = sa.literal(zlib.crc32(f"session_store job {self.schema}".encode()), sa.BigInteger)
+        return sa.select(sa.func.pg_try_advisory_lock(job)), sa.select(sa.func.pg_advisory_unlock(job))
+
+    def _begin(self, connection: sa.Connection, mode: Mode) -> None:
+        super()._begin(connection, mode)
+        if mode is Mode.YIELDING:
+            connection.exec_driver_sql(_SHORT_LOCK_WAITS)
+
+    def _classify(self, error: BaseException) -> Failure:
+        return {
+            "23505": Failure.RACE,
+            "40001": Failure.RACE,
+            "40P01": Failure.RACE,
+            "55P03": Failure.LOCK_TIMEOUT,
+            "57P01": Failure.DISCONNECT,
+            "57P02": Failure.DISCONNECT,
+        }.get(getattr(error, "sqlstate", ""), Failure.OTHER)
+
+    def _remedy(self, error: BaseException) -> str:
+        pooler = "Behind PgBouncer in transaction mode, add ?pgbouncer=true to the URL."
+        return {
+            "42501": "Grant the role the rights that docs/deployment.md lists.",
+            "42P05": pooler,
+            "26000": pooler,
+        }.get(getattr(error, "sqlstate", ""), "")
+
+
+class AsyncpgDatabase(PostgresDatabase):
+    driver_errors = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+    writes_in_one_statement = True
+
+    @classmethod
+    def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
+        query, arguments = dict(url.query), options["connect_args"]
+        timeout = query.pop("connect_timeout", query.pop("timeout", CONNECT_TIMEOUT_SECONDS))
+        arguments.setdefault("timeout", float(str(timeout)) or None)
+        # The statements for many keys are longer than asyncpg keeps prepared by default.
+        arguments.setdefault("max_cacheable_statement_size", 2**17)
+        if query.pop("channel_binding", None) == "require":
+            logger.warning("asyncpg cannot enforce channel_binding=require. Use sslmode=verify-full in its place.")
+        if query.pop("pgbouncer", "false") == "true":
+            options["execution_options"] = {**options.get("execution_options", {}), _POOLED: True}
+            arguments.setdefault("statement_cache_size", 0)
+            arguments.setdefault("prepared_statement_cache_size", 0)
+            arguments.setdefault("prepared_statement_name_func", lambda: f"store_{uuid.uuid4().hex}")
+        if libpq := {name: query.pop(name) for name in _LIBPQ_PARAMETERS if name in query}:
+            arguments.setdefault("dsn", f"postgresql://?{urlencode(libpq)}")
+        return url.set(query=query)
+
+    def _job_lock(self) -> tuple[Statement, Statement]:
+        if self.engine.get_execution_options().get(_POOLED):
+            raise InvalidInputError(
+                "This command holds a lock across transactions, so it needs a direct connection. "
+                "Give it the server's own URL, not PgBouncer's."
+            )
+        return super()._job_lock()
+
+    async def _run_once(self, work: Callable[[Transaction], T], mode: Mode) -> T:
+        def transact(driver: Any) -> T:
+            tx = _AsyncpgTransaction(driver, self.dialect, self._compiled)
+            if mode is Mode.STATEMENT:
+                return work(tx)
+            await_(driver.execute(_BEGIN[mode]))
+            result = work(tx)
+            await_(driver.execute("COMMIT"))
+            return result
+
+        return await self._with_driver(transact)
+
+    async def _with_driver(self, work: Callable[[Any], T]) -> T:
+        engine = (await self._engines.current()).sync_engine
+
+        def borrow() -> T:
+            pooled = self._connect(engine.raw_connection)
+            driver: Any = pooled.driver_connection
+            try:
+                return work(driver)
+            except BaseException as error:
+                if not _roll_back(pooled) and isinstance(error, self._errors) and not isinstance(error, TimeoutError):
+                    raise Disconnected from error
+                raise
+            finally:
+                pooled.close()
+
+        return await greenlet_spawn(borrow)
+
+    async def write_in_one_statement(self, sql: str, arguments: Sequence[Any]) -> int:
+        def send(driver: Any) -> int:
+            try:
+                status: str = await_(driver.execute(sql, *arguments))
+            except asyncpg.UniqueViolationError:
+                return 0
+            return int(status.rpartition(" ")[2])
+
+        return await self._retrying(lambda: self._with_driver(send), Mode.WRITE)
+
+
+def _roll_back(pooled: sa.PoolProxiedConnection) -> bool:
+    """Returns whether the connection is usable again. If it is not, it is taken out of the pool."""
+    driver: Any = pooled.driver_connection
+    idle = False
+    try:
+        with contextlib.suppress(Exception):
+            await_(driver.execute("ROLLBACK", timeout=_ROLLBACK_TIMEOUT_SECONDS))
+            idle = True
+    finally:
+        if not idle:
+            driver.terminate()
+            pooled.invalidate()
+    return idle
+
+
+class _AsyncpgTransaction(Transaction):
+    def __init__(self, driver: Any, dialect: sa.Dialect, compile: Callable[[Statement], Compiled]) -> None:
+        self.dialect = dialect
+        self._driver = driver
+        self._compile = compile
+
+    def rows(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> Sequence[Row]:
+        compiled = self._compile(statement)
+        rows = await_(self._driver.fetch(compiled.sql, *compiled.arguments(parameters)))
+        return compiled.named(rows, rows[0].keys()) if rows else []
+
+    def execute(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> None:
+        self.rows(statement, parameters)
+
+    def execute_many(self, statement: Statement, many: Sequence[Parameters]) -> None:
+        if many:
+            compiled = self._compile(statement)
+            await_(self._driver.executemany(compiled.sql, map(compiled.arguments, many)))
