@@ -7,9 +7,9 @@ import pytest
 from google.adk.events import Event
 
 from session_store import ColumnSessionService, legacy
+from session_store.database.connect import opened
 from session_store.errors import UpgradeError
 from session_store.legacy.adk_tables import fence
-from session_store.storage.connect import opened
 from tests.legacy.processes import FENCED
 from tests.legacy.support import (
     OLD_TABLES,
@@ -65,6 +65,16 @@ async def test_alembic_does_the_same_and_takes_options(postgresql_url):
     done = alembic(postgresql_url, "-x", "legacy-timezone=Asia/Jakarta", "upgrade", "head")
     assert done.returncode == 0, done.stderr
     await assert_holds(postgresql_url, truth)
+
+
+async def test_alembic_tells_an_upgrade_from_its_other_commands(sqlite_url):
+    truth = await restore(PICKLED["sqlite"], sqlite_url)
+    for arguments in ("upgrade", "0001"), ("upgrade", "+1"), ("stamp", "head"):
+        assert alembic(sqlite_url, *arguments).returncode == 0
+    assert (await legacy.status(sqlite_url)).phase is None
+    # No Alembic revision is left to run, and it still copies.
+    assert alembic(sqlite_url, "upgrade", "head").returncode == 0
+    await assert_holds(sqlite_url, truth)
 
 
 async def test_old_tables_in_a_schema_of_their_own(postgresql_url):

@@ -4,16 +4,14 @@ import datetime
 from collections.abc import Mapping
 from typing import Any
 
-from session_store import codec
-from session_store.codec import Document, EventRow
-from session_store.flatten import WIDEST_LIMITS, flatten
-from session_store.jsontext import loads
+from session_store.events.documents import Document, to_actions
+from session_store.events.flatten import WIDEST_LIMITS, flatten
+from session_store.events.jsontext import loads
 from session_store.legacy.adk_tables import times
 from session_store.legacy.adk_tables.layouts import TOOL_IDS, V0_FLAGS, V0_JSON, V0_TEXT
 from session_store.legacy.adk_tables.pickles import read_actions, written_since_2_9
 
 OldRow = Mapping[str, Any]
-_ALIASES = {"type_": "type", "in_": "in"}
 
 
 def _json(column: str, stored: Any) -> Any:
@@ -76,26 +74,6 @@ def to_document(row: OldRow, epoch: float | None) -> Document:
     if isinstance(actions := document.get("actions"), dict):
         document["actions"] = to_actions(actions)
     return document
-
-
-def to_row(row: OldRow, epoch: float | None) -> EventRow:
-    document = to_document(row, epoch)
-    codec.check_document(document)
-    return codec.document_to_row(document)
-
-
-def to_actions(dumped: Document) -> Document:
-    actions = codec.without_defaults(dumped)
-    if isinstance(configs := actions.get("requested_auth_configs"), dict):
-        actions["requested_auth_configs"] = {call: _with_scheme_aliases(config) for call, config in configs.items()}
-    return actions
-
-
-def _with_scheme_aliases(config: Any) -> Any:
-    """Renames `type_` and `in_`. Under those names ADK would load an API key scheme as another kind of scheme."""
-    if not isinstance(config, dict) or not isinstance(scheme := config.get("auth_scheme"), dict):
-        return config
-    return config | {"auth_scheme": {_ALIASES.get(name, name): value for name, value in scheme.items()}}
 
 
 def _from_columns(row: OldRow) -> Document:

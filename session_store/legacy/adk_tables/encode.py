@@ -14,10 +14,10 @@ from typing import Any
 
 from google.adk.auth.auth_schemes import CustomAuthScheme
 
-from session_store.codec import Document, EventRow, row_to_document
 from session_store.errors import InvalidInputError
-from session_store.hydrate import build_event
-from session_store.jsontext import for_text_column
+from session_store.events.documents import Document
+from session_store.events.hydrate import build_event
+from session_store.events.jsontext import for_text_column
 from session_store.legacy.adk_tables import times
 from session_store.legacy.adk_tables.layouts import TOOL_IDS, V0_FLAGS, V0_JSON, V0_TEXT, Layout
 
@@ -77,16 +77,16 @@ def _pruned(value: Any, held: str | None, models: dict[str, dict[str, str | None
     return {"parts": [], **kept} if held == "Content" else kept
 
 
-def event_columns(row: EventRow, layout: Layout, adk_version: str, zone: datetime.tzinfo) -> dict[str, Any]:
+def event_columns(event: Document, layout: Layout, adk_version: str, zone: datetime.tzinfo) -> dict[str, Any]:
     """The event's mirror: its values for ADK's `events`, apart from the session's key."""
     version = parse_version(adk_version)
-    document = _pruned(storable(row_to_document(row)), "Event", _readable(version))
+    document = _pruned(storable(event), "Event", _readable(version))
     types = layout.columns["events"]
     zone = datetime.UTC if version >= _WRITES_UTC_SINCE else zone
     columns = {
-        "id": row.id,
-        "invocation_id": _cut(row.invocation_id, types["invocation_id"], layout),
-        "timestamp": times.for_column(row.timestamp, types["timestamp"], layout.dialect, zone),
+        "id": event["id"],
+        "invocation_id": _cut(for_text_column(event["invocation_id"]), types["invocation_id"], layout),
+        "timestamp": times.for_column(event["timestamp"], types["timestamp"], layout.dialect, zone),
         "event_data": json.dumps(document) if layout.has_event_data else None,
     }
     if layout.pickled:

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
+from session_store.database.base import Database, Mode
+from session_store.database.transaction import Transaction
 from session_store.legacy.adk_tables.layouts import TABLE_NAMES
 from session_store.legacy.dialects import dialect_named
-from session_store.storage.database import Database, Mode
-from session_store.storage.transaction import Transaction
 
 
 @contextlib.contextmanager

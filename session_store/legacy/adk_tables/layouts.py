@@ -5,9 +5,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from session_store.database.base import Database, Mode
 from session_store.errors import UpgradeError
 from session_store.legacy.dialects import Dialect, dialect_named
-from session_store.storage.database import Database, Mode
 
 SESSION_KEY = ("app_name", "user_id", "session_id")
 # ADK's first layout, v0, has a column for each field and pickles `actions`. v1 has one JSON column, `event_data`.

@@ -16,8 +16,8 @@ import zoneinfo
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from session_store.codec import Document, without_defaults
-from session_store.flatten import DEEPEST, Limits, flatten
+from session_store.events.documents import Document, without_defaults
+from session_store.events.flatten import DEEPEST, Limits, flatten
 
 _ACTIONS = "google.adk.events.event_actions.EventActions"
 _ADK_MODULES = ("google.adk.", "google.genai.", "fastapi.openapi.")

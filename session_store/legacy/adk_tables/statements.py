@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from session_store import tables
+from session_store.database.lookups import ForKeys, ForUniqueKeys, KeyScan
+from session_store.database.transaction import Row, Transaction
+from session_store.events.state import Scope
 from session_store.legacy.adk_tables.layouts import SESSION_KEY, TOOL_IDS, V0_JSON, V0_TEXT, Layout
-from session_store.storage.keys import ForKeys, ForUniqueKeys, KeyScan
-from session_store.storage.records import SessionKey
-from session_store.storage.transaction import Row, Transaction, matching
+from session_store.storage import tables
+from session_store.storage.keys import Owner, SessionKey, matching
 
-# Whom a state belongs to: (app,), (app, user) or (app, user, session).
-Owner = tuple[str, ...]
 # (app, user, session, event id)
 EventKey = tuple[str, ...]
 _EVENTS_AT_ONCE = 500
@@ -45,10 +44,6 @@ class OldSharedState(NamedTuple):
     state: Any
 
 
-def session_key_of(row: Row) -> SessionKey:
-    return SessionKey(row.app_name, row.user_id, row.session_id)
-
-
 def event_key_of(row: Row) -> EventKey:
     return row.app_name, row.user_id, row.session_id, row.id
 
@@ -58,7 +53,7 @@ def owner_of(row: Row, names: Sequence[str]) -> Owner:
 
 
 def as_session_key(columns: Sequence[sa.ColumnElement[Any]]) -> list[sa.Label[Any]]:
-    """Labelled for `session_key_of`: a table of sessions calls its third column `id`."""
+    """Labelled for `SessionKey.of`: a table of sessions calls its third column `id`."""
     return [column.label(name) for column, name in zip(columns, SESSION_KEY, strict=True)]
 
 
@@ -122,8 +117,8 @@ class OldTables:
         event_key = layout.event_key or ("id", *SESSION_KEY)
         self.events = _table("events", event_key, ("invocation_id", "timestamp", *layout.payload_columns))
         self.shared = {
-            "app": OldStateTable("app_states", SESSION_KEY[:1], layout),
-            "user": OldStateTable("user_states", SESSION_KEY[:2], layout),
+            Scope.APP: OldStateTable("app_states", SESSION_KEY[:1], layout),
+            Scope.USER: OldStateTable("user_states", SESSION_KEY[:2], layout),
         }
         self.session_key = list(self.sessions.primary_key)
         self.event_owner = [self.events.c[name] for name in SESSION_KEY]
@@ -132,12 +127,13 @@ class OldTables:
         self.update_session = self.sessions.update().where(this_session).values(**_NEW_STATE)
         self.touch_session = self.sessions.update().where(this_session).values(update_time=_NEW_STATE["update_time"])
         self.delete_session = self.sessions.delete().where(this_session)
-        keys = sa.select(*as_session_key(self.session_key))
+        labelled = as_session_key(self.session_key)
+        keys = sa.select(*labelled)
         # Of all sessions, of one app's and of one user's: the index is the length of the owner.
         self.scans = [
-            KeyScan(keys, self.session_key, dialect.name),
-            KeyScan(keys.where(matching(*self.session_key[:1])), self.session_key, dialect.name),
-            KeyScan(keys.where(matching(*self.session_key[:2])), self.session_key, dialect.name),  # FEW
+            KeyScan(keys, labelled, dialect.name),
+            KeyScan(keys.where(matching(*self.session_key[:1])), labelled, dialect.name),
+            KeyScan(keys.where(matching(*self.session_key[:2])), labelled, dialect.name, few_rows=True),
         ]
 
         c = self.sessions.c
@@ -204,7 +200,7 @@ class OldTables:
     def read_sessions(self, tx: Transaction, keys: Sequence[SessionKey], *, lock: bool) -> dict[SessionKey, OldSession]:
         """Keyed as each row spells its key, so that looking up `Alice` in the result misses the session of `alice`."""
         return {
-            session_key_of(row): OldSession(row.state, row.create_time, row.update_time)
+            SessionKey.of(row): OldSession(row.state, row.create_time, row.update_time)
             for row in self._sessions[lock].rows(tx, keys)
         }
 

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import sqlalchemy as sa
 
-from session_store.storage.database import Database, Mode
-from session_store.storage.transaction import Row, Statement
+from session_store.database.base import Database, Mode
+from session_store.database.transaction import Row, Statement
 
 # At most 128 characters, which is MySQL's limit.
 FENCE_MESSAGE = (

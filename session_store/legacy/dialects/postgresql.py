@@ -4,7 +4,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from session_store import tables
+from session_store.database.base import Database, Mode
+from session_store.database.transaction import Row
 from session_store.legacy.dialects.base import (
     FENCE_MESSAGE,
     INDEX_COLUMNS,
@@ -14,8 +15,7 @@ from session_store.legacy.dialects.base import (
     Dialect,
     run_ddl,
 )
-from session_store.storage.database import Database, Mode
-from session_store.storage.transaction import Row
+from session_store.storage import tables
 
 _TRIGGERS = sa.text("SELECT tgname::text FROM pg_trigger WHERE tgrelid = to_regclass(:name)")
 _INVALID_INDEX = sa.text(

@@ -13,10 +13,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from session_store import tables
+from session_store.database.base import Database, Mode
+from session_store.database.transaction import Row, Transaction
 from session_store.legacy.dialects.base import FENCE_MESSAGE, INDEX_COLUMNS, ColumnType, Dialect, run_ddl
-from session_store.storage.database import Database, Mode
-from session_store.storage.transaction import Row, Transaction
+from session_store.storage import tables
 
 _TRIGGERS = sa.text("SELECT name FROM sqlite_master WHERE type = 'trigger' AND tbl_name = :name")
 _KEYS = tables.legacy_event_keys.name

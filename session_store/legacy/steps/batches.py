@@ -8,25 +8,20 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from session_store import tables
-from session_store.legacy.adk_tables.statements import (
-    Owner,
-    as_session_key,
-    owner_of,
-    session_key_of,
-)
+from session_store.database.base import Database
+from session_store.database.lookups import KeyScan
+from session_store.events.state import Scope
+from session_store.legacy.adk_tables.statements import as_session_key, owner_of
 from session_store.legacy.steps.reports import Progress
 from session_store.legacy.sync import ledger
 from session_store.legacy.sync.ledger import UpgradeContext
-from session_store.storage.database import Database
-from session_store.storage.keys import KeyScan
-from session_store.storage.records import SessionKey
-from session_store.storage.state import SCOPES
-from session_store.storage.transaction import matching, where
+from session_store.storage import reading, tables
+from session_store.storage.keys import Owner, SessionKey, matching, names_a_user, where
+from session_store.storage.state import STATE_TABLES
 
 SESSIONS_AT_ONCE = 64
 OWNERS_AT_ONCE = 64
-_OUR_KEY = list(tables.sessions.primary_key)
+_OUR_KEY = as_session_key(reading.SESSION_KEY)
 
 
 async def old_sessions(
@@ -34,23 +29,22 @@ async def old_sessions(
 ) -> AsyncIterator[list[SessionKey]]:
     """The sessions in ADK's tables: all, or those `under` an app or a user."""
     async for page in database.pages(context.old.scans[len(under)], SESSIONS_AT_ONCE, where(under)):
-        yield [session_key_of(row) for row in page]
+        yield [SessionKey.of(row) for row in page]
 
 
 @functools.cache
-def _link_scan(depth: int, dialect: str) -> KeyScan:
+def _link_scan(depth: int, dialect: str, few_rows: bool) -> KeyScan:
     under = [matching(*ledger.LINK_KEY[:depth])] if depth else []
-    return KeyScan(sa.select(*ledger.LINK_KEY).where(*under), ledger.LINK_KEY, dialect)
+    return KeyScan(sa.select(*ledger.LINK_KEY).where(*under), ledger.LINK_KEY, dialect, few_rows=few_rows)
 
 
 async def vanished_sessions(
     database: Database, context: UpgradeContext, under: Owner = ()
 ) -> AsyncIterator[list[SessionKey]]:
     """The sessions that were copied, and that ADK's tables no longer have."""
-    async for page in database.pages(
-        _link_scan(len(under), context.layout.dialect.name), SESSIONS_AT_ONCE, where(under)
-    ):
-        keys = [session_key_of(row) for row in page]
+    scan = _link_scan(len(under), context.layout.dialect.name, few_rows=names_a_user(under))
+    async for page in database.pages(scan, SESSIONS_AT_ONCE, where(under)):
+        keys = [SessionKey.of(row) for row in page]
         present = await database.read(functools.partial(context.old.read_sessions, keys=keys, lock=False))
         if gone := [key for key in keys if key not in present]:
             yield gone
@@ -84,15 +78,15 @@ async def each_batch(
 
 
 async def our_sessions(database: Database) -> AsyncIterator[list[SessionKey]]:
-    scan = KeyScan(sa.select(*as_session_key(_OUR_KEY)), _OUR_KEY, database.dialect.name)
+    scan = KeyScan(sa.select(*_OUR_KEY), _OUR_KEY, database.dialect.name)
     async for page in database.pages(scan, SESSIONS_AT_ONCE):
-        yield [session_key_of(row) for row in page]
+        yield [SessionKey.of(row) for row in page]
 
 
-async def shared_owners(database: Database, context: UpgradeContext, scope: str) -> AsyncIterator[list[Owner]]:
+async def shared_owners(database: Database, context: UpgradeContext, scope: Scope) -> AsyncIterator[list[Owner]]:
     """Every app or user that either side knows. One may come more than once."""
     dialect, old = context.layout.dialect, context.old.shared[scope]
-    sources = [SCOPES[scope].owner_columns]
+    sources = [STATE_TABLES[scope].owner_columns]
     if dialect.case_blind_keys:
         # Users whose names differ only by case have sessions of their own, but one row of state.
         sources.append([tables.sessions.c[name] for name in old.owner_names])

@@ -1,10 +1,10 @@
 """The public commands. Each can be repeated, killed, and started twice at once."""
 
+from session_store.database.connect import opened
 from session_store.legacy.steps.job import Job
 from session_store.legacy.steps.reports import OnProgress, Report
 from session_store.legacy.steps.status import report_status
 from session_store.storage import schema
-from session_store.storage.connect import opened
 
 
 async def status(url: str, *, legacy_timezone: str | None = None, progress: OnProgress | None = None) -> Report:

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from session_store.legacy.adk_tables.statements import OldEvent, Owner, in_batches
+from session_store.database.base import Database, Mode
+from session_store.database.transaction import Transaction
+from session_store.events.state import Scope
+from session_store.legacy.adk_tables.statements import OldEvent, in_batches
 from session_store.legacy.steps.batches import (
     each_batch,
     old_sessions,
@@ -12,9 +15,7 @@ from session_store.legacy.steps.batches import (
 from session_store.legacy.steps.reports import Findings, Progress
 from session_store.legacy.sync import ledger, pull, states
 from session_store.legacy.sync.ledger import Problem, UpgradeContext
-from session_store.storage.database import Database, Mode
-from session_store.storage.records import SessionKey
-from session_store.storage.transaction import Transaction
+from session_store.storage.keys import Owner, SessionKey
 
 
 class Copier:
@@ -67,7 +68,7 @@ class Copier:
             if self._guard:
                 self._guard(tx)
             locked = pull.read_pairs(tx, self._context, list(plans), lock=True)
-            return pull.apply(tx, steps, locked, set_aside=self._set_aside)
+            return pull.apply(tx, self._context.codec, steps, locked, set_aside=self._set_aside)
 
         applied = await self._database.run(apply, Mode.YIELDING)
         self.events += applied.events
@@ -80,10 +81,10 @@ class Copier:
                 plan.blocked |= key in blocked
         return [key for key, pair in applied.pairs.items() if pair is None]
 
-    async def _shared(self, scope: str, owners: list[Owner]) -> None:
+    async def _shared(self, scope: Scope, owners: list[Owner]) -> None:
         def outdated(tx: Transaction) -> tuple[list[Owner], list[Problem], dict[Owner, Owner]]:
             old, problems, sharing = states.read_shared(tx, self._context, scope, owners, lock=False)
-            ours = states.read_ours(tx, scope, list(old))
+            ours = states.read_ours(tx, self._context.codec, scope, list(old))
             differing = [owner for owner, state in old.items() if any(states.differing(ours[owner], state))]
             return differing, ledger.still_blocking(tx, problems), sharing
 
@@ -92,7 +93,9 @@ class Copier:
 
         def copy(tx: Transaction) -> None:
             old = states.read_shared(tx, self._context, scope, differing, lock=True).states
-            states.copy_in(tx, scope, old, states.read_ours(tx, scope, list(old)))
+            states.copy_in(
+                tx, self._context.codec, scope, old, states.read_ours(tx, self._context.codec, scope, list(old))
+            )
             if self._set_aside:
                 ledger.set_aside(tx, problems)
 

@@ -3,9 +3,9 @@
 ADK up to 1.27 made no index for that, and the primary key of its `events` begins with the event's id.
 """
 
+from session_store.database.base import Database
 from session_store.legacy.adk_tables.layouts import Layout, find_layout
 from session_store.legacy.sync.ledger import UpgradeRecord, save_record
-from session_store.storage.database import Database
 
 
 async def ensure(database: Database, layout: Layout, record: UpgradeRecord) -> UpgradeRecord:

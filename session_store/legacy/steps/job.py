@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 import sqlalchemy as sa
 
-from session_store import tables
+from session_store.database.base import Database, Mode
 from session_store.errors import InvalidInputError, UpgradeError
+from session_store.events.codec import Codec
 from session_store.legacy.adk_tables import fence, times
 from session_store.legacy.adk_tables.encode import parse_version
 from session_store.legacy.adk_tables.layouts import METADATA_TABLE, TABLE_NAMES, Layout, find_layout, require_text_keys
@@ -19,9 +20,9 @@ from session_store.legacy.steps.reports import OnProgress, Progress, Report
 from session_store.legacy.steps.verify import Verifier
 from session_store.legacy.sync import ledger
 from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
-from session_store.storage import schema
-from session_store.storage.database import Database, Mode
-from session_store.storage.records import SETTLED_PHASES, Phase, SessionKey
+from session_store.storage import schema, tables
+from session_store.storage.keys import SessionKey
+from session_store.storage.phases import SETTLED_PHASES, Phase
 
 
 class Job:
@@ -31,6 +32,7 @@ class Job:
         self, database: Database, progress: OnProgress | None, *, set_aside: bool = False, recopy: bool = False
     ) -> None:
         self._database = database
+        self._codec = Codec()
         self._progress = Progress(progress)
         self._set_aside = set_aside
         self._recopy = recopy
@@ -73,7 +75,7 @@ class Job:
                 await run_revisions()
                 return await self._already_finished(layout, before)
             record = await self._starting_record(layout, before, timezone, adk_version)
-            notes = await zones.check_zone(database, UpgradeContext(layout, record), record.timezone)
+            notes = await zones.check_zone(database, UpgradeContext(layout, record, self._codec), record.timezone)
             await run_revisions()
             if before is None and await survey.ours_holds_data(database):
                 return await self._beside_a_store_in_use(layout, record, live)
@@ -91,7 +93,7 @@ class Job:
                 await fence.put_up(self._database)
                 report.notes.append("The fence was missing, and is up again.")
                 report.next_command = "session-store verify URL, to see whether 1.x wrote meanwhile"
-            await survey.describe(self._database, UpgradeContext(layout, record), record, report)
+            await survey.describe(self._database, UpgradeContext(layout, record, self._codec), record, report)
         return report
 
     async def _starting_record(
@@ -125,10 +127,12 @@ class Job:
         """Mirrors are written in the old application's local time, so that it sorts them among its own events."""
         if record.timezone or layout.pickled:
             return record
-        return record._replace(timezone=await zones.zone_of_last_writer(self._database, UpgradeContext(layout, record)))
+        return record._replace(
+            timezone=await zones.zone_of_last_writer(self._database, UpgradeContext(layout, record, self._codec))
+        )
 
     async def _beside_a_store_in_use(self, layout: Layout, record: UpgradeRecord, live: bool) -> Report:
-        if live or await survey.old_holds_data(self._database, UpgradeContext(layout, record)):
+        if live or await survey.old_holds_data(self._database, UpgradeContext(layout, record, self._codec)):
             raise UpgradeError(
                 "The store already has sessions of its own beside ADK's tables, and the two may clash. Run "
                 "`session-store export`, `alembic -x force=true downgrade base`, the upgrade, "
@@ -136,12 +140,14 @@ class Job:
             )
         await fence.put_up(self._database)
         record = await ledger.save_record(self._database, record._replace(phase=Phase.FINISHED))
-        return await survey.describe(self._database, UpgradeContext(layout, record), record, Report())
+        return await survey.describe(self._database, UpgradeContext(layout, record, self._codec), record, Report())
 
     async def _copy(self, layout: Layout, record: UpgradeRecord) -> tuple[UpgradeRecord, UpgradeContext, Copier]:
         self._progress.begin("Indexing")
         record = await indexing.ensure(self._database, layout, record)
-        context = UpgradeContext(await find_layout(self._database) or layout, record)  # Sees the new index.
+        context = UpgradeContext(
+            await find_layout(self._database) or layout, record, self._codec
+        )  # Sees the new index.
         copier = Copier(self._database, context, set_aside=self._set_aside)
         await copier.everything(await self._step("Copying", context.old.sessions))
         return record, context, copier
@@ -156,7 +162,7 @@ class Job:
             report.notes += [f"Copied afresh: {key}." for key in differing]
 
     async def _copy_live(self, layout: Layout, record: UpgradeRecord) -> Report:
-        await rollback.mirror_again_for_older_release(self._database, UpgradeContext(layout, record))
+        await rollback.mirror_again_for_older_release(self._database, UpgradeContext(layout, record, self._codec))
         await fence.lift(self._database)
         record, context, copier = await self._copy(layout, record)
         return await self._report(context, record, copier, Report())
@@ -209,7 +215,7 @@ class Job:
 
     async def verify(self) -> Report:
         layout, record = await self._started()
-        context = UpgradeContext(layout, record)
+        context = UpgradeContext(layout, record, self._codec)
         verifier = Verifier(self._database, context, settled=record.phase in (Phase.FINISHED, Phase.ROLLING_BACK))
         await verifier.everything(await self._step("Verifying", context.old.sessions))
         report = Report(differences=verifier.differences)
@@ -225,7 +231,7 @@ class Job:
         database = self._database
         layout, record = await self._started()
         record = await self._with_mirror_zone(layout, await self._with_options(layout, record, timezone, adk_version))
-        context, written = UpgradeContext(layout, record), 0
+        context, written = UpgradeContext(layout, record, self._codec), 0
         if record.phase is Phase.FINISHED:
             # Write most of it back while the service still runs. A value that is too long stops the rollback here.
             await ledger.save_record(database, record)
@@ -249,7 +255,7 @@ class Job:
         report.notes.append(
             f"ADK {context.adk_version} and later can use the old tables. The store keeps the 2.x fields."
         )
-        return await survey.describe(database, UpgradeContext(layout, record), record, report)
+        return await survey.describe(database, UpgradeContext(layout, record, self._codec), record, report)
 
     async def before_downgrade(self, *, to_base: bool, force: bool) -> Report | None:
         """Rolls back. Refuses, unless forced, if dropping our tables would then destroy something."""
@@ -267,7 +273,7 @@ class Job:
             )
 
         async def refuse_loss() -> None:
-            lost = await rollback.sessions_with_2x_data(database, UpgradeContext(layout, record))
+            lost = await rollback.sessions_with_2x_data(database, UpgradeContext(layout, record, self._codec))
             if lost.count:
                 raise UpgradeError(
                     f"This would destroy 2.x-only data in {lost.count} sessions, such as {lost.rows[0]}. {remedy} "

@@ -6,16 +6,16 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from session_store import codec, pauses, tables
-from session_store.codec import Document, EventRow
-from session_store.hydrate import build_event
+from session_store.database.base import Database, Mode
+from session_store.database.lookups import KeyScan
+from session_store.database.transaction import Transaction
+from session_store.events.codec import EventRow
+from session_store.events.documents import Document
+from session_store.events.hydrate import build_event
+from session_store.events.interrupts import INPUT
+from session_store.events.state import Scope
 from session_store.legacy.adk_tables import decode, encode, fence
-from session_store.legacy.adk_tables.statements import (
-    EventKey,
-    Owner,
-    event_key_of,
-    session_key_of,
-)
+from session_store.legacy.adk_tables.statements import EventKey, event_key_of
 from session_store.legacy.steps.batches import (
     SESSIONS_AT_ONCE,
     our_sessions,
@@ -25,12 +25,10 @@ from session_store.legacy.steps.reports import MOST_NAMED, Findings, Progress
 from session_store.legacy.steps.survey import count
 from session_store.legacy.sync import ledger, pull, push, states
 from session_store.legacy.sync.ledger import Problem, UpgradeContext
-from session_store.storage.database import Database, Mode
+from session_store.storage import tables
 from session_store.storage.interrupts import OPEN
-from session_store.storage.keys import KeyScan
+from session_store.storage.keys import Owner, SessionKey, matching, where
 from session_store.storage.reading import EVENTS_AT_ONCE, all_events, events_by_id
-from session_store.storage.records import SessionKey
-from session_store.storage.transaction import Transaction, matching, where
 
 
 async def write_back(database: Database, context: UpgradeContext, progress: Progress) -> int:
@@ -40,13 +38,13 @@ async def write_back(database: Database, context: UpgradeContext, progress: Prog
         with fence.passing(tx):
             return push.push_some(tx, context, key)
 
-    def lacking(tx: Transaction, scope: str, owners: list[Owner], lock: bool = False) -> dict[Owner, Document]:
+    def lacking(tx: Transaction, scope: Scope, owners: list[Owner], lock: bool = False) -> dict[Owner, Document]:
         old = states.read_shared(tx, context, scope, owners, lock=lock).states
         # Only keys that the service set. Two users may share an old row, and one's stale copy must not undo a change.
-        newer = states.written_since_copy(tx, scope, owners)
+        newer = states.written_since_copy(tx, context.codec, scope, owners)
         return {
             owner: changes
-            for owner, ours in states.read_ours(tx, scope, owners).items()
+            for owner, ours in states.read_ours(tx, context.codec, scope, owners).items()
             if (
                 changes := states.missing_from(
                     old.get(owner, {}), {k: v for k, v in ours.items() if (owner, k) in newer}
@@ -54,7 +52,7 @@ async def write_back(database: Database, context: UpgradeContext, progress: Prog
             )
         }
 
-    def push_shared(tx: Transaction, scope: str, owner: Owner) -> None:
+    def push_shared(tx: Transaction, scope: Scope, owner: Owner) -> None:
         for changes in lacking(tx, scope, [owner], lock=True).values():
             with fence.passing(tx):
                 states.write_shared(tx, context, scope, owner, changes)
@@ -87,7 +85,7 @@ async def mirror_again_for_older_release(database: Database, context: UpgradeCon
     def rewrite(tx: Transaction, ids: Sequence[EventKey]) -> None:
         with fence.passing(tx):
             for id, (_, row) in events_by_id(tx, ids).items():
-                columns = encode.event_columns(row, context.layout, context.adk_version, context.zone)
+                columns = context.mirror_of(row, context.adk_version)
                 tx.execute(update, where(id) | {f"new_{name}": columns[name] for name in values})
                 marked = dict(zip(mirrors.c.keys(), (*id, context.adk_version), strict=True))
                 tx.upsert(mirrors, [marked], ("adk_version",))
@@ -102,12 +100,10 @@ async def mirror_again_for_older_release(database: Database, context: UpgradeCon
 async def paused_workflows(database: Database) -> Findings:
     """The open interrupts inside workflows, which 1.x cannot resume."""
     c = tables.interrupts.c
-    in_a_workflow = sa.and_(c.answered_seq == OPEN, sa.or_(c.kind == pauses.INPUT, c.node_path.like("%/%")))
+    in_a_workflow = sa.and_(c.answered_seq == OPEN, sa.or_(c.kind == INPUT, c.node_path.like("%/%")))
     select = sa.select(c.app_name, c.user_id, c.session_id, c.node_path, c.id).where(in_a_workflow)
     rows = await database.query(select.order_by(c.timestamp).limit(MOST_NAMED))
-    named = [
-        Problem("sessions", tuple(session_key_of(row)), f"waits at {row.node_path} for {row.id!r}") for row in rows
-    ]
+    named = [Problem("sessions", tuple(SessionKey.of(row)), f"waits at {row.node_path} for {row.id!r}") for row in rows]
     return Findings(await count(database, tables.interrupts, in_a_workflow), named)
 
 
@@ -115,9 +111,9 @@ async def sessions_with_2x_data(database: Database, context: UpgradeContext) -> 
     """The sessions that have an event which ADK's tables hold, or would hold, only in part."""
 
     def is_whole(row: EventRow, adk_version: str) -> bool:
-        columns = encode.event_columns(row, context.layout, adk_version, context.zone)
+        columns = context.mirror_of(row, adk_version)
         mirror = decode.to_document(columns, row.timestamp)
-        return build_event(mirror) == codec.row_to_event(row)
+        return build_event(mirror) == context.codec.to_event(row)
 
     def search(tx: Transaction, keys: list[SessionKey]) -> list[Problem]:
         links, mirrors = ledger.read_links(tx, keys), ledger.mirrored_for(tx, keys)

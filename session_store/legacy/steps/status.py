@@ -6,19 +6,15 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from session_store import codec, tables
+from session_store.database.base import Database
+from session_store.database.lookups import ForKeys, ForUniqueKeys, KeyScan
+from session_store.database.transaction import Transaction
 from session_store.errors import UpgradeError
+from session_store.events.codec import Codec
+from session_store.events.state import Scope
 from session_store.legacy.adk_tables import decode, fence, times
 from session_store.legacy.adk_tables.layouts import find_layout, require_text_keys
-from session_store.legacy.adk_tables.statements import (
-    OldEvent,
-    Owner,
-    as_session_key,
-    event_key_of,
-    in_batches,
-    owner_of,
-    session_key_of,
-)
+from session_store.legacy.adk_tables.statements import OldEvent, as_session_key, event_key_of, in_batches, owner_of
 from session_store.legacy.steps import zones
 from session_store.legacy.steps.batches import (
     OWNERS_AT_ONCE,
@@ -28,11 +24,9 @@ from session_store.legacy.steps.reports import OnProgress, Progress, Report
 from session_store.legacy.steps.survey import NEXT_COMMAND, current_record, describe
 from session_store.legacy.sync import ledger, states
 from session_store.legacy.sync.ledger import Problem, UpgradeContext, UpgradeRecord
-from session_store.storage import schema
-from session_store.storage.database import Database
-from session_store.storage.keys import ForKeys, ForUniqueKeys, KeyScan
-from session_store.storage.records import SETTLED_PHASES, Phase, SessionKey
-from session_store.storage.transaction import Transaction
+from session_store.storage import schema, tables
+from session_store.storage.keys import Owner, SessionKey
+from session_store.storage.phases import SETTLED_PHASES, Phase
 
 _KEYS_AT_ONCE = 512
 _ID = [*list(tables.events.primary_key)[:3], tables.events.c.id]
@@ -57,7 +51,7 @@ async def report_status(database: Database, legacy_timezone: str | None, progres
         )
     require_text_keys(layout)
     zone = legacy_timezone or (record.timezone if record else None)
-    context = UpgradeContext(layout, (record or UpgradeRecord(Phase.COPYING))._replace(timezone=zone))
+    context = UpgradeContext(layout, (record or UpgradeRecord(Phase.COPYING))._replace(timezone=zone), Codec())
     report = await describe(database, context, record, Report())
     fenced = await fence.is_up(database)
     if record and record.phase is Phase.FINISHED and not fenced:
@@ -104,20 +98,20 @@ class _DryRun:
                     )
                 )
         key = list(old.events.primary_key)
-        # A page must begin with the scan's columns. The session's key is NULL for an event of a deleted session.
+        # The event's own key orders the scan. The session's key is NULL for an event of a deleted session.
         scanned = [column.label(f"scanned_{column.name}") for column in key]
         outline = sa.select(
             *scanned, *as_session_key(old.session_key), old.events.c.id, old.events.c.timestamp, old.size
         )
         scan = KeyScan(
             outline.join_from(old.events, old.sessions, old.event_is_of_session, isouter=True),
-            key,
+            scanned,
             old.layout.dialect.name,
         )
         progress.begin("Reading events", self._report.counts["events"])
         async for page in database.pages(scan, _KEYS_AT_ONCE):
             events = [
-                OldEvent(session_key_of(row), row.id, row.timestamp, row.size)
+                OldEvent(SessionKey.of(row), row.id, row.timestamp, row.size)
                 for row in page
                 if row.app_name is not None
             ]
@@ -148,7 +142,7 @@ class _DryRun:
                 self._note_old_write(times.possible_epochs(session.create_time, datetime.UTC))
         self._unreadable(tx, problems)
 
-    def _shared(self, tx: Transaction, scope: str, owners: list[Owner]) -> None:
+    def _shared(self, tx: Transaction, scope: Scope, owners: list[Owner]) -> None:
         old, problems, _ = states.read_shared(tx, self._context, scope, owners, lock=False)
         for owner, state in () if self._started else old.items():
             self._add_bytes_needed(owner, len(str(state)), len(state))
@@ -168,12 +162,12 @@ class _DryRun:
         for batch in in_batches(event for event in from_old if (*event.key, event.id) not in copied):
             for id, old in self._context.old.rows(tx, batch).items():
                 try:
-                    row = decode.to_row(
+                    event = self._context.copy_of(
                         old, next(iter(times.possible_epochs(old["timestamp"], self._context.zone)), None)
                     )
                 except ValueError as error:
                     problems.append(Problem("events", id, str(error)))
                 else:
                     self._report.counts["events_to_copy"] += 1
-                    self._add_bytes_needed(id, sum(map(len, codec.texts_of(row))))
+                    self._add_bytes_needed(id, sum(map(len, event.row.texts())))
         self._unreadable(tx, problems)

@@ -4,14 +4,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from session_store import tables
-from session_store.jsontext import loads
+from session_store.database.base import Database
+from session_store.events.jsontext import loads
 from session_store.legacy.steps.reports import MOST_NAMED, Findings, Report
 from session_store.legacy.sync import ledger
 from session_store.legacy.sync.ledger import Problem, UpgradeContext, UpgradeRecord
-from session_store.storage import schema
-from session_store.storage.database import Database
-from session_store.storage.records import Phase
+from session_store.storage import schema, tables
+from session_store.storage.phases import Phase
 
 NEXT_COMMAND = {
     None: "session-store upgrade URL",

@@ -11,13 +11,12 @@ from alembic import command
 from alembic.runtime.migration import RevisionStep
 from alembic.util import CommandError
 
-from session_store import tables
+from session_store.database.connect import open_database, opened
+from session_store.database.urls import with_schema
 from session_store.errors import InvalidInputError, StoreError, UpgradeError
 from session_store.legacy.steps.job import Job
 from session_store.legacy.steps.reports import Report
-from session_store.storage import schema
-from session_store.storage.connect import open_database, opened
-from session_store.storage.urls import with_schema
+from session_store.storage import schema, tables
 
 _FLAGS = ("live", "set-aside", "recopy", "force")
 _VALUES = ("url", "schema", "legacy-timezone", "adk-version")
@@ -25,11 +24,8 @@ _AFTER_THE_DDL = "-- This is the DDL alone. To copy, fence and verify ADK's tabl
 
 
 def run_environment(context: Any) -> None:
-    """The whole of `alembic/env.py`. `context` is Alembic's."""
+    """What `alembic/env.py` runs for a command given by a user. `context` is Alembic's."""
     given = context.config.attributes
-    if "connection" in given:
-        schema.run_revisions(context, given.get("schema"), connection=given["connection"])
-        return
     try:
         options = _options(context.get_x_argument())
         url = given.get("url") or options.get("url") or os.environ.get("SESSION_STORE_URL")

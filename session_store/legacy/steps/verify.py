@@ -4,17 +4,15 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from session_store import codec
-from session_store.codec import Document, EventRow
-from session_store.jsontext import canonical
+from session_store.database.base import Database
+from session_store.database.transaction import Transaction
+from session_store.events.codec import EventRow
+from session_store.events.documents import Document
+from session_store.events.jsontext import canonical
+from session_store.events.state import Scope
 from session_store.legacy.adk_tables import decode, encode
 from session_store.legacy.adk_tables.decode import OldRow
-from session_store.legacy.adk_tables.statements import (
-    OldEvent,
-    Owner,
-    event_key_of,
-    in_batches,
-)
+from session_store.legacy.adk_tables.statements import OldEvent, event_key_of, in_batches
 from session_store.legacy.steps.batches import (
     each_batch,
     old_sessions,
@@ -24,10 +22,8 @@ from session_store.legacy.steps.batches import (
 from session_store.legacy.steps.reports import Findings, Progress
 from session_store.legacy.sync import ledger, pull, states
 from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
-from session_store.storage.database import Database
+from session_store.storage.keys import Owner, SessionKey
 from session_store.storage.reading import events_by_id
-from session_store.storage.records import SessionKey
-from session_store.storage.transaction import Transaction
 
 
 class Verifier:
@@ -85,7 +81,7 @@ class Verifier:
                         found.append(Problem("events", id, reason))
                 except (ValueError, TypeError, AttributeError, LookupError) as error:
                     (found if id in ours else unreadable).append(Problem("events", id, str(error)))
-        found += self._states(tx, "session", "sessions", old_states)
+        found += self._states(tx, Scope.SESSION, "sessions", old_states)
         return found + ledger.still_blocking(tx, unreadable)
 
     def _sequence(
@@ -106,30 +102,30 @@ class Verifier:
         context = self._context
         possible = decode.possible_times(old, context.zone) if ours is None or mirrored_for is None else ()
         if ours is None:
-            decode.to_row(old, next(iter(possible), None))
+            context.copy_of(old, next(iter(possible), None))
             return "not in store_events"
         if mirrored_for:
-            expected = encode.event_columns(ours, context.layout, mirrored_for, context.zone)
+            expected = context.mirror_of(ours, mirrored_for)
             sides = [decode.to_document(row, decode.possible_times(row, context.zone)[0]) for row in (expected, old)]
             return _named_difference(sides[0], sides[1], encode.alike)
-        copy = codec.document_to_row(
+        copy = context.codec.to_row(
             decode.to_document(old, ours.timestamp if ours.timestamp in possible else next(iter(possible), None))
         )
         if copy == ours:
             return None
-        sides = [codec.row_to_document(row) | {"node_path": row.node_path} for row in (copy, ours)]
+        sides = [context.codec.to_document(row) | {"node_path": row.node_path} for row in (copy, ours)]
         return _named_difference(sides[0], sides[1], lambda one, other: canonical(one) == canonical(other))
 
-    def _shared(self, tx: Transaction, scope: str, owners: list[Owner]) -> list[Problem]:
+    def _shared(self, tx: Transaction, scope: Scope, owners: list[Owner]) -> list[Problem]:
         old, unreadable, _ = states.read_shared(tx, self._context, scope, owners, lock=False)
         return [
             *self._states(tx, scope, self._context.old.shared[scope].name, old),
             *ledger.still_blocking(tx, unreadable),
         ]
 
-    def _states(self, tx: Transaction, scope: str, table: str, old: dict[Owner, Document]) -> Iterator[Problem]:
-        ours = states.read_ours(tx, scope, list(old))
-        written_since = states.written_since_copy(tx, scope, list(old)) if self._settled else set()
+    def _states(self, tx: Transaction, scope: Scope, table: str, old: dict[Owner, Document]) -> Iterator[Problem]:
+        ours = states.read_ours(tx, self._context.codec, scope, list(old))
+        written_since = states.written_since_copy(tx, self._context.codec, scope, list(old)) if self._settled else set()
         for owner, state in old.items():
             changed, removed = states.differing(ours[owner], state)
             if names := [name for name in (*changed, *removed) if (owner, name) not in written_since]:

@@ -4,15 +4,13 @@ import datetime
 
 import sqlalchemy as sa
 
+from session_store.database.base import Database
+from session_store.database.transaction import Transaction
 from session_store.errors import UpgradeError
 from session_store.legacy.adk_tables import decode, times
-from session_store.legacy.adk_tables.statements import (
-    OldEvent,
-    session_key_of,
-)
+from session_store.legacy.adk_tables.statements import OldEvent
 from session_store.legacy.sync.ledger import UpgradeContext
-from session_store.storage.database import Database
-from session_store.storage.transaction import Transaction
+from session_store.storage.keys import SessionKey
 
 _SAMPLED_SESSIONS = 1000
 _SAMPLED_EVENTS = 20_000
@@ -70,7 +68,7 @@ async def zone_of_last_writer(database: Database, context: UpgradeContext) -> st
 
     def offset(tx: Transaction) -> float:
         for row in old.rows(
-            tx, [OldEvent(session_key_of(found), found.id, None, 0) for found in tx.rows(newest)]
+            tx, [OldEvent(SessionKey.of(found), found.id, None, 0) for found in tx.rows(newest)]
         ).values():
             for local, exact in zip(
                 times.possible_epochs(row["timestamp"], datetime.UTC),

@@ -1,82 +1,83 @@
-"""Removes all that an app or a user has, from our tables and from ADK's."""
+"""Deletes sessions and shared state from our tables and from ADK's. Without a context there are only ours."""
 
-import functools
+from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from session_store import tables
-from session_store.jsontext import loads
-from session_store.legacy.adk_tables.statements import Owner
-from session_store.legacy.bridge import BridgedStore, delete_session
-from session_store.legacy.steps.copy import old_sessions
+from session_store.database.transaction import Transaction
+from session_store.events.jsontext import loads
+from session_store.legacy.sync import ledger, pull
 from session_store.legacy.sync.ledger import UpgradeContext
-from session_store.storage import reading
-from session_store.storage.keys import KeyScan
-from session_store.storage.records import SessionKey
-from session_store.storage.state import SCOPES
-from session_store.storage.transaction import Transaction, matching, where
+from session_store.storage import tables, writing
+from session_store.storage.keys import Owner, SessionKey, matching, where
+from session_store.storage.phases import Phase, require_settled
+from session_store.storage.records import Revision, SessionHead
 
-_SESSIONS_AT_ONCE = 20
-_OUR_KEY = list(tables.sessions.primary_key)
 _aside = tables.legacy_set_aside.c
 _SET_ASIDE = sa.select(_aside.row_hash, _aside.row_key)
 _FORGET_SET_ASIDE = tables.legacy_set_aside.delete().where(_aside.row_hash == sa.bindparam("item"))
 
 
-async def all_apps(store: BridgedStore) -> list[str]:
-    def read(tx: Transaction, context: UpgradeContext | None) -> list[str]:
-        old = [context.old.sessions, context.old.shared["user"].table] if context else []
-        return sorted(
-            {app for table in (tables.sessions, tables.user_states, *old) for app in reading.app_names(tx, table)}
-        )
+def delete_session(tx: Transaction, context: UpgradeContext | None, key: SessionKey) -> None:
+    """Locks the old session, deletes our copy, then deletes the old rows.
 
-    return await store.in_every_phase(read)
-
-
-async def erase(store: BridgedStore, under: Owner) -> int:
-    """`under` is an app, or an app and a user. Returns the number of sessions."""
-    database, erased = store.database, 0
-
-    def delete(tx: Transaction, context: UpgradeContext | None, keys: list[SessionKey]) -> None:
-        for key in keys:
-            delete_session(tx, context, key)
-
-    ours = KeyScan(sa.select(*_OUR_KEY).where(matching(*_OUR_KEY[: len(under)])), _OUR_KEY, database.dialect.name)
-    async for page in database.pages(ours, _SESSIONS_AT_ONCE, where(under)):
-        await store.in_every_phase(functools.partial(delete, keys=[SessionKey(*row) for row in page]))
-        erased += len(page)
-    if context := await store.in_every_phase(lambda tx, context: context):
-        async for found in old_sessions(database, context, under):
-            keys = [key for key in found if key[: len(under)] == under]
-            await store.in_every_phase(functools.partial(delete, keys=keys))
-            erased += len(keys)
-    await store.in_every_phase(functools.partial(_erase_the_rest, under=under))
-    store.forget_cached(under)
-    return erased
+    Deleting ours waits for a rollback that is writing this session back, so that the rows it adds are deleted too.
+    """
+    if context is None:
+        writing.delete(tx, key)
+        return
+    context.old.read_sessions(tx, [key], lock=True)
+    writing.delete(tx, key)
+    ledger.forget(tx, key)
+    found = context.old.read_sessions(tx, [key], lock=True)
+    # A case-blind collation may find a row with another spelling of the key. That is another session, and stays.
+    if key in found or not found:
+        context.old.delete_events(tx, key)
+        tx.execute(context.old.delete_session, key.where)
 
 
-def _erase_the_rest(tx: Transaction, context: UpgradeContext | None, under: Owner) -> None:
+def delete_unchanged(
+    tx: Transaction, context: UpgradeContext | None, heads: Sequence[SessionHead]
+) -> list[SessionHead]:
+    """Deletes those of the sessions that are still at the given revision, and returns them."""
+    deleted = []
+    for head in heads:
+        if _lock_revision(tx, context, head.key) == head.revision:
+            delete_session(tx, context, head.key)
+            deleted.append(head)
+    return deleted
+
+
+def _lock_revision(tx: Transaction, context: UpgradeContext | None, key: SessionKey) -> Revision | None:
+    """Locks the session on both sides. While the bridge is on, what 1.x has written counts too."""
+    if context is None:
+        head = writing.lock_head(tx, key)
+        return head.revision if head else None
+    if context.phase is Phase.LIVE:
+        return pull.pull_session(tx, context, key).revision
+    require_settled(context.phase)
+    return pull.read_pairs(tx, context, [key], lock=True)[key].revision
+
+
+def erase_the_rest(tx: Transaction, context: UpgradeContext | None, under: Owner) -> None:
+    """Deletes what an app or a user has besides sessions: state, orphaned events, and records of rows set aside."""
     if context:
         _erase_the_old_rest(tx, context, under)
-    for scope in SCOPES["app"], SCOPES["user"]:
-        if len(scope.owner) >= len(under):
-            tx.execute(scope.table.delete().where(matching(*scope.owner_columns[: len(under)])), where(under))
-    theirs = [{"item": row_hash} for row_hash, key in tx.rows(_SET_ASIDE) if tuple(loads(key)[: len(under)]) == under]
-    tx.execute_many(_FORGET_SET_ASIDE, theirs)
+    writing.delete_shared_state(tx, under)
+    theirs = [row for row in tx.rows(_SET_ASIDE) if tuple(loads(row.row_key)[: len(under)]) == under]
+    tx.execute_many(_FORGET_SET_ASIDE, [{"item": row.row_hash} for row in theirs])
 
 
 def _erase_the_old_rest(tx: Transaction, context: UpgradeContext, under: Owner) -> None:
     old, parameters = context.old, where(under)
-    orphans = old.events.delete().where(
-        matching(*old.event_owner[: len(under)]), ~sa.exists().where(old.event_is_of_session)
-    )
-    tx.execute(orphans, parameters)
-    # Under a case-blind collation, another spelling may still have sessions. The row of state is then theirs.
-    heir = old.scans[len(under)].page(tx, None, 1, parameters)
+    is_orphan = ~sa.exists().where(old.event_is_of_session)
+    tx.execute(old.events.delete().where(matching(*old.event_owner[: len(under)]), is_orphan), parameters)
+    # Under a case-blind collation, another spelling may still have sessions. It then inherits the row of state.
+    heir = next(iter(old.scans[len(under)].page(tx, None, 1, parameters)), None)
     for state in old.shared.values():
         owner = list(state.table.primary_key)[: len(under)]
         if len(owner) == len(under) and heir:
-            respelled = {column.name: name for column, name in zip(owner, heir[0], strict=False)}
+            respelled = {column.name: getattr(heir, column.name) for column in owner}
             tx.execute(state.table.update().where(matching(*owner)).values(**respelled), parameters)
         elif len(owner) == len(under):
             tx.execute(state.table.delete().where(matching(*owner)), parameters)

@@ -4,26 +4,23 @@ import datetime
 import functools
 import zlib
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from session_store import tables
-from session_store.jsontext import dumps, for_text_column
-from session_store.legacy.adk_tables import times
+from session_store.database.base import Database, Mode
+from session_store.database.lookups import ForKeys
+from session_store.database.transaction import CoreTransaction, Row, Transaction, share_locked
+from session_store.events.codec import Codec, EventRow, NewEvent
+from session_store.events.ids import hash_of
+from session_store.events.jsontext import dumps, for_text_column
+from session_store.legacy.adk_tables import decode, encode, times
 from session_store.legacy.adk_tables.layouts import Layout
-from session_store.legacy.adk_tables.statements import (
-    EventKey,
-    OldTables,
-    event_key_of,
-    session_key_of,
-)
+from session_store.legacy.adk_tables.statements import EventKey, OldTables, event_key_of
 from session_store.legacy.dialects import dialect_named
-from session_store.storage.database import Database, Mode
-from session_store.storage.keys import ForKeys
-from session_store.storage.reading import held
-from session_store.storage.records import Phase, SessionKey, hash_of
-from session_store.storage.transaction import CoreTransaction, Row, Transaction, matching
+from session_store.storage import tables
+from session_store.storage.keys import SessionKey, matching
+from session_store.storage.phases import Phase
 
 
 class UpgradeRecord(NamedTuple):
@@ -37,14 +34,23 @@ class UpgradeRecord(NamedTuple):
 
 
 class UpgradeContext:
-    """What reading and writing ADK's tables takes: their statements, their time zone and their oldest reader."""
+    """What moving rows between the two sides takes: ADK's statements, time zone and oldest reader, and our codec."""
 
-    def __init__(self, layout: Layout, record: UpgradeRecord) -> None:
+    def __init__(self, layout: Layout, record: UpgradeRecord, codec: Codec) -> None:
         self.layout = layout
+        self.codec = codec
         self.phase = record.phase
         self.old = _old_tables(layout, bool(record.keys_listed))
         self.zone: datetime.tzinfo = times.zone_named(record.timezone)
         self.adk_version = record.adk_version or layout.oldest_reader
+
+    def copy_of(self, old: decode.OldRow, epoch: float | None) -> NewEvent:
+        """`epoch` is the time to use if the row has no exact one. Raises ValueError if the row is unreadable."""
+        return self.codec.encode_document(decode.to_document(old, epoch))
+
+    def mirror_of(self, row: EventRow, adk_version: str) -> dict[str, Any]:
+        """The values for ADK's `events` that this release can load."""
+        return encode.event_columns(self.codec.to_document(row), self.layout, adk_version, self.zone)
 
 
 _old_tables = functools.lru_cache(maxsize=16)(OldTables)
@@ -93,7 +99,7 @@ class Problem(NamedTuple):
 
 
 _RECORD = sa.select(*(tables.upgrade.c[name] for name in UpgradeRecord._fields))
-_RECORD_HELD = held(_RECORD)
+_RECORD_HELD = share_locked(_RECORD)
 LINK_KEY = list(tables.legacy_sessions.primary_key)
 _LINKS = ForKeys(sa.select(tables.legacy_sessions), *LINK_KEY)
 _FORGET = [
@@ -121,7 +127,7 @@ async def save_record(database: Database, record: UpgradeRecord) -> UpgradeRecor
 
 
 def read_links(tx: Transaction, keys: Sequence[SessionKey]) -> dict[SessionKey, SessionLink]:
-    return {session_key_of(row): SessionLink.from_row(row) for row in _LINKS.rows(tx, keys)}
+    return {SessionKey.of(row): SessionLink.from_row(row) for row in _LINKS.rows(tx, keys)}
 
 
 def write_links(tx: Transaction, links: dict[SessionKey, SessionLink]) -> None:

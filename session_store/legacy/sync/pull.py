@@ -13,22 +13,23 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from session_store import tables
-from session_store.codec import Document, EventRow
+from session_store.database.lookups import ForKeys
+from session_store.database.transaction import Transaction
+from session_store.events.codec import Codec, NewEvent
+from session_store.events.documents import Document
+from session_store.events.state import Scope
 from session_store.legacy.adk_tables import decode, times
-from session_store.legacy.adk_tables.statements import OldEvent, OldSession, Owner, in_batches
+from session_store.legacy.adk_tables.statements import OldEvent, OldSession, in_batches
 from session_store.legacy.sync import ledger, states
 from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
-from session_store.storage import interrupts, writing
-from session_store.storage.keys import ForKeys
-from session_store.storage.reading import HEADS
-from session_store.storage.records import Revision, SessionKey
-from session_store.storage.transaction import Transaction
+from session_store.storage import tables, writing
+from session_store.storage.keys import Owner, SessionKey
+from session_store.storage.reading import EVENT_OWNER, HEADS
+from session_store.storage.records import Revision
 
 _OUR_KEY = list(tables.sessions.primary_key)
 _HEADS = {False: ForKeys(HEADS, *_OUR_KEY), True: ForKeys(HEADS.with_for_update(), *_OUR_KEY)}
-_EVENT_KEY = list(tables.events.primary_key)
-_OUR_IDS = ForKeys(sa.select(*_EVENT_KEY, tables.events.c.id), *_EVENT_KEY[:3])
+_OUR_IDS = ForKeys(sa.select(*EVENT_OWNER, tables.events.c.seq, tables.events.c.id), *EVENT_OWNER)
 
 
 class SessionPair(NamedTuple):
@@ -67,7 +68,7 @@ class Step(NamedTuple):
     """A plan with the next batch of its events, decoded."""
 
     plan: Plan
-    rows: list[EventRow | Problem]
+    rows: list[NewEvent | Problem]
 
 
 class Applied(NamedTuple):
@@ -82,8 +83,7 @@ def read_pairs(
 ) -> dict[SessionKey, SessionPair]:
     old = context.old.read_sessions(tx, keys, lock=lock)
     heads = {
-        SessionKey(row.app_name, row.user_id, row.id): (Revision(row.incarnation, row.seq), row.update_time)
-        for row in _HEADS[lock].rows(tx, keys)
+        SessionKey.of(row): (Revision(row.incarnation, row.seq), row.update_time) for row in _HEADS[lock].rows(tx, keys)
     }
     links = ledger.read_links(tx, keys)
     if lock and (absent := [key for key in heads if key not in old]):
@@ -106,7 +106,7 @@ def make_plans(
     """Plans the sessions that differ. It compares event ids, because early releases do not advance `update_time`."""
     linked = [key for key, pair in pairs.items() if pair.is_linked]
     old_ids, our_ids = context.old.event_ids(tx, linked), our_event_ids(tx, linked)
-    our_states = states.read_ours(tx, "session", linked)
+    our_states = states.read_ours(tx, context.codec, Scope.SESSION, linked)
     plans, with_events = [], []
     for key, pair in pairs.items():
         # A creation time in whole seconds may stay the same when a session is deleted and created again.
@@ -160,14 +160,19 @@ def decode_events(
         key, id = event.key, event.id
         if row := rows.get((*key, id)):
             try:
-                steps[key].rows.append(decode.to_row(row, plans[key].epochs[id]))
+                steps[key].rows.append(context.copy_of(row, plans[key].epochs[id]))
             except ValueError as error:
                 steps[key].rows.append(Problem("events", (*key, id), str(error)))
     return list(steps.values())
 
 
 def apply(
-    tx: Transaction, steps: Sequence[Step], locked: dict[SessionKey, SessionPair], *, set_aside: bool = False
+    tx: Transaction,
+    codec: Codec,
+    steps: Sequence[Step],
+    locked: dict[SessionKey, SessionPair],
+    *,
+    set_aside: bool = False,
 ) -> Applied:
     """`locked` is what `read_pairs` found under its locks in this transaction."""
     current = [step for step in steps if _unchanged(step.plan.pair, locked[step.plan.key])]
@@ -195,7 +200,7 @@ def apply(
         if state is not None and state not in blocking and key.is_storable:
             pair = batch.add(key, pair, [] if plan.blocked else _until_blocked(rows, blocking), state)
         pairs[key] = pair
-    batch.write(tx)
+    batch.write(tx, codec)
     return Applied(pairs, blocking, sum(map(len, batch.events.values())))
 
 
@@ -203,7 +208,7 @@ def _unchanged(planned: SessionPair, found: SessionPair) -> bool:
     return (planned.created, planned.link, planned.revision) == (found.created, found.link, found.revision)
 
 
-def _until_blocked(rows: list[EventRow | Problem], blocking: list[Problem]) -> list[EventRow]:
+def _until_blocked(rows: list[NewEvent | Problem], blocking: list[Problem]) -> list[NewEvent]:
     readable = []
     for row in rows:
         if not isinstance(row, Problem):
@@ -217,19 +222,19 @@ class _Batch:
     """The rows of several sessions, written with one statement for each table."""
 
     def __init__(self) -> None:
-        self.events: dict[SessionKey, list[tuple[int, EventRow]]] = {}
+        self.events: dict[SessionKey, list[tuple[int, NewEvent]]] = {}
         self._sessions: list[dict[str, object]] = []
         self._links: dict[SessionKey, SessionLink] = {}
         self._states: dict[Owner, Document] = {}
         self._had_state: list[SessionKey] = []
 
-    def add(self, key: SessionKey, pair: SessionPair, rows: list[EventRow], state: Document | Problem) -> SessionPair:
+    def add(self, key: SessionKey, pair: SessionPair, rows: list[NewEvent], state: Document | Problem) -> SessionPair:
         created = _creation_epoch(pair)
         before = pair.revision or Revision(writing.new_incarnation(), 0)
         self.events[key] = numbered = list(enumerate(rows, start=before.seq + 1))
         revision = before._replace(seq=before.seq + len(rows))
-        update_time = rows[-1].timestamp if rows else pair.update_time if pair.revision else created
-        link = (pair.link or SessionLink(str(pair.created))).extended((seq, row.id) for seq, row in numbered)
+        update_time = rows[-1].row.timestamp if rows else pair.update_time if pair.revision else created
+        link = (pair.link or SessionLink(str(pair.created))).extended((seq, event.row.id) for seq, event in numbered)
         if revision != pair.revision:
             self._sessions.append(writing.session_row(key, revision, created, update_time))
             self._links[key] = link
@@ -238,14 +243,12 @@ class _Batch:
             self._had_state += [key] if pair.revision else []
         return SessionPair(pair.old, link, revision, update_time)
 
-    def write(self, tx: Transaction) -> None:
+    def write(self, tx: Transaction, codec: Codec) -> None:
         tx.upsert(tables.sessions, self._sessions, ("seq", "update_time", "write_time"))
-        tx.insert(
-            tables.events, [row for key, events in self.events.items() for row in writing.event_rows(key, events)]
+        writing.insert_events(tx, codec, self.events)
+        states.copy_in(
+            tx, codec, Scope.SESSION, self._states, states.read_ours(tx, codec, Scope.SESSION, self._had_state)
         )
-        for key, events in self.events.items():
-            interrupts.track(tx, key, events)
-        states.copy_in(tx, "session", self._states, states.read_ours(tx, "session", self._had_state))
         ledger.write_links(tx, self._links)
 
 
@@ -253,7 +256,7 @@ def pull_session(tx: Transaction, context: UpgradeContext, key: SessionKey) -> S
     """Locks one session on both sides and brings our copy up to date."""
     locked = read_pairs(tx, context, [key], lock=True)
     for plan in make_plans(tx, context, locked):
-        applied = apply(tx, decode_events(tx, context, {key: plan}, plan.missing), locked)
+        applied = apply(tx, context.codec, decode_events(tx, context, {key: plan}, plan.missing), locked)
         states.refuse_unreadable(tx, applied.blocking)
         return applied.pairs[key] or locked[key]
     return locked[key]

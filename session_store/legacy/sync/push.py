@@ -1,4 +1,4 @@
-"""Writes to ADK's tables in the form that an old release reads: mirrors, and deletions."""
+"""Writes to ADK's tables in the form that an old release reads."""
 
 import itertools
 import time
@@ -7,18 +7,19 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from session_store import tables
-from session_store.codec import Document, EventRow
+from session_store.database.transaction import Transaction
 from session_store.errors import UpgradeError
+from session_store.events.codec import EventRow
+from session_store.events.documents import Document
+from session_store.events.state import Scope
 from session_store.legacy.adk_tables import encode, times
 from session_store.legacy.adk_tables.layouts import check_fit
 from session_store.legacy.adk_tables.statements import OldSession
 from session_store.legacy.sync import ledger, pull, states
 from session_store.legacy.sync.ledger import SessionLink, UpgradeContext
-from session_store.storage import writing
+from session_store.storage import tables
+from session_store.storage.keys import SessionKey
 from session_store.storage.reading import EVENTS_AT_ONCE, THIS_SESSION, all_events
-from session_store.storage.records import SessionKey
-from session_store.storage.transaction import Transaction
 
 _CREATE_TIME = sa.select(tables.sessions.c.create_time).where(THIS_SESSION)
 
@@ -41,8 +42,8 @@ def create_old_session(
     when = _session_time(context, created)
     text = states.to_old_text(context, "sessions", key, encode.storable(state))
     tx.insert(context.old.sessions, [row | {"state": text, "create_time": when, "update_time": when}])
-    states.ensure_shared_row(tx, context, "app", key[:1])
-    states.ensure_shared_row(tx, context, "user", key[:2])
+    states.ensure_shared_row(tx, context, Scope.APP, key[:1])
+    states.ensure_shared_row(tx, context, Scope.USER, key[:2])
     old = context.old.read_sessions(tx, [key], lock=True)[key]
     link = SessionLink(str(old.create_time))
     ledger.write_links(tx, {key: link})
@@ -62,7 +63,7 @@ def mirror(
     rows = []
     for _, event in events:
         try:
-            columns = encode.event_columns(event, context.layout, context.adk_version, context.zone)
+            columns = context.mirror_of(event, context.adk_version)
         except (ValueError, OverflowError) as error:
             raise UpgradeError(f"Event {event.id!r} of {key} cannot be written to ADK's tables: {error}.") from None
         check_fit(context.layout, "events", (*key, event.id), columns)
@@ -101,7 +102,7 @@ def push_some(tx: Transaction, context: UpgradeContext, key: SessionKey) -> int:
         [session] = tx.rows(_CREATE_TIME, key.where)
         old, link = create_old_session(tx, context, key, session.create_time, {})
     events = list(itertools.islice(all_events(tx, key, link.seq), EVENTS_AT_ONCE))
-    ours = states.read_ours(tx, "session", [key])[key]
+    ours = states.read_ours(tx, context.codec, Scope.SESSION, [key])[key]
     mirror(
         tx,
         context,
@@ -112,18 +113,3 @@ def push_some(tx: Transaction, context: UpgradeContext, key: SessionKey) -> int:
         states.missing_from(states.old_or_empty(tx, "sessions", key, old.state), ours),
     )
     return len(events)
-
-
-def delete_everywhere(tx: Transaction, context: UpgradeContext, key: SessionKey) -> None:
-    """Locks the old session, deletes our copy, then deletes the old rows.
-
-    Deleting ours waits for a rollback that is writing this session back, so that the rows it adds are deleted too.
-    """
-    context.old.read_sessions(tx, [key], lock=True)
-    writing.delete(tx, key)
-    ledger.forget(tx, key)
-    found = context.old.read_sessions(tx, [key], lock=True)
-    # A case-blind collation may find a row with another spelling of the key. That is another session, and stays.
-    if key in found or not found:
-        context.old.delete_events(tx, key)
-        tx.execute(context.old.delete_session, key.where)

@@ -11,31 +11,30 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from session_store.codec import Document, check_id
+from session_store.database.lookups import ForKeys
+from session_store.database.transaction import Transaction
 from session_store.errors import UpgradeError
-from session_store.jsontext import for_text_column, loads
+from session_store.events.codec import Codec
+from session_store.events.documents import Document
+from session_store.events.ids import check_id, hash_of
+from session_store.events.jsontext import for_text_column
+from session_store.events.state import Scope
 from session_store.legacy.adk_tables import decode, times
 from session_store.legacy.adk_tables.encode import alike, storable
 from session_store.legacy.adk_tables.layouts import check_fit
-from session_store.legacy.adk_tables.statements import (
-    Owner,
-    owner_of,
-)
 from session_store.legacy.sync import ledger
 from session_store.legacy.sync.ledger import Problem, UpgradeContext
-from session_store.storage.keys import ForKeys
-from session_store.storage.records import exact_name, hash_of, state_entry
-from session_store.storage.state import SCOPES, first_ordinal
-from session_store.storage.transaction import Transaction, where
+from session_store.storage.keys import Owner, where
+from session_store.storage.state import STATE_TABLES, first_ordinal
 
 _WRITTEN_SINCE = {
-    name: ForKeys(
-        sa.select(scope.table.c.name, scope.table.c.exact_name, *scope.owner_columns).where(
-            scope.table.c.update_time.is_not(None)
+    scope: ForKeys(
+        sa.select(ours.table.c.name, ours.table.c.exact_name, *ours.owner_columns).where(
+            ours.table.c.update_time.is_not(None)
         ),
-        *scope.owner_columns,
+        *ours.owner_columns,
     )
-    for name, scope in SCOPES.items()
+    for scope, ours in STATE_TABLES.items()
 }
 
 
@@ -67,21 +66,18 @@ def old_or_empty(tx: Transaction, table: str, owner: Owner, stored: Any) -> Docu
     return state
 
 
-def read_ours(tx: Transaction, scope: str, owners: Sequence[Owner]) -> dict[Owner, Document]:
-    states: dict[Owner, Document] = defaultdict(dict)
-    for row in SCOPES[scope].for_owners.rows(tx, owners):
-        states[owner_of(row, SCOPES[scope].owner)][exact_name(row.name, row.exact_name)] = loads(row.value)
-    return states
+def read_ours(tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owner]) -> dict[Owner, Document]:
+    """An owner without state gives an empty one."""
+    table = STATE_TABLES[scope]
+    by_owner = table.by_owner(table.for_owners.rows(tx, owners))
+    return defaultdict(dict, {owner: codec.decode_state(rows) for owner, rows in by_owner.items()})
 
 
-def written_since_copy(tx: Transaction, scope: str, owners: Sequence[Owner]) -> set[tuple[Owner, str]]:
+def written_since_copy(tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owner]) -> set[tuple[Owner, str]]:
     """The keys that the service has set since the copy, each under its exact name and its name in ADK's tables."""
-    rows = _WRITTEN_SINCE[scope].rows(tx, owners)
-    return {
-        (owner_of(row, SCOPES[scope].owner), name)
-        for row in rows
-        for name in (row.name, exact_name(row.name, row.exact_name))
-    }
+    by_owner = STATE_TABLES[scope].by_owner(_WRITTEN_SINCE[scope].rows(tx, owners))
+    exact = {(owner, codec.state_name(row)) for owner, rows in by_owner.items() for row in rows}
+    return exact | {(owner, for_text_column(name)) for owner, name in exact}
 
 
 def differing(ours: Document, old: Document) -> tuple[Document, list[str]]:
@@ -112,17 +108,19 @@ def reconciled(ours: Document, old: Document) -> Document:
     return {name: value for name, value in ours.items() if name not in removed} | changed
 
 
-def copy_in(tx: Transaction, scope: str, old_states: dict[Owner, Document], ours: dict[Owner, Document]) -> None:
+def copy_in(
+    tx: Transaction, codec: Codec, scope: Scope, old_states: dict[Owner, Document], ours: dict[Owner, Document]
+) -> None:
     rows, gone = [], []
     for owner, old in old_states.items():
         changed, removed = differing(ours.get(owner, {}), old)
         entries = [
-            state_entry(name, value, place) for place, (name, value) in enumerate(old.items()) if name in changed
+            codec.encode_entry(name, value, place) for place, (name, value) in enumerate(old.items()) if name in changed
         ]
-        rows += SCOPES[scope].rows(owner, entries, first_ordinal(scope, 0), None)
+        rows += STATE_TABLES[scope].rows(owner, entries, first_ordinal(scope, 0), None)
         gone += [where(owner) | {"item": hash_of(name)} for name in removed]
-    SCOPES[scope].store(tx, rows)
-    tx.execute_many(SCOPES[scope].delete_entry, gone)
+    STATE_TABLES[scope].store(tx, rows)
+    tx.execute_many(STATE_TABLES[scope].delete_entry, gone)
 
 
 class SharedStates(NamedTuple):
@@ -136,7 +134,7 @@ class SharedStates(NamedTuple):
 
 
 def read_shared(
-    tx: Transaction, context: UpgradeContext, scope: str, owners: Sequence[Owner], *, lock: bool
+    tx: Transaction, context: UpgradeContext, scope: Scope, owners: Sequence[Owner], *, lock: bool
 ) -> SharedStates:
     table = context.old.shared[scope]
     rows = table.read(tx, owners, lock=lock)
@@ -159,16 +157,16 @@ def to_old_text(context: UpgradeContext, table: str, owner: Owner, state: Docume
     return text
 
 
-def ensure_shared_row(tx: Transaction, context: UpgradeContext, scope: str, owner: Owner) -> None:
+def ensure_shared_row(tx: Transaction, context: UpgradeContext, scope: Scope, owner: Owner) -> None:
     """An old release refuses to append to a session whose app or user has no row."""
     old = context.old.shared[scope]
     if not old.read(tx, [owner]):
-        key = dict(zip(SCOPES[scope].owner, owner, strict=True))
+        key = dict(zip(old.owner_names, owner, strict=True))
         check_fit(context.layout, old.name, owner, key)
         tx.upsert(old.table, [key | {"state": "{}", "update_time": _now(context, old.name)}], ())
 
 
-def write_shared(tx: Transaction, context: UpgradeContext, scope: str, owner: Owner, changes: Document) -> None:
+def write_shared(tx: Transaction, context: UpgradeContext, scope: Scope, owner: Owner, changes: Document) -> None:
     old = context.old.shared[scope]
     ensure_shared_row(tx, context, scope, owner)
     spelling, stored = old.read(tx, [owner], lock=True)[owner]
