@@ -1,0 +1,90 @@
+"""Decodes the rows of ADK's tables. An unreadable row raises ValueError, with a reason for the operator."""
+
+import datetime
+from collections.abc import Mapping
+from typing import Any
+
+from session_store.events.documents import Document, to_actions
+from session_store.events.flatten import WIDEST_LIMITS, flatten
+from session_store.events.jsontext import loads
+from session_store.legacy.adk_tables import times
+from session_store.legacy.adk_tables.layouts import TOOL_IDS, V0_FLAGS, V0_JSON, V0_TEXT
+from session_store.legacy.adk_tables.pickles import read_actions, written_since_2_9
+
+OldRow = Mapping[str, Any]
+
+
+def _json(column: str, stored: Any) -> Any:
+    if not isinstance(stored, str | bytes):
+        return stored
+    try:
+        value = loads(stored)
+    except (ValueError, RecursionError):
+        raise ValueError(f"its {column} is not valid JSON") from None
+    has_nan = b"NaN" in stored if isinstance(stored, bytes) else "NaN" in stored
+    return flatten(value, WIDEST_LIMITS) if has_nan else value
+
+
+def _text(stored: str | bytes) -> str:
+    return stored.decode() if isinstance(stored, bytes) else stored
+
+
+def _object(column: str, stored: Any) -> Document:
+    value = _json(column, stored)
+    if not isinstance(value, dict):
+        raise ValueError(f"its {column} is not a JSON object")
+    return value
+
+
+def to_state(stored: Any) -> Document:
+    return _object("state", stored)
+
+
+def _is_pickled(row: OldRow) -> bool:
+    return row.get("event_data") is None and "actions" in row
+
+
+def _pickle_of(row: OldRow) -> bytes:
+    if not isinstance(row["actions"], bytes | memoryview):
+        raise ValueError("its actions are not a pickle")
+    return bytes(row["actions"])
+
+
+def possible_times(row: OldRow, zone: datetime.tzinfo) -> tuple[float, ...]:
+    """The epochs that the event's time can mean. It never raises: `to_document` reports what is wrong with a row."""
+    try:
+        if not _is_pickled(row):
+            exact = _object("event_data", row["event_data"]).get("timestamp")
+            if isinstance(exact, int | float):
+                return times.possible_epochs(exact, zone)
+        elif zone is not datetime.UTC and written_since_2_9(_pickle_of(row)):
+            zone = datetime.UTC
+    except ValueError:
+        pass
+    return times.possible_epochs(row["timestamp"], zone)
+
+
+def to_document(row: OldRow, epoch: float | None) -> Document:
+    """`epoch` is the time to use where the row has no exact one."""
+    document = _from_columns(row) if _is_pickled(row) else _object("event_data", row["event_data"])
+    document["id"] = row["id"]
+    document["invocation_id"] = _text(row["invocation_id"] or "")
+    if document.setdefault("timestamp", epoch) is None:
+        raise ValueError("its timestamp is not a time")
+    if isinstance(actions := document.get("actions"), dict):
+        document["actions"] = to_actions(actions)
+    return document
+
+
+def _from_columns(row: OldRow) -> Document:
+    document: Document = {"actions": read_actions(_pickle_of(row))}
+    for name in V0_TEXT:
+        if row.get(name) is not None:
+            document[name] = _text(row[name])
+    for name in V0_FLAGS:
+        if row.get(name) is not None:
+            document[name] = bool(row[name])
+    for name in (*V0_JSON, TOOL_IDS):
+        if row.get(name) and (value := _json(name, row[name])) is not None:
+            document[name.removesuffix("_json")] = value
+    return document

@@ -1,0 +1,141 @@
+"""Recognises ADK's tables by their columns. ADK never alters a table, so its version does not say which it has."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+
+from session_store.database.base import Database, Mode
+from session_store.errors import UpgradeError
+from session_store.legacy.dialects import Dialect, dialect_named
+
+SESSION_KEY = ("app_name", "user_id", "session_id")
+# ADK's first layout, v0, has a column for each field and pickles `actions`. v1 has one JSON column, `event_data`.
+V0_JSON = (
+    "content",
+    "grounding_metadata",
+    "custom_metadata",
+    "usage_metadata",
+    "citation_metadata",
+    "input_transcription",
+    "output_transcription",
+)
+V0_TEXT = ("author", "branch", "error_code", "error_message")
+V0_FLAGS = ("partial", "turn_complete", "interrupted")
+TOOL_IDS = "long_running_tool_ids_json"
+METADATA_TABLE = "adk_internal_metadata"
+
+# In the order in which they can be dropped.
+_REQUIRED = {
+    "events": (*SESSION_KEY, "id", "invocation_id", "timestamp"),
+    "sessions": ("app_name", "user_id", "id", "state", "create_time", "update_time"),
+    "user_states": ("app_name", "user_id", "state", "update_time"),
+    "app_states": ("app_name", "state", "update_time"),
+}
+TABLE_NAMES = tuple(_REQUIRED)
+_V0 = ("actions", *V0_JSON, *V0_TEXT, *V0_FLAGS, TOOL_IDS)
+_OLDEST_READER_BY_COLUMN = {"input_transcription": "1.19.0", "usage_metadata": "1.17.0", "custom_metadata": "1.14.0"}
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """ADK's tables as one database has them."""
+
+    dialect: Dialect
+    # The type of each column, by table.
+    columns: dict[str, dict[str, Any]] = field(repr=False)
+    # The primary key of `events`, in the order of its index. None if a team has changed its columns.
+    event_key: tuple[str, ...] | None
+    # Whether one session's events can be found without reading the whole table.
+    indexed: bool
+
+    @property
+    def pickled(self) -> bool:
+        return "actions" in self.columns["events"]
+
+    @property
+    def has_event_data(self) -> bool:
+        return "event_data" in self.columns["events"]
+
+    @property
+    def epoch_times(self) -> bool:
+        return isinstance(self.columns["events"]["timestamp"], sa.Float)
+
+    @property
+    def payload_columns(self) -> list[str]:
+        known = (*(_V0 if self.pickled else ()), "event_data")
+        return [name for name in known if name in self.columns["events"]]
+
+    @property
+    def name(self) -> str:
+        if not self.pickled:
+            return "sqlite-service" if self.epoch_times else "v1"
+        count = len(_REQUIRED["events"]) + len(self.payload_columns) - self.has_event_data
+        return f"v0-{count}" + ("+v1" if self.has_event_data else "")
+
+    @property
+    def oldest_reader(self) -> str:
+        if not self.pickled:
+            return "1.19.0" if self.epoch_times else "1.22.0"
+        return next((v for name, v in _OLDEST_READER_BY_COLUMN.items() if name in self.columns["events"]), "1.0.0")
+
+    @property
+    def added_columns(self) -> list[str]:
+        """The columns that a team added to ADK's."""
+        return [
+            f"{table}.{name}"
+            for table, columns in self.columns.items()
+            for name in columns
+            if name not in _REQUIRED[table] and not (table == "events" and name in self.payload_columns)
+        ]
+
+
+def require_text_keys(layout: Layout) -> None:
+    """Refuses a key column whose type a team has changed to one that cannot be compared with our ids."""
+    for table, columns in layout.columns.items():
+        for name in ("id", *SESSION_KEY):
+            if name in _REQUIRED[table] and not layout.dialect.compares_with_text(columns[name]):
+                raise UpgradeError(
+                    f"The column {table}.{name} is of type {columns[name]}, where ADK has text. "
+                    "Change it to varchar, and repeat the command."
+                )
+
+
+def check_fit(layout: Layout, table: str, key: tuple[str, ...], values: dict[str, Any]) -> None:
+    """Refuses a value that is too long for its column. Left to itself, MySQL may truncate it silently."""
+    for name, value in values.items():
+        limit = layout.dialect.capacity(layout.columns[table][name])
+        if limit and isinstance(value, str | bytes) and len(value) > limit:
+            raise UpgradeError(
+                f"ADK's column {table}.{name} holds {limit:,} characters, but {tuple(key)!r} needs {len(value):,}. "
+                "Widen the column, or do without that data."
+            )
+
+
+async def find_layout(database: Database) -> Layout | None:
+    return await database.connected(lambda connection: _inspect(connection, database.schema), Mode.STATEMENT)
+
+
+def _inspect(connection: sa.Connection, schema: str | None) -> Layout | None:
+    found = sa.inspect(connection)
+    columns = {}
+    for table, required in _REQUIRED.items():
+        if not found.has_table(table, schema):
+            return None
+        columns[table] = {column["name"]: column["type"] for column in found.get_columns(table, schema)}
+        if not columns[table].keys() >= set(required):
+            return None
+    if not columns["events"].keys() & {"actions", "event_data"}:
+        return None
+    key = found.get_pk_constraint("events", schema)["constrained_columns"]
+    usable: list[Any] = [
+        index["column_names"]
+        for index in found.get_indexes("events", schema)
+        if not any(option.endswith("_where") for option in index.get("dialect_options", {}))
+    ]
+    return Layout(
+        dialect=dialect_named(connection.dialect.name),
+        columns=columns,
+        event_key=tuple(key) if set(key) == {"id", *SESSION_KEY} else None,
+        indexed=any(set(names[:3]) == set(SESSION_KEY) for names in (key, *usable)),
+    )

@@ -1,0 +1,323 @@
+"""The order of the steps in each command, and the changes of phase between them."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+import sqlalchemy as sa
+
+from session_store.database.base import Database, Mode
+from session_store.errors import InvalidInputError, UpgradeError
+from session_store.events.codec import Codec
+from session_store.legacy.adk_tables import fence, times
+from session_store.legacy.adk_tables.encode import parse_version
+from session_store.legacy.adk_tables.layouts import METADATA_TABLE, TABLE_NAMES, Layout, find_layout, require_text_keys
+from session_store.legacy.steps import indexing, rollback, survey, zones
+from session_store.legacy.steps.batches import (
+    old_sessions,
+)
+from session_store.legacy.steps.copy import Copier
+from session_store.legacy.steps.reports import OnProgress, Progress, Report
+from session_store.legacy.steps.verify import Verifier
+from session_store.legacy.sync import ledger
+from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
+from session_store.storage import schema, tables
+from session_store.storage.keys import SessionKey
+from session_store.storage.phases import SETTLED_PHASES, Phase
+
+
+class Job:
+    """One command on one database."""
+
+    def __init__(
+        self, database: Database, progress: OnProgress | None, *, set_aside: bool = False, recopy: bool = False
+    ) -> None:
+        self._database = database
+        self._codec = Codec()
+        self._progress = Progress(progress)
+        self._set_aside = set_aside
+        self._recopy = recopy
+
+    @contextlib.asynccontextmanager
+    async def alone(self) -> AsyncIterator[None]:
+        """Waits until no other command is changing this database, and keeps others waiting."""
+        async with self._database.exclusive_job(lambda: self._progress.begin("Waiting for another run").advance(0)):
+            yield
+
+    async def _started(self) -> tuple[Layout, UpgradeRecord]:
+        layout, record = await find_layout(self._database), await survey.current_record(self._database)
+        if layout is None or (record and record.phase is Phase.DROPPED):
+            raise UpgradeError(f"{self._database.name} has none of ADK's tables: they were dropped, or never there.")
+        if record is None:
+            raise UpgradeError("No upgrade has begun in this database. Run `session-store upgrade URL`.")
+        return layout, record
+
+    async def _step(self, name: str, table: sa.Table) -> Progress:
+        return self._progress.begin(name, await survey.count(self._database, table))
+
+    async def upgrade(
+        self, run_revisions: Callable[[], Awaitable[None]], live: bool, timezone: str | None, adk_version: str | None
+    ) -> Report:
+        database = self._database
+        if live and self._recopy:
+            raise InvalidInputError("--recopy needs the fence, so it cannot go with --live. Give it to `finish`.")
+        times.zone_named(timezone)
+        parse_version(adk_version or "1.0")
+        if await find_layout(database) is None:
+            record = await survey.current_record(database)
+            await run_revisions()
+            return Report(
+                record.phase.value if record else None,
+                notes=["There are no ADK tables here.", "The store's tables are ready."],
+            )
+        async with self.alone():
+            layout, before = await find_layout(database), await survey.current_record(database)
+            if layout is None or (before and before.phase in SETTLED_PHASES):
+                await run_revisions()
+                return await self._already_finished(layout, before)
+            record = await self._starting_record(layout, before, timezone, adk_version)
+            notes = await zones.check_zone(database, UpgradeContext(layout, record, self._codec), record.timezone)
+            await run_revisions()
+            if before is None and await survey.ours_holds_data(database):
+                return await self._beside_a_store_in_use(layout, record, live)
+            if live or record.phase is Phase.LIVE:
+                record = await self._with_mirror_zone(layout, record._replace(phase=Phase.LIVE))
+            await ledger.save_record(database, record)
+            report = await (self._copy_live(layout, record) if live else self._finish(layout, record))
+            report.notes[:0] = notes
+            return report
+
+    async def _already_finished(self, layout: Layout | None, record: UpgradeRecord | None) -> Report:
+        report = Report(record.phase.value if record else None, notes=["The upgrade is already finished."])
+        if layout and record and record.phase is Phase.FINISHED:
+            if not await fence.is_up(self._database):
+                await fence.put_up(self._database)
+                report.notes.append("The fence was missing, and is up again.")
+                report.next_command = "session-store verify URL, to see whether 1.x wrote meanwhile"
+            await survey.describe(self._database, UpgradeContext(layout, record, self._codec), record, report)
+        return report
+
+    async def _starting_record(
+        self, layout: Layout, before: UpgradeRecord | None, zone: str | None, version: str | None
+    ) -> UpgradeRecord:
+        require_text_keys(layout)
+        if before and before.phase is Phase.ROLLING_BACK:
+            raise UpgradeError("A rollback was cut off. Run `session-store rollback URL` to its end first.")
+        record = await self._with_options(layout, before or UpgradeRecord(Phase.COPYING), zone, version)
+        return record._replace(phase=Phase.COPYING) if record.phase is Phase.ROLLED_BACK else record
+
+    async def _with_options(
+        self, layout: Layout, record: UpgradeRecord, zone: str | None, version: str | None
+    ) -> UpgradeRecord:
+        if version and parse_version(version) < parse_version(layout.oldest_reader) and not layout.pickled:
+            raise InvalidInputError(
+                f"ADK {version} cannot read {layout.name} tables. Name {layout.oldest_reader} or later."
+            )
+        copied_as = record.timezone or "UTC"
+        if zone and zone != copied_as and layout.pickled and await self._has_copies():
+            raise UpgradeError(
+                f"Event times were copied as {copied_as}. To read them as {zone}, run `alembic downgrade base` first."
+            )
+        return record._replace(timezone=zone or record.timezone, adk_version=version or record.adk_version)
+
+    async def _has_copies(self) -> bool:
+        begun = await survey.current_record(self._database) is not None
+        return begun and await survey.holds_data(self._database, tables.legacy_sessions)
+
+    async def _with_mirror_zone(self, layout: Layout, record: UpgradeRecord) -> UpgradeRecord:
+        """Mirrors are written in the old application's local time, so that it sorts them among its own events."""
+        if record.timezone or layout.pickled:
+            return record
+        return record._replace(
+            timezone=await zones.zone_of_last_writer(self._database, UpgradeContext(layout, record, self._codec))
+        )
+
+    async def _beside_a_store_in_use(self, layout: Layout, record: UpgradeRecord, live: bool) -> Report:
+        if live or await survey.old_holds_data(self._database, UpgradeContext(layout, record, self._codec)):
+            raise UpgradeError(
+                "The store already has sessions of its own beside ADK's tables, and the two may clash. Run "
+                "`session-store export`, `alembic -x force=true downgrade base`, the upgrade, "
+                "and then `session-store import`."
+            )
+        await fence.put_up(self._database)
+        record = await ledger.save_record(self._database, record._replace(phase=Phase.FINISHED))
+        return await survey.describe(self._database, UpgradeContext(layout, record, self._codec), record, Report())
+
+    async def _copy(self, layout: Layout, record: UpgradeRecord) -> tuple[UpgradeRecord, UpgradeContext, Copier]:
+        self._progress.begin("Indexing")
+        record = await indexing.ensure(self._database, layout, record)
+        context = UpgradeContext(
+            await find_layout(self._database) or layout, record, self._codec
+        )  # Sees the new index.
+        copier = Copier(self._database, context, set_aside=self._set_aside)
+        await copier.everything(await self._step("Copying", context.old.sessions))
+        return record, context, copier
+
+    async def _copy_again_what_differs(self, context: UpgradeContext, copier: Copier, report: Report) -> None:
+        """The fence must be up. Without it, every new write of 1.x would look like a difference."""
+        verifier = Verifier(self._database, context, settled=False)
+        async for keys in old_sessions(self._database, context):
+            found = await self._database.read(lambda tx, keys=keys: verifier.sessions(tx, keys))  # type: ignore[misc]
+            differing = sorted({SessionKey(*problem.key[:3]) for problem in found})
+            await copier.some(differing, afresh=True)
+            report.notes += [f"Copied afresh: {key}." for key in differing]
+
+    async def _copy_live(self, layout: Layout, record: UpgradeRecord) -> Report:
+        await rollback.mirror_again_for_older_release(self._database, UpgradeContext(layout, record, self._codec))
+        await fence.lift(self._database)
+        record, context, copier = await self._copy(layout, record)
+        return await self._report(context, record, copier, Report())
+
+    async def finish(self) -> Report:
+        async with self.alone():
+            layout, record = await self._started()
+            if record.phase is Phase.FINISHED:
+                return await self._already_finished(layout, record)
+            if record.phase not in (Phase.COPYING, Phase.LIVE):
+                raise UpgradeError("The upgrade was rolled back. Run `session-store upgrade URL` to begin again.")
+            return await self._finish(layout, record)
+
+    async def _finish(self, layout: Layout, record: UpgradeRecord) -> Report:
+        database, report = self._database, Report()
+        try:
+            record, context, copier = await self._copy(layout, record)
+            if not copier.problems.count:
+                self._progress.begin("Fencing")
+                await fence.put_up(database)
+                await copier.everything(await self._step("Catching up", context.old.sessions))
+            if self._recopy and not copier.problems.count:
+                await self._copy_again_what_differs(context, copier, report)
+            if not copier.problems.count:
+                verifier = Verifier(database, context, settled=False)
+                await verifier.everything(await self._step("Verifying", context.old.sessions))
+                report.differences = verifier.differences
+            if not copier.problems.count and report.ok:
+                record = await ledger.save_record(database, record._replace(phase=Phase.FINISHED))
+                report.notes.append("Verified. ADK's tables are fenced: an old release can read them, but not write.")
+        finally:
+            # Read the phase again: the change to FINISHED may have been committed just before an error.
+            latest = await database.read(ledger.read_record)
+            if latest is None or latest.phase is not Phase.FINISHED:
+                await fence.lift(database)
+        return await self._report(context, record, copier, report)
+
+    async def _report(self, context: UpgradeContext, record: UpgradeRecord, copier: Copier, report: Report) -> Report:
+        report.unreadable = copier.problems
+        report.counts["events_copied"] = copier.events
+        report.notes += [
+            f"{owner!r} and {spelling!r} shared one row of state under the database's collation. Each now has its own."
+            for owner, spelling in list(copier.sharing.items())[:100]
+        ]
+        if report.unreadable.count:
+            report.next_command = "repair the unreadable rows and repeat this command, or add --set-aside"
+        elif report.differences.count:
+            report.next_command = "restore the rows that differ and repeat this command, or add --recopy"
+        return await survey.describe(self._database, context, record, report)
+
+    async def verify(self) -> Report:
+        layout, record = await self._started()
+        context = UpgradeContext(layout, record, self._codec)
+        verifier = Verifier(self._database, context, settled=record.phase in (Phase.FINISHED, Phase.ROLLING_BACK))
+        await verifier.everything(await self._step("Verifying", context.old.sessions))
+        report = Report(differences=verifier.differences)
+        if report.ok:
+            report.notes.append("Every event and every state in ADK's tables equals its copy.")
+        elif record.phase is Phase.FINISHED:
+            report.next_command = "restore the rows that differ from a backup"
+        else:
+            report.notes.append("What 1.x wrote since the last copy shows as a difference too.")
+        return await survey.describe(self._database, context, record, report)
+
+    async def rollback(self, adk_version: str | None, timezone: str | None) -> Report:
+        database = self._database
+        layout, record = await self._started()
+        record = await self._with_mirror_zone(layout, await self._with_options(layout, record, timezone, adk_version))
+        context, written = UpgradeContext(layout, record, self._codec), 0
+        if record.phase is Phase.FINISHED:
+            # Write most of it back while the service still runs. A value that is too long stops the rollback here.
+            await ledger.save_record(database, record)
+            written += await rollback.write_back(database, context, await self._step("Writing back", tables.sessions))
+        if record.phase in (Phase.FINISHED, Phase.ROLLING_BACK):
+            await ledger.save_record(database, record._replace(phase=Phase.ROLLING_BACK))
+            try:
+                written += await rollback.write_back(
+                    database, context, await self._step("Catching up", tables.sessions)
+                )
+            except UpgradeError:
+                # The fence is still up, so the service can go on while the operator mends the cause.
+                await ledger.save_record(database, record._replace(phase=Phase.FINISHED))
+                raise
+        record = await ledger.save_record(database, record._replace(phase=Phase.ROLLED_BACK))
+        await rollback.mirror_again_for_older_release(database, context)
+        await fence.lift(database)
+        record = await indexing.stop_listing_keys(database, layout, record)
+        report = Report(counts={"events_written_back": written})
+        report.paused_workflows = await rollback.paused_workflows(database)
+        report.notes.append(
+            f"ADK {context.adk_version} and later can use the old tables. The store keeps the 2.x fields."
+        )
+        return await survey.describe(database, UpgradeContext(layout, record, self._codec), record, report)
+
+    async def before_downgrade(self, *, to_base: bool, force: bool) -> Report | None:
+        """Rolls back. Refuses, unless forced, if dropping our tables would then destroy something."""
+        database = self._database
+        layout, record = await find_layout(database), await survey.current_record(database)
+        remedy = "Export it first, then repeat with `-x force=true`."
+        if layout is None or record is None or record.phase is Phase.DROPPED:
+            exists = await schema.current_revision(database) is not None
+            if to_base and exists and not force and await survey.ours_holds_data(database):
+                raise UpgradeError(f"The store holds data that is in no ADK table, and this would destroy it. {remedy}")
+            return None
+        if not to_base:
+            raise UpgradeError(
+                "That Alembic revision has no table for the upgrade's phase. Downgrade to base, or not at all."
+            )
+
+        async def refuse_loss() -> None:
+            lost = await rollback.sessions_with_2x_data(database, UpgradeContext(layout, record, self._codec))
+            if lost.count:
+                raise UpgradeError(
+                    f"This would destroy 2.x-only data in {lost.count} sessions, such as {lost.rows[0]}. {remedy} "
+                    "`session-store rollback URL` goes back without destroying it."
+                )
+
+        if not force:
+            await refuse_loss()
+        report = await self.rollback(None, None)
+        if not force:
+            await refuse_loss()  # Again, because the service could write until the rollback.
+        await layout.dialect.drop_index(database)
+        return report
+
+    async def drop_legacy(self) -> Report:
+        database = self._database
+        async with self.alone():
+            record = await survey.current_record(database)
+            if record is None or record.phase not in SETTLED_PHASES:
+                raise UpgradeError(
+                    "ADK's tables can only be dropped after a finished upgrade. Run `session-store status URL`."
+                )
+            report = Report()
+            if record.phase is Phase.FINISHED and await find_layout(database):
+                await fence.put_up(database)  # A restore may have left the triggers out.
+                report = await self.verify()
+            if report.ok:
+                await database.connected(lambda connection: self._drop(connection, record), Mode.YIELDING)
+                await fence.lift(database)
+                report.phase, report.next_command = Phase.DROPPED.value, None
+                report.notes.append("ADK's tables are dropped.")
+            return report
+
+    def _drop(self, connection: sa.Connection, record: UpgradeRecord) -> None:
+        prefix = self._database.prefix
+        ledger.write_record(connection, record._replace(phase=Phase.DROPPED, keys_listed=0), prefix)
+        # Drop only tables with the fence's triggers: one without may be the application's own, under the same name.
+        fenced = [table for table in TABLE_NAMES if fence.is_fenced(connection, prefix, table)]
+        for table in (METADATA_TABLE, *fenced) if fenced else ():
+            connection.exec_driver_sql(f"DROP TABLE IF EXISTS {prefix}{table}")
+        for records in (
+            tables.legacy_sessions,
+            tables.legacy_mirrors,
+            tables.legacy_event_keys,
+            tables.legacy_set_aside,
+        ):
+            connection.execute(records.delete())

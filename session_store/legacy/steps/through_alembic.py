@@ -1,0 +1,138 @@
+"""Makes `alembic upgrade head` do what `session-store upgrade` does, and `alembic downgrade base` roll back first."""
+
+import asyncio
+import io
+import os
+import sys
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import command
+from alembic.runtime.migration import RevisionStep
+from alembic.util import CommandError
+
+from session_store.database.connect import open_database, opened
+from session_store.database.urls import with_schema
+from session_store.errors import InvalidInputError, StoreError, UpgradeError
+from session_store.legacy.steps.job import Job
+from session_store.legacy.steps.reports import Report
+from session_store.storage import schema, tables
+
+_FLAGS = ("live", "set-aside", "recopy", "force")
+_VALUES = ("url", "schema", "legacy-timezone", "adk-version")
+_AFTER_THE_DDL = "-- This is the DDL alone. To copy, fence and verify ADK's tables, run: session-store upgrade URL"
+
+
+def run_environment(context: Any) -> None:
+    """What `alembic/env.py` runs for a command given by a user. `context` is Alembic's."""
+    given = context.config.attributes
+    try:
+        options = _options(context.get_x_argument())
+        url = given.get("url") or options.get("url") or os.environ.get("SESSION_STORE_URL")
+        url = url or context.config.get_main_option("sqlalchemy.url")
+        if not url:
+            raise InvalidInputError("Name the database in SESSION_STORE_URL, or with -x url=...")
+        if "schema" in options:
+            url = with_schema(url, options["schema"])
+        # Alembic gives out its steps only once it is configured. `run_revisions` configures it for the real database.
+        context.configure(dialect_name="sqlite")
+        if context.is_offline_mode():
+            _print_ddl(context, url)
+        else:
+            asyncio.run(_run(context, url, options))
+    except StoreError as error:
+        raise CommandError(str(error)) from None
+
+
+def ddl_for(url: str) -> str:
+    config = schema.alembic_config(url=url)
+    config.output_buffer = io.StringIO()
+    command.upgrade(config, "head", sql=True)
+    return str(config.output_buffer.getvalue())
+
+
+def _options(arguments: list[str]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for argument in arguments:
+        name, _, value = argument.partition("=")
+        name = name.replace("_", "-")
+        if name in _VALUES:
+            options[name] = value
+        elif name in _FLAGS and value.lower() in ("", "true", "1", "yes", "false", "0", "no"):
+            options[name] = value.lower() in ("", "true", "1", "yes")
+        else:
+            raise InvalidInputError(
+                f"-x takes {'=..., '.join(_VALUES)}=..., {'=true, '.join(_FLAGS)}=true, and nothing else."
+            )
+    return options
+
+
+def _steps(context: Any, heads: tuple[str, ...]) -> list[RevisionStep]:
+    """The Alembic revisions that the running command would apply or undo, on a database at `heads`."""
+    migration = context.get_context()
+    # `current`, `check` and the like have no destination, and their `fn` does the command's own work.
+    if "destination_rev" not in migration.opts:
+        return []
+    steps = migration.opts["fn"](() if migration.purge else heads, migration)
+    return [step for step in steps if isinstance(step, RevisionStep)]
+
+
+def _is_upgrade(context: Any) -> bool:
+    """Asks about an empty database, because `upgrade head` has no steps on one that is at the head already."""
+    try:
+        return any(step.is_upgrade for step in _steps(context, ()))
+    except CommandError:  # A target such as -1 cannot be reached from there.
+        return False
+
+
+def _undone_revisions(context: Any, heads: tuple[str, ...]) -> list[str]:
+    return [step.revision.revision for step in _steps(context, heads) if step.is_downgrade]
+
+
+def _print_ddl(context: Any, url: str) -> None:
+    database, upgrading = open_database(url), _is_upgrade(context)
+    if _undone_revisions(context, context.get_context().get_current_heads()):
+        context.static_output("-- Run `session-store rollback URL` first: this DDL destroys what only the store holds.")
+    schema.run_revisions(context, database.schema, dialect_name=database.dialect.name, literal_binds=True)
+    if upgrading:
+        context.static_output(_AFTER_THE_DDL)
+
+
+async def _run(context: Any, url: str, options: dict[str, Any]) -> None:
+    upgrading = _is_upgrade(context)
+    async with opened(url, create=upgrading) as database:
+
+        def revisions(connection: sa.Connection) -> None:
+            schema.run_revisions(context, database.schema, connection=connection)
+
+        async def run_revisions() -> None:
+            await schema.under_schema_lock(database, revisions)
+
+        job = Job(database, _say_step, set_aside=options.get("set-aside", False), recopy=options.get("recopy", False))
+        if upgrading and context.get_revision_argument() in (tables.HEAD_REVISION, (tables.HEAD_REVISION,)):
+            zone, version = options.get("legacy-timezone"), options.get("adk-version")
+            _say(context, await job.upgrade(run_revisions, options.get("live", False), zone, version))
+            return
+        # Asked before the rollback, so that a mistyped target fails with nothing changed.
+        current = await schema.current_revision(database)
+        if undone := _undone_revisions(context, (current,) if current else ()):
+            async with job.alone():
+                report = await job.before_downgrade(to_base="0001" in undone, force=options.get("force", False))
+                await run_revisions()
+            if report:
+                report.next_command = None
+                _say(context, report)
+        else:
+            await run_revisions()
+
+
+def _say_step(step: str, done: int, total: int) -> None:
+    if done == 0 and not step.startswith("Waiting"):
+        print(f"{step}...", file=sys.stderr)
+
+
+def _say(context: Any, report: Report) -> None:
+    for line in report.lines():
+        context.config.print_stdout("%s", line)
+    if not report.ok:
+        raise UpgradeError("The upgrade is not finished, and ADK's tables are not fenced. The report above says why.")

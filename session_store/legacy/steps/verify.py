@@ -1,0 +1,137 @@
+"""Compares ADK's tables with ours, event by event and state by state. It decodes each old row afresh."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from session_store.database.base import Database
+from session_store.database.transaction import Transaction
+from session_store.events.codec import EventRow
+from session_store.events.documents import Document
+from session_store.events.jsontext import canonical
+from session_store.events.state import Scope
+from session_store.legacy.adk_tables import decode, encode
+from session_store.legacy.adk_tables.decode import OldRow
+from session_store.legacy.adk_tables.statements import OldEvent, event_key_of, in_batches
+from session_store.legacy.steps.batches import (
+    each_batch,
+    old_sessions,
+    shared_owners,
+    vanished_sessions,
+)
+from session_store.legacy.steps.reports import Findings, Progress
+from session_store.legacy.sync import ledger, pull, states
+from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
+from session_store.storage.keys import Owner, SessionKey
+from session_store.storage.reading import events_by_id
+
+
+class Verifier:
+    """With `settled` the upgrade has finished, and what the service has written since is not a difference."""
+
+    def __init__(self, database: Database, context: UpgradeContext, *, settled: bool) -> None:
+        self._database = database
+        self._context = context
+        self._settled = settled
+        self.differences = Findings()
+
+    async def everything(self, progress: Progress) -> None:
+        async def compare_sessions(keys: list[SessionKey]) -> None:
+            self.differences.add(await self._database.read(functools.partial(self.sessions, keys=keys)))
+
+        await each_batch(self._context, old_sessions(self._database, self._context), compare_sessions, progress)
+        await each_batch(self._context, vanished_sessions(self._database, self._context), compare_sessions, None)
+        for scope in self._context.old.shared:
+            async for owners in shared_owners(self._database, self._context, scope):
+                compare = functools.partial(self._shared, scope=scope, owners=owners)
+                self.differences.add(await self._database.read(compare))
+        if self._context.old.keys_listed:
+            unlisted = await self._context.layout.dialect.unlisted_events(self._database)
+            self.differences.add(
+                Problem("events", event_key_of(row), "not in store_legacy_event_keys") for row in unlisted
+            )
+
+    def sessions(self, tx: Transaction, keys: Sequence[SessionKey]) -> list[Problem]:
+        pairs = pull.read_pairs(tx, self._context, keys, lock=False)
+        our_ids, outlines = pull.our_event_ids(tx, keys), self._context.old.outlines(tx, keys)
+        found: list[Problem] = []
+        unreadable: list[Problem] = []
+        old_states: dict[Owner, Document] = {}
+        events: list[OldEvent] = []
+        for key, pair in pairs.items():
+            if pair.old is None:
+                found += [Problem("sessions", key, "removed from ADK's tables")] if pair.link else []
+                continue
+            state = states.parse_old("sessions", key, pair.old.state)
+            if isinstance(state, Problem):
+                unreadable.append(state)
+            if pair.is_linked:
+                found += self._sequence(key, pair, our_ids[key], {event.id for event in outlines[key]})
+                events += outlines[key]
+                old_states |= {} if isinstance(state, Problem) else {key: state}
+            elif key.is_storable:
+                found.append(Problem("sessions", key, "not in store_sessions, or created again since the copy"))
+        mirrors = ledger.mirrored_for(tx, keys)
+        for batch in in_batches(events):
+            old_rows = self._context.old.rows(tx, batch)
+            ours = {id: row for id, (_, row) in events_by_id(tx, [(*e.key, e.id) for e in batch]).items()}
+            for id, old in old_rows.items():
+                try:
+                    if reason := self._event(old, ours.get(id), mirrors.get(id)):
+                        found.append(Problem("events", id, reason))
+                except (ValueError, TypeError, AttributeError, LookupError) as error:
+                    (found if id in ours else unreadable).append(Problem("events", id, str(error)))
+        found += self._states(tx, Scope.SESSION, "sessions", old_states)
+        return found + ledger.still_blocking(tx, unreadable)
+
+    def _sequence(
+        self, key: SessionKey, pair: pull.SessionPair, ours: dict[str, int], old: set[str]
+    ) -> Iterator[Problem]:
+        """Checks that our events are the ones that were copied, and in the same order."""
+        assert pair.link and pair.revision
+        last_shared = pair.link.seq if self._settled else max(ours.values(), default=0)
+        shared = sorted((seq, id) for id, seq in ours.items() if seq <= last_shared)
+        yield from (Problem("events", (*key, id), "not in ADK's tables") for _, id in shared if id not in old)
+        if SessionLink(pair.link.old_create_time).extended(shared) != pair.link:
+            yield Problem("sessions", key, "events in store_events were removed, added or reordered since the copy")
+        elif pair.revision.seq != len(ours):
+            yield Problem("sessions", key, f"has {len(ours)} rows in store_events, but {pair.revision.seq} appends")
+
+    def _event(self, old: OldRow, ours: EventRow | None, mirrored_for: str | None) -> str | None:
+        """How the two differ, if they do. `mirrored_for` is a release, if we wrote the old row."""
+        context = self._context
+        possible = decode.possible_times(old, context.zone) if ours is None or mirrored_for is None else ()
+        if ours is None:
+            context.copy_of(old, next(iter(possible), None))
+            return "not in store_events"
+        if mirrored_for:
+            expected = context.mirror_of(ours, mirrored_for)
+            sides = [decode.to_document(row, decode.possible_times(row, context.zone)[0]) for row in (expected, old)]
+            return _named_difference(sides[0], sides[1], encode.alike)
+        copy = context.codec.to_row(
+            decode.to_document(old, ours.timestamp if ours.timestamp in possible else next(iter(possible), None))
+        )
+        if copy == ours:
+            return None
+        sides = [context.codec.to_document(row) | {"node_path": row.node_path} for row in (copy, ours)]
+        return _named_difference(sides[0], sides[1], lambda one, other: canonical(one) == canonical(other))
+
+    def _shared(self, tx: Transaction, scope: Scope, owners: list[Owner]) -> list[Problem]:
+        old, unreadable, _ = states.read_shared(tx, self._context, scope, owners, lock=False)
+        return [
+            *self._states(tx, scope, self._context.old.shared[scope].name, old),
+            *ledger.still_blocking(tx, unreadable),
+        ]
+
+    def _states(self, tx: Transaction, scope: Scope, table: str, old: dict[Owner, Document]) -> Iterator[Problem]:
+        ours = states.read_ours(tx, self._context.codec, scope, list(old))
+        written_since = states.written_since_copy(tx, self._context.codec, scope, list(old)) if self._settled else set()
+        for owner, state in old.items():
+            changed, removed = states.differing(ours[owner], state)
+            if names := [name for name in (*changed, *removed) if (owner, name) not in written_since]:
+                yield Problem(table, owner, f"state differs in {', '.join(map(repr, names[:10]))}")
+
+
+def _named_difference(one: Document, other: Document, same: Any) -> str | None:
+    names = sorted(name for name in one.keys() | other.keys() if not same(one.get(name), other.get(name)))
+    return f"differs in {', '.join(names)}" if names else None

@@ -1,0 +1,262 @@
+"""Copies from ADK's tables to ours: plan, decode, apply.
+
+Only `apply` writes. The bulk copy runs the three in separate transactions, so that it holds locks briefly;
+the bridge runs them in one, for one session.
+"""
+
+import datetime
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from session_store.database.lookups import ForKeys
+from session_store.database.transaction import Transaction
+from session_store.events.codec import Codec, NewEvent
+from session_store.events.documents import Document
+from session_store.events.state import Scope
+from session_store.legacy.adk_tables import decode, times
+from session_store.legacy.adk_tables.statements import OldEvent, OldSession, in_batches
+from session_store.legacy.sync import ledger, states
+from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
+from session_store.storage import tables, writing
+from session_store.storage.keys import Owner, SessionKey
+from session_store.storage.reading import EVENT_OWNER, HEADS
+from session_store.storage.records import Revision
+
+_OUR_KEY = list(tables.sessions.primary_key)
+_HEADS = {False: ForKeys(HEADS, *_OUR_KEY), True: ForKeys(HEADS.with_for_update(), *_OUR_KEY)}
+_OUR_IDS = ForKeys(sa.select(*EVENT_OWNER, tables.events.c.seq, tables.events.c.id), *EVENT_OWNER)
+
+
+class SessionPair(NamedTuple):
+    """One session as ADK's tables and ours have it. `revision` and `update_time` are ours."""
+
+    old: OldSession | None
+    link: SessionLink | None
+    revision: Revision | None
+    update_time: float
+
+    @property
+    def created(self) -> str | None:
+        return str(self.old.create_time) if self.old else None
+
+    @property
+    def is_linked(self) -> bool:
+        """Whether ours is a copy of this very session, and not of a deleted one with the same key."""
+        return self.revision is not None and self.link is not None and self.link.old_create_time == self.created
+
+
+@dataclass
+class Plan:
+    """What one session needs to bring our copy up to date."""
+
+    key: SessionKey
+    pair: SessionPair
+    # Our copy, if there is one, is of a session that 1.x has deleted since.
+    start_over: bool
+    missing: list[OldEvent] = field(default_factory=list)
+    epochs: dict[str, float | None] = field(default_factory=dict)
+    # Events after an unreadable one wait, so that they keep their order if it is repaired.
+    blocked: bool = False
+
+
+class Step(NamedTuple):
+    """A plan with the next batch of its events, decoded."""
+
+    plan: Plan
+    rows: list[NewEvent | Problem]
+
+
+class Applied(NamedTuple):
+    # None for a session that was skipped because it changed since its plan. The bridge or the next pass copies it.
+    pairs: dict[SessionKey, SessionPair | None]
+    blocking: list[Problem]
+    events: int
+
+
+def read_pairs(
+    tx: Transaction, context: UpgradeContext, keys: Sequence[SessionKey], *, lock: bool
+) -> dict[SessionKey, SessionPair]:
+    old = context.old.read_sessions(tx, keys, lock=lock)
+    heads = {
+        SessionKey.of(row): (Revision(row.incarnation, row.seq), row.update_time) for row in _HEADS[lock].rows(tx, keys)
+    }
+    links = ledger.read_links(tx, keys)
+    if lock and (absent := [key for key in heads if key not in old]):
+        # There was no old row to lock, so the bridge may have created the session in between.
+        old |= context.old.read_sessions(tx, absent, lock=True)
+    return {key: SessionPair(old.get(key), links.get(key), *heads.get(key, (None, 0.0))) for key in keys}
+
+
+def our_event_ids(tx: Transaction, keys: Sequence[SessionKey]) -> dict[Owner, dict[str, int]]:
+    """For each session, the sequence number of each event id."""
+    ids: dict[Owner, dict[str, int]] = defaultdict(dict)
+    for row in _OUR_IDS.rows(tx, keys):
+        ids[row.app_name, row.user_id, row.session_id][row.id] = row.seq
+    return ids
+
+
+def make_plans(
+    tx: Transaction, context: UpgradeContext, pairs: dict[SessionKey, SessionPair], afresh: bool = False
+) -> list[Plan]:
+    """Plans the sessions that differ. It compares event ids, because early releases do not advance `update_time`."""
+    linked = [key for key, pair in pairs.items() if pair.is_linked]
+    old_ids, our_ids = context.old.event_ids(tx, linked), our_event_ids(tx, linked)
+    our_states = states.read_ours(tx, context.codec, Scope.SESSION, linked)
+    plans, with_events = [], []
+    for key, pair in pairs.items():
+        # A creation time in whole seconds may stay the same when a session is deleted and created again.
+        # Then the sign of a new session is that the two sides have no event in common.
+        comparable = "." not in str(pair.created) and our_ids[key] and old_ids[key]
+        replaced = comparable and old_ids[key].isdisjoint(our_ids[key])
+        plan = Plan(key, pair, start_over=afresh or not pair.is_linked or bool(replaced))
+        if pair.old is None:
+            plans += [plan] if pair.link else []
+        elif plan.start_over or not old_ids[key] <= our_ids[key].keys():
+            with_events.append(plan)
+        else:
+            state = states.parse_old("sessions", key, pair.old.state)
+            plans += [plan] if isinstance(state, Problem) or any(states.differing(our_states[key], state)) else []
+    outlines = context.old.outlines(tx, [plan.key for plan in with_events])
+    for plan in with_events:
+        plan.missing = [event for event in outlines[plan.key] if plan.start_over or event.id not in our_ids[plan.key]]
+    _put_in_order(tx, context, with_events)
+    return plans + with_events
+
+
+def _put_in_order(tx: Transaction, context: UpgradeContext, plans: list[Plan]) -> None:
+    events = [event for plan in plans for event in plan.missing]
+    possible = {(event.key, event.id): times.possible_epochs(event.stored_time, context.zone) for event in events}
+    by_time = not context.layout.dialect.stored_order_is_exact
+    # The payload may hold the exact time, or show that its writer used UTC.
+    if context.zone is not datetime.UTC or (context.layout.has_event_data and by_time):
+        for batch in in_batches(events):
+            for (*key, id), row in context.old.rows(tx, batch).items():
+                possible[SessionKey(*key), id] = decode.possible_times(row, context.zone)
+    for plan in plans:
+        not_before = _creation_epoch(plan.pair) if plan.start_over else plan.pair.update_time
+        epochs = times.resolve([possible[plan.key, event.id] for event in plan.missing], not_before)
+        plan.epochs = {event.id: epoch for event, epoch in zip(plan.missing, epochs, strict=True)}
+        if by_time:
+            plan.missing.sort(key=lambda event: plan.epochs[event.id] or 0.0)
+
+
+def _creation_epoch(pair: SessionPair) -> float:
+    stored = pair.old.create_time if pair.old else None
+    return next(iter(times.possible_epochs(stored, datetime.UTC)), None) or time.time()
+
+
+def decode_events(
+    tx: Transaction, context: UpgradeContext, plans: dict[SessionKey, Plan], events: Sequence[OldEvent]
+) -> list[Step]:
+    """One step for each plan, with those of `events` that are its own."""
+    rows = context.old.rows(tx, events)
+    steps = {key: Step(plan, []) for key, plan in plans.items()}
+    for event in events:
+        key, id = event.key, event.id
+        if row := rows.get((*key, id)):
+            try:
+                steps[key].rows.append(context.copy_of(row, plans[key].epochs[id]))
+            except ValueError as error:
+                steps[key].rows.append(Problem("events", (*key, id), str(error)))
+    return list(steps.values())
+
+
+def apply(
+    tx: Transaction,
+    codec: Codec,
+    steps: Sequence[Step],
+    locked: dict[SessionKey, SessionPair],
+    *,
+    set_aside: bool = False,
+) -> Applied:
+    """`locked` is what `read_pairs` found under its locks in this transaction."""
+    current = [step for step in steps if _unchanged(step.plan.pair, locked[step.plan.key])]
+    old_states = {
+        key: states.parse_old("sessions", key, old.state)
+        for (plan, _) in current
+        if (old := locked[key := plan.key].old)
+    }
+    problems = [state for state in old_states.values() if isinstance(state, Problem)]
+    problems += [row for _, rows in current for row in rows if isinstance(row, Problem)]
+    if set_aside:
+        ledger.set_aside(tx, problems)
+    blocking = ledger.still_blocking(tx, problems)
+
+    batch = _Batch()
+    pairs: dict[SessionKey, SessionPair | None] = dict.fromkeys(step.plan.key for step in steps)
+    for plan, rows in current:
+        key, pair = plan.key, locked[plan.key]
+        if plan.start_over and (pair.link or pair.revision):
+            writing.delete(tx, key)
+            ledger.forget(tx, key)
+        if plan.start_over:
+            pair = pair._replace(link=None, revision=None)
+        state = old_states.get(key)
+        if state is not None and state not in blocking and key.is_storable:
+            pair = batch.add(key, pair, [] if plan.blocked else _until_blocked(rows, blocking), state)
+        pairs[key] = pair
+    batch.write(tx, codec)
+    return Applied(pairs, blocking, sum(map(len, batch.events.values())))
+
+
+def _unchanged(planned: SessionPair, found: SessionPair) -> bool:
+    return (planned.created, planned.link, planned.revision) == (found.created, found.link, found.revision)
+
+
+def _until_blocked(rows: list[NewEvent | Problem], blocking: list[Problem]) -> list[NewEvent]:
+    readable = []
+    for row in rows:
+        if not isinstance(row, Problem):
+            readable.append(row)
+        elif row in blocking:
+            break
+    return readable
+
+
+class _Batch:
+    """The rows of several sessions, written with one statement for each table."""
+
+    def __init__(self) -> None:
+        self.events: dict[SessionKey, list[tuple[int, NewEvent]]] = {}
+        self._sessions: list[dict[str, object]] = []
+        self._links: dict[SessionKey, SessionLink] = {}
+        self._states: dict[Owner, Document] = {}
+        self._had_state: list[SessionKey] = []
+
+    def add(self, key: SessionKey, pair: SessionPair, rows: list[NewEvent], state: Document | Problem) -> SessionPair:
+        created = _creation_epoch(pair)
+        before = pair.revision or Revision(writing.new_incarnation(), 0)
+        self.events[key] = numbered = list(enumerate(rows, start=before.seq + 1))
+        revision = before._replace(seq=before.seq + len(rows))
+        update_time = rows[-1].row.timestamp if rows else pair.update_time if pair.revision else created
+        link = (pair.link or SessionLink(str(pair.created))).extended((seq, event.row.id) for seq, event in numbered)
+        if revision != pair.revision:
+            self._sessions.append(writing.session_row(key, revision, created, update_time))
+            self._links[key] = link
+        if not isinstance(state, Problem):
+            self._states[key] = state
+            self._had_state += [key] if pair.revision else []
+        return SessionPair(pair.old, link, revision, update_time)
+
+    def write(self, tx: Transaction, codec: Codec) -> None:
+        tx.upsert(tables.sessions, self._sessions, ("seq", "update_time", "write_time"))
+        writing.insert_events(tx, codec, self.events)
+        states.copy_in(
+            tx, codec, Scope.SESSION, self._states, states.read_ours(tx, codec, Scope.SESSION, self._had_state)
+        )
+        ledger.write_links(tx, self._links)
+
+
+def pull_session(tx: Transaction, context: UpgradeContext, key: SessionKey) -> SessionPair:
+    """Locks one session on both sides and brings our copy up to date."""
+    locked = read_pairs(tx, context, [key], lock=True)
+    for plan in make_plans(tx, context, locked):
+        applied = apply(tx, context.codec, decode_events(tx, context, {key: plan}, plan.missing), locked)
+        states.refuse_unreadable(tx, applied.blocking)
+        return applied.pairs[key] or locked[key]
+    return locked[key]
