@@ -44,6 +44,11 @@ class Findings:
     rows: list[Problem] = field(default_factory=list)
 
     def add(self, problems: Iterable[Problem]) -> None:
+        """Counts rows that are not named here yet.
+
+        Args:
+            problems: The rows.
+        """
         for problem in problems:
             if problem not in self.rows:
                 self.count += 1
@@ -88,7 +93,11 @@ class Report:
         return not (self.unreadable.count or self.differences.count)
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns the attributes and `ok` as plain data, as `--json` prints them."""
+        """The report as `--json` prints it.
+
+        Returns:
+            The attributes and `ok`, as plain data.
+        """
 
         def plain(value: Any) -> Any:
             if isinstance(value, Findings):
@@ -98,7 +107,11 @@ class Report:
         return {"ok": self.ok} | {each.name: plain(getattr(self, each.name)) for each in dataclasses.fields(self)}
 
     def lines(self) -> list[str]:
-        """Returns the report as the commands print it, with control characters escaped."""
+        """The report as the commands print it.
+
+        Returns:
+            Its lines, with control characters escaped.
+        """
         lines = [f"Layout: {self.layout}"] if self.layout else []
         lines.append(f"Phase: {self.phase or 'no upgrade has begun'}")
         lines += [f"{name.replace('_', ' ').capitalize()}: {number:,}" for name, number in self.counts.items()]

@@ -95,6 +95,7 @@ class Problem(NamedTuple):
 
     @property
     def row_hash(self) -> str:
+        """The row's key in `store_legacy_set_aside`."""
         return hash_of(dumps([self.table, *self.key]))
 
 
