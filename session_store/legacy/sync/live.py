@@ -34,7 +34,7 @@ def create(
             push.create_old_session(tx, context, key, now, changes.get(Scope.SESSION, {}))
             _write_shared(tx, context, key, changes)
         writing.create(tx, key, incarnation, now, state)
-    elif revision.incarnation != incarnation:
+    elif not revision.is_of_same_session(Revision(incarnation, 0)):
         raise writing.already_exists(key)
     created = _load(tx, context, key, Selection())
     assert created is not None

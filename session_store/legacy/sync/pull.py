@@ -232,7 +232,7 @@ class _Batch:
         created = _creation_epoch(pair)
         before = pair.revision or Revision(writing.new_incarnation(), 0)
         self.events[key] = numbered = list(enumerate(rows, start=before.seq + 1))
-        revision = before._replace(seq=before.seq + len(rows))
+        revision = before.after(event.row for event in rows)
         update_time = rows[-1].row.timestamp if rows else pair.update_time if pair.revision else created
         link = (pair.link or SessionLink(str(pair.created))).extended((seq, event.row.id) for seq, event in numbered)
         if revision != pair.revision:
@@ -244,7 +244,7 @@ class _Batch:
         return SessionPair(pair.old, link, revision, update_time)
 
     def write(self, tx: Transaction, codec: Codec) -> None:
-        tx.upsert(tables.sessions, self._sessions, ("seq", "update_time", "write_time"))
+        tx.upsert(tables.sessions, self._sessions, writing.ADVANCING)
         writing.insert_events(tx, codec, self.events)
         states.copy_in(
             tx, codec, Scope.SESSION, self._states, states.read_ours(tx, codec, Scope.SESSION, self._had_state)
