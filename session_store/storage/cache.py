@@ -3,11 +3,11 @@
 Rows are immutable text, so no caller can change them, and every load asks the database whether they are still there.
 """
 
-import sys
 import threading
 from collections import OrderedDict
 from typing import NamedTuple
 
+from session_store.events.codec import EventRow
 from session_store.storage.keys import Owner, SessionKey
 from session_store.storage.loading import NOTHING_KNOWN, LastKnown
 from session_store.storage.records import NumberedRow, StoredSession
@@ -24,6 +24,13 @@ class Cached(NamedTuple):
 
 
 NOTHING_CACHED = Cached(NOTHING_KNOWN, [], _ENTRY_BYTES)
+
+
+def _size_of(events: list[NumberedRow]) -> int:
+    """Column by column, which is several times quicker than value by value."""
+    columns = dict(zip(EventRow._fields, zip(*[each.row for each in events], strict=True), strict=False))
+    columns.pop("timestamp", None)
+    return _ROW_BYTES * len(events) + sum(sum(map(str.__sizeof__, filter(None, each))) for each in columns.values())
 
 
 class RowCache:
@@ -43,9 +50,7 @@ class RowCache:
             cached = NOTHING_CACHED  # The cached events are gone from the database, so it sent all that it has.
         events = cached.events + loaded.events
         if self._max_bytes:
-            size = cached.size + sum(
-                _ROW_BYTES + sum(map(sys.getsizeof, filter(None, row))) for _, row in loaded.events
-            )
+            size = cached.size + _size_of(loaded.events)
             self._put(
                 loaded.key, Cached(LastKnown(loaded.revision, events[-1].row.id), events, size) if events else None
             )
