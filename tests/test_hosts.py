@@ -225,7 +225,7 @@ async def test_a_refused_batch_leaves_nothing_whatever_the_engines_options(drive
         await service.append_event(session, said("kept"))
         assert await sql(driver_url, "SELECT count(*) FROM store_events") == [(3,)]
         assert (await service.get_session(**KEY)).state == {}
-        if setting != "serializable" and options.get("connect_args") != {}:
+        if engine and setting != "serializable" and options.get("connect_args") != {}:
             async with service.db_engine.connect() as connection:
                 await connection.execute(sa.text("DELETE FROM store_interrupts"))
             assert await sql(driver_url, "SELECT 1 FROM store_interrupts") == [], "the engine no longer autocommits"

@@ -3,12 +3,12 @@
 Rows are immutable text, so no caller can change them, and every load asks the database whether they are still there.
 """
 
-import sys
 import threading
 from collections import OrderedDict
 from typing import NamedTuple
 
 from session_store.database.forks import ForkAware
+from session_store.events.codec import EventRow
 from session_store.storage.keys import Owner, SessionKey
 from session_store.storage.loading import NOTHING_KNOWN, LastKnown
 from session_store.storage.records import NumberedRow, StoredSession
@@ -25,6 +25,13 @@ class Cached(NamedTuple):
 
 
 NOTHING_CACHED = Cached(NOTHING_KNOWN, [], _ENTRY_BYTES)
+
+
+def _size_of(events: list[NumberedRow]) -> int:
+    """Column by column, which is several times quicker than value by value."""
+    columns = dict(zip(EventRow._fields, zip(*[each.row for each in events], strict=True), strict=False))
+    columns.pop("timestamp", None)
+    return _ROW_BYTES * len(events) + sum(sum(map(str.__sizeof__, filter(None, each))) for each in columns.values())
 
 
 class RowCache(ForkAware):
@@ -52,9 +59,7 @@ class RowCache(ForkAware):
             return None
         events = cached.events + loaded.events
         if self._max_bytes:
-            size = cached.size + sum(
-                _ROW_BYTES + sum(map(sys.getsizeof, filter(None, row))) for _, row in loaded.events
-            )
+            size = cached.size + _size_of(loaded.events)
             self._put(
                 loaded.key, Cached(LastKnown(loaded.revision, events[-1].row.id), events, size) if events else None
             )
