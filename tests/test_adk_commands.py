@@ -5,11 +5,13 @@ import json
 import shutil
 import subprocess
 import sys
+import urllib.error
 import urllib.request
 
 import pytest
 
-from session_store import demo
+from session_store import demo, service_from_uri
+from session_store.errors import InvalidInputError
 from tests.servers import free_port, sql, wait_for_port
 from tests.support import ROOT, cli
 
@@ -56,6 +58,35 @@ def test_a_pause_over_http_survives_a_restart_of_the_server(url, agents, tmp_pat
         answer = {"id": question["id"], "name": question["name"], "response": {"approved": True}}
         assert post("/run", turn({"functionResponse": answer}))[-1]["output"] == {"paid": 1200}
     assert [line[4:] for line in log.read_text().splitlines() if line.startswith("ran ")] == demo.EXPECTED_NODES
+
+
+@pytest.mark.parametrize("in_url", [True, False], ids=["services.yaml", "services.py"])
+def test_options_reach_the_service_in_a_server(sqlite_url, agents, tmp_path, in_url):
+    if not in_url:
+        (agents / "services.py").write_text("import session_store\nsession_store.register(max_event_bytes=1000)")
+    query = "?max_event_bytes=1000&reconnect_patience=2.5" if in_url else ""
+    sessions = "/apps/purchase_approval/users/u/sessions"
+    with adk_server("api_server", agents, sqlite_url + query, tmp_path / "server.log") as post:
+        assert post(sessions, {"state": {"k": "x" * 900}})["state"] == {"k": "x" * 900}
+        with pytest.raises(urllib.error.HTTPError):
+            post(sessions, {"state": {"k": "x" * 1100}})
+
+
+def test_options_in_the_url_are_converted_and_win():
+    query = "guard_replies=false&reconnect_patience=2.5&pool_size=3&schema=mine"
+    service = service_from_uri(f"store+postgresql://u:p%3F@127.0.0.1/db?{query}", pool_size=9, max_depth=7)
+    store = service._store
+    assert (store._quiet_period, store.database.reconnect_patience, store.codec.limits.max_depth) == (None, 2.5, 7)
+    assert (service.db_engine.pool.size(), service.db_engine.url.password) == (3, "p?")
+    assert "mine" in store.database.prefix
+
+
+@pytest.mark.parametrize(
+    "query", ["max_depth=1.5", "guard_replies=maybe", "cache_bytes=1&cache_bytes=2", "reconnect_patience=-1"]
+)
+def test_a_bad_option_in_the_url_is_named(sqlite_url, query):
+    with pytest.raises(InvalidInputError, match=query.partition("=")[0]):
+        service_from_uri(f"store+{sqlite_url}?{query}")
 
 
 async def test_adk_web_uses_the_store(sqlite_url, agents, tmp_path):

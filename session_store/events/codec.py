@@ -9,8 +9,9 @@ from session_store.events.documents import Document, check_document, event_to_do
 from session_store.events.flatten import DEFAULT_LIMITS, Limits, flatten_state
 from session_store.events.hydrate import build_event
 from session_store.events.ids import hash_of
-from session_store.events.interrupts import Signals, signals_of
+from session_store.events.interrupts import Signals, function_calls, signals_of
 from session_store.events.jsontext import canonical, dumps, for_text_column, loads
+from session_store.events.stamps import has_stamps, in_any_order
 from session_store.events.state import StateChanges, StateEntry, split_state, without_temp
 
 _OUTSIDE_A_NODE = {"path": ""}
@@ -145,7 +146,14 @@ class Codec:
 
     def same_event(self, one: EventRow, other: EventRow) -> bool:
         """Whether two rows hold the same data, whatever the order of its keys."""
-        return one == other or canonical(self.to_document(one)) == canonical(self.to_document(other))
+        return one == other or self._comparable(one) == self._comparable(other)
+
+    def _comparable(self, row: EventRow) -> str:
+        document = self.to_document(row)
+        if has_stamps(document.get("custom_metadata")):
+            for call in function_calls(document):
+                call["args"] = in_any_order(call.get("args"))
+        return canonical(document)
 
     def encode_initial_state(self, state: dict[str, Any]) -> StateChanges:
         """For a new session: within the limits, and without `temp:` keys."""

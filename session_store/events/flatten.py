@@ -17,9 +17,12 @@ from typing import Any, NamedTuple
 
 from google.adk.events.event import Event
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from session_store.errors import InvalidInputError
+from session_store.events.sizes import Sizes, is_excluded
+from session_store.events.stamps import has_stamps
 
 logger = logging.getLogger("session_store")
 
@@ -30,6 +33,10 @@ DEEPEST = 400
 # Python refuses to parse a longer integer.
 _INTEGER_BOUND = 10**4299
 _COLLECTIONS = (list, tuple, set, frozenset)
+_LONG_INTEGER = 2**64
+# Once a value has passed the first size, its parts above the second are flattened once, however often they occur.
+_LARGE_VALUE = 2**15
+_LARGE_PART = 64
 
 
 @dataclass(frozen=True)
@@ -69,16 +76,20 @@ class _Style(NamedTuple):
 
     as_state: bool = False
     unknown_as_text: bool = False
+    # Exactly as Pydantic dumps it, which is what a stamp covers.
+    as_stamped: bool = False
 
 
 _PLAIN = _Style()
 _STATE = _Style(as_state=True, unknown_as_text=True)
 _STYLE_BY_FIELD = {"state_delta": _STATE, "agent_state": _Style(unknown_as_text=True)}
+_STYLE_BY_STAMPED_FIELD = _STYLE_BY_FIELD | {"args": _Style(as_stamped=True)}
 
 
 def flatten(value: Any, limits: Limits = DEFAULT_LIMITS, simplify: Callable[[Any], Any] | None = None) -> Any:
     """`simplify` is called first for each value that is not plain data. It returns a simpler one, or the same."""
-    return _Flattener(limits, simplify).run(value, _PLAIN)
+    stamped = isinstance(value, Event) and has_stamps(value.custom_metadata)
+    return _Flattener(limits, simplify, stamped).run(value, _PLAIN)
 
 
 def flatten_state(state: dict[str, Any], limits: Limits = DEFAULT_LIMITS) -> dict[str, Any]:
@@ -92,6 +103,7 @@ class _Shape(NamedTuple):
     kept_when_none: frozenset[str]
     dropped_when_empty: frozenset[str]
     renamed: dict[str, str]
+    excludable: dict[str, FieldInfo]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -107,20 +119,37 @@ def _shape_of(model: type[BaseModel]) -> _Shape | None:
         frozenset(name for name, field in fields.items() if field.default_factory is dict),
         # An auth scheme is only recognised again by `type` and `in`, not by `type_` and `in_`.
         {name: field.alias for name, field in fields.items() if name.endswith("_") and field.alias},
+        {name: field for name, field in fields.items() if field.exclude or field.exclude_if},
     )
 
 
+class _Part(NamedTuple):
+    """A part that has been flattened."""
+
+    # Holding it keeps its id from being given to another object.
+    value: Any
+    levels: int
+    style: _Style
+    flat: Any
+
+
 class _Flattener:
-    def __init__(self, limits: Limits, simplify: Callable[[Any], Any] | None = None) -> None:
+    def __init__(self, limits: Limits, simplify: Callable[[Any], Any] | None = None, stamped: bool = False) -> None:
         self._limits = limits
         self._simplify = simplify
+        self._style_by_field = _STYLE_BY_STAMPED_FIELD if stamped else _STYLE_BY_FIELD
         self._room = limits.max_event_bytes
+        self._room_when_large = self._room - _LARGE_VALUE
+        self._parts: dict[int, _Part] = {}
+        self._sizes = Sizes()
 
     def run(self, value: Any, style: _Style) -> Any:
         try:
-            return self._value(value, self._limits.max_depth, style)
+            flat = self._value(value, self._limits.max_depth, style)
         except RecursionError:
             raise self._limits.too_deep() from None
+        self._take_room(0)
+        return flat
 
     def _value(self, value: Any, levels: int, style: _Style) -> Any:
         kind = type(value)
@@ -130,34 +159,55 @@ class _Flattener:
         if value is None or kind is bool:
             return value
         if kind is int:
-            if abs(value) > _INTEGER_BOUND:
-                raise InvalidInputError("An integer has 4,300 digits or more. Store it as text.")
+            if abs(value) > _LONG_INTEGER:
+                if abs(value) > _INTEGER_BOUND:
+                    raise InvalidInputError("An integer has 4,300 digits or more. Store it as text.")
+                self._take_room(self._sizes.of(value))
             return value
         if kind is float:
             if value != value:
                 logger.warning("JSON has no NaN: one was stored as null.")
                 return None
             return value
+        room = self._room
+        if self._parts and (part := self._parts.get(id(value))) and part.levels <= levels and part.style is style:
+            self._take_room(self._sizes.of(part.flat))
+            return part.flat
+        flat: Any
         if isinstance(value, dict):
             self._enter(len(value), levels)
-            members = {}
+            flat = {}
             for key, member in value.items():
-                members[key if type(key) is str else self._key(key)] = self._value(member, levels - 1, style)
-            if len(members) < len(value):
+                name = key if type(key) is str else self._key(key)
+                self._room -= len(name)
+                flat[name] = self._value(member, levels - 1, style)
+            if len(flat) < len(value):
                 raise InvalidInputError("Two keys of one dict, such as 1 and '1', are the same in JSON. Rename one.")
-            return members
-        if isinstance(value, _COLLECTIONS):
+        elif isinstance(value, _COLLECTIONS):
             self._enter(len(value), levels)
-            items = []
+            flat = []
             for item in value:
-                items.append(self._value(item, levels - 1, style))
-            return items if isinstance(value, (list, tuple)) else _in_stable_order(items)
-        if isinstance(value, BaseModel) and not style.as_state and (shape := _shape_of(value.__class__)):
-            return self._adk_model(value, shape, levels, style)
-        return self._value(self._simpler(value, style), levels, style)
+                flat.append(self._value(item, levels - 1, style))
+            if not isinstance(value, (list, tuple)) and not style.as_stamped:
+                flat = _in_stable_order(flat)
+        elif (
+            isinstance(value, BaseModel)
+            and not (style.as_state or style.as_stamped)
+            and (shape := _shape_of(value.__class__))
+        ):
+            flat = self._adk_model(value, shape, levels, style)
+        else:
+            flat = self._value(self._simpler(value, style), levels, style)
+        if self._room < self._room_when_large and room - self._room > _LARGE_PART:
+            self._parts[id(value)] = _Part(value, levels, style, flat)
+        return flat
+
+    def _take_room(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise self._limits.too_large()
 
     def _enter(self, length: int, levels: int) -> None:
-        # Counted while walking, so a value that refers to one part many times is refused before it is built.
         self._room -= length + 1
         if self._room < 0:
             raise self._limits.too_large()
@@ -166,9 +216,12 @@ class _Flattener:
 
     def _adk_model(self, model: BaseModel, shape: _Shape, levels: int, style: _Style) -> dict[str, Any]:
         self._enter(0, levels)
-        kept_when_none, dropped_when_empty, renamed = shape
+        kept_when_none, dropped_when_empty, renamed, excludable = shape
         values = model.__dict__ | extra if (extra := model.model_extra) else model.__dict__
         fields = {name: value for name, value in values.items() if value is not None or name in kept_when_none}
+        for name, field in excludable.items():
+            if name in fields and is_excluded(field, fields[name]):
+                del fields[name]
         for name in dropped_when_empty:
             if not fields.get(name, True):
                 del fields[name]
@@ -176,7 +229,7 @@ class _Flattener:
             if type(value) is str:
                 self._room -= len(value)
             else:
-                fields[name] = self._value(value, levels - 1, _STYLE_BY_FIELD.get(name, style))
+                fields[name] = self._value(value, levels - 1, self._style_by_field.get(name, style))
         return {renamed.get(name, name): value for name, value in fields.items()} if renamed else fields
 
     def _key(self, key: Any) -> str:
@@ -198,6 +251,9 @@ class _Flattener:
             return str.__str__(value)
         if isinstance(value, bytes | bytearray):
             return self._bytes(value, style)
+        # Pydantic and `str` write every occurrence of a shared part out, and cannot be stopped halfway.
+        if Sizes().of(value) > self._room:
+            raise self._limits.too_large()
         if isinstance(value, BaseModel):
             with contextlib.suppress(TypeError, ValueError):
                 return _dumped(value, by_alias=style.as_state or None)

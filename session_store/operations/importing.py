@@ -20,6 +20,7 @@ from session_store.events.state import Scope
 from session_store.operations.session_files import FileSession, FileState, SessionFile
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import reading, tables, writing
+from session_store.storage.interrupts import Replays
 from session_store.storage.keys import where
 from session_store.storage.records import Revision
 from session_store.storage.state import STATE_TABLES, first_ordinal
@@ -63,6 +64,7 @@ async def import_sessions(service: ColumnSessionService, source: str | os.PathLi
         codec = store.codec
         file = SessionFile(stream, str(source) if isinstance(source, str | os.PathLike) else "The input", codec)
         seen = set()
+        replays: Replays = {}
         for item in file:
             if isinstance(item, FileSession):
                 if (key_hash := hash_of("\0".join(item.key))) in seen:
@@ -76,7 +78,9 @@ async def import_sessions(service: ColumnSessionService, source: str | os.PathLi
                     await store.write(functools.partial(_store_state, codec=codec, state=item))
                 continue
             for batch in _in_batches(item):
-                created, events = await store.write(functools.partial(_store, codec=codec, batch=batch))
+                created, events = await store.write(
+                    functools.partial(_store, codec=codec, batch=batch, replays=replays)
+                )
                 counts["sessions"] += created
                 counts["events"] += events
     return counts
@@ -122,7 +126,7 @@ def _compare(tx: Transaction, codec: Codec, batch: _Batch) -> None:
             )
 
 
-def _store(tx: Transaction, codec: Codec, batch: _Batch) -> tuple[bool, int]:
+def _store(tx: Transaction, codec: Codec, batch: _Batch, replays: Replays) -> tuple[bool, int]:
     """Returns whether the session was created, and how many events were new."""
     session, fresh = batch.session, Revision(writing.new_incarnation(), 0)
     key = session.key
@@ -138,7 +142,7 @@ def _store(tx: Transaction, codec: Codec, batch: _Batch) -> tuple[bool, int]:
         updated = session.update_time if batch.is_last else new[-1].row.timestamp
         row = writing.session_row(key, revision, session.create_time, updated)
         tx.upsert(tables.sessions, [row], writing.ADVANCING)
-        writing.insert_events(tx, codec, {key: list(enumerate(new, start=head.revision.seq + 1))})
+        writing.insert_events(tx, codec, {key: list(enumerate(new, start=head.revision.seq + 1))}, replays=replays)
     if batch.is_last and (created or new):
         _store_state(tx, codec, session.state)
     return created, len(new)

@@ -1,14 +1,14 @@
 """Statements that create and delete a session, and that insert its events."""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from session_store.adk import AlreadyExistsError
 from session_store.database.transaction import DatabaseClock, Transaction
-from session_store.events.codec import Codec, EventRow, NewEvent
+from session_store.events.codec import Codec, EventRow
 from session_store.events.state import Scope, StateChanges
 from session_store.storage import interrupts, tables
 from session_store.storage.keys import Owner, SessionKey, matching, where
@@ -89,22 +89,29 @@ def create(tx: Transaction, key: SessionKey, incarnation: int, now: float, state
 def insert_events(
     tx: Transaction,
     codec: Codec,
-    events: Mapping[SessionKey, Sequence[tuple[int, NewEvent]]],
-    check_reply: Callable[[NewEvent], None] | None = None,
+    events: Mapping[SessionKey, interrupts.NumberedEvents],
+    check_reply: interrupts.ReplyCheck | None = None,
+    replays: interrupts.Replays | None = None,
 ) -> None:
     """Inserts each session's numbered events and indexes their interrupts, for an append, an import or a copy.
 
-    The caller has locked the sessions, and updates their rows and their state. `check_reply` may refuse an event:
-    when it is called, the index holds what the events before that one did.
+    The caller has locked the sessions and advanced their rows, and updates their state. `check_reply` may refuse an
+    event: when it is called, the index is up to date for the interrupts that the event answers.
+    A caller that stores a session in several batches passes the same `replays` with each.
     """
     rows = [(*key, seq, *event.row) for key, numbered in events.items() for seq, event in numbered]
     tx.insert(tables.events, [dict(zip(_EVENT_COLUMN_NAMES, row, strict=True)) for row in rows])
+    replays = {} if replays is None else replays
+    # A session's batches follow one another, so the others are complete.
+    for key in replays.keys() - events.keys():
+        del replays[key]
     for key, numbered in events.items():
-        for seq, event in numbered:
-            if event.signals:
-                if check_reply:
-                    check_reply(event)
-                interrupts.track(tx, codec, key, seq, event.row, event.signals)
+        if any(event.signals and event.signals.rewinds_before for _, event in numbered):
+            head, earlier = lock_head(tx, key), replays.pop(key, None)
+            assert head is not None
+            replays[key] = interrupts.track_with_rewinds(tx, codec, key, numbered, check_reply, head.revision, earlier)
+        else:
+            interrupts.track(tx, key, numbered, check_reply)
 
 
 def delete(tx: Transaction, key: SessionKey) -> None:

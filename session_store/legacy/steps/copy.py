@@ -15,6 +15,7 @@ from session_store.legacy.steps.batches import (
 from session_store.legacy.steps.reports import Findings, Progress
 from session_store.legacy.sync import ledger, pull, states
 from session_store.legacy.sync.ledger import Problem, UpgradeContext
+from session_store.storage.interrupts import Replays
 from session_store.storage.keys import Owner, SessionKey
 
 
@@ -53,14 +54,17 @@ class Copier:
             return pull.make_plans(tx, self._context, pull.read_pairs(tx, self._context, keys, lock=False), afresh)
 
         plans = {plan.key: plan for plan in await self._database.read(plan)}
+        replays: Replays = {}
         if without_events := {key: plan for key, plan in plans.items() if not plan.missing}:
-            await self._step(without_events, [])
+            await self._step(without_events, [], replays)
         for batch in in_batches(event for plan in list(plans.values()) for event in plan.missing):
             events = [event for event in batch if event.key in plans]
-            for overtaken in await self._step({event.key: plans[event.key] for event in events}, events):
+            for overtaken in await self._step({event.key: plans[event.key] for event in events}, events, replays):
                 del plans[overtaken]
 
-    async def _step(self, plans: dict[SessionKey, pull.Plan], events: list[OldEvent]) -> list[SessionKey]:
+    async def _step(
+        self, plans: dict[SessionKey, pull.Plan], events: list[OldEvent], replays: Replays
+    ) -> list[SessionKey]:
         """Copies one batch. Returns the sessions that it skipped, because they changed since their plans."""
         steps = await self._database.read(lambda tx: pull.decode_events(tx, self._context, plans, events))
 
@@ -68,7 +72,7 @@ class Copier:
             if self._guard:
                 self._guard(tx)
             locked = pull.read_pairs(tx, self._context, list(plans), lock=True)
-            return pull.apply(tx, self._context.codec, steps, locked, set_aside=self._set_aside)
+            return pull.apply(tx, self._context.codec, steps, locked, set_aside=self._set_aside, replays=replays)
 
         applied = await self._database.run(apply, Mode.YIELDING)
         self.events += applied.events

@@ -23,6 +23,7 @@ from session_store.legacy.adk_tables.statements import OldEvent, OldSession, in_
 from session_store.legacy.sync import ledger, states
 from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
 from session_store.storage import tables, writing
+from session_store.storage.interrupts import Replays
 from session_store.storage.keys import Owner, SessionKey
 from session_store.storage.reading import EVENT_OWNER, HEADS
 from session_store.storage.records import Revision
@@ -173,6 +174,7 @@ def apply(
     locked: dict[SessionKey, SessionPair],
     *,
     set_aside: bool = False,
+    replays: Replays | None = None,
 ) -> Applied:
     """`locked` is what `read_pairs` found under its locks in this transaction."""
     current = [step for step in steps if _unchanged(step.plan.pair, locked[step.plan.key])]
@@ -200,7 +202,7 @@ def apply(
         if state is not None and state not in blocking and key.is_storable:
             pair = batch.add(key, pair, [] if plan.blocked else _until_blocked(rows, blocking), state)
         pairs[key] = pair
-    batch.write(tx, codec)
+    batch.write(tx, codec, replays)
     return Applied(pairs, blocking, sum(map(len, batch.events.values())))
 
 
@@ -243,9 +245,9 @@ class _Batch:
             self._had_state += [key] if pair.revision else []
         return SessionPair(pair.old, link, revision, update_time)
 
-    def write(self, tx: Transaction, codec: Codec) -> None:
+    def write(self, tx: Transaction, codec: Codec, replays: Replays | None) -> None:
         tx.upsert(tables.sessions, self._sessions, writing.ADVANCING)
-        writing.insert_events(tx, codec, self.events)
+        writing.insert_events(tx, codec, self.events, replays=replays)
         states.copy_in(
             tx, codec, Scope.SESSION, self._states, states.read_ours(tx, codec, Scope.SESSION, self._had_state)
         )
