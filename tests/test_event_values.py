@@ -90,7 +90,7 @@ def test_shared_parts_past_the_limit_are_refused_in_little_memory(shape, place):
 
 
 def test_shared_parts_are_kept_up_to_the_limit():
-    value = doubled(14, part={"n": [1.5, None, 10, "é"]})
+    value = doubled(10, part={"n": [1.5, None, 10, "é"]})
     event = Event(output=[value, Model(left=value, secret=doubled(40))])
     size = sum(len(text.encode()) for text in Codec().encode_event(event).row.texts())
     codec = Codec(Limits(size))

@@ -17,11 +17,10 @@ from typing import Any, NamedTuple
 
 from google.adk.events.event import Event
 from pydantic import BaseModel
-from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from session_store.errors import InvalidInputError
-from session_store.events.sizes import Sizes, is_excluded
+from session_store.events.sizes import Sizes, without_excluded
 from session_store.events.stamps import has_stamps
 
 logger = logging.getLogger("session_store")
@@ -34,9 +33,9 @@ DEEPEST = 400
 _INTEGER_BOUND = 10**4299
 _COLLECTIONS = (list, tuple, set, frozenset)
 _LONG_INTEGER = 2**64
-# Once a value has passed the first size, its parts above the second are flattened once, however often they occur.
-_LARGE_VALUE = 2**15
-_LARGE_PART = 64
+# A part of this size is remembered, so that it is flattened once however often it occurs. Of the smaller parts, one
+# is remembered each time that the result has grown by this much: that finds the frequent ones at almost no cost.
+_LARGE_PART = 2048
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ class _Shape(NamedTuple):
     kept_when_none: frozenset[str]
     dropped_when_empty: frozenset[str]
     renamed: dict[str, str]
-    excludable: dict[str, FieldInfo]
+    has_exclusions: bool
 
 
 @functools.lru_cache(maxsize=1024)
@@ -119,7 +118,7 @@ def _shape_of(model: type[BaseModel]) -> _Shape | None:
         frozenset(name for name, field in fields.items() if field.default_factory is dict),
         # An auth scheme is only recognised again by `type` and `in`, not by `type_` and `in_`.
         {name: field.alias for name, field in fields.items() if name.endswith("_") and field.alias},
-        {name: field for name, field in fields.items() if field.exclude or field.exclude_if},
+        any(field.exclude or field.exclude_if for field in fields.values()),
     )
 
 
@@ -139,7 +138,7 @@ class _Flattener:
         self._simplify = simplify
         self._style_by_field = _STYLE_BY_STAMPED_FIELD if stamped else _STYLE_BY_FIELD
         self._room = limits.max_event_bytes
-        self._room_when_large = self._room - _LARGE_VALUE
+        self._remember_below = self._room - _LARGE_PART
         self._parts: dict[int, _Part] = {}
         self._sizes = Sizes()
 
@@ -198,7 +197,8 @@ class _Flattener:
             flat = self._adk_model(value, shape, levels, style)
         else:
             flat = self._value(self._simpler(value, style), levels, style)
-        if self._room < self._room_when_large and room - self._room > _LARGE_PART:
+        if self._room < self._remember_below or room - self._room > _LARGE_PART:
+            self._remember_below = self._room - _LARGE_PART
             self._parts[id(value)] = _Part(value, levels, style, flat)
         return flat
 
@@ -216,12 +216,11 @@ class _Flattener:
 
     def _adk_model(self, model: BaseModel, shape: _Shape, levels: int, style: _Style) -> dict[str, Any]:
         self._enter(0, levels)
-        kept_when_none, dropped_when_empty, renamed, excludable = shape
+        kept_when_none, dropped_when_empty, renamed, has_exclusions = shape
         values = model.__dict__ | extra if (extra := model.model_extra) else model.__dict__
         fields = {name: value for name, value in values.items() if value is not None or name in kept_when_none}
-        for name, field in excludable.items():
-            if name in fields and is_excluded(field, fields[name]):
-                del fields[name]
+        if has_exclusions:
+            fields = without_excluded(fields, model.__class__)
         for name in dropped_when_empty:
             if not fields.get(name, True):
                 del fields[name]

@@ -2,15 +2,17 @@
 
 import collections
 import dataclasses
+import functools
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from enum import Enum
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-_COLLECTIONS = (list, tuple, set, frozenset, collections.deque, collections.UserList)
+_COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
+_MAPPINGS = (dict, types.MappingProxyType, collections.UserDict, collections.ChainMap)
 
 
 class Sizes:
@@ -34,7 +36,7 @@ class Sizes:
         self._known[id(value)] = (value, 0)
         size = 1
         for part in _parts(value):
-            size += self.of(part) + 1
+            size += len(part) + 3 if type(part) is str else self.of(part) + 1
         self._known[id(value)] = (value, size)
         return size
 
@@ -42,20 +44,31 @@ class Sizes:
 def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, _COLLECTIONS):
         return value
-    if isinstance(value, Mapping):
+    if isinstance(value, _MAPPINGS):
         return [*value, *value.values()]
     if isinstance(value, BaseModel):
-        fields = value.__dict__ | (value.model_extra or {})
+        fields = value.__dict__ | extra if (extra := value.model_extra) else value.__dict__
     elif dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     elif isinstance(value, types.SimpleNamespace):
         fields = vars(value)
     else:
         return [value.value] if isinstance(value, Enum) else []
-    declared = getattr(value, "__pydantic_fields__", {})
-    return [part for name, part in fields.items() if name not in declared or not is_excluded(declared[name], part)]
+    return without_excluded(fields, value.__class__).values()
 
 
-def is_excluded(field: Any, value: Any) -> bool:
-    """Whether Pydantic leaves this value of the field out of a dump."""
-    return bool(field.exclude or (field.exclude_if and field.exclude_if(value)))
+def without_excluded(fields: dict[str, Any], owner: type) -> dict[str, Any]:
+    """Leaves out the fields of a model or a dataclass that Pydantic leaves out of a dump."""
+    if not (excludable := _excludable(owner)):
+        return fields
+    return {
+        name: value
+        for name, value in fields.items()
+        if not ((field := excludable.get(name)) and (field.exclude or field.exclude_if(value)))
+    }
+
+
+@functools.lru_cache(maxsize=1024)
+def _excludable(owner: type) -> dict[str, Any]:
+    declared = getattr(owner, "__pydantic_fields__", {})
+    return {name: field for name, field in declared.items() if field.exclude or field.exclude_if}
