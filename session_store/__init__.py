@@ -1,20 +1,30 @@
 """A column-based session service for Google ADK 2.x."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from session_store.registration import register, service_from_uri
+    from session_store.runs.idempotency import idempotency_key
+    from session_store.runs.runner import DurableRunner
     from session_store.service import ColumnSessionService
+    from session_store.storage.runs import RunInfo
 
-__all__ = ["ColumnSessionService", "register", "service_from_uri"]
+__all__ = ["ColumnSessionService", "DurableRunner", "RunInfo", "idempotency_key", "register", "service_from_uri"]
+
+
+# Imported on first use: ADK takes seconds to import, and the schema commands do without it.
+_MODULE_BY_NAME = {
+    "ColumnSessionService": "service",
+    "DurableRunner": "runs.runner",
+    "RunInfo": "storage.runs",
+    "idempotency_key": "runs.idempotency",
+    "register": "registration",
+    "service_from_uri": "registration",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """Imports on first use: importing ADK takes seconds, and the schema commands do without it."""
-    if name not in __all__:
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from session_store.registration import register, service_from_uri
-    from session_store.service import ColumnSessionService
-
-    globals().update(ColumnSessionService=ColumnSessionService, register=register, service_from_uri=service_from_uri)
-    return globals()[name]
+    return getattr(importlib.import_module(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)

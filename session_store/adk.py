@@ -23,6 +23,11 @@ RELEASE = tuple(map(int, google.adk.__version__.split(".")[:2]))
 # Before 2.7 a stale append raises a plain ValueError.
 StaleSessionError: type[ValueError] = getattr(google.adk.errors, "StaleSessionError", ValueError)
 
+# The error code of the events with which ADK closes a run that was aborted.
+ABORTED = "INVOCATION_ABORTED"
+# In the `custom_metadata` of events that `adk run --resume` and evaluations store again, in newer releases.
+RESTORED_EVENT_KEY = "__adk_internal_restored_event"
+
 # Hooks of ADK's and genai's models that leave a snake_case document of the right types as it is.
 INERT_MODEL_HOOKS = frozenset(
     {

@@ -33,6 +33,23 @@ class UpgradeError(StoreError):
     """The upgrade from ADK's own tables has not been run, is unfinished, or cannot go on."""
 
 
+class SessionBusyError(StoreError):
+    """Another run holds the session. Nothing was stored.
+
+    Args:
+        session_id: The session.
+        retry_after: Seconds after which it is worth trying again.
+    """
+
+    def __init__(self, session_id: str, retry_after: float) -> None:
+        super().__init__(session_id, retry_after)
+        self.session_id = session_id
+        self.retry_after = retry_after
+
+    def __str__(self) -> str:
+        return f"Another run holds the session {self.session_id!r}. Send the message again when it has ended."
+
+
 class ReplyRefusedError(StoreError, ValueError):
     """A reply to an interrupt was not stored.
 
@@ -58,7 +75,10 @@ class AlreadyAnsweredError(ReplyRefusedError):
 
     def __str__(self) -> str:
         if self.retry_after is None:
-            return f"Interrupt {self.interrupt_id!r} already has another answer. Rewind the session to change it."
+            return (
+                f"Interrupt {self.interrupt_id!r} already has another answer, or the run of this one has finished. "
+                "Rewind the session to change it."
+            )
         return (
             f"Interrupt {self.interrupt_id!r} is already answered. If that run died, send the reply again "
             f"in {self.retry_after:.1f} s, or resume at once with run_async(invocation_id=...) and no message."

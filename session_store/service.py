@@ -16,20 +16,22 @@ from sqlalchemy import URL
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from session_store import adk
+from session_store.attempts import Attempt, attempt_on
 from session_store.database.connect import open_database
 from session_store.database.locks import Locks
 from session_store.database.retries import DEFAULT_RECONNECT_PATIENCE
-from session_store.errors import InvalidInputError
+from session_store.errors import InvalidInputError, StoreError
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.flatten import DEFAULT_MAX_DEPTH, DEFAULT_MAX_EVENT_BYTES, Limits
 from session_store.events.ids import check_id, is_storable_id
-from session_store.events.state import without_temp
+from session_store.events.state import only_changes_state, without_temp
 from session_store.handles import to_session
 from session_store.legacy.bridge import BridgedStore
+from session_store.storage import runs
 from session_store.storage.cache import DEFAULT_CACHE_BYTES
 from session_store.storage.keys import SessionKey
 from session_store.storage.loading import Selection
-from session_store.storage.records import Revision, Unmarked
+from session_store.storage.records import Appended, Revision, Unmarked
 from session_store.storage.store import Store
 from session_store.tracing import traced
 
@@ -151,8 +153,12 @@ class ColumnSessionService(BaseSessionService):
             raise InvalidInputError("num_recent_events must be 0 or more.")
         if not await self._may_hold(app_name, user_id, session_id):
             return None
-        stored = await self._store.load(SessionKey(app_name, user_id, session_id), selection)
-        return to_session(self._codec, stored) if stored else None
+        key = SessionKey(app_name, user_id, session_id)
+        stored = await self._store.load(key, selection)
+        session = to_session(self._codec, stored) if stored else None
+        if session and (attempt := attempt_on(self._store, key)) and attempt.recovers:
+            _hide_outside_writes(session, attempt.recovers)
+        return session
 
     @traced("list_sessions")
     async def list_sessions(self, *, app_name: str, user_id: str | None = None) -> ListSessionsResponse:
@@ -264,14 +270,39 @@ class ColumnSessionService(BaseSessionService):
             key = _checked_key(session.app_name, session.user_id, session.id)
             # Encoded before the first await, because the caller's nodes may go on changing what an event holds.
             encoded = [self._codec.encode_event(event) for event in whole]
+            if (attempt := attempt_on(self._store, key)) and not attempt.may_write:
+                raise runs.lost(key)
             await self._store.prepare()
-            await self._handles.run_to_its_end(key, lambda: self._commit(session, key, whole, encoded))
+            await self._handles.run_to_its_end(key, lambda: self._commit(session, key, whole, encoded, attempt))
 
-    async def _commit(self, session: Session, key: SessionKey, events: list[Event], encoded: list[NewEvent]) -> None:
-        seen = Revision.from_marker(adk.marker_of(session)) or Unmarked(
-            frozenset(event.id for event in session.events), session.last_update_time
-        )
-        appended = await self._store.append(key, seen, encoded)
+    async def _append_in_run(
+        self, session: Session, key: SessionKey, encoded: list[NewEvent], attempt: Attempt
+    ) -> Appended:
+        """Where others have only changed the state, the run's handle takes those changes, and the run goes on."""
+        while True:
+            seen = _position_of(session)
+            try:
+                appended = await self._store.append(key, seen, encoded, attempt.lease)
+                attempt.lease.lacks_invocation = False
+                return appended
+            except adk.StaleSessionError as error:
+                if isinstance(error, StoreError) or not isinstance(seen, Revision):
+                    raise
+                reached, missed = await self._store.state_writes_after(key, seen)
+                if not missed:
+                    raise
+            # The handle does not get the events: ADK would take one by "user" for the end of the user's reply.
+            for event in missed:
+                session.state.update(event.actions.state_delta)
+            adk.set_marker(session, reached.marker())
+
+    async def _commit(
+        self, session: Session, key: SessionKey, events: list[Event], encoded: list[NewEvent], attempt: Attempt | None
+    ) -> None:
+        if attempt:
+            appended = await self._append_in_run(session, key, encoded, attempt)
+        else:
+            appended = await self._store.append(key, _position_of(session), encoded)
         adk.set_marker(session, appended.revision.marker())
         unseen = set(appended.unseen)
         for place, event in enumerate(events):
@@ -282,12 +313,30 @@ class ColumnSessionService(BaseSessionService):
                 _move_temp_state(session, event)
 
 
-async def store_of(service: ColumnSessionService) -> Store:
-    """The service's store, prepared, for this package's operations."""
+def unprepared_store_of(service: ColumnSessionService) -> Store:
     if not isinstance(service, ColumnSessionService):
         raise InvalidInputError("Pass the ColumnSessionService itself, not a service that wraps it.")
-    await service.prepare_tables()
     return service._store
+
+
+async def store_of(service: ColumnSessionService) -> Store:
+    """The service's store, prepared, for this package's operations."""
+    store = unprepared_store_of(service)
+    await store.prepare()
+    return store
+
+
+def _position_of(session: Session) -> Revision | Unmarked:
+    return Revision.from_marker(adk.marker_of(session)) or Unmarked(
+        frozenset(event.id for event in session.events), session.last_update_time
+    )
+
+
+def _hide_outside_writes(session: Session, invocation_id: str) -> None:
+    """For a run that is recovered: its first attempt took such changes of state without their events too."""
+    start = next((place for place, e in enumerate(session.events) if e.invocation_id == invocation_id), 0)
+    later = session.events[start:]
+    session.events[start:] = [e for e in later if e.invocation_id == invocation_id or not only_changes_state(e)]
 
 
 def _checked_key(app_name: str, user_id: str, session_id: str) -> SessionKey:

@@ -145,7 +145,7 @@ async def test_round_trips_of_each_operation(postgresql_url):
             await counted("get", service.get_session(**KEY))
             await counted("list", service.list_sessions(app_name="shop"))
             await counted("delete", service.delete_session(**KEY))
-    assert trips == {"create": 6, "append": 1, "append with state": 1, "batch": 7, "get": 1, "list": 7, "delete": 7}
+    assert trips == {"create": 6, "append": 1, "append with state": 1, "batch": 7, "get": 1, "list": 7, "delete": 6}
 
 
 async def test_psycopg_works_through_the_default_statements(postgresql_url):

@@ -11,7 +11,7 @@ from tests.support import ROOT
 PACKAGE = ROOT / "session_store"
 HELPERS = {"adk", "errors", "bundled", "terminal", "infinity"}
 CORE = {"events", "database", "storage"}
-SERVICE = {"service", "handles", "tracing"}
+SERVICE = {"service", "handles", "tracing", "attempts"}
 # What each part may import, besides itself and the helpers.
 MAY_IMPORT = {
     **{helper: set() for helper in HELPERS},
@@ -21,6 +21,8 @@ MAY_IMPORT = {
     "legacy": CORE,
     "handles": {"events", "storage"},
     "tracing": {"events"},
+    "attempts": {"storage"},
+    "runs": CORE | SERVICE,
     "service": CORE | SERVICE | {"legacy"},
     "operations": CORE | SERVICE,
     "registration": {"database", "service"},
@@ -28,7 +30,7 @@ MAY_IMPORT = {
     "demo": CORE | SERVICE,
     "compat": set(),
     "testing": set(),
-    "__init__": {"service", "registration"},
+    "__init__": {"service", "registration", "runs", "storage"},
     "cli": CORE | {"__init__", "operations", "legacy", "demo", "compat", "testing"},
     "__main__": {"cli"},
 }

@@ -41,11 +41,12 @@ class Mode(enum.Enum):
     STATEMENT = "one reading statement, which is a snapshot by itself"
     READ = "one snapshot"
     WRITE = "all or nothing"
+    ONE_WRITE = "one writing statement, which is all or nothing by itself"
     AUTOCOMMIT = "for DDL that refuses to run in a transaction"
     YIELDING = "a write that waits only briefly for a lock and then tries again, so that nobody queues behind it"
 
 
-WRITING = (Mode.WRITE, Mode.YIELDING)
+WRITING = (Mode.WRITE, Mode.ONE_WRITE, Mode.YIELDING)
 _REMEDIES = {
     Failure.LOCK_TIMEOUT: "Another transaction holds a lock. End it, and try again.",
     Failure.READ_ONLY: "The server is read-only. Name the primary in the URL, or all hosts of the cluster.",
@@ -145,6 +146,12 @@ class Database:
     def _job_lock(self) -> tuple[Statement, Statement]:
         """One statement that tries to take the lock and says whether it did, and one that frees it."""
         raise NotImplementedError
+
+    def end_stalled_transactions_after(self, seconds: float) -> None:
+        """Has the server roll back a write of ours that sits idle, where that costs nothing.
+
+        A process that is frozen in mid-transaction would otherwise keep its locks until it wakes.
+        """
 
     def must_exist(self) -> None:
         """Raises if connecting would create the database. A command must not do that for a mistyped name."""

@@ -30,6 +30,8 @@ _BEGIN = {
 # Any constant would do: "store_dl" in ASCII.
 _SCHEMA_LOCK = 0x73746F72655F646C
 _ROLLBACK_TIMEOUT_SECONDS = 2
+# A busy event loop, or the parsing of a large row, must not look like a frozen process.
+_SHORTEST_STALL_SECONDS = 5
 _POOLED = "session_store_behind_pgbouncer"
 # asyncpg understands these libpq parameters in a DSN, but not as the keywords that SQLAlchemy makes of them.
 _LIBPQ_PARAMETERS = (
@@ -118,6 +120,7 @@ class PostgresDatabase(Database):
 class AsyncpgDatabase(PostgresDatabase):
     driver_errors = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
     writes_in_one_statement = True
+    _limit_on_stalls = ""
 
     @classmethod
     def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
@@ -145,12 +148,16 @@ class AsyncpgDatabase(PostgresDatabase):
             )
         return super()._job_lock()
 
+    def end_stalled_transactions_after(self, seconds: float) -> None:
+        milliseconds = round(1000 * min(max(seconds, _SHORTEST_STALL_SECONDS), 3600))
+        self._limit_on_stalls = f"; SET LOCAL idle_in_transaction_session_timeout = {milliseconds}"
+
     async def _run_once(self, engine: sa.Engine, work: Callable[[Transaction], T], mode: Mode) -> T:
         def transact(driver: Any) -> T:
             tx = _AsyncpgTransaction(driver, self.dialect, self._compiled)
-            if mode is Mode.STATEMENT:
+            if mode in (Mode.STATEMENT, Mode.ONE_WRITE):
                 return work(tx)
-            await_(driver.execute(_BEGIN[mode]))
+            await_(driver.execute(_BEGIN[mode] + self._limit_on_stalls))
             result = work(tx)
             await_(driver.execute("COMMIT"))
             return result

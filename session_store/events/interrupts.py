@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from session_store import adk
 from session_store.events.documents import Document
 
 INPUT, CONFIRMATION, AUTH, TOOL = KINDS = ("input", "confirmation", "auth", "tool")
@@ -17,10 +18,14 @@ class Signals(NamedTuple):
     asks: dict[str, str]
     # The user's function responses.
     replies: list[Document]
-    # Ids that are closed without a reply of their own: by an error, or by a reply to a call made inside them.
+    # Ids that an error closes without a reply.
     ends: list[str]
+    # Ids on a reply's branch. They may be of tool calls inside which the question was asked, which the reply closes.
+    enclosing: list[str]
     # The invocation that a rewind goes back to the start of.
     rewinds_before: str | None
+    # Whether ADK is storing it again as part of a saved history.
+    restored: bool
 
 
 def function_calls(event: Document) -> list[Document]:
@@ -47,12 +52,22 @@ def signals_of(event: Document) -> Signals | None:
             asks[call["id"]] = _KIND_BY_FUNCTION[call["name"]]
     replies: list[Document] = []
     ends: list[str] = []
+    enclosing: list[str] = []
     if event.get("author") == "user":
         replies = function_responses(event)
         if replies and (branch := event.get("branch")):
-            # A call made inside a tool runs on the branch `parent.tool@id of the outer call`.
-            ends = [step.rpartition("@")[2] for step in branch.split(".") if "@" in step]
+            # A step is `tool@id of the call` or `node@id of its run`. Runs of nodes are numbered unless given ids.
+            ids = (step.rpartition("@")[2] for step in branch.split(".") if "@" in step)
+            enclosing = [id for id in ids if not id.isdigit()]
     elif event.get("error_code") is not None:
         ends = [response["id"] for response in function_responses(event)]
     rewinds_before = (event.get("actions") or {}).get("rewind_before_invocation_id")
-    return Signals(asks, replies, ends, rewinds_before) if asks or replies or ends or rewinds_before else None
+    if not (asks or replies or ends or rewinds_before):
+        return None
+    restored = bool((event.get("custom_metadata") or {}).get(adk.RESTORED_EVENT_KEY))
+    return Signals(asks, replies, ends, enclosing, rewinds_before, restored)
+
+
+def can_enclose(kind: str, node_path: str | None) -> bool:
+    """Nothing runs inside a node's own question, so a step of a branch that has its id is a run of some node."""
+    return kind == TOOL or node_path is None

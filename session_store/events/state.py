@@ -3,6 +3,8 @@
 import enum
 from typing import Any, NamedTuple
 
+from google.adk.events.event import Event
+
 from session_store.errors import InvalidInputError
 
 _TEMP_PREFIX = "temp:"
@@ -45,6 +47,14 @@ def without_temp(state: dict[str, Any]) -> dict[str, Any]:
     if not all(isinstance(key, str) for key in state):
         raise InvalidInputError("A state key is not text. Convert it with str().")
     return {key: value for key, value in state.items() if not key.startswith(_TEMP_PREFIX)}
+
+
+def only_changes_state(event: Event) -> bool:
+    """As the event of ADK's `PATCH` does. It may also note a saved artifact."""
+    if event.content or event.output is not None or event.error_code or event.long_running_tool_ids:
+        return False
+    actions = {name for name, value in event.actions if value is not None and value != {}}
+    return not event.node_info.path and actions <= {"state_delta", "artifact_delta"}
 
 
 def split_state(state: dict[str, Any]) -> dict[Scope, dict[str, Any]]:

@@ -25,6 +25,7 @@ from session_store.storage.keys import Owner, SessionKey
 from session_store.storage.loading import Selection
 from session_store.storage.phases import Phase, UnfinishedUpgradeError, read_phase
 from session_store.storage.records import Appended, Revision, SessionHead, StoredSession, Unmarked
+from session_store.storage.runs import Lease
 from session_store.storage.store import Store
 
 logger = logging.getLogger("session_store")
@@ -99,10 +100,14 @@ class BridgedStore(Store):
             lambda: self._live(lambda tx, context: live.user_state(tx, context, app_name, user_id), write=False),
         )
 
-    async def append(self, key: SessionKey, seen: Revision | Unmarked, events: Sequence[NewEvent]) -> Appended:
+    async def append(
+        self, key: SessionKey, seen: Revision | Unmarked, events: Sequence[NewEvent], lease: Lease | None = None
+    ) -> Appended:
         return await self._either(
-            lambda: Store.append(self, key, seen, events),
-            lambda: self._live(lambda tx, context: live.append(tx, context, key, seen, events, self._quiet_period)),
+            lambda: Store.append(self, key, seen, events, lease),
+            lambda: self._live(
+                lambda tx, context: live.append(tx, context, key, seen, events, self._quiet_period, lease)
+            ),
         )
 
     async def _delete_rows(self, keys: Sequence[SessionKey]) -> None:

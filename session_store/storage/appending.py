@@ -9,7 +9,7 @@ from session_store.database.lookups import ForUniqueKeys
 from session_store.database.transaction import DatabaseClock, Transaction
 from session_store.errors import DuplicateEventError
 from session_store.events.codec import Codec, NewEvent
-from session_store.storage import tables
+from session_store.storage import runs, tables
 from session_store.storage.keys import SessionKey
 from session_store.storage.reading import THIS_SESSION, events_by_id
 from session_store.storage.records import Appended, NumberedRow, Revision, Unmarked
@@ -37,15 +37,20 @@ def append(
     seen: Revision | Unmarked,
     events: Sequence[NewEvent],
     quiet_period: float | None,
+    lease: runs.Lease | None,
 ) -> Appended:
     """`seen` is where the caller's handle stands. Replies to interrupts are checked unless `quiet_period` is None."""
     head = lock_head(tx, key)
     if head is None:
         raise SessionNotFoundError(f"Session {key.session_id} not found.")
+    if lease:
+        runs.require_held(tx, lease, events[0].row.invocation_id)
     stored = list(events_by_id(tx, [(*key, event.row.id) for event in events]).values())
     position = seen if isinstance(seen, Revision) else _seq_of(tx, key, head, seen, stored)
     appended = None if position is None else _sort_out(codec, key, head.revision, position, events, stored)
-    guard = None if quiet_period is None else ReplyGuard(tx, codec, key, quiet_period - max(head.idle_seconds, 0))
+    guard = (
+        None if quiet_period is None else ReplyGuard(tx, codec, key, quiet_period - max(head.idle_seconds, 0), lease)
+    )
     if appended is None:
         if guard:  # The second of two clicks should hear "already answered", and not "reload and try again".
             guard.check(events[0])

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from session_store.database.transaction import Row, Transaction
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.ids import hash_of
-from session_store.events.interrupts import signals_of
+from session_store.events.interrupts import can_enclose, signals_of
 from session_store.storage import tables
 from session_store.storage.keys import SessionKey, matching
 from session_store.storage.reading import all_events
@@ -19,7 +19,7 @@ from session_store.storage.replay import Entry, Replay, Snapshot, asked_by, diff
 
 _c = tables.interrupts.c
 _THIS_ONE = matching(_c.app_name, _c.user_id, _c.session_id, _c.id_hash)
-_FIND = sa.select(_c.kind, _c.asked_seq, _c.answered_seq).where(_THIS_ONE)
+_FIND = sa.select(_c.kind, _c.node_path, _c.asked_seq, _c.answered_seq).where(_THIS_ONE)
 _ANSWER = tables.interrupts.update().where(_THIS_ONE).values(answered_seq=sa.bindparam("seq"))
 _FORGET = tables.interrupts.delete().where(_THIS_ONE)
 _END = _FORGET.where(_c.answered_seq == OPEN)
@@ -54,6 +54,9 @@ def track(tx: Transaction, key: SessionKey, events: NumberedEvents, check_reply:
             answers = [key.where | {"item": hash_of(reply["id"]), "seq": seq} for reply in signals.replies]
             tx.execute_many(_ANSWER, answers)
             tx.execute_many(_END, [key.where | {"item": hash_of(id)} for id in signals.ends])
+            for id in signals.enclosing:
+                if (outer := find(tx, key, id)) and can_enclose(outer.kind, outer.node_path):
+                    tx.execute(_END, key.where | {"item": hash_of(id)})
             _write(tx, key, asked_by(seq, event.row, signals))
 
 

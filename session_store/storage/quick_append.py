@@ -9,10 +9,13 @@ from session_store.events.state import Scope
 from session_store.storage.keys import SessionKey
 from session_store.storage.phases import SETTLED_PHASES
 from session_store.storage.records import Revision
+from session_store.storage.runs import Lease
 from session_store.storage.state import STATE_TABLES, first_ordinal
 
 
-async def try_append(database: Database, key: SessionKey, revision: Revision, event: NewEvent) -> Revision | None:
+async def try_append(
+    database: Database, key: SessionKey, revision: Revision, event: NewEvent, lease: Lease | None
+) -> Revision | None:
     """The new revision, or None if nothing was written. The caller then finds out why in a transaction."""
     if event.signals or not database.writes_in_one_statement:
         return None
@@ -22,24 +25,34 @@ async def try_append(database: Database, key: SessionKey, revision: Revision, ev
         *texts, places = zip(*sorted(entries), strict=True)
         # Numbers go as text too: for any other array, asyncpg first asks the server about its type.
         arguments += [first_ordinal(scope, reached.seq), *texts, list(map(str, places))]
-    written = await database.write_in_one_statement(_sql(database.prefix, tuple(event.state)), arguments)
+    arguments += [lease.number, lease.holder] if lease else []
+    sql = _sql(database.prefix, tuple(event.state), bool(lease), bool(lease and lease.lacks_invocation))
+    written = await database.write_in_one_statement(sql, arguments)
     return reached if written else None
 
 
 @functools.cache
-def _sql(prefix: str, scopes: tuple[Scope, ...]) -> str:
-    """Every write selects from `head`, which is empty unless the revision matches and no upgrade is under way."""
+def _sql(prefix: str, scopes: tuple[Scope, ...], leased: bool, names_invocation: bool) -> str:
+    """Every write depends on `head`, which is empty if the handle is stale, the lease lost or an upgrade under way."""
     columns = {name: f"${number}" for number, name in enumerate(EventRow._fields, start=7)}
     settled = ", ".join(f"'{phase}'" for phase in SETTLED_PHASES)
+    last = 6 + len(columns) + 6 * len(scopes)
+    held = f"app_name = $1 AND user_id = $2 AND session_id = $3 AND number = ${last + 1} AND holder = ${last + 2}"
+    if_held = f"AND EXISTS (SELECT FROM {prefix}store_runs WHERE {held})" if leased else ""
     steps = [
         f"""head AS (
             UPDATE {prefix}store_sessions
             SET incarnation = $6, seq = seq + 1, update_time = {columns["timestamp"]},
                 write_time = date_part('epoch', clock_timestamp())
             WHERE app_name = $1 AND user_id = $2 AND id = $3 AND incarnation = $4 AND seq = $5
-              AND NOT EXISTS (SELECT FROM {prefix}store_upgrade WHERE phase NOT IN ({settled}))
+              AND NOT EXISTS (SELECT FROM {prefix}store_upgrade WHERE phase NOT IN ({settled})) {if_held}
             RETURNING seq)"""
     ]
+    if names_invocation:
+        steps.append(
+            f"""run AS (UPDATE {prefix}store_runs SET invocation_id = {columns["invocation_id"]}
+            WHERE {held} AND EXISTS (SELECT FROM head))"""
+        )
     number, previous = 7 + len(columns), "head"
     for scope in scopes:
         table, owner = STATE_TABLES[scope].table.name, STATE_TABLES[scope].owner_names

@@ -32,6 +32,7 @@ HEADS = sa.select(
     _sessions.seq,
     _sessions.update_time,
 )
+THIS_HEAD = HEADS.where(THIS_SESSION)
 _EVENTS_BY_ID = ForUniqueKeys(sa.select(*EVENT_OWNER, _events.seq, *EVENT_COLUMNS), *EVENT_OWNER, _events.id)
 _EVENTS_BY_SEQ = ForUniqueKeys(sa.select(*EVENT_OWNER, _events.seq, *EVENT_COLUMNS), *EVENT_OWNER, _events.seq)
 _EVENT_PAGE = (

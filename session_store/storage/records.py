@@ -28,9 +28,19 @@ class Revision(NamedTuple):
             seq += 1
         return Revision(origin << _CHECKSUM_BITS | checksum, seq)
 
+    @property
+    def origin(self) -> int:
+        """The part of the incarnation that stays as long as the session does."""
+        return self.incarnation >> _CHECKSUM_BITS
+
+    def disowned(self) -> "Revision":
+        """The same events under another checksum, which makes every handle stale."""
+        checksum = zlib.crc32(b"taken over", self.incarnation % (1 << _CHECKSUM_BITS))
+        return Revision(self.origin << _CHECKSUM_BITS | checksum, self.seq)
+
     def is_of_same_session(self, other: "Revision") -> bool:
         """False if the session was deleted and created again between the two."""
-        return self.incarnation >> _CHECKSUM_BITS == other.incarnation >> _CHECKSUM_BITS
+        return self.origin == other.origin
 
     def marker(self) -> str:
         """As a handle carries it."""

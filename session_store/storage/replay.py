@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from session_store.events.codec import EventRow
 from session_store.events.ids import hash_of
-from session_store.events.interrupts import Signals
+from session_store.events.interrupts import Signals, can_enclose
 from session_store.events.jsontext import for_text_column
 
 # The `answered_seq` of an interrupt that has no reply.
@@ -80,6 +80,10 @@ class Replay:
                 self.now = with_entry(self.now, id_hash, entry._replace(answered_seq=seq))
         for id_hash in map(hash_of, signals.ends):
             if (entry := entry_in(self.now, id_hash)) and entry.answered_seq == OPEN:
+                self.now = with_entry(self.now, id_hash, None)
+        for id_hash in map(hash_of, signals.enclosing):
+            entry = entry_in(self.now, id_hash)
+            if entry and entry.answered_seq == OPEN and can_enclose(entry.kind, entry.node_path):
                 self.now = with_entry(self.now, id_hash, None)
         for id_hash, entry in asked_by(seq, row, signals).items():
             self.now = with_entry(self.now, id_hash, entry)

@@ -1,5 +1,7 @@
 """Refuses a reply to an interrupt that is malformed, or that would run its nodes a second time."""
 
+from collections.abc import Sequence
+
 import sqlalchemy as sa
 
 from session_store import adk
@@ -8,38 +10,105 @@ from session_store.errors import AlreadyAnsweredError, InvalidReplyError
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.documents import Document
 from session_store.events.interrupts import CONFIRMATION, INPUT, function_calls, function_responses
-from session_store.events.jsontext import canonical
-from session_store.storage import interrupts, tables
+from session_store.events.jsontext import canonical, for_text_column
+from session_store.storage import interrupts, runs, schema, tables
 from session_store.storage.interrupts import OPEN
 from session_store.storage.keys import SessionKey
 from session_store.storage.reading import ITS_EVENTS, event_at
+from session_store.storage.runs import Lease, Status
 
 _events = tables.events.c
-_ERROR_SINCE = sa.select(_events.seq).where(
-    ITS_EVENTS, _events.seq > sa.bindparam("after"), _events.error_code.is_not(None)
+_LATER_IN_INVOCATION = (
+    sa.select(_events.node_path, _events.author, _events.error_code)
+    .where(ITS_EVENTS, _events.seq > sa.bindparam("after"), _events.invocation_id == sa.bindparam("invocation"))
+    .order_by(_events.seq)
 )
 
 
 class ReplyGuard:
-    """For one append. `wait_seconds` is what is left of the quiet period, after which an earlier run counts as over."""
+    """For one transaction that has locked the session.
 
-    def __init__(self, tx: Transaction, codec: Codec, key: SessionKey, wait_seconds: float) -> None:
+    Whether the first reply's run is over is read from its row. If it has none, the run counts as over once
+    `quiet_seconds_left` is not positive. `lease` is that of the run which brings the new reply.
+    """
+
+    def __init__(
+        self, tx: Transaction, codec: Codec, key: SessionKey, quiet_seconds_left: float = 0, lease: Lease | None = None
+    ) -> None:
         self._tx = tx
         self._codec = codec
         self._key = key
-        self._wait_seconds = wait_seconds
+        self._quiet_seconds_left = quiet_seconds_left
+        self._lease = lease
 
     def check(self, event: NewEvent) -> None:
-        for reply in event.signals.replies if event.signals else ():
-            interrupt = interrupts.find(self._tx, self._key, reply["id"])
-            if interrupt is None or interrupt.kind not in (INPUT, CONFIRMATION):
-                continue
-            if interrupt.answered_seq != OPEN and self._would_overturn(interrupt, reply):
-                raise AlreadyAnsweredError(reply["id"], None)
-            if interrupt.answered_seq != OPEN and self._wait_seconds > 0:
-                raise AlreadyAnsweredError(reply["id"], self._wait_seconds)
+        """For an event that is about to be stored."""
+        if not event.signals or event.signals.restored:
+            return
+        guarded = self._guarded(event.signals.replies)
+        for abandoned in self._refuse_repeats(guarded):
+            # A plain Runner goes on from here, so recovery must leave the run alone.
+            ending = runs.ending(Status.FAILED, "It was cut off, and its reply was sent again through a plain Runner")
+            self._tx.execute(runs.END, {**runs.held_by(abandoned), **ending})
+        for interrupt, reply in guarded:
             if fault := self._fault(interrupt, reply):
                 raise InvalidReplyError(reply["id"], fault)
+
+    def invocation_repeated_by(self, replies: Sequence[Document]) -> str | None:
+        """For a message that must wait its turn. Returns the invocation of the abandoned run whose reply it repeats."""
+        return next((run.invocation_id for run in self._refuse_repeats(self._guarded(replies))), None)
+
+    def _guarded(self, replies: Sequence[Document]) -> list[tuple[Row, Document]]:
+        found = ((interrupts.find(self._tx, self._key, reply["id"]), reply) for reply in replies)
+        return [
+            (interrupt, reply) for interrupt, reply in found if interrupt and interrupt.kind in (INPUT, CONFIRMATION)
+        ]
+
+    def _refuse_repeats(self, guarded: list[tuple[Row, Document]]) -> list[Row]:
+        """Returns the abandoned runs whose reply is sent again."""
+        brings_news = any(interrupt.answered_seq == OPEN for interrupt, _ in guarded)
+        abandoned: list[Row] = []
+        for interrupt, reply in guarded:
+            if self._lease and interrupt.asked_seq > self._lease.arrived_at_seq:
+                raise AlreadyAnsweredError(reply["id"], None)  # A loop has asked again while this reply waited.
+            if interrupt.answered_seq == OPEN:
+                continue
+            answer = self._event(interrupt.answered_seq)
+            *_, given = (each for each in function_responses(answer) if each["id"] == reply["id"])
+            is_same = canonical(given.get("response")) == canonical(reply.get("response"))
+            invocation = for_text_column(answer["invocation_id"])
+            # ADK lets the last reply win, so a different one is taken only as a correction.
+            if not is_same and not self._ended_in_an_error(invocation, interrupt.answered_seq):
+                raise AlreadyAnsweredError(reply["id"], None)
+            if not (is_same and brings_news):
+                abandoned += self._require_over(interrupt, reply["id"], invocation)
+        return abandoned
+
+    def _require_over(self, interrupt: Row, interrupt_id: str, invocation: str) -> list[Row]:
+        """Raises unless the answer's run is cut off or has failed. Returns it if it is abandoned."""
+        own = self._lease and self._lease.number
+        recorded = runs.of_invocation(self._tx, self._key, invocation) if schema.has_runs(self._tx) else ()
+        others = [run for run in recorded if run.number != own and run.status != Status.WAITING]
+        since_the_answer = [run for run in others if run.end_seq is None or run.end_seq >= interrupt.answered_seq]
+        for run in since_the_answer:
+            if run.status == Status.FINISHED or runs.is_alive(run):
+                raise AlreadyAnsweredError(interrupt_id, None if run.end_time else run.seconds_left)
+        if not since_the_answer and self._quiet_seconds_left > 0:
+            # A client may store its reply itself and then start the run. Where runs are recorded, none has had it.
+            only_stored = self._lease and others and not self._later_events(invocation, interrupt.answered_seq)
+            if not only_stored:
+                raise AlreadyAnsweredError(interrupt_id, self._quiet_seconds_left)
+        return [run for run in since_the_answer if run.end_time is None]
+
+    def _later_events(self, invocation: str, after: int) -> Sequence[Row]:
+        """Those of the agents. The user's own, among them the event that is being checked, are left out."""
+        rows = self._tx.rows(_LATER_IN_INVOCATION, self._key.where | {"after": after, "invocation": invocation})
+        return [row for row in rows if row.author != "user"]
+
+    def _ended_in_an_error(self, invocation: str, answered_seq: int) -> bool:
+        """An error that a retry of its node has overcome does not count, and neither does an abort."""
+        last_by_node = {row.node_path: row.error_code for row in self._later_events(invocation, answered_seq)}
+        return any(code not in (None, adk.ABORTED) for code in last_by_node.values())
 
     def _event(self, seq: int) -> Document:
         return self._codec.to_document(event_at(self._tx, self._key, seq))
@@ -53,12 +122,3 @@ class ReplyGuard:
         if asked_by_a_node or adk.validates_replies_to_a_model(question["node_info"].get("path")):
             return adk.input_reply_fault(reply.get("response"), arguments.get("response_schema"))
         return None
-
-    def _would_overturn(self, interrupt: Row, reply: Document) -> bool:
-        """ADK lets the last reply win. A different one is taken only as a correction, after an error."""
-        *_, given = (
-            each for each in function_responses(self._event(interrupt.answered_seq)) if each["id"] == reply["id"]
-        )
-        if canonical(given.get("response")) == canonical(reply.get("response")):
-            return False
-        return self._tx.first(_ERROR_SINCE, self._key.where | {"after": interrupt.answered_seq}) is None

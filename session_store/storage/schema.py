@@ -8,35 +8,45 @@ import sqlalchemy as sa
 from session_store.bundled import bundled
 from session_store.database.base import Database, Mode
 from session_store.database.locks import Locks
+from session_store.database.transaction import Transaction
 from session_store.errors import SchemaError
 from session_store.storage import tables
 
 _VERSION = sa.Table(tables.VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.String))
+_CURRENT = sa.select(_VERSION.c.version_num)
 # Alembic's `op` and `context` are globals of the process.
 _alembic_in_use = Locks()
 
 
 async def current_revision(database: Database) -> str | None:
+    """A revision that is newer than this code counts as our head if it only adds, and raises SchemaError otherwise."""
+
     def read(connection: sa.Connection) -> str | None:
-        if not sa.inspect(connection).has_table(tables.VERSION_TABLE, database.schema):
+        found = sa.inspect(connection)
+        if not found.has_table(tables.VERSION_TABLE, database.schema):
             return None
-        revision: str | None = connection.scalar(sa.select(_VERSION.c.version_num))
-        return revision
-
-    return await database.connected(read, Mode.STATEMENT)
-
-
-def refuse_newer(database: Database, revision: str | None) -> None:
-    if revision is not None and not (len(revision) == 4 and revision.isdigit() and revision <= tables.HEAD_REVISION):
+        revision: str | None = connection.scalar(_CURRENT)
+        if revision is None or (len(revision) == 4 and revision.isdigit() and revision <= tables.HEAD_REVISION):
+            return revision
+        if found.has_table(tables.revisions.name, database.schema):
+            works_with = sa.select(tables.revisions.c.works_with).where(tables.revisions.c.revision == revision)
+            if (oldest := connection.scalar(works_with)) and oldest <= tables.HEAD_REVISION:
+                return tables.HEAD_REVISION
         raise SchemaError(
             f"The tables in {database.name} are at revision {revision!r}, which is newer than this code "
             f"({tables.HEAD_REVISION}). Upgrade the adk-session-store package."
         )
 
+    return await database.connected(read, Mode.STATEMENT)
 
-def require_head(database: Database, revision: str | None) -> None:
-    refuse_newer(database, revision)
-    if revision != tables.HEAD_REVISION:
+
+def has_runs(tx: Transaction) -> bool:
+    """Asked each time, because another process may add the table while this one runs."""
+    return any(row.version_num >= tables.RUNS_REVISION for row in tx.rows(_CURRENT))
+
+
+def require(database: Database, revision: str | None, needed: str) -> None:
+    if revision is None or revision < needed:
         found = "are missing" if revision is None else f"are at revision {revision}, which is older than this code"
         raise SchemaError(
             f"The session tables in {database.name} {found}. Run `session-store upgrade URL` or `alembic upgrade head`."
@@ -47,7 +57,7 @@ async def is_unfinished_setup(database: Database, revision: str | None) -> bool:
     """Where DDL cannot be rolled back, a first start that was cut off leaves empty tables at an early revision."""
     if revision is None:
         return True
-    if database.transactional_ddl or revision >= tables.HEAD_REVISION:
+    if database.transactional_ddl or revision >= tables.OLDEST_USABLE_REVISION:
         return False
     return not await database.query(sa.select(tables.sessions.c.seq).limit(1), {})
 
@@ -87,6 +97,8 @@ async def under_schema_lock(database: Database, work: Callable[[sa.Connection], 
 async def upgrade_to_head(database: Database) -> None:
     from alembic import command
 
+    if await current_revision(database) == tables.HEAD_REVISION:
+        return
     async with _alembic_in_use.held():
         await under_schema_lock(
             database,

@@ -1,22 +1,25 @@
 """Every operation on sessions, using our tables alone."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
+from google.adk.events.event import Event
 
 from session_store.database.base import Database
 from session_store.database.locks import Locks
 from session_store.database.lookups import KeyScan
 from session_store.database.transaction import Transaction
 from session_store.events.codec import Codec, NewEvent
-from session_store.events.state import StateChanges
+from session_store.events.state import StateChanges, only_changes_state
 from session_store.storage import appending, loading, quick_append, reading, schema, tables, writing
 from session_store.storage.cache import NOTHING_CACHED, RowCache
 from session_store.storage.keys import Owner, SessionKey, matching, names_a_user, where
 from session_store.storage.loading import Selection
 from session_store.storage.phases import read_phase, require_settled
 from session_store.storage.records import Appended, Revision, SessionHead, StoredSession, Unmarked
+from session_store.storage.runs import Lease
 
 T = TypeVar("T")
 
@@ -35,7 +38,8 @@ class Store:
         self._cache = RowCache(cache_bytes)
         self._create_tables = create_tables
         self._quiet_period = quiet_period
-        self._ready = False
+        self.guards_replies = quiet_period is not None
+        self._ready = self._has_runs = False
         self._starting = Locks()
 
     async def prepare(self) -> None:
@@ -51,10 +55,21 @@ class Store:
         if self._create_tables and await schema.is_unfinished_setup(self.database, revision):
             await schema.upgrade_to_head(self.database)
         else:
-            schema.require_head(self.database, revision)
+            schema.require(self.database, revision, tables.OLDEST_USABLE_REVISION)
+
+    async def prepare_runs(self) -> None:
+        """As `prepare`, and also checks or adds the table of runs."""
+        if self._has_runs:
+            return
+        await self.prepare()
+        if self._create_tables:
+            await schema.upgrade_to_head(self.database)
+        else:
+            schema.require(self.database, await schema.current_revision(self.database), tables.RUNS_REVISION)
+        self._has_runs = True
 
     async def close(self) -> None:
-        self._ready = False
+        self._ready = self._has_runs = False
         await self.database.close()
 
     async def read(self, work: Callable[[Transaction], T]) -> T:
@@ -73,6 +88,10 @@ class Store:
 
     async def require_settled(self) -> None:
         await self.read(lambda tx: None)
+
+    async def require_usable(self) -> None:
+        """Raises in the phases of an upgrade or a rollback in which no session can be loaded."""
+        await self.browse(lambda tx: None)
 
     async def browse(self, work: Callable[[Transaction], T], under: Owner | None = None) -> T:
         """A read for a listing, which a subclass may also allow during an upgrade. `under` is whose rows it reads."""
@@ -109,14 +128,32 @@ class Store:
     async def user_state(self, app_name: str, user_id: str) -> dict[str, Any]:
         return await self.read(lambda tx: reading.user_state(tx, self.codec, app_name, user_id))
 
-    async def append(self, key: SessionKey, seen: Revision | Unmarked, events: Sequence[NewEvent]) -> Appended:
+    async def append(
+        self, key: SessionKey, seen: Revision | Unmarked, events: Sequence[NewEvent], lease: Lease | None = None
+    ) -> Appended:
+        """With a `lease`, nothing is stored unless it is still held."""
         if (
             len(events) == 1
             and isinstance(seen, Revision)
-            and (reached := await quick_append.try_append(self.database, key, seen, events[0]))
+            and (reached := await quick_append.try_append(self.database, key, seen, events[0], lease))
         ):
             return Appended(reached, [0], [0])
-        return await self.write(lambda tx: appending.append(tx, self.codec, key, seen, events, self._quiet_period))
+        return await self.write(
+            lambda tx: appending.append(tx, self.codec, key, seen, events, self._quiet_period, lease)
+        )
+
+    async def state_writes_after(self, key: SessionKey, seen: Revision) -> tuple[Revision, Sequence[Event]]:
+        """The events after `seen` that only change state, up to the first that does more. And the revision there."""
+
+        def read(tx: Transaction) -> tuple[Revision, Sequence[Event]]:
+            rows = [each.row for each in reading.event_page(tx, key, seen.seq, reading.EVENTS_AT_ONCE)]
+            events = list(itertools.takewhile(only_changes_state, map(self.codec.to_event, rows)))
+            head = tx.first(reading.THIS_HEAD, key.where)
+            if head and head.incarnation == seen.incarnation:  # They are from 0.1.0, which keeps no checksum.
+                return seen._replace(seq=seen.seq + len(events)), events
+            return seen.after(rows[: len(events)]), events
+
+        return await self.browse(read)
 
     async def delete(self, *keys: SessionKey) -> None:
         await self._delete_rows(keys)

@@ -7,7 +7,10 @@ from sqlalchemy.dialects import mysql
 
 from session_store.events.ids import MAX_ID_BYTES
 
-HEAD_REVISION = "0002"
+HEAD_REVISION = "0003"
+# The service starts on tables from this Alembic revision on. Later ones add features, and are applied on first use.
+OLDEST_USABLE_REVISION = "0002"
+RUNS_REVISION = "0003"
 VERSION_TABLE = "store_alembic_version"
 
 
@@ -131,6 +134,38 @@ interrupts = _table(
     # 0 while it is open.
     sa.Column("answered_seq", sa.BigInteger, nullable=False),
     sa.Index("store_interrupts_by_age", "answered_seq", "timestamp", "app_name", "user_id", "session_id", "id_hash"),
+)
+
+runs = _table(
+    "store_runs",
+    *_key("app_name", "user_id", "session_id"),
+    # Counted for each session, in the order of arrival.
+    sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
+    # See `records.Revision.origin`.
+    sa.Column("session_origin", sa.BigInteger, nullable=False),
+    sa.Column("kind", WORD, nullable=False),
+    sa.Column("status", WORD, nullable=False),
+    sa.Column("invocation_id", TEXT),
+    # A random number of the attempt that has the lease, or 0.
+    sa.Column("holder", sa.BigInteger, nullable=False),
+    # This and the other times are by the database's clock.
+    sa.Column("lease_until", EPOCH, nullable=False),
+    sa.Column("attempts", sa.Integer, nullable=False),
+    sa.Column("cancel_requested", sa.Integer, nullable=False),
+    sa.Column("create_time", EPOCH, nullable=False),
+    sa.Column("end_time", EPOCH),
+    # The session's `seq` when the run began (or arrived, while it waits), and when it ended.
+    sa.Column("start_seq", sa.BigInteger, nullable=False),
+    sa.Column("end_seq", sa.BigInteger),
+    sa.Column("error", TEXT),
+    sa.Index("store_runs_by_status", "status", "create_time", "app_name", "user_id", "session_id", "number"),
+)
+
+# Each Alembic revision from 0003 on adds a row. Code whose own head is at least `works_with` may start on it.
+revisions = _table(
+    "store_revisions",
+    sa.Column("revision", WORD, primary_key=True),
+    sa.Column("works_with", WORD, nullable=False),
 )
 
 # At most one row, and none in a database that never had ADK's tables.

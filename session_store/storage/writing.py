@@ -1,5 +1,6 @@
 """Statements that create and delete a session, and that insert its events."""
 
+import functools
 import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,10 +8,10 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from session_store.adk import AlreadyExistsError
-from session_store.database.transaction import DatabaseClock, Transaction
+from session_store.database.transaction import DatabaseClock, Statement, Transaction
 from session_store.events.codec import Codec, EventRow
 from session_store.events.state import Scope, StateChanges
-from session_store.storage import interrupts, tables
+from session_store.storage import interrupts, schema, tables
 from session_store.storage.keys import Owner, SessionKey, matching, where
 from session_store.storage.reading import THIS_SESSION
 from session_store.storage.records import Revision
@@ -27,14 +28,7 @@ _LOCK_HEAD = (
     .where(THIS_SESSION)
     .with_for_update()
 )
-# The session's row goes first. That waits for an append in flight, so the other deletes see what it wrote.
-_DELETES = [
-    tables.sessions.delete().where(THIS_SESSION),
-    *(
-        table.delete().where(matching(table.c.app_name, table.c.user_id, table.c.session_id))
-        for table in (tables.events, tables.session_states, tables.interrupts)
-    ),
-]
+_DELETE_SESSION = tables.sessions.delete().where(THIS_SESSION)
 _EVENT_COLUMN_NAMES = (*SessionKey._fields, "seq", *EventRow._fields)
 
 
@@ -114,8 +108,17 @@ def insert_events(
             interrupts.track(tx, key, numbered, check_reply)
 
 
+@functools.cache
+def _deletes_of_its_rows(with_runs: bool, in_one_statement: bool) -> list[Statement]:
+    owned = [tables.events, tables.session_states, tables.interrupts, *[tables.runs] * with_runs]
+    first, *others = [t.delete().where(matching(t.c.app_name, t.c.user_id, t.c.session_id)) for t in owned]
+    return [first.add_cte(*(other.cte() for other in others))] if in_one_statement else [first, *others]
+
+
 def delete(tx: Transaction, key: SessionKey) -> None:
-    for statement in _DELETES:
+    # The session's row goes first. That waits for an append in flight, so the other deletes see what it wrote.
+    tx.execute(_DELETE_SESSION, key.where)
+    for statement in _deletes_of_its_rows(schema.has_runs(tx), tx.dialect.name == "postgresql"):
         tx.execute(statement, key.where)
 
 

@@ -40,7 +40,7 @@ _KEY_COPIES, _BYTES_PER_ROW = 5, 200
 async def report_status(database: Database, legacy_timezone: str | None, progress: OnProgress | None) -> Report:
     layout, record = await find_layout(database), await current_record(database)
     if layout is None:
-        ready = await schema.current_revision(database) == tables.HEAD_REVISION
+        ready = (await schema.current_revision(database) or "") >= tables.OLDEST_USABLE_REVISION
         return Report(
             phase=record.phase.value if record else None,
             notes=[

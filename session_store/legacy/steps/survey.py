@@ -44,7 +44,6 @@ async def ours_holds_data(database: Database) -> bool:
 
 async def current_record(database: Database) -> UpgradeRecord | None:
     revision = await schema.current_revision(database)
-    schema.refuse_newer(database, revision)
     if revision is None or revision < "0002":
         return None
     return await database.read(ledger.read_record)

@@ -21,6 +21,7 @@ from session_store.storage import schema, tables
 _FLAGS = ("live", "set-aside", "recopy", "force")
 _VALUES = ("url", "schema", "legacy-timezone", "adk-version")
 _AFTER_THE_DDL = "-- This is the DDL alone. To copy, fence and verify ADK's tables, run: session-store upgrade URL"
+_AN_UNFINISHED_RUN = sa.select(tables.runs.c.number).where(tables.runs.c.end_time.is_(None)).limit(1)
 
 
 def run_environment(context: Any) -> None:
@@ -109,13 +110,19 @@ async def _run(context: Any, url: str, options: dict[str, Any]) -> None:
             await schema.under_schema_lock(database, revisions)
 
         job = Job(database, _say_step, set_aside=options.get("set-aside", False), recopy=options.get("recopy", False))
-        if upgrading and context.get_revision_argument() in (tables.HEAD_REVISION, (tables.HEAD_REVISION,)):
+        target = context.get_revision_argument() if upgrading else None
+        if any(target in (revision, (revision,)) for revision in (tables.OLDEST_USABLE_REVISION, tables.HEAD_REVISION)):
             zone, version = options.get("legacy-timezone"), options.get("adk-version")
             _say(context, await job.upgrade(run_revisions, options.get("live", False), zone, version))
             return
         # Asked before the rollback, so that a mistyped target fails with nothing changed.
         current = await schema.current_revision(database)
-        if undone := _undone_revisions(context, (current,) if current else ()):
+        undone = _undone_revisions(context, (current,) if current else ())
+        if tables.RUNS_REVISION in undone and not options.get("force") and await database.query(_AN_UNFINISHED_RUN):
+            raise UpgradeError(
+                "Some runs are unfinished, and this would forget them. Finish them, or add `-x force=true`."
+            )
+        if "0002" in undone:
             async with job.alone():
                 report = await job.before_downgrade(to_base="0001" in undone, force=options.get("force", False))
                 await run_revisions()

@@ -22,6 +22,7 @@ from session_store.storage import appending, loading, reading, tables, writing
 from session_store.storage.keys import Owner, SessionKey, matching
 from session_store.storage.loading import Selection
 from session_store.storage.records import Appended, Revision, StoredSession, Unmarked
+from session_store.storage.runs import Lease
 
 
 def create(
@@ -64,13 +65,14 @@ def append(
     seen: Revision | Unmarked,
     events: Sequence[NewEvent],
     quiet_period: float | None,
+    lease: Lease | None,
 ) -> Appended:
     old, link = _lock_and_pull(tx, context, key)
     # Lock ADK's rows of app and user state before the append locks ours.
     for scope, table in context.old.shared.items():
         if any(scope in event.state for event in events):
             table.read(tx, [table.owner_of_session(key)], lock=True)
-    appended = appending.append(tx, context.codec, key, seen, events, quiet_period)
+    appended = appending.append(tx, context.codec, key, seen, events, quiet_period, lease)
     if (new := [events[place] for place in appended.written]) and old and link:
         changes = _values(context.codec, [event.state for event in new])
         rows = list(enumerate((event.row for event in new), start=appended.revision.seq - len(new) + 1))
