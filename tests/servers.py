@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import glob
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -157,11 +158,14 @@ class LocalPgBouncer(LocalServer):
 
     def initialise(self):
         to = self.upstream
+        # From 1.21 it can track prepared statements, and from 1.24 does so by default. Tests want the harder case.
+        version = tuple(map(int, re.findall(rb"\d+", self.run("pgbouncer", "--version"))[:2]))
+        untracked = "max_prepared_statements = 0\n" if version >= (1, 21) else ""
         password = f"password={to.password}" if to.password else ""
         (self.folder / "pgbouncer.ini").write_text(
             f"[databases]\n* = host={to.host} port={to.port or 5432} user={to.username} {password}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
-            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n" + untracked
         )
 
     def start(self):

@@ -6,7 +6,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from session_store.database.base import CONNECT_TIMEOUT_SECONDS, TOO_MANY_CONNECTIONS, Database, Mode
+from session_store.database import mysql_options
+from session_store.database.base import TOO_MANY_CONNECTIONS, Database, Mode
+from session_store.database.mysql_literals import send_values_as_data
 from session_store.database.retries import Failure
 from session_store.database.transaction import NO_PARAMETERS, CoreTransaction, Parameters, Statement, Transaction
 from session_store.errors import DatabaseError, InvalidInputError
@@ -40,13 +42,7 @@ class MySqlDatabase(Database):
 
     @classmethod
     def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
-        if not url.database:
-            raise ValueError("it names no database")
-        if "connect_timeout" not in url.query:
-            options["connect_args"].setdefault("connect_timeout", CONNECT_TIMEOUT_SECONDS)
-        # REPEATABLE READ would lock the gaps between keys, and writers of different sessions would deadlock.
-        options.setdefault("isolation_level", "READ COMMITTED")
-        return url.update_query_dict({"charset": "utf8mb4"})
+        return mysql_options.configure(url, options)
 
     @contextlib.contextmanager
     def schema_lock(self, connection: sa.Connection) -> Iterator[None]:
@@ -78,6 +74,7 @@ class MySqlDatabase(Database):
             connection.info["session_store.yielding"] = yielding
 
     def _core_transaction(self, connection: sa.Connection) -> Transaction:
+        send_values_as_data(connection)
         return _MySqlTransaction(connection)
 
     def _classify(self, error: BaseException) -> Failure:

@@ -1,24 +1,21 @@
 """PostgreSQL. With asyncpg, statements go straight to the driver, past SQLAlchemy."""
 
 import contextlib
-import logging
 import re
-import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
-from urllib.parse import urlencode
 
 import asyncpg
 import sqlalchemy as sa
 
-from session_store.database.base import CONNECT_TIMEOUT_SECONDS, TOO_MANY_CONNECTIONS, Database, Mode
+from session_store.database import postgresql_options
+from session_store.database.base import TOO_MANY_CONNECTIONS, Database, Mode
 from session_store.database.greenlets import await_, greenlet_spawn
 from session_store.database.retries import Disconnected, Failure
 from session_store.database.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
 from session_store.errors import InvalidInputError
 
-logger = logging.getLogger("session_store")
 T = TypeVar("T")
 
 _SHORT_LOCK_WAITS = "SET LOCAL lock_timeout = '150ms'"
@@ -30,19 +27,6 @@ _BEGIN = {
 # Any constant would do: "store_dl" in ASCII.
 _SCHEMA_LOCK = 0x73746F72655F646C
 _ROLLBACK_TIMEOUT_SECONDS = 2
-_POOLED = "session_store_behind_pgbouncer"
-# asyncpg understands these libpq parameters in a DSN, but not as the keywords that SQLAlchemy makes of them.
-_LIBPQ_PARAMETERS = (
-    "sslmode",
-    "sslrootcert",
-    "sslcert",
-    "sslkey",
-    "sslcrl",
-    "sslpassword",
-    "sslnegotiation",
-    "application_name",
-    "options",
-)
 _FAILURES = {
     **dict.fromkeys(("23505", "40001", "40P01"), Failure.RACE),
     "55P03": Failure.LOCK_TIMEOUT,
@@ -76,9 +60,12 @@ class PostgresDatabase(Database):
 
     @classmethod
     def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
-        if "connect_timeout" not in url.query:
-            options["connect_args"].setdefault("connect_timeout", CONNECT_TIMEOUT_SECONDS)
-        return url
+        return postgresql_options.for_psycopg(url, options)
+
+    @property
+    def _keeps_no_connections(self) -> bool:
+        """As in SQLAlchemy's recipe for PgBouncer, where a prepared statement's name may be missing or taken."""
+        return isinstance(self.engine.pool, sa.NullPool)
 
     @contextlib.contextmanager
     def schema_lock(self, connection: sa.Connection) -> Iterator[None]:
@@ -91,6 +78,11 @@ class PostgresDatabase(Database):
         yield
 
     def _job_lock(self) -> tuple[Statement, Statement]:
+        if self.engine.get_execution_options().get(postgresql_options.BEHIND_PGBOUNCER):
+            raise InvalidInputError(
+                "This command holds a lock across transactions, so it needs a direct connection. "
+                "Give it the server's own URL, not PgBouncer's."
+            )
         job = sa.literal(zlib.crc32(f"session_store job {self.schema}".encode()), sa.BigInteger)
         return sa.select(sa.func.pg_try_advisory_lock(job)), sa.select(sa.func.pg_advisory_unlock(job))
 
@@ -98,6 +90,8 @@ class PostgresDatabase(Database):
         return bool(connection.connection.dbapi_connection.autocommit)  # type: ignore[union-attr]
 
     def _begin(self, connection: sa.Connection, mode: Mode, by_statement: bool) -> None:
+        if self._keeps_no_connections and self.dialect.driver == "psycopg":
+            connection.connection.driver_connection.prepare_threshold = None  # type: ignore[union-attr]
         super()._begin(connection, mode, by_statement)
         if mode is Mode.YIELDING:
             connection.exec_driver_sql(_SHORT_LOCK_WAITS)
@@ -106,7 +100,10 @@ class PostgresDatabase(Database):
         return Failure.RACE if _is_outdated_plan(error) else _FAILURES.get(_code(error), Failure.OTHER)
 
     def _remedy(self, error: BaseException) -> str:
-        pooler = "Behind PgBouncer in transaction mode, add ?pgbouncer=true to the URL."
+        pooler = (
+            "Behind PgBouncer in transaction mode, add ?pgbouncer=true to the URL. "
+            "For your own engine, see PgBouncer in docs/deployment.md."
+        )
         return {
             "42501": "Grant the role the rights that docs/deployment.md lists.",
             "42P05": pooler,
@@ -121,29 +118,7 @@ class AsyncpgDatabase(PostgresDatabase):
 
     @classmethod
     def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
-        query, arguments = dict(url.query), options["connect_args"]
-        timeout = query.pop("connect_timeout", query.pop("timeout", CONNECT_TIMEOUT_SECONDS))
-        arguments.setdefault("timeout", float(str(timeout)) or None)
-        # The statements for many keys are longer than asyncpg keeps prepared by default.
-        arguments.setdefault("max_cacheable_statement_size", 2**17)
-        if query.pop("channel_binding", None) == "require":
-            logger.warning("asyncpg cannot enforce channel_binding=require. Use sslmode=verify-full in its place.")
-        if query.pop("pgbouncer", "false") == "true":
-            options["execution_options"] = {**options.get("execution_options", {}), _POOLED: True}
-            arguments.setdefault("statement_cache_size", 0)
-            arguments.setdefault("prepared_statement_cache_size", 0)
-            arguments.setdefault("prepared_statement_name_func", lambda: f"store_{uuid.uuid4().hex}")
-        if libpq := {name: query.pop(name) for name in _LIBPQ_PARAMETERS if name in query}:
-            arguments.setdefault("dsn", f"postgresql://?{urlencode(libpq)}")
-        return url.set(query=query)
-
-    def _job_lock(self) -> tuple[Statement, Statement]:
-        if self.engine.get_execution_options().get(_POOLED):
-            raise InvalidInputError(
-                "This command holds a lock across transactions, so it needs a direct connection. "
-                "Give it the server's own URL, not PgBouncer's."
-            )
-        return super()._job_lock()
+        return postgresql_options.for_asyncpg(url, options)
 
     async def _run_once(self, engine: sa.Engine, work: Callable[[Transaction], T], mode: Mode) -> T:
         def transact(driver: Any) -> T:
@@ -164,7 +139,7 @@ class AsyncpgDatabase(PostgresDatabase):
             pooled = self._connect(engine.raw_connection)
             driver: Any = pooled.driver_connection
             try:
-                return work(driver)
+                return work(_UnnamedStatements(driver) if self._keeps_no_connections else driver)
             except BaseException as error:
                 if self._classify(error) is Failure.READ_ONLY:
                     _discard(pooled)
@@ -205,6 +180,26 @@ def _discard(pooled: sa.PoolProxiedConnection) -> None:
     pooled.driver_connection.terminate()  # type: ignore[union-attr]
     # Soft: the pool replaces it at its next use, and does no I/O now.
     pooled.invalidate(soft=True)
+
+
+class _UnnamedStatements:
+    """An asyncpg connection without its cache of named statements, whatever `statement_cache_size` its owner chose."""
+
+    def __init__(self, driver: Any) -> None:
+        self._driver = driver
+
+    async def fetch(self, sql: str, *arguments: Any) -> Any:
+        return await (await self._driver.prepare(sql, name="")).fetch(*arguments)
+
+    async def executemany(self, sql: str, many: Any) -> None:
+        await (await self._driver.prepare(sql, name="")).executemany(many)
+
+    async def execute(self, sql: str, *arguments: Any) -> Any:
+        if not arguments:  # asyncpg prepares nothing then.
+            return await self._driver.execute(sql)
+        statement = await self._driver.prepare(sql, name="")
+        await statement.fetch(*arguments)
+        return statement.get_statusmsg()
 
 
 class _AsyncpgTransaction(Transaction):

@@ -1,5 +1,6 @@
 """Reads database URLs as people have them, and shows them without secrets."""
 
+import configparser
 import re
 from urllib.parse import unquote
 
@@ -102,6 +103,18 @@ def _address(entry: str, default_port: str) -> tuple[str, str]:
 
 def with_schema(url: str, schema: str) -> str:
     return parse_url(url).update_query_dict({"schema": schema}).render_as_string(hide_password=False)
+
+
+def last_values(url: sa.URL) -> dict[str, str]:
+    """The URL's parameters. Of a repeated one the last counts, as in libpq."""
+    return {name: values[-1] for name, values in url.normalized_query.items()}
+
+
+def is_on(name: str, value: str) -> bool:
+    """Reads a parameter that is a switch. A mistyped value must not pass for "off"."""
+    if (on := configparser.ConfigParser.BOOLEAN_STATES.get(value.lower())) is None:
+        raise ValueError(f"{name} must be true or false")
+    return on
 
 
 def shown(url: sa.URL) -> str:
