@@ -146,6 +146,44 @@ class LocalMySQL(LocalServer):
         )
 
 
+def make_certificate(server, name):
+    """Writes NAME.crt and NAME.key. The certificate is its own CA, and is valid for 127.0.0.1 alone."""
+    request = f"req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
+    server.run("openssl", *request.split(), "-keyout", f"{name}.key", "-out", f"{name}.crt")
+
+
+class TlsPostgres(LocalPostgres):
+    """Takes only TLS over TCP, and asks the user `certified` for a certificate. It has a socket in its folder too."""
+
+    def initialise(self):
+        super().initialise()
+        for name in ("server", "certified"):
+            make_certificate(self, name)
+        (self.folder / "data/pg_hba.conf").write_text(
+            "local all all trust\nhostssl all postgres all trust\nhostssl all certified all cert\n"
+            "hostssl all all all scram-sha-256\n"
+        )
+
+    def start(self):
+        options = (
+            f"-p {self.port} -c listen_addresses=127.0.0.1 -k {self.folder} -c ssl=on -c ssl_cert_file=../server.crt "
+            "-c ssl_key_file=../server.key -c ssl_ca_file=../certified.crt -c ssl_max_protocol_version=TLSv1.2"
+        )
+        self.run("pg_ctl", "start", "-w", "-D", "data", "-l", "log", "-o", options)
+
+
+class TlsMySQL(LocalMySQL):
+    """Takes only TLS over TCP."""
+
+    def initialise(self):
+        super().initialise()
+        for name in ("server", "certified"):
+            make_certificate(self, name)
+        files = {"cert": "server.crt", "key": "server.key", "ca": "certified.crt"}
+        self.options += [f"--ssl-{option}={self.folder / file}" for option, file in files.items()]
+        self.options.append("--require-secure-transport=ON")
+
+
 class LocalPgBouncer(LocalServer):
     """Transaction pooling in front of `upstream`, with fewer server connections than clients."""
 

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from session_store import ColumnSessionService, legacy
+from session_store.errors import DependencyError
 from session_store.testing.running.run_check import CONFORMANCE_CHECKS, run_check
 from tests.legacy.support import PICKLED, WITH_JSON, kind_of, restore
 from tests.servers import sql
@@ -104,3 +105,10 @@ async def test_the_callers_engine_keeps_its_mode(mysql_url, driver, mode, set_by
     async with ColumnSessionService(mysql_url) as service:
         await assert_awkward_sessions(service)
         assert (await service.get_session(**key_from(AWKWARD[0]))).events[1].branch == ""
+
+
+async def test_an_asyncmy_that_escapes_bytes_with_backslashes_is_refused(request, mysql_url, monkeypatch):
+    monkeypatch.setattr("asyncmy.converters.escape_bytes_prefixed", lambda value: "_binary'\\''")
+    async with ColumnSessionService(url_with(request, "asyncmy", "NO_BACKSLASH_ESCAPES")[1]) as service:
+        with pytest.raises(DependencyError, match=r"asyncmy>=0\.3"):
+            await write_awkward_sessions(service)

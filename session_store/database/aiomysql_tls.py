@@ -8,7 +8,7 @@ from pymysql.constants import CLIENT, CR
 
 class _TlsOnlyConnection(aiomysql.Connection):  # type: ignore[misc]
     async def _request_authentication(self) -> None:
-        if not self.server_capabilities & CLIENT.SSL:
+        if self._ssl_context and not self.server_capabilities & CLIENT.SSL:
             raise aiomysql.OperationalError(CR.CR_SSL_CONNECTION_ERROR, "TLS is required, but the server offers none")
         await super()._request_authentication()
 

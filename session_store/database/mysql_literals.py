@@ -8,6 +8,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from session_store.errors import DependencyError
+
+# A flag of the status that the server sends with each answer.
+_NO_BACKSLASH_ESCAPES = 512
+
 
 class _Hexadecimal:
     def __init__(self, value: bytes) -> None:
@@ -16,12 +21,14 @@ class _Hexadecimal:
 
 def send_values_as_data(connection: sa.Connection) -> None:
     """Lasts as long as this `Connection`, so other users of the engine see no change."""
-    as_bytes: Any = bytes  # asyncmy writes bytes in hexadecimal by itself.
+    as_bytes: Any = bytes
     if connection.dialect.driver == "aiomysql":
         from pymysql.converters import encoders
 
         encoders.setdefault(_Hexadecimal, lambda value, mapping: value.literal)
         as_bytes = _Hexadecimal
+    else:
+        _require_safe_bytes(connection.connection.driver_connection)
 
     def safe(value: Any) -> Any:
         if isinstance(value, bytes | bytearray | memoryview):
@@ -35,3 +42,9 @@ def send_values_as_data(connection: sa.Connection) -> None:
         return statement, list(map(safe_row, parameters)) if isinstance(parameters, list) else safe_row(parameters)
 
     sa.event.listen(connection, "before_cursor_execute", rewrite, retval=True, named=True)
+
+
+def _require_safe_bytes(asyncmy: Any) -> None:
+    """asyncmy 0.3 writes bytes in hexadecimal by itself. Older releases have aiomysql's fault."""
+    if "\\" in asyncmy.escape(b"'") and asyncmy.server_status & _NO_BACKSLASH_ESCAPES:
+        raise DependencyError("This asyncmy is unsafe under sql_mode NO_BACKSLASH_ESCAPES. Install asyncmy>=0.3.")
