@@ -2,6 +2,7 @@ import asyncio
 import functools
 import uuid
 
+import asyncpg
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
@@ -63,22 +64,27 @@ async def test_the_setting_works_as_an_option(pooled_url):
 
 
 UNIQUE_NAMES = {"prepared_statement_name_func": lambda: f"s{uuid.uuid4().hex}"}
+# asyncpg 0.30 prepares named statements while SQLAlchemy connects, before the service has the connection.
+RECIPE = UNIQUE_NAMES | ({"statement_cache_size": 0} if asyncpg.__version__.startswith("0.30") else {})
 NO_CACHES = {"statement_cache_size": 0, "prepared_statement_cache_size": 0}
 
 
 @pytest.mark.parametrize(
     ("driver", "options"),
     [
-        ("asyncpg", {"poolclass": sa.NullPool, "connect_args": UNIQUE_NAMES}),
+        ("asyncpg", {"poolclass": sa.NullPool, "connect_args": RECIPE}),
         ("asyncpg", {"connect_args": UNIQUE_NAMES | NO_CACHES}),
         ("psycopg", {"poolclass": sa.NullPool}),
         ("psycopg", {"connect_args": {"prepare_threshold": None}}),
     ],
 )
-async def test_the_callers_engine_works_through_it(pooled_url, driver, options):
+async def test_the_callers_engine_works_through_it(pooled_url, driver, options, monkeypatch):
     engine = create_async_engine(through(driver, pooled_url), **options)
     async with ColumnSessionService(db_engine=engine) as service:
-        await many_turns(service)
+        for _ in range(2):
+            # As in a new process, asyncpg numbers its statements from the start again.
+            monkeypatch.setattr("asyncpg.connection._uid", 0)
+            await many_turns(service)
     await engine.dispose()
 
 

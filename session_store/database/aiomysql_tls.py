@@ -2,8 +2,8 @@
 
 from typing import Any
 
-import aiomysql
-from pymysql.constants import CLIENT, CR
+import aiomysql  # type: ignore[import-untyped]
+from pymysql.constants import CLIENT, CR  # type: ignore[import-untyped]
 
 
 class _TlsOnlyConnection(aiomysql.Connection):  # type: ignore[misc]

@@ -23,7 +23,7 @@ def send_values_as_data(connection: sa.Connection) -> None:
     """Lasts as long as this `Connection`, so other users of the engine see no change."""
     as_bytes: Any = bytes
     if connection.dialect.driver == "aiomysql":
-        from pymysql.converters import encoders
+        from pymysql.converters import encoders  # type: ignore[import-untyped]
 
         encoders.setdefault(_Hexadecimal, lambda value, mapping: value.literal)
         as_bytes = _Hexadecimal
