@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import contextlib
-import copy
 import functools
 import inspect
 import logging
@@ -13,9 +12,7 @@ import weakref
 from collections.abc import AsyncGenerator, Coroutine, Generator
 from typing import Any, Literal, TypeVar
 
-from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.agents.run_config import RunConfig
-from google.adk.apps import ResumabilityConfig
 from google.adk.events.event import Event
 from google.adk.runners import Runner
 from google.genai import types
@@ -27,6 +24,7 @@ from session_store.errors import InvalidInputError, StoreError
 from session_store.events.documents import Document
 from session_store.events.flatten import flatten
 from session_store.events.interrupts import function_responses
+from session_store.runs.resuming import needs_a_resumable_app, resumed
 from session_store.runs.scheduler import Emit, Job, Scheduler, Work, ignore
 from session_store.runs.streaming import EventStream
 from session_store.service import ColumnSessionService, unprepared_store_of
@@ -88,16 +86,14 @@ class DurableRunner(Runner):
         self._sweeper: asyncio.Task[None] | None = None
         self._recovering: set[tuple[SessionKey, int]] = set()
         self._slots: weakref.WeakKeyDictionary[Any, _RecoverySlots] = weakref.WeakKeyDictionary()
-        if self._is_plain_composite() and not (self.resumability_config and self.resumability_config.is_resumable):
+        if needs_a_resumable_app(self.agent) and not (
+            self.resumability_config and self.resumability_config.is_resumable
+        ):
             logger.warning(
                 "ADK cannot resume the root agent %r, so a run that is cut off will fail. Give it an App with "
                 "ResumabilityConfig(is_resumable=True).",
                 self.agent.name,
             )
-
-    def _is_plain_composite(self) -> bool:
-        """A SequentialAgent, a custom agent or the like, which keeps its position only in a resumable app."""
-        return isinstance(self.agent, BaseAgent) and not isinstance(self.agent, LlmAgent)
 
     async def run_async(  # type: ignore[override, unused-ignore]
         self,
@@ -306,24 +302,8 @@ class DurableRunner(Runner):
         return tasks
 
     async def _resume(self, key: SessionKey, invocation_id: str, emit: Emit) -> None:
-        resuming = copy.copy(self)
-        if not self._is_plain_composite():
-            # Only then does ADK repeat a cut-off tool call under its id. Otherwise it would ask the model again.
-            resuming.resumability_config = ResumabilityConfig(is_resumable=True)
-        if isinstance(self.agent, LlmAgent) and await self._has_answered(key, invocation_id):
-            return
-        where = {"user_id": key.user_id, "session_id": key.session_id, "invocation_id": invocation_id}
-        await _pump(Runner.run_async(resuming, **where, run_config=self._recovery_run_config), emit)  # type: ignore[arg-type]
-
-    async def _has_answered(self, key: SessionKey, invocation_id: str) -> bool:
-        """A chat agent that was cut off after its answer would give a second one."""
-        session = await self.session_service.get_session(**key._asdict())
-        spoken = [e for e in (session.events if session else ()) if e.invocation_id == invocation_id and e.content]
-        if not spoken or spoken[-1].author == "user" or spoken[-1].branch:
-            return False
-        speaker = self.agent.find_agent(spoken[-1].author)  # type: ignore[attr-defined, unused-ignore]
-        inside_a_composite = speaker is None or not isinstance(speaker.parent_agent, LlmAgent | None)
-        return spoken[-1].is_final_response() and not inside_a_composite
+        if events := await resumed(self, key, invocation_id, self._recovery_run_config):
+            await _pump(events, emit)
 
 
 class _RecoverySlots:
