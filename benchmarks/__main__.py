@@ -13,6 +13,7 @@ from tests import servers
 
 PARTS = {
     "speed": speed.run,
+    "durable": speed.durable,
     "upgrade": upgrading.run,
     "growth": growth.run,
     "stalls": upgrading.stalls,

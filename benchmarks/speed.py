@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 from google.adk.runners import Runner
 from google.adk.sessions import InMemorySessionService
 
+import session_store
 from benchmarks import peers
 from benchmarks.workload import append_all, events, interleaved, key_of, milliseconds, new_session, ten_nodes
 from tests.servers import sql
 from tests.support import run_turn
+
+DURABLE_TURN = "A durable 10-node turn"
 
 
 class Contender(NamedTuple):
@@ -36,8 +39,9 @@ async def many_sessions(contender):
     return await milliseconds(all_at_once(), 32 * 16)
 
 
-async def ten_node_turn(contender):
-    runner = Runner(app_name="bench", node=ten_nodes(), session_service=contender.service)
+async def ten_node_turn(contender, durable=False):
+    kind = session_store.DurableRunner if durable and contender.open is peers.ColumnSessionService else Runner
+    runner = kind(app_name="bench", node=ten_nodes(), session_service=contender.service)
     sessions = [await new_session(contender.service) for _ in range(10)]
 
     async def turns():
@@ -45,6 +49,17 @@ async def ten_node_turn(contender):
             await run_turn(runner, key_of(session), "go")
 
     return await milliseconds(turns(), len(sessions))
+
+
+async def durable_turn(contenders, rounds):
+    """Our `DurableRunner` beside ADK's `Runner` on its own service, which has no such thing."""
+    both = {name: contenders[name] for name in (peers.OURS, peers.ADK)}
+    return await interleaved(lambda contender: ten_node_turn(contender, durable=True), both, rounds)
+
+
+async def durable(kind, server_url, rounds):
+    async with opened(kind, server_url) as contenders:
+        yield DURABLE_TURN, await durable_turn(contenders, rounds)
 
 
 async def large_state(contender):
@@ -126,6 +141,7 @@ async def run(kind, server_url, rounds):
         yield "One append", await interleaved(one_append, contenders, rounds)
         yield "32 sessions appending at once, per event", await interleaved(many_sessions, contenders, rounds)
         yield "A 10-node turn", await interleaved(ten_node_turn, contenders | in_memory, rounds)
+        yield DURABLE_TURN, await durable_turn(contenders, rounds)
         first, again = await loads(contenders, rounds)
         yield "First load of 1,000 events", first
         yield "Loading them again after another's append", again

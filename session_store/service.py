@@ -158,6 +158,7 @@ class ColumnSessionService(BaseSessionService):
         session = to_session(self._codec, stored) if stored else None
         if session and (attempt := attempt_on(self._store, key)) and attempt.recovers:
             _hide_outside_writes(session, attempt.recovers)
+            await attempt.confirm_lease()
         return session
 
     @traced("list_sessions")
@@ -274,6 +275,8 @@ class ColumnSessionService(BaseSessionService):
                 raise runs.lost(key)
             await self._store.prepare()
             await self._handles.run_to_its_end(key, lambda: self._commit(session, key, whole, encoded, attempt))
+            if attempt:
+                await attempt.confirm_lease()
 
     async def _append_in_run(
         self, session: Session, key: SessionKey, encoded: list[NewEvent], attempt: Attempt
@@ -286,6 +289,7 @@ class ColumnSessionService(BaseSessionService):
                 attempt.lease.lacks_invocation = False
                 return appended
             except adk.StaleSessionError as error:
+                # Before ADK 2.7 that class is ValueError, which some of our own errors are too.
                 if isinstance(error, StoreError) or not isinstance(seen, Revision):
                     raise
                 reached, missed = await self._store.state_writes_after(key, seen)

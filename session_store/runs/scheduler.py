@@ -90,7 +90,7 @@ class Scheduler:
                 if outcome is Outcome.BUSY or (outcome is Outcome.QUEUED and time.monotonic() >= deadline):
                     raise SessionBusyError(job.request.key.session_id, _RETRY_AFTER_SECONDS)
                 assert lease and front
-                with leases.renewed(self.store.database, lease, self.lease_seconds, lambda row: None):
+                with leases.renewed(self.store.database, lease, lambda row: None):
                     if outcome is Outcome.QUEUED:
                         await self._while_others_are_ahead(lease, deadline, job.abort_signal)
                     elif outcome is Outcome.BEHIND_ABANDONED:
@@ -117,6 +117,10 @@ class Scheduler:
                 return
 
     async def _claim(self, run: Row) -> turns.Claim | None:
+        if own := self._attempts.get(run.holder):
+            # It lives in this very process. Its lease lapsed while the database could not be reached.
+            await runs.renew(self.store.database, own.lease)
+            return None
         key, holder = SessionKey.of(run), runs.new_holder()
         return await self.store.database.write(
             lambda tx: turns.claim(tx, key, run.number, holder, self.lease_seconds, self._max_attempts)
@@ -169,7 +173,7 @@ class Scheduler:
         attempt = Attempt(self.store, lease, asyncio.ensure_future(as_the_current_attempt()), recovers)
         self._attempts[lease.holder] = attempt
         watching = asyncio.ensure_future(on_abort(abort_signal)) if abort_signal else None
-        with leases.renewed(self.store.database, lease, self.lease_seconds, on_renewal):
+        with leases.renewed(self.store.database, lease, on_renewal):
             try:
                 await asyncio.wait([attempt.task])
             except asyncio.CancelledError:

@@ -7,12 +7,14 @@ are always the last: at most one that is running, and those that wait behind it.
 import dataclasses
 import enum
 import secrets
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
 from session_store.adk import StaleSessionError
+from session_store.database.base import Database, Mode
 from session_store.database.transaction import DatabaseClock, Parameters, Row, Transaction
 from session_store.events.jsontext import for_text_column
 from session_store.storage import tables
@@ -90,6 +92,9 @@ class Lease:
     arrived_at_seq: int
     # While this is true, the next append also writes its invocation's id to the row.
     lacks_invocation: bool
+    seconds: float
+    # By this process's monotonic clock.
+    renewed_at: float = dataclasses.field(default_factory=time.monotonic)
 
     @property
     def where(self) -> dict[str, Any]:
@@ -119,7 +124,7 @@ _OF_INVOCATION = RUNS.where(OF_SESSION, _c.invocation_id == sa.bindparam("invoca
 FIND = RUNS.where(THIS_RUN)
 FIND_HELD = RUNS.where(HELD)
 LEASE_END = DatabaseClock() + sa.bindparam("seconds", type_=sa.Double(asdecimal=False))
-RENEW = tables.runs.update().where(HELD).values(lease_until=LEASE_END)
+_RENEW = tables.runs.update().where(HELD).values(lease_until=LEASE_END)
 END = (
     tables.runs.update()
     .where(HELD)
@@ -176,6 +181,20 @@ def lost(key: SessionKey) -> Exception:
         f"This run no longer holds the {key}, and can store nothing more. Its lease lapsed or was handed back, so "
         "another attempt finishes the run. Raise lease_seconds if this process was only slow."
     )
+
+
+async def renew(database: Database, lease: Lease) -> Row | None:
+    """Returns the run's row, or None if the lease is lost. One that has lapsed is still good until it is taken."""
+
+    def extend(tx: Transaction) -> Row | None:
+        tx.execute(_RENEW, lease.where | {"seconds": lease.seconds})
+        return tx.first(FIND_HELD, lease.where)
+
+    started = time.monotonic()
+    # Not as a write: on SQLite those queue in this process, maybe behind a task on an event loop that is blocked.
+    if row := await database.run(extend, Mode.STATEMENT):
+        lease.renewed_at = started
+    return row
 
 
 def require_held(tx: Transaction, lease: Lease, invocation_id: str) -> None:

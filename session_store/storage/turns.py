@@ -102,7 +102,14 @@ def take(tx: Transaction, codec: Codec, request: Request) -> Turn:
     own = next((row for row in latest if row.holder == request.holder), None)
     number = own.number if own else max((row.number for row in latest), default=0) + 1
     arrived_at = own.start_seq if own else head.revision.seq
-    lease = Lease(key, number, request.holder, arrived_at, request.kind is Kind.RUN and request.resumes is None)
+    lease = Lease(
+        key,
+        number,
+        request.holder,
+        arrived_at,
+        request.kind is Kind.RUN and request.resumes is None,
+        request.lease_seconds,
+    )
     ahead = [row for row in latest if row.number < number and row.end_time is None]
     dead_waiters = [row for row in ahead if row.status == Status.WAITING and not runs.is_alive(row)]
     tx.execute_many(runs.FORGET, list(map(runs.held_by, dead_waiters)))
@@ -178,7 +185,9 @@ def claim(
         else:
             tx.execute(_TAKE_OVER, {**runs.held_by(run), "new_holder": holder, "seconds": lease_seconds})
     [run] = tx.rows(_LOCK_RUN, this_run)
-    return Claim(run, Lease(key, number, holder, head.revision.seq, False) if run.holder == holder else None)
+    return Claim(
+        run, Lease(key, number, holder, head.revision.seq, False, lease_seconds) if run.holder == holder else None
+    )
 
 
 def _reason_to_end(run: Row, max_attempts: int) -> dict[str, Any] | None:
