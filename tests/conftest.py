@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from session_store import ColumnSessionService
 from tests import servers
+from tests.released import source
 from tests.support import KEY
 
 pytest.register_assert_rewrite("tests.legacy.support", "tests.legacy.processes")
@@ -75,3 +76,12 @@ async def service(url):
 @pytest.fixture
 async def session(service):
     return await service.create_session(**KEY)
+
+
+@pytest.fixture(scope="session")
+def released_source(tmp_path_factory):
+    """The folder to give to `source.run`. A checkout without history skips the test, and fails it in CI."""
+    try:
+        return source.extract(tmp_path_factory.mktemp("released"))
+    except source.NoHistory as missing:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(missing))

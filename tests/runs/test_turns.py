@@ -69,7 +69,7 @@ async def test_a_busy_session_refuses_and_stores_nothing(url, service, session, 
 async def test_a_waiter_that_died_blocks_nobody_past_its_lease(url, service, session):
     runner = durable(service, echo(Gate()))
     await run_turn(runner, KEY, "one")
-    await sql(url, "UPDATE store_runs SET status = 'waiting', end_time = NULL, lease_until = end_time + 0.5")
+    await sql(url, "UPDATE store_runs SET status = 'waiting', lease_until = end_time + 0.5, end_time = NULL")
     assert (await run_turn(runner, KEY, "two"))[-1].output == "two"
     assert await statuses(url) == ["finished"]
 
