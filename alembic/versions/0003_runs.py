@@ -9,16 +9,6 @@ revision = "0003"
 down_revision = "0002"
 
 SESSION = ["app_name", "user_id", "session_id"]
-# A running application deletes a session's runs with it, so it needs its rights on the new tables at once.
-COPY_RIGHTS = """DO $$ DECLARE granted record; BEGIN
-    FOR granted IN
-        SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE quote_ident(pg_get_userbyid(grantee)) END AS role
-        FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
-        WHERE pg_class.oid = to_regclass('store_sessions')
-    LOOP
-        EXECUTE 'GRANT ' || granted.privilege_type || ' ON store_runs, store_revisions TO ' || granted.role;
-    END LOOP;
-END $$"""
 
 
 def upgrade() -> None:
@@ -48,8 +38,6 @@ def upgrade() -> None:
     )
     op.execute("DELETE FROM store_revisions WHERE revision = '0003'")
     op.execute("INSERT INTO store_revisions VALUES ('0003', '0002')")
-    if op.get_context().dialect.name == "postgresql":
-        op.execute(COPY_RIGHTS)
 
 
 def downgrade() -> None:

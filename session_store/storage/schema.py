@@ -10,7 +10,7 @@ from session_store.database.base import Database, Mode
 from session_store.database.locks import Locks
 from session_store.database.transaction import Transaction
 from session_store.errors import SchemaError
-from session_store.storage import tables
+from session_store.storage import rights, tables
 
 _VERSION = sa.Table(tables.VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.String))
 _CURRENT = sa.select(_VERSION.c.version_num)
@@ -86,10 +86,23 @@ def run_revisions(context: Any, schema: str | None, **options: Any) -> None:
         context.run_migrations()
 
 
+def missing_tables(connection: sa.Connection, schema: str | None) -> list[str]:
+    existing = sa.inspect(connection).get_table_names(schema)
+    return [name for name in (tables.VERSION_TABLE, *tables.metadata.tables) if name not in existing]
+
+
 async def under_schema_lock(database: Database, work: Callable[[sa.Connection], None]) -> None:
+    """Tables that `work` adds to a store get the rights of its `store_sessions`."""
+
     def locked(connection: sa.Connection) -> None:
         with database.schema_lock(connection):
+            missing = missing_tables(connection, database.schema)
             work(connection)
+            still_missing = missing_tables(connection, database.schema)
+            added = [name for name in missing if name not in still_missing]
+            if tables.sessions.name not in missing:
+                for statement in rights.statements(connection, database.prefix, tables.sessions.name, added):
+                    connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
 
     await database.connected(locked, Mode.WRITE)
 

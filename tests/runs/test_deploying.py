@@ -104,7 +104,7 @@ async def test_the_way_back_to_the_last_release_keeps_sessions_and_waits_for_run
         gate = Gate()
         runner = durable(service, payment(gate), auto_create_session=True)
         turn = await held_at(gate, runner, (await asked(runner)).reply(True))
-        assert "runs are unfinished" in (await asyncio.to_thread(alembic, sqlite_url, "downgrade", "0002")).stderr
+        assert "runs are unfinished" in (await asyncio.to_thread(alembic, sqlite_url, "downgrade", "0002")).stdout
         gate.open()
         await turn
         assert alembic(sqlite_url, "downgrade", "0002").returncode == 0
