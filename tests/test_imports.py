@@ -9,7 +9,7 @@ import pytest
 from tests.support import ROOT
 
 PACKAGE = ROOT / "session_store"
-HELPERS = {"adk", "errors", "bundled", "terminal", "infinity"}
+HELPERS = {"adk", "errors", "bundled", "terminal", "infinity", "pacing"}
 CORE = {"events", "database", "storage"}
 SERVICE = {"service", "handles", "tracing", "attempts"}
 # What each part may import, besides itself and the helpers.

@@ -27,6 +27,9 @@ version_option = click.option(
 set_aside_option = click.option(
     "--set-aside", is_flag=True, help="Go on without the rows that cannot be read. They stay in the old tables."
 )
+rate_option = click.option(
+    "--max-events-per-second", type=float, metavar="N", help="Copy and verify no faster, until the fence is up."
+)
 recopy_option = click.option(
     "--recopy", is_flag=True, help="Copy sessions that differ afresh from the old tables. They lose 2.x-only fields."
 )
@@ -92,7 +95,8 @@ def status_command(url: str, **options: Any) -> None:
 @version_option
 @set_aside_option
 @recopy_option
-@click.option("--sql", is_flag=True, help="Print the DDL for review, and connect to nothing.")
+@rate_option
+@click.option("--sql", is_flag=True, help="Print the statements for review, and change nothing.")
 @json_option
 def upgrade_command(url: str, sql: bool, **options: Any) -> None:
     """Create the store's tables, copy ADK's into them, fence those, and verify.
@@ -104,9 +108,9 @@ def upgrade_command(url: str, sql: bool, **options: Any) -> None:
     from session_store import legacy
 
     if sql:
-        from session_store.legacy.steps.through_alembic import ddl_for
+        from session_store.legacy.steps.review import statements_for
 
-        click.echo(ddl_for(url), nl=False)
+        click.echo(statements_for(url, live=options["live"]), nl=False)
     else:
         _run_or_fail(legacy.upgrade, url, **options)
 
@@ -115,6 +119,7 @@ def upgrade_command(url: str, sql: bool, **options: Any) -> None:
 @database_url
 @set_aside_option
 @recopy_option
+@rate_option
 @json_option
 def finish_command(url: str, **options: Any) -> None:
     """End a live upgrade: catch up, fence ADK's tables, verify, turn the bridge off.

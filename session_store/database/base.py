@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine
 
+from session_store.database import jobs
 from session_store.database.cancelling import with_connection
 from session_store.database.greenlets import greenlet_spawn
 from session_store.database.lookups import KeyScan
@@ -30,7 +31,6 @@ from session_store.errors import DatabaseError, InvalidInputError
 T = TypeVar("T")
 
 CONNECT_TIMEOUT_SECONDS = 10
-JOB_POLL_SECONDS = 0.2
 TOO_MANY_CONNECTIONS = "Lower pool_size, or raise the server's limit on connections."
 _CHECK_THE_URL = "Check that the database is there and running, and the URL's address and credentials."
 
@@ -44,9 +44,11 @@ class Mode(enum.Enum):
     ONE_WRITE = "one writing statement, which is all or nothing by itself"
     AUTOCOMMIT = "for DDL that refuses to run in a transaction"
     YIELDING = "a write that waits only briefly for a lock and then tries again, so that nobody queues behind it"
+    ONE_TRY = "a write that waits only briefly for a lock, and then fails"
 
 
-WRITING = (Mode.WRITE, Mode.ONE_WRITE, Mode.YIELDING)
+SHORT_WAITS = (Mode.YIELDING, Mode.ONE_TRY)
+WRITING = (Mode.WRITE, Mode.ONE_WRITE, *SHORT_WAITS)
 _REMEDIES = {
     Failure.LOCK_TIMEOUT: "Another transaction holds a lock. End it, and try again.",
     Failure.READ_ONLY: "The server is read-only. Name the primary in the URL, or all hosts of the cluster.",
@@ -75,6 +77,8 @@ class Database:
         self.reconnect_patience = DEFAULT_RECONNECT_PATIENCE
         # Until something has worked, a failure is more likely a wrong URL than an outage.
         self._has_connected = self._has_written = False
+        # Told who is in the way, each time that a yielding write has to try again.
+        self.on_blocked: Callable[[list[str]], None] = lambda holders: None
         self._pools = Pools(engine, owned=owned)
         self._errors: tuple[type[Exception], ...] = (sa.exc.SQLAlchemyError, OSError, Disconnected, CannotConnect)
         self._errors += (self.dialect.loaded_dbapi.Error, *self.driver_errors)
@@ -126,26 +130,24 @@ class Database:
         yield
 
     @contextlib.asynccontextmanager
-    async def exclusive_job(self, waiting: Callable[[], None]) -> AsyncIterator[None]:
-        """Runs one long job at a time. The lock ends with its connection, so a killed job frees it."""
-        lock, unlock = self._job_lock()
+    async def exclusive_job(self, place: str | None, waiting: Callable[[], None]) -> AsyncIterator[None]:
+        """Runs one long job at a time. `place` is the schema that the job is about, where there are schemas."""
+        lock = self._job_lock(place)
         # A job has its `Database` to itself, so the connection is one of the caller's own loop.
         connection = await self._retrying(lambda engine: greenlet_spawn(self._connect, engine.connect), Mode.STATEMENT)
-        try:
-            await greenlet_spawn(connection.execution_options, isolation_level="AUTOCOMMIT")
-            # Polled: a statement that waited would hold up the running job's CREATE INDEX CONCURRENTLY.
-            while not await greenlet_spawn(connection.scalar, lock):
-                waiting()
-                await asyncio.sleep(JOB_POLL_SECONDS)
+        async with jobs.holding(connection, lock, waiting):
             yield
-        finally:
-            with contextlib.suppress(*self._errors):
-                await greenlet_spawn(connection.execute, unlock)
-            await greenlet_spawn(connection.close)
 
-    def _job_lock(self) -> tuple[Statement, Statement]:
-        """One statement that tries to take the lock and says whether it did, and one that frees it."""
+    def _job_lock(self, place: str | None) -> jobs.JobLock:
         raise NotImplementedError
+
+    async def lock_holders(self) -> list[str]:
+        """Describes the long transactions of others that hold locks here, as far as this role may see them."""
+        return []
+
+    async def holding_up_ddl(self) -> list[str]:
+        """Describes the transactions that a long DDL statement of ours is waiting for."""
+        return await self.lock_holders()
 
     def end_stalled_transactions_after(self, seconds: float) -> None:
         """Has the server roll back a write of ours that sits idle, where that costs nothing.
@@ -153,8 +155,9 @@ class Database:
         A process that is frozen in mid-transaction would otherwise keep its locks until it wakes.
         """
 
-    def must_exist(self) -> None:
-        """Raises if connecting would create the database. A command must not do that for a mistyped name."""
+    def exists(self) -> bool:
+        """False if connecting would create the database. A command must not do that for a mistyped name."""
+        return True
 
     async def close(self) -> None:
         await self._pools.close()
@@ -247,8 +250,13 @@ class Database:
                 return result
             except self._errors as error:
                 retries = retries or Retries(self.reconnect_patience, waits_for_locks=mode is Mode.YIELDING)
-                if (pause := retries.pause_after(self._failure(error))) is None:
-                    raise DatabaseError(self._message(error)) from error
+                failure = self._failure(error)
+                holders = await self.lock_holders() if failure is Failure.LOCK_TIMEOUT and mode in SHORT_WAITS else []
+                if (pause := retries.pause_after(failure)) is None:
+                    held_by = f" Locks are held by {'; '.join(holders)}." if holders else ""
+                    raise DatabaseError(self._message(error) + held_by) from error
+                if holders:
+                    self.on_blocked(holders)
             await asyncio.sleep(pause)
 
     def _failure(self, error: Exception) -> Failure:

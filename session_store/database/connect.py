@@ -43,8 +43,9 @@ async def opened(url: str, *, create: bool = False) -> AsyncIterator[Database]:
     """A database for the length of one command. Without `create`, a SQLite file must exist already."""
     database = open_database(url)
     try:
-        if not create:
-            database.must_exist()
+        if not create and not database.exists():
+            file = database.engine.url.database
+            raise InvalidInputError(f"There is no SQLite file {file}. An absolute path takes four slashes.")
         yield database
     finally:
         await database.close()

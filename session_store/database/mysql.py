@@ -7,7 +7,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from session_store.database import mysql_options
-from session_store.database.base import TOO_MANY_CONNECTIONS, Database, Mode
+from session_store.database.base import SHORT_WAITS, TOO_MANY_CONNECTIONS, Database, Mode
+from session_store.database.jobs import JobLock
 from session_store.database.mysql_literals import send_values_as_data
 from session_store.database.retries import Failure
 from session_store.database.transaction import NO_PARAMETERS, CoreTransaction, Parameters, Statement, Transaction
@@ -25,6 +26,11 @@ _FAILURES = {
     **dict.fromkeys((1044, 1045, 1049), Failure.DENIED),
     1927: Failure.DISCONNECT,
 }
+_LONG_TRANSACTIONS = sa.text("""
+    SELECT p.id AS id, p.user AS user
+    FROM information_schema.innodb_trx t JOIN information_schema.processlist p ON p.id = t.trx_mysql_thread_id
+    WHERE p.id <> connection_id() AND coalesce(p.db, DATABASE()) = DATABASE() AND t.trx_started < NOW()
+    ORDER BY t.trx_started LIMIT 10""")
 _TOO_MANY_CONNECTIONS = (1040, 1203, 1226)
 
 
@@ -56,8 +62,16 @@ class MySqlDatabase(Database):
             if not connection.invalidated:
                 connection.execute(sa.select(sa.func.release_lock(_lock_name("schema"))))
 
-    def _job_lock(self) -> tuple[Statement, Statement]:
-        return sa.select(sa.func.get_lock(_lock_name("job"), 0)), sa.select(sa.func.release_lock(_lock_name("job")))
+    def _job_lock(self, place: str | None) -> JobLock:
+        take, free = sa.func.get_lock(_lock_name("job"), 0), sa.func.release_lock(_lock_name("job"))
+        return JobLock(sa.select(take), sa.select(free), sa.text("SET wait_timeout = 2000000"))
+
+    async def lock_holders(self) -> list[str]:
+        try:
+            rows = await self.query(_LONG_TRANSACTIONS)
+        except DatabaseError:  # It needs the PROCESS privilege.
+            return []
+        return [f"connection {row.id} (a long transaction of {row.user})" for row in rows]
 
     def _autocommits(self, connection: sa.Connection) -> bool:
         return bool(connection.connection.driver_connection.get_autocommit())  # type: ignore[union-attr]
@@ -68,7 +82,7 @@ class MySqlDatabase(Database):
     def _begin(self, connection: sa.Connection, mode: Mode, by_statement: bool) -> None:
         super()._begin(connection, mode, by_statement)
         # These settings stay on the connection, so they are sent only when the mode differs from the last one.
-        if connection.info.get("session_store.yielding", False) != (yielding := mode is Mode.YIELDING):
+        if connection.info.get("session_store.yielding", False) != (yielding := mode in SHORT_WAITS):
             wait = 1 if yielding else "DEFAULT"
             connection.exec_driver_sql(f"SET innodb_lock_wait_timeout = {wait}, lock_wait_timeout = {wait}")
             connection.info["session_store.yielding"] = yielding

@@ -10,8 +10,9 @@ import asyncpg
 import sqlalchemy as sa
 
 from session_store.database import postgresql_options
-from session_store.database.base import TOO_MANY_CONNECTIONS, Database, Mode
+from session_store.database.base import SHORT_WAITS, TOO_MANY_CONNECTIONS, Database, Mode
 from session_store.database.greenlets import await_, greenlet_spawn
+from session_store.database.jobs import JobLock
 from session_store.database.retries import Disconnected, Failure
 from session_store.database.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
 from session_store.errors import InvalidInputError
@@ -22,8 +23,25 @@ _SHORT_LOCK_WAITS = "SET LOCAL lock_timeout = '150ms'"
 _BEGIN = {
     Mode.READ: "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
     Mode.WRITE: "BEGIN ISOLATION LEVEL READ COMMITTED",
-    Mode.YIELDING: f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SHORT_LOCK_WAITS}",
+    **dict.fromkeys(SHORT_WAITS, f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SHORT_LOCK_WAITS}"),
 }
+# The setting exists from PostgreSQL 14 on.
+_NO_IDLE_TIMEOUT = sa.text("SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'idle_session_timeout'")
+_BLOCKERS_OF_DDL = sa.text("""
+    SELECT pid, concat_ws(' as ', coalesce(nullif(application_name, ''), backend_type), usename) AS who
+    FROM pg_stat_activity WHERE pid IN (
+        SELECT unnest(pg_blocking_pids(pid)) FROM pg_stat_activity
+        WHERE datname = current_database() AND strpos(query, 'INDEX CONCURRENTLY') > 0)""")
+# Of another role's session, only the pid and the names show. Its age is then unknown, and it is listed.
+_LOCK_HOLDERS = sa.text("""
+    SELECT pid, concat_ws(' as ', coalesce(nullif(application_name, ''), backend_type), usename) AS who,
+           string_agg(DISTINCT CAST(relname AS text), ', ') AS tables
+    FROM pg_locks JOIN pg_stat_activity USING (pid) JOIN pg_class ON pg_class.oid = relation
+         JOIN pg_namespace ON pg_namespace.oid = relnamespace
+    WHERE granted AND datname = current_database() AND pid <> pg_backend_pid() AND relkind IN ('r', 'p')
+      AND (nspname = :schema OR :schema = '' AND nspname <> 'pg_catalog' AND pg_table_is_visible(relation))
+      AND coalesce(xact_start, '-infinity') < clock_timestamp() - interval '1 second'
+    GROUP BY pid, who, xact_start ORDER BY xact_start, pid LIMIT 10""")
 # Any constant would do: "store_dl" in ASCII.
 _SCHEMA_LOCK = 0x73746F72655F646C
 _ROLLBACK_TIMEOUT_SECONDS = 2
@@ -79,14 +97,22 @@ class PostgresDatabase(Database):
             connection.exec_driver_sql(f"SET LOCAL search_path TO {quoted}")
         yield
 
-    def _job_lock(self) -> tuple[Statement, Statement]:
+    def _job_lock(self, place: str | None) -> JobLock:
         if self.engine.get_execution_options().get(postgresql_options.BEHIND_PGBOUNCER):
             raise InvalidInputError(
                 "This command holds a lock across transactions, so it needs a direct connection. "
                 "Give it the server's own URL, not PgBouncer's."
             )
-        job = sa.literal(zlib.crc32(f"session_store job {self.schema}".encode()), sa.BigInteger)
-        return sa.select(sa.func.pg_try_advisory_lock(job)), sa.select(sa.func.pg_advisory_unlock(job))
+        job = sa.literal(zlib.crc32(f"session_store job {place}".encode()), sa.BigInteger)
+        take, free = sa.select(sa.func.pg_try_advisory_lock(job)), sa.select(sa.func.pg_advisory_unlock(job))
+        return JobLock(take, free, _NO_IDLE_TIMEOUT)
+
+    async def lock_holders(self) -> list[str]:
+        rows = await self.query(_LOCK_HOLDERS, {"schema": self.schema or ""})
+        return [f"pid {row.pid} ({row.who}, on {row.tables})" for row in rows]
+
+    async def holding_up_ddl(self) -> list[str]:
+        return [f"pid {row.pid} ({row.who})" for row in await self.query(_BLOCKERS_OF_DDL)]
 
     def _autocommits(self, connection: sa.Connection) -> bool:
         return bool(connection.connection.dbapi_connection.autocommit)  # type: ignore[union-attr]
@@ -95,7 +121,7 @@ class PostgresDatabase(Database):
         if self._keeps_no_connections and self.dialect.driver == "psycopg":
             connection.connection.driver_connection.prepare_threshold = None  # type: ignore[union-attr]
         super()._begin(connection, mode, by_statement)
-        if mode is Mode.YIELDING:
+        if mode in SHORT_WAITS:
             connection.exec_driver_sql(_SHORT_LOCK_WAITS)
 
     def _classify(self, error: BaseException) -> Failure:

@@ -15,15 +15,15 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from session_store.database import sqlite_read_only
-from session_store.database.base import JOB_POLL_SECONDS, WRITING, Database, Mode
+from session_store.database.base import WRITING, Database, Mode
 from session_store.database.cancelling import with_connection
 from session_store.database.greenlets import await_, greenlet_spawn
+from session_store.database.jobs import JOB_POLL_SECONDS
 from session_store.database.locks import Locks
 from session_store.database.pools import SharedConnection
 from session_store.database.retries import Disconnected, Failure
 from session_store.database.sqlite_forks import close_before_forks
 from session_store.database.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
-from session_store.errors import InvalidInputError
 
 logger = logging.getLogger("session_store")
 T = TypeVar("T")
@@ -66,13 +66,12 @@ class SqliteDatabase(Database):
         options.setdefault("pool_reset_on_return", None)
         return url
 
-    def must_exist(self) -> None:
+    def exists(self) -> bool:
         url = self.engine.url
-        if not _in_memory(url) and "uri" not in url.query and not Path(url.database or "").is_file():
-            raise InvalidInputError(f"There is no SQLite file {url.database}. An absolute path takes four slashes.")
+        return _in_memory(url) or "uri" in url.query or Path(url.database or "").is_file()
 
     @contextlib.asynccontextmanager
-    async def exclusive_job(self, waiting: Callable[[], None]) -> AsyncIterator[None]:
+    async def exclusive_job(self, place: str | None, waiting: Callable[[], None]) -> AsyncIterator[None]:
         """An empty database beside the real one is a file lock that works on every system."""
         path = next(each.file for each in await self.query(_DATABASE_LIST) if each.name == "main")
         with contextlib.closing(self._connect(lambda: sqlite3.connect(f"{path}-job-lock", timeout=0))) as lock:

@@ -13,6 +13,7 @@ from session_store.errors import SchemaError
 from session_store.storage import rights, tables
 
 _VERSION = sa.Table(tables.VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.String))
+TABLE_NAMES = [tables.VERSION_TABLE, *tables.metadata.tables]
 _CURRENT = sa.select(_VERSION.c.version_num)
 # Alembic's `op` and `context` are globals of the process.
 _alembic_in_use = Locks()
@@ -88,7 +89,7 @@ def run_revisions(context: Any, schema: str | None, **options: Any) -> None:
 
 def missing_tables(connection: sa.Connection, schema: str | None) -> list[str]:
     existing = sa.inspect(connection).get_table_names(schema)
-    return [name for name in (tables.VERSION_TABLE, *tables.metadata.tables) if name not in existing]
+    return [name for name in TABLE_NAMES if name not in existing]
 
 
 async def under_schema_lock(database: Database, work: Callable[[sa.Connection], None]) -> None:
@@ -102,7 +103,7 @@ async def under_schema_lock(database: Database, work: Callable[[sa.Connection], 
             added = [name for name in missing if name not in still_missing]
             if tables.sessions.name not in missing:
                 for statement in rights.statements(connection, database.prefix, tables.sessions.name, added):
-                    connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
+                    connection.exec_driver_sql(statement)
 
     await database.connected(locked, Mode.WRITE)
 

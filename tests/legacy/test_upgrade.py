@@ -7,6 +7,7 @@ import pytest
 from google.adk.events import Event
 
 from session_store import ColumnSessionService, legacy
+from session_store.database.base import Mode
 from session_store.database.connect import opened
 from session_store.errors import UpgradeError
 from session_store.legacy.adk_tables import fence
@@ -254,7 +255,8 @@ async def test_recopy_spares_a_session_that_1x_merely_continued(url, truth, monk
 async def test_a_fence_that_a_restore_left_out_is_noticed_and_put_up_again(url, truth):
     async def lose_the_fence():
         async with opened(url) as database:
-            await fence.lift(database)
+            await database.connected(lambda connection: fence.lift(connection, database.prefix), Mode.YIELDING)
+            await fence.remove(database, patiently=True)
 
     await legacy.upgrade(url)
     await lose_the_fence()

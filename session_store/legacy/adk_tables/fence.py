@@ -1,16 +1,17 @@
 """The fence: triggers that make an old release's writes to ADK's tables fail.
 
-Renaming the tables would not stop it: ADK would create empty ones and carry on.
+Renaming the tables would not stop it: ADK would create empty ones and carry on. The fence goes up on all tables at
+once. It is lifted by disarming the triggers, which needs no lock on those tables, and they are dropped afterwards.
 """
 
 import contextlib
-import functools
 from collections.abc import Iterator
 
 import sqlalchemy as sa
 
 from session_store.database.base import Database, Mode
 from session_store.database.transaction import Transaction
+from session_store.errors import DatabaseError
 from session_store.legacy.adk_tables.layouts import TABLE_NAMES
 from session_store.legacy.dialects import dialect_named
 
@@ -28,37 +29,71 @@ def passing(tx: Transaction) -> Iterator[None]:
                 tx.execute(dialect.close_fence)
 
 
-def is_fenced(connection: sa.Connection, prefix: str, table: str) -> bool:
+def has_triggers(connection: sa.Connection, prefix: str, table: str) -> bool:
     dialect = dialect_named(connection.dialect.name)
     return not dialect.existing_triggers(connection, prefix, table).isdisjoint(dialect.fence_triggers(prefix, table))
 
 
-def _change(connection: sa.Connection, prefix: str, table: str, up: bool) -> None:
-    dialect = dialect_named(connection.dialect.name)
-    existing = dialect.existing_triggers(connection, prefix, table)
-    for name, statements in dialect.fence_triggers(prefix, table).items():
-        if up != (name in existing):
-            for statement in statements if up else [dialect.drop_trigger(prefix, table, name)]:
-                connection.exec_driver_sql(statement)
-
-
-async def _change_all(database: Database, *, up: bool) -> None:
-    """One table at a time: holding one lock while waiting for the next would stall the application."""
-    for table in TABLE_NAMES:
-        await database.connected(functools.partial(_change, prefix=database.prefix, table=table, up=up), Mode.YIELDING)
+def stands(connection: sa.Connection, prefix: str) -> bool:
+    on_every_table = all(has_triggers(connection, prefix, table) for table in TABLE_NAMES)
+    return on_every_table and dialect_named(connection.dialect.name).is_armed(connection, prefix)
 
 
 async def is_up(database: Database) -> bool:
-    def on_every_table(connection: sa.Connection) -> bool:
-        return all(is_fenced(connection, database.prefix, table) for table in TABLE_NAMES)
+    return await database.connected(lambda connection: stands(connection, database.prefix), Mode.STATEMENT)
 
-    return await database.connected(on_every_table, Mode.STATEMENT)
+
+def statements_to_put_up(connection: sa.Connection, prefix: str) -> list[str]:
+    dialect, creating = dialect_named(connection.dialect.name), []
+    for table in TABLE_NAMES:
+        existing = dialect.existing_triggers(connection, prefix, table)
+        creating += [create for name, create in dialect.fence_triggers(prefix, table).items() if name not in existing]
+    if not creating and dialect.is_armed(connection, prefix):
+        return []
+    return dialect.fencing(connection, prefix, TABLE_NAMES, creating)
 
 
 async def put_up(database: Database) -> None:
-    await _change_all(database, up=True)
+    def run(connection: sa.Connection) -> None:
+        try:
+            for statement in statements_to_put_up(connection, database.prefix):
+                connection.exec_driver_sql(statement)
+        except sa.exc.DBAPIError:
+            dialect_named(connection.dialect.name).after_failed_fencing(connection)
+            raise
+
+    await database.connected(run, Mode.YIELDING)
 
 
-async def lift(database: Database) -> None:
-    await _change_all(database, up=False)
-    await dialect_named(database.dialect.name).clean_up_fence(database)
+def _drop_triggers(connection: sa.Connection, prefix: str, table: str) -> None:
+    dialect = dialect_named(connection.dialect.name)
+    for name in dialect.existing_triggers(connection, prefix, table) & dialect.fence_triggers(prefix, table).keys():
+        connection.exec_driver_sql(dialect.drop_trigger(prefix, table, name))
+
+
+def lift(connection: sa.Connection, prefix: str) -> None:
+    """From this transaction's commit on, an old release can write again, even beside a backup that reads its tables."""
+    fenced = [table for table in TABLE_NAMES if has_triggers(connection, prefix, table)]
+    if fenced and not dialect_named(connection.dialect.name).disarm(connection, prefix):
+        for table in fenced:
+            _drop_triggers(connection, prefix, table)
+
+
+async def remove(database: Database, *, patiently: bool) -> bool:
+    """Drops the triggers of a fence that is lifted. False if a long reader is in the way, and some are left."""
+    dialect, mode = dialect_named(database.dialect.name), Mode.YIELDING if patiently else Mode.ONE_TRY
+
+    def drop(connection: sa.Connection, table: str) -> None:
+        # Another command may have put the fence up again, if this one has lost its lock.
+        if not stands(connection, database.prefix):
+            _drop_triggers(connection, database.prefix, table)
+
+    try:
+        for table in TABLE_NAMES:
+            await database.connected(lambda connection, table=table: drop(connection, table), mode)  # type: ignore[misc]
+        await dialect.clean_up_fence(database, mode)
+    except DatabaseError:
+        if patiently:
+            raise
+        return False
+    return True

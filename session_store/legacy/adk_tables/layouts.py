@@ -48,6 +48,8 @@ class Layout:
     event_key: tuple[str, ...] | None
     # Whether one session's events can be found without reading the whole table.
     indexed: bool
+    # The PostgreSQL schema that the tables are in.
+    schema: str | None = None
 
     @property
     def pickled(self) -> bool:
@@ -113,10 +115,12 @@ def check_fit(layout: Layout, table: str, key: tuple[str, ...], values: dict[str
 
 
 async def find_layout(database: Database) -> Layout | None:
-    return await database.connected(lambda connection: _inspect(connection, database.schema), Mode.STATEMENT)
+    return await database.connected(
+        lambda connection: _inspect(connection, database.schema, database.prefix), Mode.STATEMENT
+    )
 
 
-def _inspect(connection: sa.Connection, schema: str | None) -> Layout | None:
+def _inspect(connection: sa.Connection, schema: str | None, prefix: str) -> Layout | None:
     found = sa.inspect(connection)
     columns = {}
     for table, required in _REQUIRED.items():
@@ -128,14 +132,11 @@ def _inspect(connection: sa.Connection, schema: str | None) -> Layout | None:
     if not columns["events"].keys() & {"actions", "event_data"}:
         return None
     key = found.get_pk_constraint("events", schema)["constrained_columns"]
-    usable: list[Any] = [
-        index["column_names"]
-        for index in found.get_indexes("events", schema)
-        if not any(option.endswith("_where") for option in index.get("dialect_options", {}))
-    ]
+    dialect = dialect_named(connection.dialect.name)
     return Layout(
-        dialect=dialect_named(connection.dialect.name),
+        dialect=dialect,
         columns=columns,
         event_key=tuple(key) if set(key) == {"id", *SESSION_KEY} else None,
-        indexed=any(set(names[:3]) == set(SESSION_KEY) for names in (key, *usable)),
+        indexed=dialect.is_indexed(connection, prefix),
+        schema=dialect.schema_of(connection, prefix, "events"),
     )

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import sqlalchemy as sa
 
 from session_store.database.base import Database, Mode
+from session_store.database.lookups import KeyScan
 from session_store.database.transaction import Row, Statement
 
 # At most 128 characters, which is MySQL's limit.
@@ -33,19 +34,40 @@ class Dialect:
     def lock_phase(self, connection: sa.Connection, prefix: str) -> None:
         """Waits for every write that has read the phase, where updating the phase's row does not already do so."""
 
+    def schema_of(self, connection: sa.Connection, prefix: str, table: str) -> str | None:
+        """Where the table is found, if the database has schemas."""
+        return None
+
+    # Makes a transaction's counts fail rather than leave out hidden rows, and gives them all the time that they need.
+    count_everything: ClassVar[Statement | None] = None
+
     # The fence
 
     # Run before and after our own writes to ADK's tables, so that the triggers let them through.
     open_fence: ClassVar[Statement]
     close_fence: ClassVar[Statement | None] = None
 
-    def fence_triggers(self, prefix: str, table: str) -> dict[str, list[str]]:
-        """The statements that create each trigger, by the trigger's name."""
+    def fence_triggers(self, prefix: str, table: str) -> dict[str, str]:
+        """The statement that creates each trigger, by the trigger's name."""
         names = {write: f"store_fence_{table}_{write.lower()}" for write in WRITES}
         return {
-            name: [f"CREATE TRIGGER {name} BEFORE {write} ON {table} {self._fence_trigger_body()}"]
+            name: f"CREATE TRIGGER {name} BEFORE {write} ON {table} {self._fence_trigger_body()}"
             for write, name in names.items()
         }
+
+    def fencing(self, connection: sa.Connection, prefix: str, tables: Sequence[str], creating: list[str]) -> list[str]:
+        """Adds to the statements that create the triggers what arms them, and makes them appear all at once."""
+        return creating
+
+    def after_failed_fencing(self, connection: sa.Connection) -> None:
+        """Frees the locks that a rollback does not."""
+
+    def is_armed(self, connection: sa.Connection, prefix: str) -> bool:
+        return True
+
+    def disarm(self, connection: sa.Connection, prefix: str) -> bool:
+        """Makes the triggers let every write through. False if they can only be dropped."""
+        return False
 
     def _fence_trigger_body(self) -> str:
         raise NotImplementedError
@@ -56,7 +78,7 @@ class Dialect:
     def drop_trigger(self, prefix: str, table: str, name: str) -> str:
         return f"DROP TRIGGER {name}"
 
-    async def clean_up_fence(self, database: Database) -> None:
+    async def clean_up_fence(self, database: Database, mode: Mode) -> None:
         """Drops what the triggers shared, once they are gone."""
 
     # Finding one session's events
@@ -64,14 +86,33 @@ class Dialect:
     # Whether `index_events` fills `store_legacy_event_keys` in place of building an index.
     lists_event_keys: ClassVar[bool] = False
 
-    async def index_events(self, database: Database) -> None:
-        """Must not hold up the old application's writers."""
-        create = f"CREATE INDEX {INDEX_NAME} ON {database.prefix}events ({INDEX_COLUMNS})"
-        await run_ddl(database, create, Mode.AUTOCOMMIT)
+    def is_indexed(self, connection: sa.Connection, prefix: str) -> bool:
+        """Whether an index of `events` begins with the session's key."""
+        found = sa.inspect(connection)
+        whole = [
+            index for index in found.get_indexes("events") if "sqlite_where" not in index.get("dialect_options", {})
+        ]
+        indexes: list[Any] = [each["column_names"] for each in whole]
+        indexes.append(found.get_pk_constraint("events")["constrained_columns"])
+        return any(set(columns[:3]) == {"app_name", "user_id", "session_id"} for columns in indexes)
 
-    async def drop_unfinished_index(self, database: Database) -> bool:
-        """Whether there was one, left by a build that was cut off."""
-        return False
+    def indexing(self, connection: sa.Connection, prefix: str) -> list[str]:
+        """The DDL that makes a session's events quick to find. It must not hold up the old application's writers."""
+        return [f"CREATE INDEX {INDEX_NAME} ON {prefix}events ({INDEX_COLUMNS})"]
+
+    def dropping_unfinished_indexes(self, connection: sa.Connection, prefix: str) -> list[str]:
+        """For what a build that was cut off has left."""
+        return []
+
+    async def index_events(self, database: Database) -> None:
+        def build(connection: sa.Connection) -> None:
+            for statement in self.indexing(connection, database.prefix):
+                connection.exec_driver_sql(statement)
+
+        await database.connected(build, Mode.AUTOCOMMIT)
+
+    async def drop_unfinished_indexes(self, database: Database) -> None:
+        pass
 
     async def drop_index(self, database: Database) -> None:
         """Undoes `index_events`, where the database allows that."""
@@ -95,6 +136,19 @@ class Dialect:
     def stored_order(self, row: Row) -> Any:
         """A sort key that comes as near to the order of writing as the database allows."""
         return str(row.timestamp), row.id
+
+    # Noticing changes
+
+    fingerprints_at_once: ClassVar[int] = 1000
+
+    def fingerprints(self, source: Any, table: sa.Table, owner: list[sa.Label[Any]]) -> KeyScan:
+        """Rows that have the owner's columns, and that differ after any change to that owner's rows in `table`."""
+        summed = sa.func.sum(self._fingerprint_of_row(table)).label("fingerprint")
+        select = sa.select(*owner, sa.func.count().label("row_count"), summed).select_from(source)
+        return KeyScan(select.group_by(*(column.element for column in owner)), owner, self.name)
+
+    def _fingerprint_of_row(self, table: sa.Table) -> sa.ColumnElement[Any]:
+        raise NotImplementedError
 
     # Keys
 

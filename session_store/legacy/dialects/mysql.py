@@ -1,5 +1,8 @@
 """ADK's tables on MySQL and MariaDB."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import sqlalchemy as sa
 
 from session_store.legacy.dialects.base import FENCE_MESSAGE, ColumnType, Dialect
@@ -8,6 +11,11 @@ _TEXT_AND_BLOB_BYTES = 2**16 - 1
 _TRIGGERS = sa.text(
     "SELECT trigger_name FROM information_schema.triggers "
     "WHERE event_object_schema = DATABASE() AND event_object_table = :name"
+)
+_DISARMED = "SELECT 1 FROM store_upgrade WHERE through_fence = 1"
+_TRIGGERS_THAT_CANNOT_BE_DISARMED = sa.text(
+    "SELECT 1 FROM information_schema.triggers WHERE event_object_schema = DATABASE() "
+    "AND LOCATE('store_fence_', trigger_name) = 1 AND LOCATE('store_upgrade', action_statement) = 0"
 )
 
 
@@ -19,8 +27,31 @@ class MySql(Dialect):
 
     def _fence_trigger_body(self) -> str:
         return f"""FOR EACH ROW
-            IF @session_store_through_fence IS NULL THEN SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = '{FENCE_MESSAGE}';
-            END IF"""
+            IF (CASE WHEN @session_store_through_fence IS NULL THEN NOT EXISTS ({_DISARMED}) END)
+            THEN SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = '{FENCE_MESSAGE}'; END IF"""
+
+    def fencing(self, connection: sa.Connection, prefix: str, tables: Sequence[str], creating: list[str]) -> list[str]:
+        """Each CREATE TRIGGER commits by itself, so the tables stay locked until all have theirs."""
+        lock = f"LOCK TABLES {', '.join(f'{table} WRITE' for table in tables)}"
+        arm = "UPDATE store_upgrade SET through_fence = 0 WHERE through_fence = 1"
+        return [*([lock, *creating, "UNLOCK TABLES"] if creating else []), arm]
+
+    def after_failed_fencing(self, connection: sa.Connection) -> None:
+        if not connection.invalidated:
+            connection.exec_driver_sql("UNLOCK TABLES")
+
+    def is_armed(self, connection: sa.Connection, prefix: str) -> bool:
+        return not (sa.inspect(connection).has_table("store_upgrade") and connection.scalar(sa.text(_DISARMED)))
+
+    def disarm(self, connection: sa.Connection, prefix: str) -> bool:
+        if connection.scalar(_TRIGGERS_THAT_CANNOT_BE_DISARMED):  # Those of 0.1.0.
+            return False
+        connection.exec_driver_sql("UPDATE store_upgrade SET through_fence = 1")
+        return True
+
+    def _fingerprint_of_row(self, table: sa.Table) -> sa.ColumnElement[Any]:
+        each = [sa.func.coalesce(sa.func.crc32(column), sa.literal_column("-1")) for column in table.c]
+        return sa.func.crc32(sa.func.concat_ws(sa.literal_column("','"), *each))
 
     def existing_triggers(self, connection: sa.Connection, prefix: str, table: str) -> set[str]:
         return set(connection.scalars(_TRIGGERS, {"name": table}))

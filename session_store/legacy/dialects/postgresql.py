@@ -1,5 +1,6 @@
 """ADK's tables on PostgreSQL."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,28 +16,95 @@ from session_store.legacy.dialects.base import (
     Dialect,
     run_ddl,
 )
-from session_store.storage import tables
+from session_store.storage import rights, tables
 
 _TRIGGERS = sa.text("SELECT tgname::text FROM pg_trigger WHERE tgrelid = to_regclass(:name)")
-_INVALID_INDEX = sa.text(
-    "SELECT indisvalid FROM pg_index WHERE NOT indisvalid AND indexrelid = to_regclass(:name)"
-).columns(sa.column("indisvalid"))
+_SCHEMA_OF = sa.text(
+    "SELECT CAST(nspname AS text) FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace "
+    "WHERE pg_class.oid = to_regclass(:name)"
+)
+_IS_ARMED = sa.text("SELECT prosrc LIKE '%RAISE%' FROM pg_proc WHERE oid = to_regproc(:name)")
+_DEADLOCK_MILLISECONDS = sa.text("SELECT CAST(setting AS int) FROM pg_settings WHERE name = 'deadlock_timeout'")
+# The table itself, or each of its partitions: a partitioned table cannot be indexed concurrently.
+_PARTS = """SELECT c.oid, c.relnamespace, c.relispartition FROM pg_class c WHERE c.relkind = 'r'
+    AND (c.oid = to_regclass(:name) OR c.oid IN (SELECT relid FROM pg_partition_tree(to_regclass(:name))))"""
+_UNINDEXED_PARTS = sa.text(f"""
+    SELECT part.oid AS id, CAST(CAST(part.oid AS regclass) AS text) AS name, relispartition FROM ({_PARTS}) part
+    WHERE NOT EXISTS (
+        SELECT FROM pg_index WHERE indrelid = part.oid AND indisvalid AND indpred IS NULL AND 3 = (
+            SELECT count(*) FROM pg_attribute WHERE attrelid = part.oid AND attnum IN (indkey[0], indkey[1], indkey[2])
+                AND attname IN ('app_name', 'user_id', 'session_id')))
+    ORDER BY 2""")
+_OUR_INDEXES = sa.text(f"""
+    SELECT CAST(CAST(indexrelid AS regclass) AS text) AS name, indisvalid
+    FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid JOIN ({_PARTS}) part ON part.oid = indrelid
+    WHERE starts_with(relname, '{INDEX_NAME}') ORDER BY 1""")
+_NO_TIMEOUTS = "SELECT set_config('statement_timeout', '0', {0}), set_config('lock_timeout', '0', {0})"
+
+
+def _fence_function(prefix: str, body: str) -> str:
+    return f"""CREATE OR REPLACE FUNCTION {prefix}store_fence() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            {body} END $$"""
+
+
+async def _without_timeouts(database: Database, ddl: Callable[[sa.Connection, str], list[str]]) -> None:
+    """`ddl` gives the statements for a connection. A role's timeouts are meant for queries, not for a long build."""
+
+    def run(connection: sa.Connection) -> None:
+        if statements := ddl(connection, database.prefix):
+            for statement in (
+                _NO_TIMEOUTS.format("false"),
+                *statements,
+                "RESET statement_timeout",
+                "RESET lock_timeout",
+            ):
+                connection.exec_driver_sql(statement)
+
+    await database.connected(run, Mode.AUTOCOMMIT)
 
 
 class Postgres(Dialect):
     name = "postgresql"
     open_fence = sa.text("SELECT set_config('session_store.through_fence', 'on', true)")
+    count_everything = sa.text(f"{_NO_TIMEOUTS.format('true')}, set_config('row_security', 'off', true) AS unfiltered")
+
+    def schema_of(self, connection: sa.Connection, prefix: str, table: str) -> str | None:
+        schema: str | None = connection.scalar(_SCHEMA_OF, {"name": prefix + table})
+        return schema
 
     def lock_phase(self, connection: sa.Connection, prefix: str) -> None:
         connection.exec_driver_sql(f"LOCK TABLE {prefix}{tables.upgrade.name} IN ACCESS EXCLUSIVE MODE")
 
-    def fence_triggers(self, prefix: str, table: str) -> dict[str, list[str]]:
-        function = f"""CREATE OR REPLACE FUNCTION {prefix}store_fence() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-            IF current_setting('session_store.through_fence', true) = 'on' THEN RETURN NULL; END IF;
-            RAISE EXCEPTION '{FENCE_MESSAGE}'; END $$"""
+    def fence_triggers(self, prefix: str, table: str) -> dict[str, str]:
         trigger = f"""CREATE TRIGGER store_fence BEFORE {" OR ".join(WRITES)} OR TRUNCATE ON {prefix}{table}
             FOR EACH STATEMENT EXECUTE FUNCTION {prefix}store_fence()"""
-        return {"store_fence": [function, trigger]}
+        return {"store_fence": trigger}
+
+    def fencing(self, connection: sa.Connection, prefix: str, tables: Sequence[str], creating: list[str]) -> list[str]:
+        every_table = ", ".join(prefix + table for table in tables)
+        refuse = f"""IF current_setting('session_store.through_fence', true) = 'on' THEN RETURN NULL; END IF;
+            RAISE EXCEPTION '{FENCE_MESSAGE}';"""
+        owner = rights.owner_to_give(connection, f"{prefix}events")
+        return [
+            # Autovacuum yields only to a lock that has waited for deadlock_timeout. This one holds up no writer.
+            f"SET LOCAL lock_timeout = {connection.scalar(_DEADLOCK_MILLISECONDS) + 1000}",
+            "SET LOCAL statement_timeout = 0",
+            f"LOCK TABLE {every_table} IN SHARE UPDATE EXCLUSIVE MODE",
+            "SET LOCAL lock_timeout = 150",
+            # Most writers lock their session's row first. Once they are out of that table, they are out of all.
+            f"LOCK TABLE {prefix}sessions IN EXCLUSIVE MODE",
+            f"LOCK TABLE {every_table} IN SHARE ROW EXCLUSIVE MODE",
+            _fence_function(prefix, refuse),
+            *([f"ALTER FUNCTION {prefix}store_fence() OWNER TO {owner}"] if owner else []),
+            *creating,
+        ]
+
+    def is_armed(self, connection: sa.Connection, prefix: str) -> bool:
+        return bool(connection.scalar(_IS_ARMED, {"name": f"{prefix}store_fence"}))
+
+    def disarm(self, connection: sa.Connection, prefix: str) -> bool:
+        connection.exec_driver_sql(_fence_function(prefix, "RETURN NULL;"))
+        return True
 
     def existing_triggers(self, connection: sa.Connection, prefix: str, table: str) -> set[str]:
         return set(connection.scalars(_TRIGGERS, {"name": prefix + table}))
@@ -44,21 +112,39 @@ class Postgres(Dialect):
     def drop_trigger(self, prefix: str, table: str, name: str) -> str:
         return f"DROP TRIGGER {name} ON {prefix}{table}"
 
-    async def clean_up_fence(self, database: Database) -> None:
-        await run_ddl(database, f"DROP FUNCTION IF EXISTS {database.prefix}store_fence()", Mode.YIELDING)
+    async def clean_up_fence(self, database: Database, mode: Mode) -> None:
+        await run_ddl(database, f"DROP FUNCTION IF EXISTS {database.prefix}store_fence()", mode)
+
+    def is_indexed(self, connection: sa.Connection, prefix: str) -> bool:
+        return not self.indexing(connection, prefix)
+
+    def indexing(self, connection: sa.Connection, prefix: str) -> list[str]:
+        return [
+            f"CREATE INDEX CONCURRENTLY {INDEX_NAME}{f'_{part.id}' if part.relispartition else ''} "
+            f"ON {part.name if part.relispartition else prefix + 'events'} ({INDEX_COLUMNS})"
+            for part in connection.execute(_UNINDEXED_PARTS, {"name": f"{prefix}events"})
+        ]
+
+    def dropping_unfinished_indexes(self, connection: sa.Connection, prefix: str) -> list[str]:
+        """A concurrent build that was cut off leaves an invalid index, which no query uses."""
+        return self._dropping_indexes(connection, prefix, valid_too=False)
+
+    def _dropping_indexes(self, connection: sa.Connection, prefix: str, valid_too: bool = True) -> list[str]:
+        ours = connection.execute(_OUR_INDEXES, {"name": f"{prefix}events"})
+        return [f"DROP INDEX CONCURRENTLY {index.name}" for index in ours if valid_too or not index.indisvalid]
 
     async def index_events(self, database: Database) -> None:
-        create = f"CREATE INDEX CONCURRENTLY {INDEX_NAME} ON {database.prefix}events ({INDEX_COLUMNS})"
-        await run_ddl(database, create, Mode.AUTOCOMMIT)
+        await _without_timeouts(database, self.indexing)
 
-    async def drop_unfinished_index(self, database: Database) -> bool:
-        """A concurrent build that was cut off leaves an invalid index, which no query uses."""
-        if invalid := await database.query(_INVALID_INDEX, {"name": database.prefix + INDEX_NAME}):
-            await self.drop_index(database)
-        return bool(invalid)
+    async def drop_unfinished_indexes(self, database: Database) -> None:
+        await _without_timeouts(database, self.dropping_unfinished_indexes)
 
     async def drop_index(self, database: Database) -> None:
-        await run_ddl(database, f"DROP INDEX CONCURRENTLY IF EXISTS {database.prefix}{INDEX_NAME}", Mode.AUTOCOMMIT)
+        await _without_timeouts(database, self._dropping_indexes)
+
+    def _fingerprint_of_row(self, table: sa.Table) -> sa.ColumnElement[Any]:
+        """Every insert and update stamps a row with the id of its transaction, which only grows."""
+        return sa.literal_column("CAST(CAST(xmin AS text) AS bigint)")
 
     def stored_order_columns(self) -> list[sa.ColumnElement[Any]]:
         return [sa.literal_column("age(xmin)").label("transaction_age"), sa.literal_column("ctid::text").label("place")]

@@ -14,6 +14,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from session_store.database.base import Database, Mode
+from session_store.database.lookups import KeyScan
 from session_store.database.transaction import Row, Transaction
 from session_store.legacy.dialects.base import FENCE_MESSAGE, INDEX_COLUMNS, ColumnType, Dialect, run_ddl
 from session_store.storage import tables
@@ -40,6 +41,7 @@ _KEY_TRIGGERS = {
         INSERT OR IGNORE INTO {_KEYS} VALUES (NEW.app_name, NEW.user_id, NEW.session_id, NEW.id); END""",
     "store_keys_delete": f"AFTER DELETE ON events BEGIN DELETE FROM {_KEYS} WHERE {_same_key_as('OLD')}; END",
 }
+_CREATE_KEY_TRIGGERS = [f"CREATE TRIGGER IF NOT EXISTS {name} {body}" for name, body in _KEY_TRIGGERS.items()]
 _UNLISTED_EVENT = sa.text(
     f"SELECT {INDEX_COLUMNS} FROM events "
     f"WHERE NOT EXISTS (SELECT 1 FROM {_KEYS} WHERE {_same_key_as('events')}) LIMIT 1"
@@ -58,6 +60,8 @@ class Sqlite(Dialect):
     name = "sqlite"
     batches_at_once = 1
     lists_event_keys = True
+    # Whole rows, which may be large.
+    fingerprints_at_once = 200
     stored_order_is_exact = True
     stores_invalid_text = True
     open_fence = tables.upgrade.update().values(through_fence=sa.literal_column("1"))
@@ -70,9 +74,12 @@ class Sqlite(Dialect):
     def existing_triggers(self, connection: sa.Connection, prefix: str, table: str) -> set[str]:
         return set(connection.scalars(_TRIGGERS, {"name": table}))
 
+    def indexing(self, connection: sa.Connection, prefix: str) -> list[str]:
+        return _CREATE_KEY_TRIGGERS
+
     async def index_events(self, database: Database) -> None:
-        for name, body in _KEY_TRIGGERS.items():
-            await run_ddl(database, f"CREATE TRIGGER IF NOT EXISTS {name} {body}", Mode.YIELDING)
+        for statement in _CREATE_KEY_TRIGGERS:
+            await run_ddl(database, statement, Mode.YIELDING)
         after: int | None = -(2**63)
         while after is not None:
             started = time.monotonic()
@@ -92,6 +99,12 @@ class Sqlite(Dialect):
 
     def stored_order(self, row: Row) -> Any:
         return row.place
+
+    def fingerprints(self, source: Any, table: sa.Table, owner: list[sa.Label[Any]]) -> KeyScan:
+        """SQLite has neither row versions nor a hash function, so these are the rows themselves."""
+        place: sa.Label[Any] = sa.literal_column(f"{table.name}.rowid").label("place")
+        values = [self.unparsed(column).label(f"value_{number}") for number, column in enumerate(table.c)]
+        return KeyScan(sa.select(*owner, place, *values).select_from(source), [place], self.name)
 
     def unparsed(self, column: sa.Column[Any]) -> sa.ColumnElement[Any]:
         return sa.cast(column, sa.LargeBinary)

@@ -3,8 +3,8 @@
 import asyncio
 import functools
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
@@ -19,6 +19,7 @@ from session_store.storage import reading, tables
 from session_store.storage.keys import Owner, SessionKey, matching, names_a_user, where
 from session_store.storage.state import STATE_TABLES
 
+T = TypeVar("T")
 SESSIONS_AT_ONCE = 64
 OWNERS_AT_ONCE = 64
 _OUR_KEY = as_session_key(reading.SESSION_KEY)
@@ -83,7 +84,14 @@ async def our_sessions(database: Database) -> AsyncIterator[list[SessionKey]]:
         yield [SessionKey.of(row) for row in page]
 
 
-async def shared_owners(database: Database, context: UpgradeContext, scope: Scope) -> AsyncIterator[list[Owner]]:
+async def in_chunks(items: Sequence[T]) -> AsyncIterator[list[T]]:
+    for first in range(0, len(items), SESSIONS_AT_ONCE):
+        yield list(items[first : first + SESSIONS_AT_ONCE])
+
+
+async def shared_owners(
+    database: Database, context: UpgradeContext, scope: Scope, at_once: int = OWNERS_AT_ONCE
+) -> AsyncIterator[list[Owner]]:
     """Every app or user that either side knows. One may come more than once."""
     dialect, old = context.layout.dialect, context.old.shared[scope]
     sources = [STATE_TABLES[scope].owner_columns]
@@ -92,5 +100,5 @@ async def shared_owners(database: Database, context: UpgradeContext, scope: Scop
         sources.append([tables.sessions.c[name] for name in old.owner_names])
     ours = [KeyScan(sa.select(*columns).distinct(), columns, dialect.name) for columns in sources]
     for scan in (old.scan, *ours):
-        async for page in database.pages(scan, OWNERS_AT_ONCE):
+        async for page in database.pages(scan, at_once):
             yield [owner_of(row, old.owner_names) for row in page]

@@ -1,7 +1,7 @@
 """The public commands. Each can be repeated, killed, and started twice at once."""
 
-from session_store.database.connect import opened
 from session_store.legacy.steps.job import Job
+from session_store.legacy.steps.placing import opened_beside_adk
 from session_store.legacy.steps.reports import OnProgress, Report
 from session_store.legacy.steps.status import report_status
 from session_store.storage import schema
@@ -25,7 +25,7 @@ async def status(url: str, *, legacy_timezone: str | None = None, progress: OnPr
         SchemaError: The store's tables are newer than this package.
         DatabaseError: The database cannot be reached, or refuses a statement.
     """
-    async with opened(url) as database:
+    async with opened_beside_adk(url) as database:
         return await report_status(database, legacy_timezone, progress)
 
 
@@ -38,6 +38,7 @@ async def upgrade(
     set_aside: bool = False,
     recopy: bool = False,
     progress: OnProgress | None = None,
+    max_events_per_second: float | None = None,
 ) -> Report:
     """Creates the store's tables, copies ADK's into them, and then does what `finish` does.
 
@@ -51,6 +52,7 @@ async def upgrade(
         set_aside: Go on without the rows that cannot be read. They stay in ADK's tables.
         recopy: Copy the sessions that differ afresh. They lose the fields that only 2.x has.
         progress: Called with the name of the current step, how much of it is done, and its total.
+        max_events_per_second: A limit on the copy and the verification. It does not hold behind the fence.
 
     Returns:
         The report. If its `ok` is false, it names the rows that keep the upgrade from finishing.
@@ -62,13 +64,18 @@ async def upgrade(
         SchemaError: The store's tables are newer than this package.
         DatabaseError: The database cannot be reached, or refuses a statement.
     """
-    async with opened(url, create=True) as database:
-        job = Job(database, progress, set_aside=set_aside, recopy=recopy)
+    async with opened_beside_adk(url, create=True) as database:
+        job = Job(database, progress, set_aside=set_aside, recopy=recopy, max_events_per_second=max_events_per_second)
         return await job.upgrade(lambda: schema.upgrade_to_head(database), live, legacy_timezone, adk_version)
 
 
 async def finish(
-    url: str, *, set_aside: bool = False, recopy: bool = False, progress: OnProgress | None = None
+    url: str,
+    *,
+    set_aside: bool = False,
+    recopy: bool = False,
+    progress: OnProgress | None = None,
+    max_events_per_second: float | None = None,
 ) -> Report:
     """Copies what is left, fences ADK's tables, verifies, and turns the bridge off.
 
@@ -77,6 +84,7 @@ async def finish(
         set_aside: Go on without the rows that cannot be read. They stay in ADK's tables.
         recopy: Copy the sessions that differ afresh. They lose the fields that only 2.x has.
         progress: Called with the name of the current step, how much of it is done, and its total.
+        max_events_per_second: A limit on the copy and the verification. It does not hold behind the fence.
 
     Returns:
         The report. If its `ok` is false, the phase is unchanged and the fence is lifted.
@@ -87,8 +95,10 @@ async def finish(
         SchemaError: The store's tables are newer than this package.
         DatabaseError: The database cannot be reached, or refuses a statement.
     """
-    async with opened(url) as database:
-        return await Job(database, progress, set_aside=set_aside, recopy=recopy).finish()
+    async with opened_beside_adk(url) as database:
+        return await Job(
+            database, progress, set_aside=set_aside, recopy=recopy, max_events_per_second=max_events_per_second
+        ).finish()
 
 
 async def verify(url: str, *, progress: OnProgress | None = None) -> Report:
@@ -107,7 +117,7 @@ async def verify(url: str, *, progress: OnProgress | None = None) -> Report:
         SchemaError: The store's tables are newer than this package.
         DatabaseError: The database cannot be reached, or refuses a statement.
     """
-    async with opened(url) as database:
+    async with opened_beside_adk(url) as database:
         return await Job(database, progress).verify()
 
 
@@ -134,7 +144,7 @@ async def rollback(
         SchemaError: The store's tables are newer than this package.
         DatabaseError: The database cannot be reached, or refuses a statement.
     """
-    async with opened(url) as database:
+    async with opened_beside_adk(url) as database:
         job = Job(database, progress)
         async with job.alone():
             return await job.rollback(adk_version, legacy_timezone)
@@ -156,5 +166,5 @@ async def drop_legacy(url: str, *, progress: OnProgress | None = None) -> Report
         SchemaError: The store's tables are newer than this package.
         DatabaseError: The database cannot be reached, or refuses a statement.
     """
-    async with opened(url) as database:
+    async with opened_beside_adk(url) as database:
         return await Job(database, progress).drop_legacy()

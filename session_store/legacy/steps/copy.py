@@ -8,13 +8,16 @@ from session_store.events.state import Scope
 from session_store.legacy.adk_tables.statements import OldEvent, in_batches
 from session_store.legacy.steps.batches import (
     each_batch,
+    in_chunks,
     old_sessions,
     shared_owners,
     vanished_sessions,
 )
+from session_store.legacy.steps.changes import Changed
 from session_store.legacy.steps.reports import Findings, Progress
 from session_store.legacy.sync import ledger, pull, states
 from session_store.legacy.sync.ledger import Problem, UpgradeContext
+from session_store.pacing import Pace
 from session_store.storage.interrupts import Replays
 from session_store.storage.keys import Owner, SessionKey
 
@@ -27,12 +30,14 @@ class Copier:
         *,
         set_aside: bool = False,
         guard: Callable[[Transaction], None] | None = None,
+        pace: Pace | None = None,
     ) -> None:
         """`guard` runs first in each write, and may raise. The bridge uses it to notice a change of phase."""
         self._guard = guard
         self._database = database
         self._context = context
         self._set_aside = set_aside
+        self.pace = pace or Pace()
         self.events = 0
         self.problems = Findings()
         self.sharing: dict[Owner, Owner] = {}
@@ -43,6 +48,12 @@ class Copier:
         for scope in self._context.old.shared:
             async for owners in shared_owners(self._database, self._context, scope):
                 await self._shared(scope, owners)
+
+    async def changed(self, changed: Changed, progress: Progress) -> None:
+        await each_batch(self._context, in_chunks(changed.sessions), self.some, progress)
+        for scope, owners in changed.owners.items():
+            async for some in in_chunks(owners):
+                await self._shared(scope, some)
 
     async def sessions(self, under: Owner, progress: Progress | None = None) -> None:
         async for keys in vanished_sessions(self._database, self._context, under):
@@ -75,6 +86,7 @@ class Copier:
             return pull.apply(tx, self._context.codec, steps, locked, set_aside=self._set_aside, replays=replays)
 
         applied = await self._database.run(apply, Mode.YIELDING)
+        await self.pace.after(applied.events)
         self.events += applied.events
         self.problems.add(applied.blocking)
         blocked = {problem.key[:3] for problem in applied.blocking}

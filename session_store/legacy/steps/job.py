@@ -6,22 +6,20 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 import sqlalchemy as sa
 
 from session_store.database.base import Database, Mode
-from session_store.errors import InvalidInputError, UpgradeError
+from session_store.errors import InvalidInputError, StoreError, UpgradeError
 from session_store.events.codec import Codec
 from session_store.legacy.adk_tables import fence, times
 from session_store.legacy.adk_tables.encode import parse_version
 from session_store.legacy.adk_tables.layouts import METADATA_TABLE, TABLE_NAMES, Layout, find_layout, require_text_keys
-from session_store.legacy.steps import indexing, rollback, survey, zones
-from session_store.legacy.steps.batches import (
-    old_sessions,
-)
+from session_store.legacy.steps import indexing, placing, rollback, survey, zones
 from session_store.legacy.steps.copy import Copier
+from session_store.legacy.steps.finishing import Finishing
 from session_store.legacy.steps.reports import OnProgress, Progress, Report
 from session_store.legacy.steps.verify import Verifier
 from session_store.legacy.sync import ledger
 from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
+from session_store.pacing import Pace
 from session_store.storage import schema, tables
-from session_store.storage.keys import SessionKey
 from session_store.storage.phases import SETTLED_PHASES, Phase
 
 
@@ -29,18 +27,31 @@ class Job:
     """One command on one database."""
 
     def __init__(
-        self, database: Database, progress: OnProgress | None, *, set_aside: bool = False, recopy: bool = False
+        self,
+        database: Database,
+        progress: OnProgress | None,
+        *,
+        set_aside: bool = False,
+        recopy: bool = False,
+        max_events_per_second: float | None = None,
     ) -> None:
         self._database = database
         self._codec = Codec()
         self._progress = Progress(progress)
         self._set_aside = set_aside
         self._recopy = recopy
+        self._pace = Pace(max_events_per_second)
+        database.on_blocked = self._progress.blocked_by
 
     @contextlib.asynccontextmanager
     async def alone(self) -> AsyncIterator[None]:
         """Waits until no other command is changing this database, and keeps others waiting."""
-        async with self._database.exclusive_job(lambda: self._progress.begin("Waiting for another run").advance(0)):
+        # Named for the schema of ADK's tables, however the URL spells it.
+        layout = await find_layout(self._database)
+        place = layout.schema if layout else self._database.schema
+        async with self._database.exclusive_job(
+            place, lambda: self._progress.begin("Waiting for another run").advance(0)
+        ):
             yield
 
     async def _started(self) -> tuple[Layout, UpgradeRecord]:
@@ -76,12 +87,12 @@ class Job:
                 return await self._already_finished(layout, before)
             record = await self._starting_record(layout, before, timezone, adk_version)
             notes = await zones.check_zone(database, UpgradeContext(layout, record, self._codec), record.timezone)
-            await run_revisions()
+            await placing.create_tables(database, run_revisions, begun=before is not None)
             if before is None and await survey.ours_holds_data(database):
                 return await self._beside_a_store_in_use(layout, record, live)
             if live or record.phase is Phase.LIVE:
-                record = await self._with_mirror_zone(layout, record._replace(phase=Phase.LIVE))
-            await ledger.save_record(database, record)
+                record = await self._with_mirror_zone(layout, record)
+            await ledger.save_record(database, record, was=before.phase if before else None)
             report = await (self._copy_live(layout, record) if live else self._finish(layout, record))
             report.notes[:0] = notes
             return report
@@ -139,33 +150,46 @@ class Job:
                 "and then `session-store import`."
             )
         await fence.put_up(self._database)
-        record = await ledger.save_record(self._database, record._replace(phase=Phase.FINISHED))
+        record = await ledger.save_record(self._database, record._replace(phase=Phase.FINISHED), was=None)
         return await survey.describe(self._database, UpgradeContext(layout, record, self._codec), record, Report())
 
-    async def _copy(self, layout: Layout, record: UpgradeRecord) -> tuple[UpgradeRecord, UpgradeContext, Copier]:
+    async def _indexed(self, layout: Layout, record: UpgradeRecord) -> tuple[Layout, UpgradeRecord]:
         self._progress.begin("Indexing")
         record = await indexing.ensure(self._database, layout, record)
-        context = UpgradeContext(
-            await find_layout(self._database) or layout, record, self._codec
-        )  # Sees the new index.
-        copier = Copier(self._database, context, set_aside=self._set_aside)
-        await copier.everything(await self._step("Copying", context.old.sessions))
-        return record, context, copier
+        return await find_layout(self._database) or layout, record
 
-    async def _copy_again_what_differs(self, context: UpgradeContext, copier: Copier, report: Report) -> None:
-        """The fence must be up. Without it, every new write of 1.x would look like a difference."""
-        verifier = Verifier(self._database, context, settled=False)
-        async for keys in old_sessions(self._database, context):
-            found = await self._database.read(lambda tx, keys=keys: verifier.sessions(tx, keys))  # type: ignore[misc]
-            differing = sorted({SessionKey(*problem.key[:3]) for problem in found})
-            await copier.some(differing, afresh=True)
-            report.notes += [f"Copied afresh: {key}." for key in differing]
+    async def _copy(self, context: UpgradeContext) -> Copier:
+        copier = Copier(self._database, context, set_aside=self._set_aside, pace=self._pace)
+        await copier.everything(await self._step("Copying", context.old.sessions))
+        return copier
 
     async def _copy_live(self, layout: Layout, record: UpgradeRecord) -> Report:
-        await rollback.mirror_again_for_older_release(self._database, UpgradeContext(layout, record, self._codec))
-        await fence.lift(self._database)
-        record, context, copier = await self._copy(layout, record)
-        return await self._report(context, record, copier, Report())
+        report = Report()
+        await self._lift_unless_finished(report)
+        # `live` tells the team to deploy, so the index is there first.
+        layout, record = await self._indexed(layout, record)
+        record = await ledger.save_record(self._database, record._replace(phase=Phase.LIVE), was=record.phase)
+        context = UpgradeContext(layout, record, self._codec)
+        await rollback.mirror_again_for_older_release(self._database, context)
+        return await self._report(context, record, await self._copy(context), report)
+
+    async def _lift_unless_finished(self, report: Report) -> None:
+        def lift(connection: sa.Connection) -> bool:
+            # Read afresh: the change to FINISHED may have been committed just before an error, or by another command.
+            record = ledger.lock_record(connection)
+            if lifting := record is None or record.phase not in (Phase.FINISHED, Phase.ROLLING_BACK):
+                fence.lift(connection, self._database.prefix)
+            return lifting
+
+        if await self._database.connected(lift, Mode.YIELDING):
+            await self._remove_triggers(report)
+
+    async def _remove_triggers(self, report: Report) -> None:
+        if not await fence.remove(self._database, patiently=False):
+            report.notes.append(
+                "The fence is lifted. A long reader, such as a backup, kept its triggers from being dropped. They let "
+                "every write through, and repeating this command drops them."
+            )
 
     async def finish(self) -> Report:
         async with self.alone():
@@ -178,26 +202,28 @@ class Job:
 
     async def _finish(self, layout: Layout, record: UpgradeRecord) -> Report:
         database, report = self._database, Report()
+        layout, record = await self._indexed(layout, record)
+        context, finished = UpgradeContext(layout, record, self._codec), record._replace(phase=Phase.FINISHED)
+
+        def finish(connection: sa.Connection) -> None:
+            ledger.write_record(connection, finished, database.prefix, record.phase)
+            if not fence.stands(connection, database.prefix):
+                raise UpgradeError("The fence was taken down during the verification. Repeat the command.")
+
         try:
-            record, context, copier = await self._copy(layout, record)
+            copier = await self._copy(context)
+            finishing = Finishing(database, context, copier, self._progress)
             if not copier.problems.count:
-                self._progress.begin("Fencing")
-                await fence.put_up(database)
-                await copier.everything(await self._step("Catching up", context.old.sessions))
-            if self._recopy and not copier.problems.count:
-                await self._copy_again_what_differs(context, copier, report)
+                await finishing.before_the_fence()
             if not copier.problems.count:
-                verifier = Verifier(database, context, settled=False)
-                await verifier.everything(await self._step("Verifying", context.old.sessions))
-                report.differences = verifier.differences
+                await finishing.behind_the_fence(report, recopy=self._recopy)
             if not copier.problems.count and report.ok:
-                record = await ledger.save_record(database, record._replace(phase=Phase.FINISHED))
+                await database.connected(finish, Mode.YIELDING)
+                record = finished
+                self._progress.begin("Counting")
                 report.notes.append("Verified. ADK's tables are fenced: an old release can read them, but not write.")
         finally:
-            # Read the phase again: the change to FINISHED may have been committed just before an error.
-            latest = await database.read(ledger.read_record)
-            if latest is None or latest.phase is not Phase.FINISHED:
-                await fence.lift(database)
+            await self._lift_unless_finished(report)
         return await self._report(context, record, copier, report)
 
     async def _report(self, context: UpgradeContext, record: UpgradeRecord, copier: Copier, report: Report) -> Report:
@@ -218,6 +244,7 @@ class Job:
         context = UpgradeContext(layout, record, self._codec)
         verifier = Verifier(self._database, context, settled=record.phase in (Phase.FINISHED, Phase.ROLLING_BACK))
         await verifier.everything(await self._step("Verifying", context.old.sessions))
+        await verifier.totals()
         report = Report(differences=verifier.differences)
         if report.ok:
             report.notes.append("Every event and every state in ADK's tables equals its copy.")
@@ -232,25 +259,35 @@ class Job:
         layout, record = await self._started()
         record = await self._with_mirror_zone(layout, await self._with_options(layout, record, timezone, adk_version))
         context, written = UpgradeContext(layout, record, self._codec), 0
+        report = Report()
+        if record.phase is not Phase.ROLLING_BACK:
+            await ledger.save_record(database, record, was=record.phase)
+        # As much as can be done while the service still runs. A value that is too long stops the rollback here.
+        await rollback.mirror_again_for_older_release(database, context)
         if record.phase is Phase.FINISHED:
-            # Write most of it back while the service still runs. A value that is too long stops the rollback here.
-            await ledger.save_record(database, record)
             written += await rollback.write_back(database, context, await self._step("Writing back", tables.sessions))
-        if record.phase in (Phase.FINISHED, Phase.ROLLING_BACK):
-            await ledger.save_record(database, record._replace(phase=Phase.ROLLING_BACK))
-            try:
+            record = await ledger.save_record(database, record._replace(phase=Phase.ROLLING_BACK), was=record.phase)
+        rolled_back = record._replace(phase=Phase.ROLLED_BACK)
+
+        def hand_over(connection: sa.Connection) -> None:
+            ledger.write_record(connection, rolled_back, database.prefix, record.phase)
+            fence.lift(connection, database.prefix)
+
+        try:
+            if record.phase is Phase.ROLLING_BACK:
                 written += await rollback.write_back(
                     database, context, await self._step("Catching up", tables.sessions)
                 )
-            except UpgradeError:
+            await database.connected(hand_over, Mode.YIELDING)
+        except BaseException:
+            if record.phase is Phase.ROLLING_BACK:
                 # The fence is still up, so the service can go on while the operator mends the cause.
-                await ledger.save_record(database, record._replace(phase=Phase.FINISHED))
-                raise
-        record = await ledger.save_record(database, record._replace(phase=Phase.ROLLED_BACK))
-        await rollback.mirror_again_for_older_release(database, context)
-        await fence.lift(database)
-        record = await indexing.stop_listing_keys(database, layout, record)
-        report = Report(counts={"events_written_back": written})
+                with contextlib.suppress(StoreError):
+                    await ledger.save_record(database, record._replace(phase=Phase.FINISHED), was=record.phase)
+            raise
+        await self._remove_triggers(report)
+        record = await indexing.stop_listing_keys(database, layout, rolled_back)
+        report.counts["events_written_back"] = written
         report.paused_workflows = await rollback.paused_workflows(database)
         report.notes.append(
             f"ADK {context.adk_version} and later can use the old tables. The store keeps the 2.x fields."
@@ -285,6 +322,7 @@ class Job:
         report = await self.rollback(None, None)
         if not force:
             await refuse_loss()  # Again, because the service could write until the rollback.
+        await fence.remove(database, patiently=True)
         await layout.dialect.drop_index(database)
         return report
 
@@ -302,16 +340,16 @@ class Job:
                 report = await self.verify()
             if report.ok:
                 await database.connected(lambda connection: self._drop(connection, record), Mode.YIELDING)
-                await fence.lift(database)
+                await fence.remove(database, patiently=True)
                 report.phase, report.next_command = Phase.DROPPED.value, None
                 report.notes.append("ADK's tables are dropped.")
             return report
 
     def _drop(self, connection: sa.Connection, record: UpgradeRecord) -> None:
         prefix = self._database.prefix
-        ledger.write_record(connection, record._replace(phase=Phase.DROPPED, keys_listed=0), prefix)
+        ledger.write_record(connection, record._replace(phase=Phase.DROPPED, keys_listed=0), prefix, record.phase)
         # Drop only tables with the fence's triggers: one without may be the application's own, under the same name.
-        fenced = [table for table in TABLE_NAMES if fence.is_fenced(connection, prefix, table)]
+        fenced = [table for table in TABLE_NAMES if fence.has_triggers(connection, prefix, table)]
         for table in (METADATA_TABLE, *fenced) if fenced else ():
             connection.exec_driver_sql(f"DROP TABLE IF EXISTS {prefix}{table}")
         for records in (

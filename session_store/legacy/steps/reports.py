@@ -25,6 +25,10 @@ class Progress:
         self.advance(0)
         return self
 
+    def blocked_by(self, holders: list[str]) -> None:
+        if self._callback:
+            self._callback(f"Waiting for {'; '.join(holders)}", 0, 0)
+
     def advance(self, sessions: int) -> None:
         self._done += sessions
         if self._callback:

@@ -1,25 +1,24 @@
 """Makes `alembic upgrade head` do what `session-store upgrade` does, and `alembic downgrade base` roll back first."""
 
 import asyncio
-import io
 import os
 import sys
 from typing import Any
 
 import sqlalchemy as sa
-from alembic import command
 from alembic.runtime.migration import RevisionStep
 from alembic.util import CommandError
 
-from session_store.database.connect import open_database, opened
+from session_store.database.connect import open_database
 from session_store.database.urls import with_schema
 from session_store.errors import InvalidInputError, StoreError, UpgradeError
 from session_store.legacy.steps.job import Job
+from session_store.legacy.steps.placing import opened_beside_adk
 from session_store.legacy.steps.reports import Report
 from session_store.storage import schema, tables
 
 _FLAGS = ("live", "set-aside", "recopy", "force")
-_VALUES = ("url", "schema", "legacy-timezone", "adk-version")
+_VALUES = ("url", "schema", "legacy-timezone", "adk-version", "max-events-per-second")
 _AFTER_THE_DDL = "-- This is the DDL alone. To copy, fence and verify ADK's tables, run: session-store upgrade URL"
 _AN_UNFINISHED_RUN = sa.select(tables.runs.c.number).where(tables.runs.c.end_time.is_(None)).limit(1)
 
@@ -45,13 +44,6 @@ def run_environment(context: Any) -> None:
         raise CommandError(str(error)) from None
 
 
-def ddl_for(url: str) -> str:
-    config = schema.alembic_config(url=url)
-    config.output_buffer = io.StringIO()
-    command.upgrade(config, "head", sql=True)
-    return str(config.output_buffer.getvalue())
-
-
 def _options(arguments: list[str]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for argument in arguments:
@@ -66,6 +58,13 @@ def _options(arguments: list[str]) -> dict[str, Any]:
                 f"-x takes {'=..., '.join(_VALUES)}=..., {'=true, '.join(_FLAGS)}=true, and nothing else."
             )
     return options
+
+
+def _rate(options: dict[str, Any]) -> float | None:
+    try:
+        return float(options["max-events-per-second"]) if "max-events-per-second" in options else None
+    except ValueError:
+        raise InvalidInputError("-x max-events-per-second takes a number.") from None
 
 
 def _steps(context: Any, heads: tuple[str, ...]) -> list[RevisionStep]:
@@ -95,13 +94,13 @@ def _print_ddl(context: Any, url: str) -> None:
     if _undone_revisions(context, context.get_context().get_current_heads()):
         context.static_output("-- Run `session-store rollback URL` first: this DDL destroys what only the store holds.")
     schema.run_revisions(context, database.schema, dialect_name=database.dialect.name, literal_binds=True)
-    if upgrading:
+    if upgrading and not context.config.attributes.get("ddl_only"):
         context.static_output(_AFTER_THE_DDL)
 
 
 async def _run(context: Any, url: str, options: dict[str, Any]) -> None:
     upgrading = _is_upgrade(context)
-    async with opened(url, create=upgrading) as database:
+    async with opened_beside_adk(url, create=upgrading) as database:
 
         def revisions(connection: sa.Connection) -> None:
             schema.run_revisions(context, database.schema, connection=connection)
@@ -109,7 +108,13 @@ async def _run(context: Any, url: str, options: dict[str, Any]) -> None:
         async def run_revisions() -> None:
             await schema.under_schema_lock(database, revisions)
 
-        job = Job(database, _say_step, set_aside=options.get("set-aside", False), recopy=options.get("recopy", False))
+        job = Job(
+            database,
+            _say_step,
+            set_aside=options.get("set-aside", False),
+            recopy=options.get("recopy", False),
+            max_events_per_second=_rate(options),
+        )
         target = context.get_revision_argument() if upgrading else None
         if any(target in (revision, (revision,)) for revision in (tables.OLDEST_USABLE_REVISION, tables.HEAD_REVISION)):
             zone, version = options.get("legacy-timezone"), options.get("adk-version")

@@ -1,5 +1,6 @@
 """Compares ADK's tables with ours, event by event and state by state. It decodes each old row afresh."""
 
+import datetime
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,46 +11,75 @@ from session_store.events.codec import EventRow
 from session_store.events.documents import Document
 from session_store.events.jsontext import canonical
 from session_store.events.state import Scope
-from session_store.legacy.adk_tables import decode, encode
+from session_store.legacy.adk_tables import decode, encode, times
 from session_store.legacy.adk_tables.decode import OldRow
 from session_store.legacy.adk_tables.statements import OldEvent, event_key_of, in_batches
 from session_store.legacy.steps.batches import (
     each_batch,
+    in_chunks,
     old_sessions,
     shared_owners,
     vanished_sessions,
 )
+from session_store.legacy.steps.changes import Changed, bucket_of
 from session_store.legacy.steps.reports import Findings, Progress
+from session_store.legacy.steps.totals import differing_totals
 from session_store.legacy.sync import ledger, pull, states
 from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
+from session_store.pacing import Pace
 from session_store.storage.keys import Owner, SessionKey
 from session_store.storage.reading import events_by_id
+
+# A row's time column may be in any zone.
+_WIDEST_OFFSET_SECONDS = 15 * 3600
 
 
 class Verifier:
     """With `settled` the upgrade has finished, and what the service has written since is not a difference."""
 
-    def __init__(self, database: Database, context: UpgradeContext, *, settled: bool) -> None:
+    def __init__(self, database: Database, context: UpgradeContext, *, settled: bool, pace: Pace | None = None) -> None:
         self._database = database
         self._context = context
         self._settled = settled
+        self._pace = pace or Pace()
+        self._events_compared = 0
         self.differences = Findings()
+        # The buckets of all the differences, of which `differences` names only the first.
+        self.suspects: set[int] = set()
 
     async def everything(self, progress: Progress) -> None:
-        async def compare_sessions(keys: list[SessionKey]) -> None:
-            self.differences.add(await self._database.read(functools.partial(self.sessions, keys=keys)))
-
-        await each_batch(self._context, old_sessions(self._database, self._context), compare_sessions, progress)
-        await each_batch(self._context, vanished_sessions(self._database, self._context), compare_sessions, None)
+        await each_batch(self._context, old_sessions(self._database, self._context), self._compare_sessions, progress)
+        await each_batch(self._context, vanished_sessions(self._database, self._context), self._compare_sessions, None)
         for scope in self._context.old.shared:
             async for owners in shared_owners(self._database, self._context, scope):
-                compare = functools.partial(self._shared, scope=scope, owners=owners)
-                self.differences.add(await self._database.read(compare))
-        if self._context.old.keys_listed:
+                await self._compare_shared(scope, owners)
+
+    async def changed(self, changed: Changed, progress: Progress) -> None:
+        await each_batch(self._context, in_chunks(changed.sessions), self._compare_sessions, progress)
+        for scope, owners in changed.owners.items():
+            async for some in in_chunks(owners):
+                await self._compare_shared(scope, some)
+
+    async def totals(self) -> None:
+        """Last, for rows that neither the copy nor the comparison has seen."""
+        found = await self._database.read(functools.partial(differing_totals, context=self._context))
+        if found and self._context.old.keys_listed:
             unlisted = await self._context.layout.dialect.unlisted_events(self._database)
-            self.differences.add(
-                Problem("events", event_key_of(row), "not in store_legacy_event_keys") for row in unlisted
-            )
+            self._note([Problem("events", event_key_of(row), "not in store_legacy_event_keys") for row in unlisted])
+        if not self.differences.count:  # Otherwise the rows that are named explain the totals.
+            self.differences.add(found)
+
+    def _note(self, problems: list[Problem]) -> None:
+        self.differences.add(problems)
+        self.suspects |= {bucket_of(problem.key[:3]) for problem in problems}
+
+    async def _compare_sessions(self, keys: list[SessionKey]) -> None:
+        self._note(await self._database.read(functools.partial(self.sessions, keys=keys)))
+        compared, self._events_compared = self._events_compared, 0
+        await self._pace.after(compared)
+
+    async def _compare_shared(self, scope: Scope, owners: list[Owner]) -> None:
+        self._note(await self._database.read(functools.partial(self._shared, scope=scope, owners=owners)))
 
     def sessions(self, tx: Transaction, keys: Sequence[SessionKey]) -> list[Problem]:
         pairs = pull.read_pairs(tx, self._context, keys, lock=False)
@@ -72,6 +102,7 @@ class Verifier:
             elif key.is_storable:
                 found.append(Problem("sessions", key, "not in store_sessions, or created again since the copy"))
         mirrors = ledger.mirrored_for(tx, keys)
+        self._events_compared += len(events)
         for batch in in_batches(events):
             old_rows = self._context.old.rows(tx, batch)
             ours = {id: row for id, (_, row) in events_by_id(tx, [(*e.key, e.id) for e in batch]).items()}
@@ -112,7 +143,7 @@ class Verifier:
             decode.to_document(old, ours.timestamp if ours.timestamp in possible else next(iter(possible), None))
         )
         if copy == ours:
-            return None
+            return _time_against_its_column(old, ours)
         sides = [context.codec.to_document(row) | {"node_path": row.node_path} for row in (copy, ours)]
         return _named_difference(sides[0], sides[1], lambda one, other: canonical(one) == canonical(other))
 
@@ -130,6 +161,14 @@ class Verifier:
             changed, removed = states.differing(ours[owner], state)
             if names := [name for name in (*changed, *removed) if (owner, name) not in written_since]:
                 yield Problem(table, owner, f"state differs in {', '.join(map(repr, names[:10]))}")
+
+
+def _time_against_its_column(old: OldRow, ours: EventRow) -> str | None:
+    """This needs no decoding, so it does not repeat a mistake of the copy, such as milliseconds read as seconds."""
+    for in_column in times.possible_epochs(old["timestamp"], datetime.UTC):
+        if abs(ours.timestamp - in_column) > _WIDEST_OFFSET_SECONDS:
+            return f"its time, {ours.timestamp} s since 1970, is far from its timestamp column, {old['timestamp']}"
+    return None
 
 
 def _named_difference(one: Document, other: Document, same: Any) -> str | None:

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from session_store.database.base import Database, Mode
 from session_store.database.lookups import ForKeys
 from session_store.database.transaction import CoreTransaction, Row, Transaction, share_locked
+from session_store.errors import UpgradeError
 from session_store.events.codec import Codec, EventRow, NewEvent
 from session_store.events.ids import hash_of
 from session_store.events.jsontext import dumps, for_text_column
@@ -112,18 +113,36 @@ _SET_ASIDE = ForKeys(sa.select(tables.legacy_set_aside.c.row_hash), tables.legac
 
 def read_record(tx: Transaction, *, hold: bool = False) -> UpgradeRecord | None:
     row = tx.first(_RECORD_HELD if hold else _RECORD)
-    return UpgradeRecord(Phase(row.phase), row.timezone, row.adk_version, row.keys_listed) if row else None
+    return _to_record(row) if row else None
 
 
-def write_record(connection: sa.Connection, record: UpgradeRecord, schema_prefix: str) -> None:
-    """Waits for every write that has read the old phase, so that none of them commits after the change."""
-    dialect_named(connection.dialect.name).lock_phase(connection, schema_prefix)
+def _to_record(row: Row) -> UpgradeRecord:
+    return UpgradeRecord(Phase(row.phase), row.timezone, row.adk_version, row.keys_listed)
+
+
+def lock_record(connection: sa.Connection) -> UpgradeRecord | None:
+    row = connection.execute(_RECORD.with_for_update()).first()
+    return _to_record(row) if row else None
+
+
+def write_record(connection: sa.Connection, record: UpgradeRecord, schema_prefix: str, was: Phase | None) -> None:
+    """`was` is the phase that the caller read. If it has changed since, nothing is written."""
+    # Wait for every write of the service that has read the old phase, so that none commits after the change. In the
+    # other phases it takes no writes, and a backup that reads this table must not keep both releases waiting.
+    if was in (None, Phase.LIVE) or (was is Phase.FINISHED and record.phase is not was):
+        dialect_named(connection.dialect.name).lock_phase(connection, schema_prefix)
+    found = lock_record(connection)
+    if found != record and (found and found.phase) != was:
+        raise UpgradeError(
+            f"Another command changed the phase to {found and found.phase} while this one ran. "
+            "Run `session-store status URL`."
+        )
     row = {**record._asdict(), "id": 1, "phase": record.phase.value, "through_fence": 0}
     CoreTransaction(connection).upsert(tables.upgrade, [row], UpgradeRecord._fields)
 
 
-async def save_record(database: Database, record: UpgradeRecord) -> UpgradeRecord:
-    await database.connected(lambda connection: write_record(connection, record, database.prefix), Mode.YIELDING)
+async def save_record(database: Database, record: UpgradeRecord, *, was: Phase | None) -> UpgradeRecord:
+    await database.connected(lambda connection: write_record(connection, record, database.prefix, was), Mode.YIELDING)
     return record
 
 

@@ -1,0 +1,93 @@
+"""Finds what has changed on either side since an earlier look, so that only that is verified behind the fence.
+
+A look sums up a fingerprint of every row, whoever wrote it and how. The sums are kept for a fixed number of buckets
+of sessions and owners, so memory does not grow with the tables. A bucket that differs is checked whole.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from session_store.database.base import Database
+from session_store.database.lookups import KeyScan
+from session_store.events.state import Scope
+from session_store.legacy.adk_tables.layouts import SESSION_KEY
+from session_store.legacy.adk_tables.statements import owner_of
+from session_store.legacy.steps.batches import shared_owners
+from session_store.legacy.sync.ledger import LINK_KEY, UpgradeContext
+from session_store.storage import reading, tables
+from session_store.storage.keys import Owner, SessionKey
+from session_store.storage.state import STATE_TABLES
+
+_BUCKETS = 2**18
+_ROWS_AT_ONCE = 2000
+
+
+def bucket_of(owner: Owner) -> int:
+    return hash(tuple(owner)) % _BUCKETS
+
+
+class Changed(NamedTuple):
+    """The sessions, and the owners of shared state, to look at again."""
+
+    sessions: list[SessionKey]
+    owners: dict[Scope, list[Owner]]
+
+
+class _Source(NamedTuple):
+    table: sa.Table
+    owner_columns: list[Any]
+    joined: Any = None
+
+
+class Watch:
+    def __init__(self, database: Database, context: UpgradeContext) -> None:
+        self._database = database
+        self._context = context
+        self._sums: list[int] = []
+
+    async def look(self) -> set[int]:
+        """The buckets that differ from the look before."""
+        dialect, sums = self._context.layout.dialect, [0] * _BUCKETS
+        for number, (table, owner_columns, joined) in enumerate(self._sources()):
+            names = SESSION_KEY[: len(owner_columns)]
+            owner = [column.label(name) for column, name in zip(owner_columns, names, strict=True)]
+            scan = dialect.fingerprints(table if joined is None else joined, table, owner)
+            async for page in self._database.pages(scan, dialect.fingerprints_at_once):
+                for row in page:
+                    sums[hash(owner_of(row, names)) % _BUCKETS] += hash((number, row))
+        before, self._sums = self._sums, sums
+        return {bucket for bucket, (one, other) in enumerate(zip(before, sums, strict=False)) if one != other}
+
+    def _sources(self) -> Iterator[_Source]:
+        old = self._context.old
+        yield _Source(old.sessions, old.session_key)
+        if old.layout.dialect.case_blind_keys:  # An event may spell its session's key in another way.
+            yield _Source(old.events, old.session_key, old.sessions.join(old.events, old.event_is_of_session))
+        else:
+            yield _Source(old.events, old.event_owner)
+        for state in old.shared.values():
+            yield _Source(state.table, list(state.table.primary_key))
+        yield _Source(tables.sessions, reading.SESSION_KEY)
+        for table in (tables.events, tables.legacy_sessions, tables.legacy_mirrors):
+            yield _Source(table, [table.c[name] for name in SESSION_KEY])
+        for ours in STATE_TABLES.values():
+            yield _Source(ours.table, list(ours.owner_columns))
+
+    async def members(self, buckets: set[int], sharing: dict[Owner, Owner]) -> Changed:
+        """`sharing` maps an owner to another spelling, whose row of state it uses under a case-blind collation."""
+        if not buckets:
+            return Changed([], {})
+        database, context, sessions = self._database, self._context, set()
+        links = KeyScan(sa.select(*LINK_KEY), LINK_KEY, database.dialect.name)
+        for scan in (context.old.scans[0], links):
+            async for page in database.pages(scan, _ROWS_AT_ONCE):
+                sessions |= {key for key in map(SessionKey.of, page) if bucket_of(key) in buckets}
+        owners = {}
+        for scope, table in context.old.shared.items():
+            found = set(map(table.owner_of_session, sessions))
+            async for batch in shared_owners(database, context, scope, _ROWS_AT_ONCE):
+                found |= {each for each in batch if {bucket_of(each), bucket_of(sharing.get(each, each))} & buckets}
+            owners[scope] = sorted(found)
+        return Changed(sorted(sessions), owners)
