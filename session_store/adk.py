@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import json
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,7 @@ StaleSessionError: type[ValueError] = getattr(google.adk.errors, "StaleSessionEr
 ABORTED = "INVOCATION_ABORTED"
 # In the `custom_metadata` of events that `adk run --resume` and evaluations store again, in newer releases.
 RESTORED_EVENT_KEY = "__adk_internal_restored_event"
+_SERVER_MODULE = "google.adk.cli.api_server"
 
 # Hooks of ADK's and genai's models that leave a snake_case document of the right types as it is.
 INERT_MODEL_HOOKS = frozenset(
@@ -60,6 +62,55 @@ def marker_of(session: Session) -> str | None:
 
 def set_marker(session: Session, marker: str) -> None:
     session._storage_update_marker = marker
+
+
+def is_stale(error: BaseException) -> bool:
+    """Before ADK 2.7 only its message tells a stale session from any other ValueError."""
+    if StaleSessionError is not ValueError:
+        return isinstance(error, StaleSessionError)
+    return type(error) is ValueError and str(error).startswith(("The session has been modified", "This run no longer"))
+
+
+def server_is_imported() -> bool:
+    return _SERVER_MODULE in sys.modules
+
+
+def on_server_app(extend: Callable[[Any, Any], None]) -> None:
+    """From now on, ADK's server calls `extend(server, app)` with each FastAPI app that it builds."""
+    server_class, build_app = _server()
+
+    @functools.wraps(build_app)
+    def build_and_extend(server: Any, *arguments: Any, **options: Any) -> Any:
+        app = build_app(server, *arguments, **options)
+        extend(server, app)
+        return app
+
+    server_class.get_fast_api_app = build_and_extend
+
+
+def on_server_runner(server: Any, replace: Callable[[Any, Any], Any]) -> None:
+    """From now on, this server uses `replace(runner, app)` in place of each runner that it makes for an `App`."""
+    create = server._create_runner
+    server._create_runner = lambda agentic_app, *rest, **named: replace(
+        create(agentic_app, *rest, **named), agentic_app
+    )
+
+
+@functools.cache
+def _server() -> tuple[Any, Callable[..., Any]]:
+    """The class behind `adk api_server` and `adk web`, and its own `get_fast_api_app`. It has no public hook."""
+    try:
+        server_class = importlib.import_module(_SERVER_MODULE).ApiServer
+        if (
+            list(inspect.signature(server_class._create_runner).parameters)[1:2] == ["agentic_app"]
+            and "_create_runner" in inspect.unwrap(server_class.get_runner_async).__code__.co_names
+            and {"agent_loader", "session_service"} <= inspect.signature(server_class).parameters.keys()
+        ):
+            return server_class, server_class.get_fast_api_app
+        reason = "ApiServer._create_runner is used differently"
+    except (ImportError, AttributeError) as error:
+        reason = str(error)
+    raise _changed(f"how its server makes runners ({reason})")
 
 
 def validates_replies_to_a_model(node_path: str | None) -> bool:

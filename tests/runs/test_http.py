@@ -1,0 +1,171 @@
+"""`register` under `get_fast_api_app`, and the router of approvals, in this process."""
+
+import asyncio
+import contextlib
+import sys
+
+import httpx
+import pytest
+from fastapi import FastAPI
+from google.adk.cli import service_registry
+from google.adk.cli.api_server import ApiServer
+from google.adk.cli.fast_api import get_fast_api_app
+from google.adk.events import Event
+
+from session_store import adk, register
+from session_store.errors import DependencyError, InvalidInputError
+from session_store.runs import approvals_router
+from session_store.runs.refusals import response_to
+from session_store.storage import runs
+from session_store.storage.keys import SessionKey
+from tests.runs.http_support import Visit, answer, outcome, write_agents
+from tests.runs.support import WHERE, Gate, asked, durable, payment
+from tests.servers import sql
+from tests.support import KEY, asks
+
+ORIGIN = "http://localhost:4200"
+
+
+def client(app):
+    transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+    return httpx.AsyncClient(transport=transport, base_url="http://localhost", headers={"Origin": ORIGIN})
+
+
+@pytest.fixture
+def url(sqlite_url):
+    return sqlite_url
+
+
+@pytest.fixture
+def build(url, tmp_path, monkeypatch):
+    """Builds ADK's app. What `register` changes in ADK is undone afterwards."""
+    agents = str(write_agents(tmp_path / "agents"))
+    monkeypatch.setenv("PAYMENTS", str(tmp_path))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(ApiServer, "get_fast_api_app", ApiServer.get_fast_api_app)
+    monkeypatch.setattr(service_registry.get_service_registry(), "_session_factories", {})
+    adk._server.cache_clear()
+    yield lambda uri=f"store+{url}", web=False: get_fast_api_app(
+        agents_dir=agents, session_service_uri=uri, web=web, allow_origins=[ORIGIN], use_local_storage=False
+    )
+    adk._server.cache_clear()
+
+
+@contextlib.asynccontextmanager
+async def serving(app):
+    async with app.router.lifespan_context(app), client(app) as server:
+        yield server
+
+
+@pytest.mark.parametrize("route", ["/run", "/run_sse"])
+async def test_a_plain_register_gives_refusals_their_status_and_records_no_runs(build, url, tmp_path, route):
+    register()
+    async with serving(build()) as server:
+        visit = await Visit(tmp_path).begin(server)
+        invalid = await visit.send(server, answer([1]), route=route)
+        assert outcome(invalid) == (422, "invalid_reply", False)
+        assert ("'q'" in invalid.json()["detail"], invalid.headers["Access-Control-Allow-Origin"]) == (True, ORIGIN)
+        (await visit.send(server, answer(True), route=route)).raise_for_status()
+        assert outcome(await visit.send(server, answer(True), route=route)) == (409, "already_answered", True)
+        failed = await visit.send(server, {"text": "fail"}, route=route)
+    assert failed.status_code == {"/run": 500, "/run_sse": 200}[route]
+    assert (len(visit.payments), await sql(url, "SELECT * FROM store_runs")) == (1, [])
+
+
+@pytest.mark.parametrize("web", [False, True], ids=["api_server", "web"])
+async def test_a_busy_session_is_refused_with_a_time_to_retry(build, tmp_path, web):
+    register(durable={"when_busy": "reject"})
+    adk_app = build(web=web)
+    outer = FastAPI(lifespan=lambda _: adk_app.router.lifespan_context(adk_app))
+    outer.mount("/adk", adk_app)
+    async with serving(outer) as server:
+        server.base_url = "http://localhost/adk"
+        visit = await Visit(tmp_path).begin(server)
+        paying = await visit.held(server, answer(True))
+        for route in ("/run", "/run_sse"):
+            assert outcome(await visit.send(server, {"text": "hi"}, route=route)) == (409, "session_busy", True)
+        visit.release()
+        (await paying).raise_for_status()
+
+
+async def test_a_stale_session_is_a_conflict_and_another_value_error_is_not(service, session):
+    other = await service.get_session(**KEY)
+    await service.append_event(session, Event())
+    [stale] = await asyncio.gather(service.append_event(other, Event()), return_exceptions=True)
+    assert [response_to(error).status_code for error in (stale, runs.lost(SessionKey(**KEY)))] == [409, 409]
+    assert response_to(ValueError("a bug")) is None
+
+
+@pytest.mark.parametrize("options", [{"lease": 1}, {"lease_seconds": 0}, "yes"])
+def test_a_bad_option_stops_the_server_from_starting(build, options):
+    register(durable=options)
+    with pytest.raises(InvalidInputError, match="lease_seconds"):
+        build()
+
+
+def test_a_server_on_another_service_says_that_it_is_not_durable(build, caplog):
+    register(durable=True)
+    build(None)
+    assert "NOT durable" in caplog.text
+
+
+def test_a_changed_server_stops_only_a_durable_start(build, monkeypatch, caplog):
+    monkeypatch.delattr(ApiServer, "_create_runner")
+    with pytest.raises(DependencyError, match="how its server makes runners"):
+        register(durable=True)
+    with pytest.raises(DependencyError):  # Also where ADK has hidden the first error.
+        build()
+    register()
+    build()
+    assert "status 500" in caplog.text
+
+
+@pytest.fixture
+async def desk(service, session):
+    gate, app = Gate(), FastAPI()
+    runner = durable(service, payment(gate))
+    app.include_router(approvals_router(runner))
+    async with client(app) as server:
+        yield server, runner, gate
+    await runner.close()
+
+
+async def test_the_router_lists_and_answers_once(desk):
+    def reply(response, **other):
+        return server.post("/approvals/answer", json={**WHERE, "id": item["id"], "response": response, **other})
+
+    server, runner, gate = desk
+    await asked(runner)
+    [item] = (await server.get("/approvals")).json()["items"]
+    assert (item["message"], item["response_schema"]) == ("Pay?", {"type": "boolean"})
+    assert outcome(await reply([1])) == (422, "invalid_reply", False)
+    for wrong in ({"id": "other"}, {"id": "\0"}, {"user_id": "bob"}):
+        assert outcome(await reply(True, **wrong)) == (404, "not_found", False)
+    assert outcome(await reply(True, user_id="x" * 5000)) == (422, "invalid_input", False)
+    clicks = await asyncio.gather(reply(True), reply(True))
+    assert sorted(click.status_code for click in clicks) == [200, 409]
+    assert outcome(await reply(False)) == (409, "already_answered", False)
+    assert (len(gate.keys), (await server.get("/approvals")).json()["items"]) == (1, [])
+
+
+async def test_the_router_pages_and_filters_within_its_app_and_shows_no_secret(desk, service, session):
+    async def listed(**query):
+        return (await server.get("/approvals", params=query)).json()
+
+    server, *_ = desk
+    login, odd = asks("login", name="adk_request_credential"), asks("odd")
+    login.get_function_calls()[0].args = {"authConfig": {"clientSecret": "hunter2"}}
+    odd.get_function_calls()[0].args = {"payload": [float("nan"), "\ud800"]}
+    await service.append_events(session, [login, odd])
+    await service.append_event(await service.create_session(**KEY | {"app_name": "other"}), asks("foreign"))
+    first = await listed(limit=1)
+    second = await listed(limit=1, cursor=first["next_cursor"])
+    shown = [(item["id"], item["payload"]) for item in first["items"] + second["items"]]
+    assert (shown, second["next_cursor"]) == ([("login", None), ("odd", [None, "\ud800"])], None)
+    assert ("hunter2" in str(first), await listed(kind="auth")) == (False, first | {"next_cursor": None})
+    for query in ({"user_id": "bob"}, {"session_id": "s2"}, {"node": "none"}, {"older_than_seconds": 3600}):
+        assert (await listed(**query))["items"] == []
+    for query in ({"cursor": "x"}, {"limit": 0}, {"kind": "x"}, {"older_than_seconds": 1e99}):
+        assert (await server.get("/approvals", params=query)).status_code == 422
+    for id, status in (("login", 422), ("foreign", 404)):
+        assert (await server.post("/approvals/answer", json={**WHERE, "id": id, "response": 1})).status_code == status
