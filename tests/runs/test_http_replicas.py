@@ -161,6 +161,7 @@ async def test_an_interrupt_with_a_number_for_its_id_stays_open_and_guarded(pair
     assert (sorted(click.status_code for click in clicks), len(visit.payments)) == ([200, 409], 2)
 
 
+@pytest.mark.skipif(adk.RELEASE < (2, 17), reason="ADK 2.11 itself runs the first tool again")
 async def test_a_message_may_repeat_one_answer_beside_a_new_one(pair, a, b, service):
     visit = await Visit(pair.folder, "chat").begin(a)
     asked = (await list_interrupts(service, session_id=visit.id)).items
@@ -178,6 +179,7 @@ async def test_a_reply_that_the_client_stored_itself_runs_once(a, b, visit, serv
     assert (outcome(await visit.send(b, answer(True))), len(visit.payments)) == (REFUSED, 1)
 
 
+@pytest.mark.skipif(adk.RELEASE < (2, 2), reason="ADK 2.0 and 2.1 start a resumed workflow over")
 async def test_the_survivor_of_a_sigkill_finishes_the_run_of_an_app_that_it_never_served(pair, a, b):
     """This ends the first server, so only the test of a shutdown comes after it."""
     visit = await Visit(pair.folder, "unvisited").begin(a)
