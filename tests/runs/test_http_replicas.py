@@ -196,7 +196,9 @@ async def test_the_survivor_of_a_sigkill_finishes_the_run_of_an_app_that_it_neve
 
 async def test_a_shutdown_lets_a_run_without_a_caller_finish(pair, b):
     async def is_shutting_down():
-        return "Waiting for application shutdown" in (pair.folder / f"{pair.ports[1]}.log").read_text()
+        # ADK 2.0 does not end a request whose client has left, so there the server waits for the request itself.
+        log = (pair.folder / f"{pair.ports[1]}.log").read_text()
+        return "Waiting for application shutdown" in log or (adk.RELEASE < (2, 11) and "Waiting for background" in log)
 
     visit = await Visit(pair.folder).begin(b)
     (await visit.held(b, answer(True))).cancel()
