@@ -85,6 +85,13 @@ class AlreadyAnsweredError(ReplyRefusedError):
         )
 
 
+class DismissedError(AlreadyAnsweredError):
+    """The interrupt was dismissed, and takes no reply."""
+
+    def __str__(self) -> str:
+        return f"Interrupt {self.interrupt_id!r} was dismissed, and takes no reply. Send a new message instead."
+
+
 class InvalidReplyError(ReplyRefusedError):
     """The reply does not fit its schema. Once stored, it would make ADK reject every later reply too.
 

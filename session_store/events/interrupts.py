@@ -6,6 +6,8 @@ from session_store import adk
 from session_store.events.documents import Document
 
 INPUT, CONFIRMATION, AUTH, TOOL = KINDS = ("input", "confirmation", "auth", "tool")
+# In the `custom_metadata` of the event that dismisses an interrupt.
+DISMISSAL_KEY = "session_store_dismissal"
 _KIND_BY_FUNCTION = {
     "adk_request_input": INPUT,
     "adk_request_confirmation": CONFIRMATION,
@@ -26,6 +28,8 @@ class Signals(NamedTuple):
     rewinds_before: str | None
     # Whether ADK is storing it again as part of a saved history.
     restored: bool
+    # Whether `ends` are dismissed. They then stay in the index, so that a late reply can be refused.
+    dismisses: bool = False
 
 
 def function_calls(event: Document) -> list[Document]:
@@ -65,7 +69,11 @@ def signals_of(event: Document) -> Signals | None:
     if not (asks or replies or ends or rewinds_before):
         return None
     restored = bool((event.get("custom_metadata") or {}).get(adk.RESTORED_EVENT_KEY))
-    return Signals(asks, replies, ends, enclosing, rewinds_before, restored)
+    return Signals(asks, replies, ends, enclosing, rewinds_before, restored, is_dismissal(event))
+
+
+def is_dismissal(event: Document) -> bool:
+    return event.get("author") != "user" and bool((event.get("custom_metadata") or {}).get(DISMISSAL_KEY))
 
 
 def can_enclose(kind: str, node_path: str | None) -> bool:

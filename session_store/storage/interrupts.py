@@ -21,6 +21,7 @@ _c = tables.interrupts.c
 _THIS_ONE = matching(_c.app_name, _c.user_id, _c.session_id, _c.id_hash)
 _FIND = sa.select(_c.kind, _c.node_path, _c.asked_seq, _c.answered_seq).where(_THIS_ONE)
 _ANSWER = tables.interrupts.update().where(_THIS_ONE).values(answered_seq=sa.bindparam("seq"))
+_DISMISS = _ANSWER.where(_c.answered_seq == OPEN)
 _FORGET = tables.interrupts.delete().where(_THIS_ONE)
 _END = _FORGET.where(_c.answered_seq == OPEN)
 _FORGET_ALL = tables.interrupts.delete().where(matching(_c.app_name, _c.user_id, _c.session_id))
@@ -53,7 +54,10 @@ def track(tx: Transaction, key: SessionKey, events: NumberedEvents, check_reply:
                 check_reply(event)
             answers = [key.where | {"item": hash_of(reply["id"]), "seq": seq} for reply in signals.replies]
             tx.execute_many(_ANSWER, answers)
-            tx.execute_many(_END, [key.where | {"item": hash_of(id)} for id in signals.ends])
+            if signals.dismisses:
+                tx.execute_many(_DISMISS, [key.where | {"item": hash_of(id), "seq": seq} for id in signals.ends])
+            else:
+                tx.execute_many(_END, [key.where | {"item": hash_of(id)} for id in signals.ends])
             for id in signals.enclosing:
                 if (outer := find(tx, key, id)) and can_enclose(outer.kind, outer.node_path):
                     tx.execute(_END, key.where | {"item": hash_of(id)})

@@ -80,7 +80,9 @@ class Replay:
                 self.now = with_entry(self.now, id_hash, entry._replace(answered_seq=seq))
         for id_hash in map(hash_of, signals.ends):
             if (entry := entry_in(self.now, id_hash)) and entry.answered_seq == OPEN:
-                self.now = with_entry(self.now, id_hash, None)
+                self.now = with_entry(
+                    self.now, id_hash, entry._replace(answered_seq=seq) if signals.dismisses else None
+                )
         for id_hash in map(hash_of, signals.enclosing):
             entry = entry_in(self.now, id_hash)
             if entry and entry.answered_seq == OPEN and can_enclose(entry.kind, entry.node_path):

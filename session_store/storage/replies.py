@@ -6,10 +6,10 @@ import sqlalchemy as sa
 
 from session_store import adk
 from session_store.database.transaction import Row, Transaction
-from session_store.errors import AlreadyAnsweredError, InvalidReplyError
+from session_store.errors import AlreadyAnsweredError, DismissedError, InvalidReplyError
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.documents import Document
-from session_store.events.interrupts import CONFIRMATION, INPUT, function_calls, function_responses
+from session_store.events.interrupts import CONFIRMATION, INPUT, function_calls, function_responses, is_dismissal
 from session_store.events.jsontext import canonical, for_text_column
 from session_store.storage import interrupts, runs, schema, tables
 from session_store.storage.interrupts import OPEN
@@ -74,6 +74,8 @@ class ReplyGuard:
             if interrupt.answered_seq == OPEN:
                 continue
             answer = self._event(interrupt.answered_seq)
+            if is_dismissal(answer):
+                raise DismissedError(reply["id"], None)
             *_, given = (each for each in function_responses(answer) if each["id"] == reply["id"])
             is_same = canonical(given.get("response")) == canonical(reply.get("response"))
             invocation = for_text_column(answer["invocation_id"])
