@@ -107,6 +107,8 @@ async def test_the_demo_resumes_and_shows_the_columns(url):
     assert ["purchase_approval@1/check_amount@1", '"large"', '{"amount":1200.0}'] in [
         line.split()[2:] for line in result.output.splitlines()
     ]
+    first, again = (line for line in result.output.splitlines() if "idempotency key" in line)
+    assert (first, result.output.count("provider: paid"), "killed in mid-run" in result.output) == (again, 1, True)
 
 
 async def test_the_demo_fails_when_the_store_forgets_a_node(sqlite_url):

@@ -27,7 +27,7 @@ MAY_IMPORT = {
     "operations": CORE | SERVICE,
     "registration": {"database", "service"},
     "own_tables": {"events", "storage"},
-    "demo": CORE | SERVICE,
+    "demo": CORE | SERVICE | {"runs"},
     "compat": set(),
     "testing": set(),
     "__init__": {"service", "registration", "runs", "storage"},

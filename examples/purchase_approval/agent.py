@@ -49,12 +49,16 @@ def decline() -> dict:
     return {"paid": 0}
 
 
-root_agent = Workflow(
-    name="purchase_approval",
-    edges=[
-        ("START", check_amount),
-        (check_amount, {"large": ask_manager, "small": pay, "unclear": decline}),
-        (ask_manager, decide),
-        (decide, {"approved": pay, "declined": decline}),
-    ],
-)
+def purchase_workflow(pay) -> Workflow:
+    return Workflow(
+        name="purchase_approval",
+        edges=[
+            ("START", check_amount),
+            (check_amount, {"large": ask_manager, "small": pay, "unclear": decline}),
+            (ask_manager, decide),
+            (decide, {"approved": pay, "declined": decline}),
+        ],
+    )
+
+
+root_agent = purchase_workflow(pay)

@@ -9,7 +9,7 @@ from session_store.errors import StoreError
 @click.command("demo")
 @click.argument("url", required=False)
 def demo_command(url: str | None) -> None:
-    """Pause a real workflow, kill its process, and resume it in a new one.
+    """Kill a real workflow's process at an approval and in mid-payment, and finish it in another.
 
     Without a URL it uses a temporary SQLite file, whatever SESSION_STORE_URL says. With one, its session stays
     in that database. It needs no API key.
@@ -29,4 +29,8 @@ def demo_command(url: str | None) -> None:
     say()
     if result.nodes_run != EXPECTED_NODES:
         raise StoreError(f"The nodes ran as {result.nodes_run}. Each of {EXPECTED_NODES} should have run once.")
-    say("Resumed after the kill, and every node ran once.")
+    if len(result.charges) != 2:
+        raise StoreError(
+            f"The payment was requested {len(result.charges)} times, and not once before and after the kill."
+        )
+    say("Finished after two kills, and every node ran once, except the cut-off pay: it ran again, and paid once.")

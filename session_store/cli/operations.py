@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import datetime
+import json
 import re
 import sys
 import time
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _MESSAGE_CHARACTERS = 80
+_RUN_STATUSES = ["waiting", "running", "abandoned", "finished", "failed", "cancelled", "given_up"]
 
 
 def _age(context: click.Context, parameter: click.Parameter, text: str | None) -> datetime.timedelta | None:
@@ -35,6 +37,13 @@ def _age(context: click.Context, parameter: click.Parameter, text: str | None) -
 def _page_options(command: Callable[..., Any]) -> Callable[..., Any]:
     limit = click.option("--limit", type=int, default=100, show_default=True, help="The size of a page.")
     return limit(click.option("--cursor", help="Where the page before said to go on.")(command))
+
+
+def _session_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    app = click.option("--app", "app_name", metavar="NAME", required=True, help="The session's app.")
+    user = click.option("--user", "user_id", metavar="ID", required=True, help="The session's user.")
+    session = click.option("--session", "session_id", metavar="ID", required=True, help="The session.")
+    return app(user(session(command)))
 
 
 app_option = click.option("--app", "app_name", metavar="NAME", help="Only this app.")
@@ -81,14 +90,21 @@ def _say_counts(counts: dict[str, int], sentence: str, as_json: bool, err: bool 
 @user_option
 @click.option("--node", metavar="NAME", help="Only at this node: its name, or its whole path.")
 @click.option("--kind", type=click.Choice(["input", "confirmation", "auth", "tool"]), help="Only this kind.")
-@click.option("--older-than", metavar="AGE", callback=_age, help="Only those that have waited this long, such as 2h.")
+@click.option("--older-than", metavar="AGE", callback=_age, help="Only those asked this long ago, such as 2h.")
+@click.option("--answered", is_flag=True, help="The answered and the dismissed ones instead, by session.")
+@click.option("--count", is_flag=True, help="Print only how many there are.")
 @_page_options
 @json_option
-def pending_command(url: str, as_json: bool, **filters: Any) -> None:
+def pending_command(url: str, count: bool, as_json: bool, **filters: Any) -> None:
     """List the interrupts that wait for a human, oldest first.
 
     Example: session-store pending --app shop --older-than 2h sqlite:///sessions.db
     """
+    if count:
+        del filters["limit"], filters["cursor"]
+        total = _on_store(url, lambda service, operations: operations.count_interrupts(service, **filters))
+        _say_counts({"count": total}, str(total), as_json)
+        return
     page = _on_store(url, lambda service, operations: operations.list_interrupts(service, **filters))
     if as_json:
         say_json({"interrupts": list(map(dataclasses.asdict, page.items)), "next_cursor": page.next_cursor})
@@ -106,7 +122,69 @@ def pending_command(url: str, as_json: bool, **filters: Any) -> None:
         ]
         for i in page.items
     ]
-    _say_page(["asked", "app", "user", "session", "kind", "node", "interrupt", "message"], rows, page.next_cursor)
+    headings = ["asked", "app", "user", "session", "kind", "node", "interrupt", "message"]
+    if filters["answered"]:
+        headings += ["status", "at", "answer"]
+        for row, i in zip(rows, page.items, strict=True):
+            answer = json.dumps(i.answer, ensure_ascii=False)
+            row += [i.status, as_time(i.answer_time), shortened(answer, _MESSAGE_CHARACTERS)]
+    _say_page(headings, rows, page.next_cursor)
+
+
+@click.command("dismiss")
+@database_url
+@_session_options
+@click.option("--interrupt", "interrupt_id", metavar="ID", required=True, help="The interrupt, as `pending` lists it.")
+@click.option("--reason", metavar="TEXT", help="Stored with it. The agent's model may read it.")
+@json_option
+def dismiss_command(url: str, reason: str | None, as_json: bool, **options: str) -> None:
+    """Close an interrupt that nobody will answer. Nothing runs, and a later reply is refused.
+
+    Example: session-store dismiss --app shop --user alice --session 42 --interrupt ask-1 sqlite:///sessions.db
+    """
+    options |= {"reason": reason} if reason else {}
+    dismissed = _on_store(url, lambda service, operations: operations.dismiss_interrupt(service, **options))
+    if as_json:
+        say_json(dataclasses.asdict(dismissed))
+    else:
+        say(f"Dismissed {dismissed.id}.")
+
+
+@click.command("runs")
+@database_url
+@app_option
+@user_option
+@click.option("--session", "session_id", metavar="ID", help="Only this session.")
+@click.option("--status", type=click.Choice(_RUN_STATUSES), help="Only this status.")
+@click.option("--newer-than", metavar="AGE", callback=_age, help="Only those that arrived within this time.")
+@click.option("--older-than", metavar="AGE", callback=_age, help="Only those that arrived this long ago, such as 2h.")
+@_page_options
+@json_option
+def runs_command(url: str, as_json: bool, **filters: Any) -> None:
+    """List the runs of DurableRunners, the last to arrive first.
+
+    Example: session-store runs --app shop --status abandoned sqlite:///sessions.db
+    """
+    page = _on_store(url, lambda service, operations: operations.list_runs(service, **filters))
+    if as_json:
+        say_json({"runs": list(map(dataclasses.asdict, page.items)), "next_cursor": page.next_cursor})
+        return
+    rows = [
+        [
+            as_time(r.create_time),
+            r.app_name,
+            r.user_id,
+            r.session_id,
+            r.number,
+            r.status,
+            r.attempts,
+            r.invocation_id,
+            r.error,
+        ]
+        for r in page.items
+    ]
+    headings = ["arrived", "app", "user", "session", "run", "status", "attempts", "invocation", "error"]
+    _say_page(headings, rows, page.next_cursor)
 
 
 @click.command("sessions")
@@ -139,29 +217,29 @@ def sessions_command(
 
 @click.command("show")
 @database_url
-@click.option("--app", "app_name", metavar="NAME", required=True, help="The session's app.")
-@click.option("--user", "user_id", metavar="ID", required=True, help="The session's user.")
-@click.option("--session", "session_id", metavar="ID", required=True, help="The session.")
+@_session_options
 @click.option("--full", is_flag=True, help="Do not shorten long values.")
 @json_option
 def show_command(url: str, full: bool, as_json: bool, **key: str) -> None:
-    """Print one session as a timeline of nodes, routes, outputs, errors and interrupts.
+    """Print one session as a timeline of nodes, routes, outputs, errors, interrupts and cut-off runs.
 
     Example: session-store show --app shop --user alice --session 42 sqlite:///sessions.db
     """
-    from session_store.cli.timeline import describe, show_json
+    from session_store.cli.timeline import describe, show_json, was_cut_off
 
     async def read(service: "ColumnSessionService", operations: Any) -> Any:
         waiting = await operations.list_interrupts(service, **key, limit=10_000)
-        return await service.get_session(**key), {each.id for each in waiting.items}  # type: ignore[arg-type]
+        runs = await operations.list_runs(service, **key, limit=10_000)
+        session = await service.get_session(**key)  # type: ignore[arg-type]
+        return session, {each.id for each in waiting.items}, list(filter(was_cut_off, reversed(runs.items)))
 
-    session, waiting = _on_store(url, read)
+    session, waiting, cut_off = _on_store(url, read)
     if session is None:
         raise StoreError("There is no such session. `session-store sessions URL` lists them.")
     if as_json:
-        show_json(session, waiting)
+        show_json(session, waiting, cut_off)
     else:
-        for line in describe(session, waiting, full):
+        for line in describe(session, waiting, cut_off, full):
             say(line)
 
 
@@ -182,6 +260,7 @@ def prune_command(url: str, as_json: bool, **options: Any) -> None:
     counts = _on_store(url, lambda service, operations: operations.prune(service, **options))
     verb = "Would delete" if options["dry_run"] else "Deleted"
     spared = "Spared {waiting} that wait on an interrupt, and {became_active} that became active."
+    spared += " Spared {unfinished} with an unfinished run." if "unfinished" in counts else ""
     _say_counts(counts, verb + " {sessions} sessions with {events} events. " + spared, as_json)
 
 
@@ -192,7 +271,7 @@ def prune_command(url: str, as_json: bool, **options: Any) -> None:
 @click.option("--yes", is_flag=True, help="Do not ask.")
 @json_option
 def erase_user_command(url: str, yes: bool, as_json: bool, **options: Any) -> None:
-    """Delete one user's sessions, events and user state, with their copies in ADK's old tables.
+    """Delete one user's sessions, events, runs and user state, with their copies in ADK's old tables.
 
     Example: session-store erase-user --user alice sqlite:///sessions.db
     """
@@ -200,6 +279,19 @@ def erase_user_command(url: str, yes: bool, as_json: bool, **options: Any) -> No
         click.confirm(f"Erase everything of the user {options['user_id']!r}?", abort=True, err=True)
     erased = _on_store(url, lambda service, operations: operations.erase_user(service, **options))
     _say_counts({"sessions": erased}, "Erased {sessions} sessions, and the user's state.", as_json)
+
+
+@click.command("reindex")
+@database_url
+@app_option
+@json_option
+def reindex_command(url: str, as_json: bool, **options: Any) -> None:
+    """Rebuild the index of interrupts from the events, beside live traffic.
+
+    Example: session-store reindex sqlite:///sessions.db
+    """
+    counts = _on_store(url, lambda service, operations: operations.reindex_interrupts(service, **options))
+    _say_counts(counts, "Read {sessions} sessions, and repaired the index of {repaired}.", as_json)
 
 
 @click.command("export")

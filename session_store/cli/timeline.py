@@ -1,5 +1,6 @@
 """One session as lines for a person to read."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,17 +11,30 @@ from session_store.events.documents import Document, event_to_document
 from session_store.events.flatten import WIDEST_LIMITS
 from session_store.events.interrupts import signals_of
 from session_store.events.jsontext import dumps
+from session_store.storage.runs import RunInfo, Status
 from session_store.terminal import as_time, shortened
 
 _VALUE_CHARACTERS = 200
 
 
-def describe(session: Session, waiting: set[str], full: bool) -> Iterator[str]:
+def was_cut_off(run: RunInfo) -> bool:
+    """A run that recovery has taken to its end does not count. One that could not be resumed has failed."""
+    return run.status in (Status.ABANDONED, Status.GIVEN_UP, Status.CANCELLED) or "cut off" in (run.error or "")
+
+
+def describe(session: Session, waiting: set[str], cut_off: list[RunInfo], full: bool) -> Iterator[str]:
     def shown(value: Any) -> str:
         text = value if isinstance(value, _Words) else dumps(value)
         return text if full else shortened(text, _VALUE_CHARACTERS)
 
+    marks: dict[int, list[str]] = {}
+    for run in cut_off:
+        why = run.error or ("recovery has yet to finish it" if run.status == Status.ABANDONED else None)
+        mark = f"      CUT OFF run {run.number}, {run.status}" + (f": {why}" if why else "")
+        marks.setdefault(len(session.events) if run.end_seq is None else run.end_seq, []).append(mark)
+
     yield f"Session {session.id} of {session.user_id} in {session.app_name}: {len(session.events)} events"
+    yield from marks.get(0, ())
     events = [event_to_document(event, WIDEST_LIMITS) for event in session.events]
     last_asked = {id: seq for seq, event in enumerate(events, start=1) for id in _asked(event)}
     for seq, event in enumerate(events, start=1):
@@ -28,6 +42,7 @@ def describe(session: Session, waiting: set[str], full: bool) -> Iterator[str]:
         still_open = {id for id in waiting if last_asked.get(id) == seq}
         for label, value in _details(event, still_open):
             yield f"      {label:<8}{shown(value)}"
+        yield from marks.get(seq, ())
 
 
 class _Words(str):
@@ -65,7 +80,8 @@ def _details(event: Document, still_open: set[str]) -> Iterator[tuple[str, Any]]
         yield "ERROR", _Words(": ".join(errors))
 
 
-def show_json(session: Session, waiting: set[str]) -> None:
+def show_json(session: Session, waiting: set[str], cut_off: list[RunInfo]) -> None:
     events = [event_to_document(event, WIDEST_LIMITS) for event in session.events]
     fields = {name: getattr(session, name) for name in ("id", "app_name", "user_id", "last_update_time", "state")}
-    say_json(fields | {"events": events, "open_interrupts": sorted(waiting)})
+    runs = list(map(dataclasses.asdict, cut_off))
+    say_json(fields | {"events": events, "open_interrupts": sorted(waiting), "cut_off_runs": runs})

@@ -20,7 +20,7 @@ from session_store.legacy.steps.batches import old_sessions
 from session_store.legacy.steps.copy import Copier
 from session_store.legacy.sync import erasing, ledger, live, pull
 from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
-from session_store.storage import reading, tables, writing
+from session_store.storage import reading, session_runs, writing
 from session_store.storage.keys import Owner, SessionKey
 from session_store.storage.loading import Selection
 from session_store.storage.phases import Phase, UnfinishedUpgradeError, read_phase
@@ -123,7 +123,7 @@ class BridgedStore(Store):
     async def apps_with_users(self) -> Sequence[str]:
         def read(tx: Transaction, context: UpgradeContext | None) -> Sequence[str]:
             old = [context.old.sessions, context.old.shared[Scope.USER].table] if context else []
-            with_users = (tables.sessions, tables.user_states, *old)
+            with_users = (*session_runs.tables_with_users(tx), *old)
             return sorted({app for table in with_users for app in reading.app_names(tx, table)})
 
         return await self._in_every_phase(read)

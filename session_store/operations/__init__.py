@@ -1,20 +1,30 @@
 """What a production store needs beyond ADK's contract. Each function takes the service first."""
 
+from session_store.operations.dismissing import dismiss_interrupt
 from session_store.operations.exporting import export_sessions
 from session_store.operations.importing import import_sessions
-from session_store.operations.interrupts import Interrupt, list_interrupts
+from session_store.operations.interrupts import Interrupt, count_interrupts, get_interrupt, list_interrupts
 from session_store.operations.paging import Page, StoredEvent, page_events, page_sessions
+from session_store.operations.reindexing import reindex_interrupts
 from session_store.operations.retention import erase_user, prune
+from session_store.operations.runs import list_runs
+from session_store.storage.runs import RunInfo
 
 __all__ = [
     "Interrupt",
     "Page",
+    "RunInfo",
     "StoredEvent",
+    "count_interrupts",
+    "dismiss_interrupt",
     "erase_user",
     "export_sessions",
+    "get_interrupt",
     "import_sessions",
     "list_interrupts",
+    "list_runs",
     "page_events",
     "page_sessions",
     "prune",
+    "reindex_interrupts",
 ]

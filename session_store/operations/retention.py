@@ -14,7 +14,7 @@ from session_store.errors import InvalidInputError
 from session_store.operations import paging
 from session_store.operations.paging import SessionPosition
 from session_store.service import ColumnSessionService, store_of
-from session_store.storage import reading, tables
+from session_store.storage import reading, session_runs, tables
 from session_store.storage.interrupts import OPEN
 from session_store.storage.keys import SessionKey
 from session_store.storage.records import SessionHead
@@ -46,7 +46,8 @@ async def prune(
 
     Returns:
         How many `sessions` and `events` were deleted, or would be, and how many old sessions were spared because
-        they are `waiting` on an interrupt or `became_active` meanwhile.
+        they are `waiting` on an interrupt or `became_active` meanwhile. If others were spared for a run that is
+        running, abandoned or waiting its turn, `unfinished` counts them.
 
     Raises:
         InvalidInputError: The age is negative, or the app name is not a valid id.
@@ -60,16 +61,18 @@ async def prune(
 
     def old_and_idle(
         tx: Transaction, app: str, after: SessionPosition | None
-    ) -> tuple[list[SessionHead], list[SessionHead]]:
+    ) -> tuple[list[SessionHead], list[SessionHead], list[SessionHead]]:
+        """A batch of old sessions, those of them that no interrupt spares, and those that no run spares either."""
         old = paging.session_heads(tx, app, None, bounds, False, after, DELETES_AT_ONCE)
         waiting = set() if include_waiting else set(map(SessionKey.of, _WAITING.rows(tx, [head.key for head in old])))
-        return old, [head for head in old if head.key not in waiting]
+        not_waiting = [head for head in old if head.key not in waiting]
+        return old, not_waiting, [head for head in not_waiting if not session_runs.unfinished(tx, head)]
 
     apps = [app_name] if app_name is not None else await store.browse(lambda tx: reading.app_names(tx, tables.sessions))
     for app in apps:
         after = None
         while True:
-            old, idle = await store.browse(functools.partial(old_and_idle, app=app, after=after))
+            old, not_waiting, idle = await store.browse(functools.partial(old_and_idle, app=app, after=after))
             if not old:
                 break
             after, started, deleted = SessionPosition.of(old[-1]), time.monotonic(), idle
@@ -79,14 +82,16 @@ async def prune(
                 await asyncio.sleep(time.monotonic() - started)
             counts["sessions"] += len(deleted)
             counts["events"] += sum(head.revision.seq for head in deleted)
-            counts["waiting"] += len(old) - len(idle)
+            counts["waiting"] += len(old) - len(not_waiting)
+            if unfinished := len(not_waiting) - len(idle):
+                counts["unfinished"] = counts.get("unfinished", 0) + unfinished
             counts["became_active"] += len(idle) - len(deleted)
     return counts
 
 
 @traced("erase_user")
 async def erase_user(service: ColumnSessionService, *, user_id: str, app_name: str | None = None) -> int:
-    """Deletes a user's sessions, events and user state, in ADK's old tables too.
+    """Deletes a user's sessions, events, runs and user state, in ADK's old tables too.
 
     Args:
         service: The store.

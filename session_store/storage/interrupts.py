@@ -24,6 +24,9 @@ _ANSWER = tables.interrupts.update().where(_THIS_ONE).values(answered_seq=sa.bin
 _DISMISS = _ANSWER.where(_c.answered_seq == OPEN)
 _FORGET = tables.interrupts.delete().where(_THIS_ONE)
 _END = _FORGET.where(_c.answered_seq == OPEN)
+_ENTRIES = sa.select(_c.id_hash, *(_c[name] for name in Entry._fields)).where(
+    matching(_c.app_name, _c.user_id, _c.session_id)
+)
 _FORGET_ALL = tables.interrupts.delete().where(matching(_c.app_name, _c.user_id, _c.session_id))
 
 NumberedEvents = Sequence[tuple[int, NewEvent]]
@@ -92,6 +95,17 @@ def track_with_rewinds(
         replay.add(seq, event.row, event.signals)
     _write(tx, key, {id_hash: entry_in(replay.now, id_hash) for id_hash in differing(indexed, replay.now)})
     return Replayed(replay, reached)
+
+
+def rebuild(tx: Transaction, codec: Codec, key: SessionKey, last_seq: int) -> bool:
+    """Makes the index of a locked session agree with its events. Returns whether it had to change."""
+    wanted = _catch_up(tx, codec, key, Replayed(Replay(), Revision(0, 0)), last_seq + 1).replay.now
+    indexed: Snapshot = {}
+    for row in tx.rows(_ENTRIES, key.where):
+        indexed = with_entry(indexed, row.id_hash, Entry._make(getattr(row, name) for name in Entry._fields))
+    changes = {id_hash: entry_in(wanted, id_hash) for id_hash in differing(indexed, wanted)}
+    _write(tx, key, changes)
+    return bool(changes)
 
 
 def _catch_up(tx: Transaction, codec: Codec, key: SessionKey, replayed: Replayed, before_seq: int) -> Replayed:

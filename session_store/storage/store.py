@@ -13,7 +13,7 @@ from session_store.database.lookups import KeyScan
 from session_store.database.transaction import Transaction
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.state import StateChanges, only_changes_state
-from session_store.storage import appending, loading, quick_append, reading, schema, tables, writing
+from session_store.storage import appending, loading, quick_append, reading, schema, session_runs, tables, writing
 from session_store.storage.cache import NOTHING_CACHED, RowCache
 from session_store.storage.keys import Owner, SessionKey, matching, names_a_user, where
 from session_store.storage.loading import Selection
@@ -168,12 +168,13 @@ class Store:
         await self.write(delete)
 
     async def delete_unchanged(self, heads: Sequence[SessionHead]) -> Sequence[SessionHead]:
-        """Deletes those of the sessions that are still at the given revision, and returns them."""
+        """Deletes the sessions that are still at the given revision and have no unfinished run, and returns them."""
 
         def delete(tx: Transaction) -> Sequence[SessionHead]:
             deleted = []
             for head in heads:
-                if (locked := writing.lock_head(tx, head.key)) and locked.revision == head.revision:
+                locked = writing.lock_head(tx, head.key)
+                if locked and locked.revision == head.revision and not session_runs.unfinished(tx, head):
                     writing.delete(tx, head.key)
                     deleted.append(head)
             return deleted
@@ -181,9 +182,10 @@ class Store:
         return await self.write(delete)
 
     async def apps_with_users(self) -> Sequence[str]:
-        """Every app in which some user has a session or state."""
-        with_users = (tables.sessions, tables.user_states)
-        return await self.read(lambda tx: sorted({app for t in with_users for app in reading.app_names(tx, t)}))
+        """Every app in which some user has a session, state or a run."""
+        return await self.read(
+            lambda tx: sorted({app for t in session_runs.tables_with_users(tx) for app in reading.app_names(tx, t)})
+        )
 
     async def erase(self, under: Owner) -> int:
         """Deletes the sessions and the state of an app, or of one user in it. Returns the number of sessions."""
@@ -202,4 +204,4 @@ class Store:
         return erased
 
     async def _erase_shared_state(self, under: Owner) -> None:
-        await self.write(lambda tx: writing.delete_shared_state(tx, under))
+        await self.write(lambda tx: writing.delete_the_rest(tx, under))

@@ -11,7 +11,7 @@ from session_store.adk import AlreadyExistsError
 from session_store.database.transaction import DatabaseClock, Statement, Transaction
 from session_store.events.codec import Codec, EventRow
 from session_store.events.state import Scope, StateChanges
-from session_store.storage import interrupts, schema, tables
+from session_store.storage import interrupts, schema, session_runs, tables
 from session_store.storage.keys import Owner, SessionKey, matching, where
 from session_store.storage.reading import THIS_SESSION
 from session_store.storage.records import Revision
@@ -122,8 +122,9 @@ def delete(tx: Transaction, key: SessionKey) -> None:
         tx.execute(statement, key.where)
 
 
-def delete_shared_state(tx: Transaction, under: Owner) -> None:
-    """Of a user: their own state. Of an app: its own state and all of its users'."""
+def delete_the_rest(tx: Transaction, under: Owner) -> None:
+    """What outlasts sessions: orphaned runs, and a user's own state, or an app's with all of its users'."""
+    session_runs.delete_orphans(tx, under)
     for state in STATE_TABLES[Scope.APP], STATE_TABLES[Scope.USER]:
         if len(state.owner_columns) >= len(under):
             tx.execute(state.table.delete().where(matching(*state.owner_columns[: len(under)])), where(under))

@@ -8,7 +8,7 @@ from session_store.database.transaction import Transaction
 from session_store.events.jsontext import loads
 from session_store.legacy.sync import ledger, pull
 from session_store.legacy.sync.ledger import UpgradeContext
-from session_store.storage import tables, writing
+from session_store.storage import session_runs, tables, writing
 from session_store.storage.keys import Owner, SessionKey, matching, where
 from session_store.storage.phases import Phase, require_settled
 from session_store.storage.records import Revision, SessionHead
@@ -39,10 +39,10 @@ def delete_session(tx: Transaction, context: UpgradeContext | None, key: Session
 def delete_unchanged(
     tx: Transaction, context: UpgradeContext | None, heads: Sequence[SessionHead]
 ) -> list[SessionHead]:
-    """Deletes those of the sessions that are still at the given revision, and returns them."""
+    """Deletes the sessions that are still at the given revision and have no unfinished run, and returns them."""
     deleted = []
     for head in heads:
-        if _lock_revision(tx, context, head.key) == head.revision:
+        if _lock_revision(tx, context, head.key) == head.revision and not session_runs.unfinished(tx, head):
             delete_session(tx, context, head.key)
             deleted.append(head)
     return deleted
@@ -60,10 +60,10 @@ def _lock_revision(tx: Transaction, context: UpgradeContext | None, key: Session
 
 
 def erase_the_rest(tx: Transaction, context: UpgradeContext | None, under: Owner) -> None:
-    """Deletes what an app or a user has besides sessions: state, orphaned events, and records of rows set aside."""
+    """Deletes what an app or a user has besides sessions: state, orphaned rows, and records of rows set aside."""
     if context:
         _erase_the_old_rest(tx, context, under)
-    writing.delete_shared_state(tx, under)
+    writing.delete_the_rest(tx, under)
     theirs = [row for row in tx.rows(_SET_ASIDE) if tuple(loads(row.row_key)[: len(under)]) == under]
     tx.execute_many(_FORGET_SET_ASIDE, [{"item": row.row_hash} for row in theirs])
 

@@ -1,0 +1,93 @@
+"""Closes an interrupt that nobody will answer."""
+
+from google.adk.events.event import Event
+from google.genai import types
+
+from session_store import adk
+from session_store.database.transaction import Transaction
+from session_store.errors import AlreadyAnsweredError, InvalidInputError, SessionBusyError
+from session_store.events.interrupts import DISMISSAL_KEY
+from session_store.operations import paging
+from session_store.operations.interrupts import ANSWERED, DISMISSED, Interrupt, read_interrupt
+from session_store.service import ColumnSessionService, store_of
+from session_store.storage import appending, interrupts, reading, session_runs, writing
+from session_store.storage.keys import SessionKey
+from session_store.storage.records import SessionHead
+from session_store.tracing import traced
+
+_RETRY_SECONDS = 1.0
+
+
+@traced("dismiss_interrupt")
+async def dismiss_interrupt(
+    service: ColumnSessionService,
+    *,
+    app_name: str,
+    user_id: str,
+    session_id: str,
+    interrupt_id: str,
+    reason: str = "The request was dismissed without an answer.",
+) -> Interrupt:
+    """Closes an open interrupt without running anything. Dismissing it again changes nothing.
+
+    It appends an error response, as ADK does for an aborted run. The reply guards then refuse a reply to an input
+    or a confirmation with `DismissedError`.
+
+    Args:
+        service: The store.
+        app_name: The session's app.
+        user_id: The session's user.
+        session_id: The session.
+        interrupt_id: The interrupt's id.
+        reason: The text of the error. The agent's model may read it.
+
+    Returns:
+        The dismissed interrupt.
+
+    Raises:
+        InvalidInputError: An id cannot be used, or the session has no such interrupt.
+        AlreadyAnsweredError: It has a reply.
+        SessionBusyError: The session has an unfinished run, which may be an abandoned one.
+        UpgradeError: An upgrade or a rollback is unfinished.
+    """
+    key = SessionKey(app_name, user_id, session_id)
+    paging.check_ids(**key._asdict())
+    store = await store_of(service)
+    codec = store.codec
+
+    def dismiss(tx: Transaction) -> Interrupt:
+        head = writing.lock_head(tx, key)
+        interrupt = read_interrupt(tx, codec, key, interrupt_id)
+        if head is None or interrupt is None:
+            raise InvalidInputError(f"The {key} has no interrupt {interrupt_id!r}. List the interrupts for their ids.")
+        if interrupt.status == DISMISSED:
+            return interrupt
+        if interrupt.status == ANSWERED:
+            raise AlreadyAnsweredError(interrupt_id, None)
+        if session_runs.unfinished(tx, SessionHead(key, head.revision, head.update_time)):
+            raise SessionBusyError(session_id, _RETRY_SECONDS)
+        entry = interrupts.find(tx, key, interrupt_id)
+        assert entry is not None
+        question = codec.to_event(reading.event_at(tx, key, entry.asked_seq))
+        dismissal = codec.encode_event(_dismissal(interrupt, question, reason))
+        appending.append(tx, codec, key, head.revision, [dismissal], quiet_period=None, lease=None)
+        dismissed = read_interrupt(tx, codec, key, interrupt_id)
+        assert dismissed is not None
+        return dismissed
+
+    return await store.write(dismiss)
+
+
+def _dismissal(interrupt: Interrupt, question: Event, reason: str) -> Event:
+    """ADK pairs a response with its call only within one branch and scope. One by "user" would count as a reply."""
+    error = types.FunctionResponse(id=interrupt.id, name=interrupt.name, response={"error": reason})
+    return Event(
+        invocation_id=question.invocation_id,
+        author="session_store" if question.author == "user" else question.author,
+        branch=question.branch,
+        isolation_scope=question.isolation_scope,
+        content=types.Content(role="user", parts=[types.Part(function_response=error)]),
+        error_code=adk.ABORTED,
+        error_message=reason,
+        custom_metadata={DISMISSAL_KEY: True},
+    )

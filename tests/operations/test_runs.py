@@ -1,0 +1,133 @@
+import datetime
+
+import pytest
+from google.adk.events import Event
+
+from session_store import ColumnSessionService
+from session_store.errors import InvalidInputError
+from session_store.legacy.bridge import BridgedStore
+from session_store.operations import erase_user, list_runs, prune
+from session_store.storage.store import Store
+from tests.legacy.support import table_names
+from tests.runs.support import Gate, asked, crash, durable, held_at, payment
+from tests.servers import sql
+from tests.support import KEY, cli, cli_json
+
+DAY = datetime.timedelta(days=1)
+LEASED = 1e11
+SHOW = ["--app", "shop", "--user", "alice", "--session", "s1"]
+
+
+async def record(url, session_id, status, lease_until=0, number=1, arrived=1, app_name="shop", user_id="alice"):
+    await sql(
+        url,
+        f"""INSERT INTO store_runs (app_name, user_id, session_id, number, session_origin, kind, status, holder,
+                lease_until, attempts, cancel_requested, create_time, end_time, start_seq)
+            SELECT app_name, user_id, id, {number}, incarnation >> 32, 'run', '{status}', 1,
+                {lease_until}, 1, 0, {arrived}, {"NULL" if status in ("running", "waiting") else 2}, 0
+            FROM store_sessions WHERE app_name = '{app_name}' AND user_id = '{user_id}' AND id = '{session_id}'""",
+    )
+
+
+async def old_session(service, session_id, **key):
+    await service.append_event(
+        await service.create_session(**KEY | key | {"session_id": session_id}), Event(timestamp=1)
+    )
+
+
+async def paged(service, **filters):
+    found, cursor = [], None
+    while True:
+        page = await list_runs(service, limit=2, cursor=cursor, **filters)
+        found += [(run.session_id, run.number, run.status) for run in page.items]
+        if not (cursor := page.next_cursor):
+            return found
+
+
+async def test_runs_are_filtered_and_paged(url, service):
+    for id in "abc":
+        await old_session(service, id)
+    await old_session(service, "d", app_name="bank", user_id="bob")
+    await record(url, "a", "finished")
+    await record(url, "a", "failed", number=2)
+    await record(url, "b", "given_up")
+    await record(url, "a", "running", LEASED, number=3, arrived=2)
+    await record(url, "a", "waiting", number=4, arrived=3)
+    await record(url, "a", "waiting", LEASED, number=5, arrived=4)
+    await record(url, "c", "running", arrived=5)
+    await record(url, "d", "cancelled", arrived=LEASED, app_name="bank", user_id="bob")
+    everything = [("d", 1, "cancelled"), ("c", 1, "abandoned"), ("a", 5, "waiting"), ("a", 3, "running")]
+    everything += [("b", 1, "given_up"), ("a", 2, "failed"), ("a", 1, "finished")]
+    assert await paged(service) == everything
+    for run in everything:
+        assert await paged(service, status=run[2]) == [run]
+    assert await paged(service, app_name="shop") == await paged(service, older_than=DAY) == everything[1:]
+    assert await paged(service, user_id="bob") == await paged(service, newer_than=DAY) == everything[:1]
+    assert await paged(service, **KEY | {"session_id": "a"}) == [run for run in everything if run[0] == "a"]
+    assert [run["session_id"] for run in (await cli_json("runs", url, "--status", "abandoned"))["runs"]] == ["c"]
+    assert "given_up" in (await cli("runs", url, "--session", "b")).stdout
+    for bad in ({"status": "dead"}, {"cursor": "x"}, {"limit": 0}):
+        with pytest.raises(InvalidInputError):
+            await list_runs(service, **bad)
+
+
+async def test_runs_that_an_old_release_left_behind_do_not_count_and_are_erased(url, service):
+    for app in ("shop", "gone", "other"):
+        await old_session(service, "s1", app_name=app)
+        await record(url, "s1", "running", LEASED, app_name=app)
+    await old_session(service, "s1", user_id="bob")
+    await record(url, "s1", "finished", user_id="bob")
+    await sql(url, "DELETE FROM store_sessions", "DELETE FROM store_events")
+    await old_session(service, "s1")
+    assert await paged(service) == await paged(service, **KEY) == []
+    assert (await prune(service, older_than=DAY))["sessions"] == 1
+    await service.delete_app(app_name="other")
+    assert len(await sql(url, "SELECT 1 FROM store_runs")) == 2
+    await erase_user(service, user_id="alice")
+    assert await sql(url, "SELECT status FROM store_runs") == [("finished",)]
+
+
+async def test_tables_without_runs_list_none_and_stay_as_they_are(sqlite_url):
+    await cli("upgrade", sqlite_url)
+    drops = ("DROP TABLE store_runs", "DROP TABLE store_revisions")
+    await sql(sqlite_url, *drops, "UPDATE store_alembic_version SET version_num = '0002'")
+    async with ColumnSessionService(sqlite_url) as service:
+        await old_session(service, "s1")
+        assert await paged(service) == (await cli_json("show", sqlite_url, *SHOW))["cut_off_runs"] == []
+        assert (await prune(service, older_than=DAY))["sessions"] == 1
+        await erase_user(service, user_id="alice")
+    assert "store_runs" not in await table_names(sqlite_url)
+
+
+async def test_prune_spares_an_unfinished_run(url, service):
+    runs = {"running": ("running", LEASED), "abandoned": ("running", 0), "dead": ("waiting", 0), "over": ("failed", 0)}
+    for id, run in runs.items():
+        await old_session(service, id)
+        await record(url, id, *run)
+    counts = {"sessions": 2, "events": 2, "waiting": 0, "became_active": 0, "unfinished": 2}
+    assert "2 with an unfinished run" in (await cli("prune", url, "--older-than", "1d", "--dry-run")).stdout
+    assert await prune(service, older_than=DAY, include_waiting=True) == counts
+    assert sorted(id for id, _, _ in await paged(service)) == ["abandoned", "running"]
+
+
+@pytest.mark.parametrize("delete", [Store.delete_unchanged, BridgedStore.delete_unchanged], ids=["plain", "bridged"])
+async def test_prune_spares_a_run_that_starts_after_its_look(url, service, monkeypatch, delete):
+    async def start_first(store, heads):
+        await record(url, "s1", "running", LEASED)
+        return await delete(store, heads)
+
+    await old_session(service, "s1")
+    monkeypatch.setattr(BridgedStore, "delete_unchanged", start_first)
+    assert await prune(service, older_than=DAY) == {"sessions": 0, "events": 0, "waiting": 0, "became_active": 1}
+    assert await service.get_session(**KEY)
+
+
+async def test_show_marks_a_cut_off_run(url, service, session):
+    gate = Gate()
+    runner = durable(service, payment(gate))
+    turn = await held_at(gate, runner, (await asked(runner)).reply(True))
+    assert "CUT OFF" not in (await cli("show", url, *SHOW)).stdout
+    await crash(url, runner, turn, gate)
+    assert "CUT OFF run 2, abandoned" in (await cli("show", url, *SHOW)).stdout.splitlines()[-1]
+    [run] = (await cli_json("show", url, *SHOW))["cut_off_runs"]
+    assert (run["number"], run["status"]) == (2, "abandoned")
