@@ -19,7 +19,7 @@ from session_store.storage.phases import SETTLED_PHASES
 
 _TO_RUN_IT = "-- Running this does not copy or verify anything. For that, run: session-store upgrade URL"
 _THE_COPY = """-- The copy: short transactions that read ADK's tables, lock a batch of their sessions, and write only
--- to the store_ tables. The phase is a row of store_upgrade; PostgreSQL locks that table briefly to change it."""to change it."""
+-- to the store_ tables. The phase is a row of store_upgrade; PostgreSQL locks that table briefly to change it."""
 
 
 def statements_for(url: str, *, live: bool) -> str:
