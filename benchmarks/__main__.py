@@ -17,6 +17,7 @@ PARTS = {
     "upgrade": upgrading.run,
     "growth": growth.run,
     "stalls": upgrading.stalls,
+    "downtime": upgrading.downtime,
     "release": release.run,
 }
 

@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from google.adk.sessions import DatabaseSessionService
@@ -72,3 +73,14 @@ async def stalls(kind, server_url, rounds):
             by_side = {"1.x writer": max(slowest["old"], slowest["racing"]), "2.x writer": slowest["new"]}
             row = {side: 1000 * seconds for side, seconds in by_side.items()} | {"peak memory, MB": megabytes}
             yield f"Slowest append during a live upgrade of {events:,} events", row
+
+
+async def downtime(kind, server_url, rounds):
+    """How much of a plain upgrade the old application spends behind the fence."""
+    async with peers.empty_database(server_url) as url:
+        await pickled_tables(kind, url, 1_000_000)
+        began = {"start": time.perf_counter()}
+        report = await legacy.upgrade(url, progress=lambda step, *_: began.setdefault(step, time.perf_counter()))
+        assert report.phase == "finished"
+    whole, fenced = (1000 * (began["Counting"] - began[step]) for step in ("start", "Fencing"))
+    yield "Upgrading 1,000,000 events", {"whole run": whole, "behind the fence": fenced, "%": 100 * fenced / whole}

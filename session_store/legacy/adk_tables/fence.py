@@ -55,12 +55,14 @@ def statements_to_put_up(connection: sa.Connection, prefix: str) -> list[str]:
 
 async def put_up(database: Database) -> None:
     def run(connection: sa.Connection) -> None:
-        try:
-            for statement in statements_to_put_up(connection, database.prefix):
+        dialect = dialect_named(connection.dialect.name)
+        for statement in statements_to_put_up(connection, database.prefix):
+            try:
                 connection.exec_driver_sql(statement)
-        except sa.exc.DBAPIError:
-            dialect_named(connection.dialect.name).after_failed_fencing(connection)
-            raise
+            except sa.exc.DBAPIError as error:
+                if not dialect.fence_can_do_without(statement, error):
+                    dialect.after_failed_fencing(connection)
+                    raise
 
     await database.connected(run, Mode.YIELDING)
 

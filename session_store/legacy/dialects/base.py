@@ -59,6 +59,9 @@ class Dialect:
         """Adds to the statements that create the triggers what arms them, and makes them appear all at once."""
         return creating
 
+    def fence_can_do_without(self, statement: str, error: sa.exc.DBAPIError) -> bool:
+        return False
+
     def after_failed_fencing(self, connection: sa.Connection) -> None:
         """Frees the locks that a rollback does not."""
 

@@ -12,6 +12,7 @@ _TRIGGERS = sa.text(
     "SELECT trigger_name FROM information_schema.triggers "
     "WHERE event_object_schema = DATABASE() AND event_object_table = :name"
 )
+_ACCESS_DENIED = 1044
 _DISARMED = "SELECT 1 FROM store_upgrade WHERE through_fence = 1"
 _TRIGGERS_THAT_CANNOT_BE_DISARMED = sa.text(
     "SELECT 1 FROM information_schema.triggers WHERE event_object_schema = DATABASE() "
@@ -35,6 +36,10 @@ class MySql(Dialect):
         lock = f"LOCK TABLES {', '.join(f'{table} WRITE' for table in tables)}"
         arm = "UPDATE store_upgrade SET through_fence = 0 WHERE through_fence = 1"
         return [*([lock, *creating, "UNLOCK TABLES"] if creating else []), arm]
+
+    def fence_can_do_without(self, statement: str, error: sa.exc.DBAPIError) -> bool:
+        """An account without the LOCK TABLES privilege fences one table after the other."""
+        return statement.startswith("LOCK TABLES") and error.orig is not None and error.orig.args[0] == _ACCESS_DENIED
 
     def after_failed_fencing(self, connection: sa.Connection) -> None:
         if not connection.invalidated:

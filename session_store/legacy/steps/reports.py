@@ -26,12 +26,12 @@ class Progress:
         return self
 
     def blocked_by(self, holders: list[str]) -> None:
-        if self._callback:
+        if self._callback is not None:
             self._callback(f"Waiting for {'; '.join(holders)}", 0, 0)
 
     def advance(self, sessions: int) -> None:
         self._done += sessions
-        if self._callback:
+        if self._callback is not None:
             self._callback(self._step, self._done, max(self._total, self._done))
 
 
