@@ -164,7 +164,7 @@ async def test_the_printed_statements_are_those_that_a_real_run_executes(url, ei
         sa.event.remove(sa.Engine, "before_cursor_execute", record)
     structural = re.compile(r"(CREATE|ALTER|DROP|GRANT|REVOKE|(UN)?LOCK|TRUNCATE|ANALYZE|VACUUM) ")
     without_comments = "\n".join(line for line in printed.splitlines() if not line.startswith("--"))
-    reviewed = [each for each in map(normalised, re.split(r";\n(?!\s+\S)", without_comments)) if structural.match(each)]
+    reviewed = [each for each in map(normalised, re.split(r";\n(?! +\S)", without_comments)) if structural.match(each)]
     ran = [each for each in executed if structural.match(each) and "store_upgrade IN ACCESS EXCLUSIVE" not in each]
     assert any("TRIGGER" in each for each in ran)
     assert ran == reviewed
