@@ -20,6 +20,8 @@ from session_store.errors import DependencyError
 __all__ = ["AlreadyExistsError", "SessionNotFoundError", "StaleSessionError"]
 
 RELEASE = tuple(map(int, google.adk.__version__.split(".")[:2]))
+# Earlier releases ignore the invocation id, and run a workflow from its start.
+FIRST_TO_RESUME_WORKFLOWS = (2, 2)
 
 # Before 2.7 a stale append raises a plain ValueError.
 StaleSessionError: type[ValueError] = getattr(google.adk.errors, "StaleSessionError", ValueError)

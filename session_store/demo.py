@@ -32,7 +32,7 @@ EXPECTED_NODES = ["check_amount", "ask_manager", "decide", "pay"]
 _APP, _USER = "purchase_approval", "demo"
 _MORE_EVENTS_THAN_IT_HAS = 100
 _LEASE_SECONDS = 2
-_ADK_RESUMES = adk.RELEASE >= (2, 2)
+_ADK_RESUMES = adk.RELEASE >= adk.FIRST_TO_RESUME_WORKFLOWS
 _STORIES = {
     "ask": "a purchase of 1200 arrives",
     "approve": "a new runner gets the approval",

@@ -12,6 +12,8 @@ from google.adk.plugins.base_plugin import BasePlugin
 from google.adk.plugins.plugin_manager import PluginManager
 from google.adk.runners import Runner
 
+from session_store import adk
+from session_store.errors import DependencyError
 from session_store.storage.keys import SessionKey
 
 
@@ -24,6 +26,11 @@ async def resumed(
     runner: Runner, key: SessionKey, invocation_id: str, run_config: RunConfig | None
 ) -> AsyncGenerator[Event, None] | None:
     """The rest of the invocation's events. None if it had come to its end."""
+    if adk.RELEASE < adk.FIRST_TO_RESUME_WORKFLOWS and not isinstance(runner.agent, BaseAgent):
+        raise DependencyError(
+            "This release of ADK would start the workflow over, and repeat its finished nodes. The run is left as it "
+            "was cut off. Install google-adk 2.2 or later, and resume it by its invocation id."
+        )
     session = await runner.session_service.get_session(
         app_name=key.app_name, user_id=key.user_id, session_id=key.session_id
     )

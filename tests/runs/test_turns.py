@@ -15,11 +15,11 @@ from google.adk.models import BaseLlm, LlmResponse
 from google.adk.sessions import InMemorySessionService
 from google.genai import types
 
-from session_store import ColumnSessionService, DurableRunner
+from session_store import ColumnSessionService, DurableRunner, adk
 from session_store.adk import SessionNotFoundError, StaleSessionError
 from session_store.errors import InvalidInputError, SessionBusyError, StoreError
 from tests.relay import Relay
-from tests.runs.support import WHERE, Gate, asked, durable, held_at, payment, statuses, until_statuses
+from tests.runs.support import WHERE, Gate, asked, crash, durable, held_at, payment, statuses, until_statuses
 from tests.servers import sql
 from tests.support import KEY, run_turn, said
 
@@ -294,3 +294,14 @@ def test_it_takes_what_a_runner_takes_and_names_what_it_cannot():
         with pytest.raises(InvalidInputError):
             durable(ColumnSessionService("sqlite://"), echo(Gate()), **options)
     assert inspect.isasyncgenfunction(DurableRunner.run_async)
+
+
+async def test_a_release_that_would_start_a_workflow_over_fails_the_run_and_repeats_nothing(
+    url, service, session, monkeypatch
+):
+    gate, seen = Gate(), []
+    dying = durable(service, payment(gate, seen=seen))
+    await crash(url, dying, await held_at(gate, dying, (await asked(dying)).reply(True)), gate)
+    monkeypatch.setattr(adk, "RELEASE", min(adk.RELEASE, (2, 1)))
+    [run] = await durable(service, payment(gate, seen=seen)).recover()
+    assert (run.status, run.error, len(gate.keys), seen.count("reserve")) == ("failed", "DependencyError", 1, 1)
