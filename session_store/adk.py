@@ -22,6 +22,8 @@ __all__ = ["AlreadyExistsError", "SessionNotFoundError", "StaleSessionError"]
 RELEASE = tuple(map(int, google.adk.__version__.split(".")[:2]))
 # Earlier releases ignore the invocation id, and run a workflow from its start.
 FIRST_TO_RESUME_WORKFLOWS = (2, 2)
+# Given an old answer beside a new one, 2.0 and 2.11 run the old answer's tool again. 2.17 does not.
+PASSES_OVER_OLD_ANSWERS = RELEASE >= (2, 17)
 
 # Before 2.7 a stale append raises a plain ValueError.
 StaleSessionError: type[ValueError] = getattr(google.adk.errors, "StaleSessionError", ValueError)

@@ -66,7 +66,7 @@ class ReplyGuard:
 
     def _refuse_repeats(self, guarded: list[tuple[Row, Document]]) -> list[Row]:
         """Returns the abandoned runs whose reply is sent again."""
-        brings_news = any(interrupt.answered_seq == OPEN for interrupt, _ in guarded)
+        brings_news = adk.PASSES_OVER_OLD_ANSWERS and any(interrupt.answered_seq == OPEN for interrupt, _ in guarded)
         abandoned: list[Row] = []
         for interrupt, reply in guarded:
             if self._lease and interrupt.asked_seq > self._lease.arrived_at_seq:

@@ -7,7 +7,7 @@ import uuid
 import pytest
 import sqlalchemy as sa
 
-from session_store import ColumnSessionService, adk, legacy
+from session_store import ColumnSessionService, legacy
 from session_store.errors import SchemaError
 from session_store.storage import tables
 from tests import servers
@@ -15,7 +15,7 @@ from tests.conftest import needing_a_server
 from tests.legacy.support import PICKLED, kind_of, restore, table_names
 from tests.released import source
 from tests.released.content import FIXTURES, SERVER_NAMES
-from tests.runs.support import Gate, asked, crash, durable, held_at, payment, statuses
+from tests.runs.support import Gate, asked, crash, durable, held_at, payment, resumes, statuses
 from tests.servers import sql
 from tests.support import KEY, alembic, run_turn, said, texts
 
@@ -125,9 +125,6 @@ async def assert_pays_after_a_crash(service_url, direct_url):
         await crash(direct_url, dying, turn, gate)
         assert [run.status for run in await durable(service, payment(gate)).recover()] == ["finished"]
     assert (len(gate.keys), len(set(gate.keys))) == (2, 1)
-
-
-resumes = pytest.mark.skipif(adk.RELEASE < (2, 2), reason="ADK 2.0 and 2.1 start a resumed workflow over")
 
 
 @resumes

@@ -201,7 +201,13 @@ async def test_a_message_may_repeat_one_answer_beside_a_new_one(url, runner_for)
         await run_turn(runner, KEY, one.reply(True))
         with pytest.raises(AlreadyAnsweredError):
             await run_turn(runner, KEY, types.UserContent(one.reply(False).parts + two.reply(True).parts))
-        await run_turn(runner, KEY, types.UserContent(one.reply(True).parts + two.reply(True).parts))
+        both = types.UserContent(one.reply(True).parts + two.reply(True).parts)
+        if adk.RELEASE >= (2, 17):
+            await run_turn(runner, KEY, both)
+        else:
+            with pytest.raises(AlreadyAnsweredError):
+                await run_turn(runner, KEY, both)
+            await run_turn(runner, KEY, two.reply(True))
     assert sorted(shipped) == [1, 2]
 
 
