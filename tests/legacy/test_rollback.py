@@ -114,7 +114,7 @@ async def test_downgrade_refuses_to_destroy_2x_data_unless_forced(url, truth):
         refused = alembic(url, "downgrade", "base")
         assert refused.returncode != 0
         assert "force=true" in refused.stdout + refused.stderr
-        assert alembic(url, "-x", "force=true", "downgrade", "-1").returncode != 0
+        assert alembic(url, "-x", "force=true", "downgrade", "0001").returncode != 0
         await service.append_event(session, said("the refusal changed nothing"))
     assert alembic(url, "-x", "force=true", "downgrade", "base").returncode == 0
     assert await table_names(url) == {*OLD_TABLES, "store_alembic_version"}
