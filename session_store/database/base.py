@@ -32,6 +32,7 @@ T = TypeVar("T")
 
 CONNECT_TIMEOUT_SECONDS = 10
 TOO_MANY_CONNECTIONS = "Lower pool_size, or raise the server's limit on connections."
+FOREIGN_KEY_IN_THE_WAY = "Drop that foreign key, or change the rows that it is about, and try again."
 _CHECK_THE_URL = "Check that the database is there and running, and the URL's address and credentials."
 
 

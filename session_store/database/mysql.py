@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from session_store.database import mysql_options
-from session_store.database.base import SHORT_WAITS, TOO_MANY_CONNECTIONS, Database, Mode
+from session_store.database.base import FOREIGN_KEY_IN_THE_WAY, SHORT_WAITS, TOO_MANY_CONNECTIONS, Database, Mode
 from session_store.database.jobs import JobLock
 from session_store.database.mysql_literals import send_values_as_data
 from session_store.database.retries import Failure
@@ -101,6 +101,8 @@ class MySqlDatabase(Database):
     def _remedy(self, error: BaseException) -> str:
         if _code(error) in _TOO_MANY_CONNECTIONS:
             return TOO_MANY_CONNECTIONS
+        if _code(error) in (1217, 1451, 1452):
+            return FOREIGN_KEY_IN_THE_WAY
         if _code(error) == 1419:
             return "With binary logging on, the fence's triggers need SUPER, or log_bin_trust_function_creators=1."
         if _code(error) == 1142 and "TRIGGER" in str(error):

@@ -10,7 +10,7 @@ import asyncpg
 import sqlalchemy as sa
 
 from session_store.database import postgresql_options
-from session_store.database.base import SHORT_WAITS, TOO_MANY_CONNECTIONS, Database, Mode
+from session_store.database.base import FOREIGN_KEY_IN_THE_WAY, SHORT_WAITS, TOO_MANY_CONNECTIONS, Database, Mode
 from session_store.database.greenlets import await_, greenlet_spawn
 from session_store.database.jobs import JobLock
 from session_store.database.retries import Disconnected, Failure
@@ -134,6 +134,7 @@ class PostgresDatabase(Database):
         )
         return {
             "42501": "Grant the role the rights that docs/deployment.md lists.",
+            **dict.fromkeys(("23001", "23503"), FOREIGN_KEY_IN_THE_WAY),
             "42P05": pooler,
             "26000": pooler,
             "53300": TOO_MANY_CONNECTIONS,

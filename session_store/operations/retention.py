@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from session_store.database.lookups import ForKeys
 from session_store.database.transaction import Transaction
-from session_store.errors import InvalidInputError
+from session_store.errors import DatabaseError, InvalidInputError
 from session_store.operations import paging
 from session_store.operations.paging import SessionPosition
 from session_store.service import ColumnSessionService, store_of
@@ -77,7 +77,13 @@ async def prune(
                 break
             after, started, deleted = SessionPosition.of(old[-1]), time.monotonic(), idle
             if idle and not dry_run:
-                deleted = list(await store.delete_unchanged(idle))
+                try:
+                    deleted = list(await store.delete_unchanged(idle))
+                except DatabaseError as error:
+                    done = f"{counts['sessions']:,} sessions and {counts['events']:,} events"
+                    raise DatabaseError(
+                        f"Pruning stopped in the app {app!r}, after deleting {done}. {error}"
+                    ) from error
                 # Pauses for as long as the batch took: on SQLite, live traffic needs the same lock.
                 await asyncio.sleep(time.monotonic() - started)
             counts["sessions"] += len(deleted)
@@ -107,4 +113,7 @@ async def erase_user(service: ColumnSessionService, *, user_id: str, app_name: s
     paging.check_ids(app_name=app_name, user_id=user_id)
     store = await store_of(service)
     apps = [app_name] if app_name is not None else await store.apps_with_users()
-    return sum([await store.erase((app, user_id)) for app in apps])
+    try:
+        return sum([await store.erase((app, user_id)) for app in apps])
+    except DatabaseError as error:
+        raise DatabaseError(f"The user is not fully erased. {error}") from error

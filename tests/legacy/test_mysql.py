@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from google.adk.events import Event
 
 from session_store import ColumnSessionService, legacy
-from session_store.errors import DatabaseError, UpgradeError
+from session_store.errors import UpgradeError
 from tests.legacy.support import key_of, restore
 from tests.servers import sql
 from tests.support import KEY, said
@@ -64,7 +64,7 @@ async def test_a_missing_right_to_create_triggers_is_named(mysql_url):
     for account in accounts:
         grant = f"GRANT SELECT, INSERT, UPDATE, DELETE, CREATE, INDEX, DROP ON {url.database}.* TO {account}"
         await sql(mysql_url, f"CREATE USER {account} IDENTIFIED BY 'pw'", grant)
-    with pytest.raises(DatabaseError, match=r"TRIGGER privilege|log_bin_trust_function_creators"):
+    with pytest.raises(UpgradeError, match="GRANT TRIGGER, LOCK TABLES ON"):
         await legacy.upgrade(url.set(username=user, password="pw").render_as_string(hide_password=False))
     await sql(mysql_url, *(f"DROP USER {account}" for account in accounts))
     assert (await legacy.upgrade(mysql_url)).phase == "finished"

@@ -11,7 +11,8 @@ from session_store.events.codec import Codec
 from session_store.legacy.adk_tables import fence, times
 from session_store.legacy.adk_tables.encode import parse_version
 from session_store.legacy.adk_tables.layouts import METADATA_TABLE, TABLE_NAMES, Layout, find_layout, require_text_keys
-from session_store.legacy.steps import indexing, placing, rollback, survey, zones
+from session_store.legacy.preflight import Command, Finding
+from session_store.legacy.steps import indexing, placing, rollback, status, survey, zones
 from session_store.legacy.steps.copy import Copier
 from session_store.legacy.steps.finishing import Finishing
 from session_store.legacy.steps.reports import OnProgress, Progress, Report
@@ -41,6 +42,7 @@ class Job:
         self._set_aside = set_aside
         self._recopy = recopy
         self._pace = Pace(max_events_per_second)
+        self._warnings: list[Finding] = []
         database.on_blocked = self._progress.blocked_by
 
     @contextlib.asynccontextmanager
@@ -61,6 +63,10 @@ class Job:
         if record is None:
             raise UpgradeError("No upgrade has begun in this database. Run `session-store upgrade URL`.")
         return layout, record
+
+    async def _preflight(self, layout: Layout, record: UpgradeRecord, command: Command) -> None:
+        context = UpgradeContext(layout, record, self._codec)
+        self._warnings = await status.require_no_blocker(self._database, context, command, self._progress)
 
     async def _step(self, name: str, table: sa.Table) -> Progress:
         return self._progress.begin(name, await survey.count(self._database, table))
@@ -86,6 +92,7 @@ class Job:
                 await run_revisions()
                 return await self._already_finished(layout, before)
             record = await self._starting_record(layout, before, timezone, adk_version)
+            await self._preflight(layout, record, Command.UPGRADE_LIVE if live else Command.UPGRADE)
             notes = await zones.check_zone(database, UpgradeContext(layout, record, self._codec), record.timezone)
             await placing.create_tables(database, run_revisions, begun=before is not None)
             if before is None and await survey.ours_holds_data(database):
@@ -198,6 +205,7 @@ class Job:
                 return await self._already_finished(layout, record)
             if record.phase not in (Phase.COPYING, Phase.LIVE):
                 raise UpgradeError("The upgrade was rolled back. Run `session-store upgrade URL` to begin again.")
+            await self._preflight(layout, record, Command.UPGRADE)
             return await self._finish(layout, record)
 
     async def _finish(self, layout: Layout, record: UpgradeRecord) -> Report:
@@ -227,6 +235,7 @@ class Job:
         return await self._report(context, record, copier, report)
 
     async def _report(self, context: UpgradeContext, record: UpgradeRecord, copier: Copier, report: Report) -> Report:
+        report.preflight = self._warnings
         report.unreadable = copier.problems
         report.counts["events_copied"] = copier.events
         report.notes += [
@@ -257,9 +266,10 @@ class Job:
     async def rollback(self, adk_version: str | None, timezone: str | None) -> Report:
         database = self._database
         layout, record = await self._started()
+        await self._preflight(layout, record, Command.ROLLBACK)
         record = await self._with_mirror_zone(layout, await self._with_options(layout, record, timezone, adk_version))
         context, written = UpgradeContext(layout, record, self._codec), 0
-        report = Report()
+        report = Report(preflight=self._warnings)
         if record.phase is not Phase.ROLLING_BACK:
             await ledger.save_record(database, record, was=record.phase)
         # As much as can be done while the service still runs. A value that is too long stops the rollback here.
@@ -335,9 +345,11 @@ class Job:
                     "ADK's tables can only be dropped after a finished upgrade. Run `session-store status URL`."
                 )
             report = Report()
-            if record.phase is Phase.FINISHED and await find_layout(database):
+            if record.phase is Phase.FINISHED and (layout := await find_layout(database)):
+                await self._preflight(layout, record, Command.DROP_LEGACY)
                 await fence.put_up(database)  # A restore may have left the triggers out.
                 report = await self.verify()
+                report.preflight = self._warnings
             if report.ok:
                 await database.connected(lambda connection: self._drop(connection, record), Mode.YIELDING)
                 await fence.remove(database, patiently=True)

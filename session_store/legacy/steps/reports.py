@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from session_store.legacy.preflight import Finding
 from session_store.legacy.sync.ledger import Problem
 from session_store.terminal import as_time, printable
 
@@ -77,6 +78,10 @@ class Report:
         last_old_write: From `status`, when the old release last wrote, in seconds since the epoch.
         notes: Remarks for the operator.
         next_command: What to do next, if anything.
+        schema: On PostgreSQL, the schema of ADK's tables.
+        owner: On PostgreSQL, the role that owns them.
+        preflight: What the [preflight](preflight.md) found. Each has a `code`, a `severity` (`blocker` or
+            `warning`), a `message` and a `remedy`.
     """
 
     phase: str | None = None
@@ -90,11 +95,14 @@ class Report:
     last_old_write: float | None = None
     notes: list[str] = field(default_factory=list)
     next_command: str | None = None
+    schema: str | None = None
+    owner: str | None = None
+    preflight: list[Finding] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        """Whether there is no unreadable row and no difference."""
-        return not (self.unreadable.count or self.differences.count)
+        """Whether there is no unreadable row, no difference and no blocker."""
+        return not (self.unreadable.count or self.differences.count or any(f.is_blocker for f in self.preflight))
 
     def to_dict(self) -> dict[str, Any]:
         """The report as `--json` prints it.
@@ -108,7 +116,8 @@ class Report:
                 return {"count": value.count, "rows": [row._asdict() for row in value.rows]}
             return value
 
-        return {"ok": self.ok} | {each.name: plain(getattr(self, each.name)) for each in dataclasses.fields(self)}
+        fields = {each.name: plain(getattr(self, each.name)) for each in dataclasses.fields(self)}
+        return {"ok": self.ok} | fields | {"preflight": [finding._asdict() for finding in self.preflight]}
 
     def lines(self) -> list[str]:
         """The report as the commands print it.
@@ -117,6 +126,8 @@ class Report:
             Its lines, with control characters escaped.
         """
         lines = [f"Layout: {self.layout}"] if self.layout else []
+        lines += [f"Schema: {self.schema}"] if self.schema else []
+        lines += [f"Owner: {self.owner}"] if self.owner else []
         lines.append(f"Phase: {self.phase or 'no upgrade has begun'}")
         lines += [f"{name.replace('_', ' ').capitalize()}: {number:,}" for name, number in self.counts.items()]
         if self.last_old_write:
@@ -131,6 +142,7 @@ class Report:
         ):
             if findings.count:
                 lines += [f"{heading}: {findings.count:,}", *(f"  {row}" for row in findings.rows)]
+        lines += map(str, self.preflight)
         lines += self.notes
         lines += [f"Next: {self.next_command}"] if self.next_command else []
         return [printable(line) for line in lines]

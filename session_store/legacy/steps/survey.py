@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from session_store.database.base import Database
 from session_store.events.jsontext import loads
+from session_store.legacy import preflight
 from session_store.legacy.steps.reports import MOST_NAMED, Findings, Report
 from session_store.legacy.sync import ledger
 from session_store.legacy.sync.ledger import Problem, UpgradeContext, UpgradeRecord
@@ -49,12 +50,20 @@ async def current_record(database: Database) -> UpgradeRecord | None:
     return await database.read(ledger.read_record)
 
 
+async def identify(database: Database, context: UpgradeContext, record: UpgradeRecord | None, report: Report) -> Report:
+    """Fills in what takes no right to read ADK's rows."""
+    report.phase = record.phase.value if record else None
+    report.layout = context.layout.name
+    report.schema = context.layout.schema
+    report.owner = await preflight.checks_for(context.layout).owner(database)
+    report.added_columns = context.layout.added_columns
+    return report
+
+
 async def describe(database: Database, context: UpgradeContext, record: UpgradeRecord | None, report: Report) -> Report:
     """Fills in the phase, the layout, the counts and the rows set aside."""
     old = context.old
-    report.phase = record.phase.value if record else None
-    report.layout = context.layout.name
-    report.added_columns = context.layout.added_columns
+    await identify(database, context, record, report)
     report.next_command = report.next_command or NEXT_COMMAND.get(record.phase if record else None)
     events = await count(database, old.events)
     orphans = await count(database, old.events, ~sa.exists().where(old.event_is_of_session))

@@ -1,0 +1,47 @@
+"""What the preflight is asked, and what it answers."""
+
+import enum
+from typing import Literal, NamedTuple
+
+
+class Command(enum.Enum):
+    """What is about to run. The same fact may block one command, and not matter to another."""
+
+    UPGRADE = "upgrade, or finish"
+    UPGRADE_LIVE = "upgrade --live"
+    ROLLBACK = "rollback"
+    DROP_LEGACY = "drop-legacy"
+
+    @property
+    def copies(self) -> bool:
+        return self in (Command.UPGRADE, Command.UPGRADE_LIVE)
+
+
+class Finding(NamedTuple):
+    code: str
+    severity: Literal["blocker", "warning"]
+    message: str
+    remedy: str
+
+    @classmethod
+    def of(cls, code: str, is_blocker: bool, message: str, remedy: str) -> "Finding":
+        return cls(code, "blocker" if is_blocker else "warning", message, remedy)
+
+    @property
+    def is_blocker(self) -> bool:
+        return self.severity == "blocker"
+
+    def __str__(self) -> str:
+        return f"{self.severity.capitalize()} [{self.code}]: {self.message} Remedy: {self.remedy}"
+
+
+def blocker(code: str, message: str, remedy: str) -> Finding:
+    return Finding(code, "blocker", message, remedy)
+
+
+def warning(code: str, message: str, remedy: str) -> Finding:
+    return Finding(code, "warning", message, remedy)
+
+
+# After one of these, counting or decoding ADK's rows would fail or mislead.
+HIDDEN_ROWS, CANNOT_READ = "hidden-rows", "cannot-read"

@@ -1,0 +1,189 @@
+"""The preflight on MySQL and MariaDB."""
+
+import functools
+import re
+from collections.abc import Iterator
+
+from session_store.legacy.adk_tables.layouts import TABLE_NAMES
+from session_store.legacy.preflight.base import (
+    ADK_TABLES,
+    WRITING_RIGHTS,
+    Attached,
+    Check,
+    Checks,
+    ForeignKey,
+    missing_right,
+)
+from session_store.legacy.preflight.finding import Command, Finding, blocker, warning
+from session_store.storage import schema
+
+_SHORT_IDLE_SECONDS = 600
+_OF_ADK = f"IN ({', '.join(map(repr, ADK_TABLES))})"
+_SETTINGS = """SHOW VARIABLES WHERE variable_name IN ('log_bin', 'log_bin_trust_function_creators', 'binlog_format',
+    'wait_timeout', 'max_statement_time', 'max_execution_time', 'idle_transaction_timeout')"""
+_TABLES = f"""SELECT table_name AS name, engine AS engine, create_options AS options FROM information_schema.tables
+    WHERE table_schema = DATABASE() AND table_name {_OF_ADK} ORDER BY 1"""
+_NARROW_COLUMNS = f"""SELECT DISTINCT table_name AS name, character_set_name AS charset FROM information_schema.columns
+    WHERE table_schema = DATABASE() AND table_name {_OF_ADK} AND character_set_name <> 'utf8mb4' ORDER BY 1, 2"""
+_VIEWS = """SELECT table_schema AS place, table_name AS name, view_definition AS definition
+    FROM information_schema.views WHERE table_schema NOT IN ('sys', 'mysql') ORDER BY 1, 2"""
+_FOREIGN_KEYS = f"""SELECT * FROM (
+        SELECT constraint_name AS name, CONCAT(constraint_schema, '.', table_name) AS source,
+            referenced_table_name AS target, delete_rule AS on_delete,
+            unique_constraint_schema = DATABASE() AND referenced_table_name {_OF_ADK} AS inbound,
+            constraint_schema = DATABASE() AND table_name {_OF_ADK} AS outbound
+        FROM information_schema.referential_constraints) found
+    WHERE inbound <> outbound ORDER BY 1, 2"""
+_TRIGGERS = f"""SELECT trigger_name AS name, event_object_table AS of_table FROM information_schema.triggers
+    WHERE event_object_schema = DATABASE() AND event_object_table {_OF_ADK} ORDER BY 1"""
+_NAME = r"""\*|`(?:[^`]|``)+`|"(?:[^"]|"")+"|\w+"""
+_GRANT = re.compile(rf"GRANT (?P<rights>.+?) ON (?P<database>{_NAME})\.(?P<table>{_NAME}) TO ")
+
+
+def _quoted(name: str) -> str:
+    return f"`{name.replace('`', '``')}`"
+
+
+def _unquoted(name: str) -> str:
+    return name[1:-1].replace(2 * name[0], name[0]) if name[0] in '`"' else name
+
+
+def _covers(pattern: str, database: str) -> bool:
+    """A grant names its databases as LIKE does."""
+    wildcards = {"%": ".*", "_": "."}
+    parts = (wildcards.get(part) or re.escape(part[-1]) for part in re.findall(r"\\?.", pattern))
+    return re.fullmatch("".join(parts), database, re.IGNORECASE) is not None
+
+
+class MySqlChecks(Checks):
+    def in_order(self) -> list[Check]:
+        checks: list[Check] = [self._rights, self._binary_log, self._timeouts]
+        if self.command is not Command.DROP_LEGACY:
+            checks += [self._storage, self._character_sets]
+        if self.command is not Command.ROLLBACK:
+            checks.append(self._unseen_views)
+        return checks + super().in_order()
+
+    @functools.cached_property
+    def _database(self) -> str:
+        return str(self.rows("SELECT DATABASE() AS name")[0].name)
+
+    @functools.cached_property
+    def _account(self) -> str:
+        user, _, host = self.rows("SELECT CURRENT_USER() AS name")[0].name.rpartition("@")
+        return f"{_quoted(user)}@{_quoted(host)}"
+
+    @functools.cached_property
+    def _settings(self) -> dict[str, str]:
+        return {row.Variable_name: row.Value for row in self.rows(_SETTINGS)}
+
+    @functools.cached_property
+    def _grants(self) -> list[re.Match[str]]:
+        """Unlike information_schema, SHOW GRANTS includes what the user has through a role."""
+        lines = self.connection.exec_driver_sql("SHOW GRANTS").scalars()
+        return [grant for line in lines if (grant := _GRANT.match(line))]
+
+    def _may(self, right: str, table: str = "*", *, on_the_server: bool = False) -> bool:
+        return any(
+            not {right, "ALL PRIVILEGES"}.isdisjoint(grant["rights"].split(", "))
+            and _unquoted(grant["table"]) in ("*", table)
+            and (
+                grant["database"] == "*"
+                or (not on_the_server and _covers(_unquoted(grant["database"]), self._database))
+            )
+            for grant in self._grants
+        )
+
+    def views(self) -> Iterator[Attached]:
+        """The server stores a view with every table's name in full."""
+        for view in self.rows(_VIEWS):
+            if read := [name for name in ADK_TABLES if f"{_quoted(self._database)}.`{name}`" in view.definition]:
+                yield Attached(f"view {view.place}.{view.name}", ", ".join(read))
+
+    def _unseen_views(self) -> Iterator[Finding]:
+        if unseen := [view.name for view in self.rows(_VIEWS) if view.place == self._database and not view.definition]:
+            yield Finding.of(
+                "unseen-view",
+                self.command is Command.DROP_LEGACY,
+                f"This user cannot see whether these views depend on ADK's tables: {', '.join(unseen)}.",
+                f"GRANT SELECT, SHOW VIEW ON {_quoted(self._database)}.* TO {self._account};",
+            )
+
+    def foreign_keys(self) -> list[ForeignKey]:
+        rows = self.rows(_FOREIGN_KEYS)
+        return [ForeignKey(row.name, row.source, row.target, bool(row.inbound), row.on_delete) for row in rows]
+
+    def triggers(self) -> list[Attached]:
+        return [Attached(row.name, row.of_table) for row in self.rows(_TRIGGERS)]
+
+    def _rights(self) -> Iterator[Finding]:
+        needed = [(right, table) for right in ("SELECT", *WRITING_RIGHTS) for table in schema.TABLE_NAMES]
+        on_old = ["SELECT", "TRIGGER"]
+        on_old += WRITING_RIGHTS if self.command is Command.ROLLBACK else ()
+        on_old += ["DROP"] if self.command is Command.DROP_LEGACY else []
+        needed += [(right, table) for right in on_old for table in TABLE_NAMES]
+        if self.command.copies:
+            needed += [(right, table) for right in ("CREATE", "INDEX") for table in self.tables_to_create]
+            needed += [("LOCK TABLES", "*")] + ([] if self.layout.indexed else [("INDEX", "events")])
+        if lacking := list(dict.fromkeys(right for right, table in needed if not self._may(right, table))):
+            yield missing_right(lacking, f"{_quoted(self._database)}.*", self._account)
+
+    def _binary_log(self) -> Iterator[Finding]:
+        if self._settings["log_bin"] != "ON":
+            return
+        if self._settings.get("binlog_format") == "STATEMENT":
+            yield blocker(
+                "binlog-format",
+                "With binlog_format=STATEMENT, InnoDB refuses the store's writes, which are READ COMMITTED.",
+                "SET GLOBAL binlog_format = 'ROW';",
+            )
+        trusted = self._settings["log_bin_trust_function_creators"] == "ON" or self._may("SUPER", on_the_server=True)
+        if self.command.copies and not trusted:
+            yield blocker(
+                "binlog-triggers",
+                "With binary logging on, only a user with SUPER may create the fence's triggers.",
+                "SET GLOBAL log_bin_trust_function_creators = 1;",
+            )
+        if self.command.copies and self.tables_to_create:
+            yield warning(
+                "replication",
+                "The binary log is on. The whole copy goes through it, and replicas get the fence's triggers too.",
+                "Let replication filters pass the store_ tables. If replicas lag, use --max-events-per-second.",
+            )
+
+    def _timeouts(self) -> Iterator[Finding]:
+        for name, value in self._settings.items():
+            is_idle_limit = name == "wait_timeout"
+            if "_time" in name and float(value) > 0 and not (is_idle_limit and float(value) >= _SHORT_IDLE_SECONDS):
+                yield warning(
+                    "timeout",
+                    f"{name} is {float(value):g}. A step that it cuts off may stop the command, which is safe to repeat.",
+                    f"For the time of the upgrade, lift it for this user, or: SET GLOBAL {name} = DEFAULT;",
+                )
+
+    def _storage(self) -> Iterator[Finding]:
+        for table in self.rows(_TABLES):
+            if table.engine != "InnoDB":
+                yield Finding.of(
+                    "engine",
+                    self.command is Command.UPGRADE_LIVE,
+                    f"{table.name} uses {table.engine}, not InnoDB. The bridge needs transactions and row locks, "
+                    "so `upgrade --live` refuses to run.",
+                    f"ALTER TABLE {table.name} ENGINE = InnoDB;",
+                )
+            if "partitioned" in (table.options or ""):
+                yield warning(
+                    "partitioned",
+                    f"{table.name} is partitioned, and the store's tables are not. The fence does not stop the "
+                    "dropping of a partition.",
+                    "Stop the jobs that drop partitions, and use `prune` for retention.",
+                )
+
+    def _character_sets(self) -> Iterator[Finding]:
+        for table in self.rows(_NARROW_COLUMNS):
+            yield warning(
+                "encoding",
+                f"{table.name} has {table.charset} columns. The store's tables take any text, but the bridge and "
+                "`rollback` cannot write other characters to those columns.",
+                "If you need them to, convert ADK's tables to utf8mb4 first.",
+            )

@@ -1,0 +1,256 @@
+"""The preflight on PostgreSQL."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from session_store.database.base import Database, Mode, original
+from session_store.errors import DatabaseError
+from session_store.legacy.adk_tables.layouts import METADATA_TABLE
+from session_store.legacy.dialects.base import INDEX_NAME
+from session_store.legacy.preflight.base import (
+    ADK_TABLES,
+    WRITING_RIGHTS,
+    Attached,
+    Check,
+    Checks,
+    ForeignKey,
+    missing_right,
+)
+from session_store.legacy.preflight.finding import HIDDEN_ROWS, Command, Finding, blocker, warning
+from session_store.storage import rights, schema, tables
+
+_UNTRANSLATABLE_CHARACTER = "22P05"
+_ENCODING = sa.text("SELECT current_setting('server_encoding') AS name")
+_ECHO = sa.text("SELECT CAST(:text AS text) AS echo")
+_OWNER = sa.text("SELECT pg_get_userbyid(relowner)::text AS name FROM pg_class WHERE oid = to_regclass(:name)")
+
+# Goes before each query below: the tables in `:names`, and those with their partitions.
+_WITH_TABLES = """WITH named AS (
+        SELECT c.*, format('%I.%I', nspname, relname) AS name FROM unnest(CAST(:names AS text[])) given
+        JOIN pg_class c ON c.oid = to_regclass(given) JOIN pg_namespace n ON n.oid = relnamespace),
+    parts AS (SELECT oid FROM named UNION SELECT relid FROM named, pg_partition_tree(named.oid)) """
+_TABLES = """SELECT name, relname::text, relnamespace::regnamespace::text AS schema, relkind = 'p' AS partitioned,
+        relowner::regrole::text AS owner, pg_has_role(relowner, 'USAGE') AS owned, quote_ident(current_user) AS me,
+        has_schema_privilege(relnamespace, 'CREATE') AS may_create,
+        relrowsecurity AS secured, row_security_active(oid) AS filtered,
+        ARRAY(SELECT polname::text FROM pg_policy WHERE polrelid = named.oid ORDER BY 1) AS policies,
+        ARRAY(SELECT one FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE', 'TRIGGER']) one
+              WHERE has_table_privilege(named.oid, one)) AS rights
+    FROM named ORDER BY name"""
+# All that makes DROP TABLE fail, apart from foreign keys. What goes with the table also has a dependency of type `a`.
+_DEPENDENTS = """SELECT coalesce(pg_describe_object('pg_class'::regclass, ev_class, 0),
+                        pg_describe_object(classid, objid, objsubid)) AS name,
+        string_agg(DISTINCT c.oid::regclass::text, ', ') AS of_table
+    FROM parts JOIN pg_class c USING (oid)
+    JOIN pg_depend d ON (refclassid, refobjid) IN (('pg_class'::regclass, c.oid), ('pg_type'::regclass, c.reltype))
+    LEFT JOIN pg_rewrite r ON classid = 'pg_rewrite'::regclass AND r.oid = objid
+    WHERE deptype = 'n' AND classid <> 'pg_constraint'::regclass AND NOT EXISTS (
+        SELECT FROM pg_depend own WHERE (own.classid, own.objid) = (d.classid, d.objid) AND own.deptype IN ('a', 'i')
+            AND own.refclassid = 'pg_class'::regclass AND own.refobjid IN (SELECT oid FROM parts))
+    GROUP BY 1 ORDER BY 1"""
+_FOREIGN_KEYS = """SELECT conname::text AS name, conrelid::regclass::text AS source, confrelid::regclass::text AS target,
+        confrelid IN (SELECT oid FROM parts) AS inbound, confdeltype::text AS on_delete
+    FROM pg_constraint WHERE contype = 'f' AND conparentid = 0
+        AND (confrelid IN (SELECT oid FROM parts)) <> (conrelid IN (SELECT oid FROM parts)) ORDER BY 1, 2"""
+_ON_DELETE = {"a": "NO ACTION", "r": "RESTRICT", "c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}
+_TRIGGERS = """SELECT tgname::text AS name, tgrelid::regclass::text AS of_table FROM pg_trigger
+    WHERE tgrelid IN (SELECT oid FROM parts) AND NOT tgisinternal AND tgparentid = 0 ORDER BY 1, 2"""
+_INVALID_INDEXES = """SELECT indexrelid::regclass::text AS name, indrelid::regclass::text AS of_table FROM pg_index
+    WHERE indrelid IN (SELECT oid FROM parts) AND NOT indisvalid ORDER BY 1"""
+_PUBLISHED = """SELECT pubname::text, c.oid::regclass::text AS name, (pubupdate OR pubdelete) AND relreplident <> 'f'
+        AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid
+                        AND (indisreplident OR indisprimary AND relreplident = 'd')) AS lacks_identity
+    FROM pg_publication_tables JOIN pg_publication USING (pubname)
+    JOIN pg_namespace n ON nspname = schemaname JOIN pg_class c ON relnamespace = n.oid AND relname = tablename
+    WHERE c.oid IN (SELECT oid FROM parts) ORDER BY 1, 2"""
+
+_FOR_ALL_TABLES = "SELECT pubname::text FROM pg_publication WHERE puballtables"
+_FOR_THE_SCHEMA = """SELECT pubname::text FROM pg_publication p JOIN pg_publication_namespace ON pnpubid = p.oid
+    JOIN pg_namespace n ON n.oid = pnnspid WHERE nspname = :schema"""
+_SUBSCRIBERS = """SELECT slot_name::text FROM pg_replication_slots
+    WHERE active AND database = current_database() AND plugin = 'pgoutput' ORDER BY 1"""
+_FENCE_OF_ANOTHER = """SELECT proowner::regrole::text AS owner FROM pg_proc
+    WHERE oid = to_regproc(:name) AND NOT pg_has_role(proowner, 'USAGE')"""
+_TIMEOUTS = """SELECT name, current_setting(name) AS value FROM pg_settings WHERE setting <> '0' AND name IN (
+    'statement_timeout', 'lock_timeout', 'transaction_timeout', 'idle_in_transaction_session_timeout',
+    'idle_session_timeout') ORDER BY 1"""
+
+
+class PostgresChecks(Checks):
+    def in_order(self) -> list[Check]:
+        checks: list[Check] = [self._hidden_rows, self._read_only, self._rights, self._ownership, self._timeouts]
+        if self.command is not Command.ROLLBACK:
+            checks += [self._lost_policies, self._publications]
+        if self.command.copies:
+            checks += [self._place, self._partitions, self._invalid_indexes]
+        return checks + super().in_order()
+
+    @classmethod
+    async def owner(cls, database: Database) -> str | None:
+        return next((row.name for row in await database.query(_OWNER, {"name": f"{database.prefix}sessions"})), None)
+
+    @classmethod
+    async def narrow_encoding(cls, database: Database) -> str | None:
+        [encoding] = await database.query(_ENCODING)
+        # SQL_ASCII keeps the bytes that it is sent.
+        return None if encoding.name in ("UTF8", "SQL_ASCII") else str(encoding.name)
+
+    @classmethod
+    async def can_store(cls, database: Database, text: str) -> bool:
+        try:
+            await database.connected(lambda connection: connection.scalar(_ECHO, {"text": text}), Mode.STATEMENT)
+        except DatabaseError as error:
+            if getattr(original(error.__cause__ or error), "sqlstate", None) != _UNTRANSLATABLE_CHARACTER:
+                raise
+            return False
+        return True
+
+    def _about(self, query: str, names: Sequence[str] = ADK_TABLES) -> Sequence[sa.Row[Any]]:
+        return self.rows(_WITH_TABLES + query, names=[self.prefix + name for name in names])
+
+    @functools.cached_property
+    def _old(self) -> dict[str, sa.Row[Any]]:
+        return {row.relname: row for row in self._about(_TABLES) if row.relname != METADATA_TABLE}
+
+    @functools.cached_property
+    def _ours(self) -> dict[str, sa.Row[Any]]:
+        return {row.relname: row for row in self._about(_TABLES, schema.TABLE_NAMES)}
+
+    def views(self) -> list[Attached]:
+        return [Attached(row.name, row.of_table) for row in self._about(_DEPENDENTS)]
+
+    def foreign_keys(self) -> list[ForeignKey]:
+        rows = self._about(_FOREIGN_KEYS)
+        return [ForeignKey(row.name, row.source, row.target, row.inbound, _ON_DELETE[row.on_delete]) for row in rows]
+
+    def triggers(self) -> list[Attached]:
+        return [Attached(row.name, row.of_table) for row in self._about(_TRIGGERS)]
+
+    def _hidden_rows(self) -> Iterator[Finding]:
+        for table in (self._old | self._ours).values():
+            if table.filtered:
+                yield blocker(
+                    HIDDEN_ROWS,
+                    f"Row-level security may hide rows of {table.name} from {table.me}, and they would be left behind.",
+                    f"Use a role that sees every row, or have a superuser run: ALTER ROLE {table.me} BYPASSRLS;",
+                )
+
+    def _lost_policies(self) -> Iterator[Finding]:
+        for table in self._old.values():
+            copy = self._ours.get(f"store_{table.relname}")
+            if table.secured and not (copy and copy.secured):
+                yield warning(
+                    "policies-not-copied",
+                    f"{table.name} has row-level security (policies: {', '.join(table.policies) or 'none'}). The "
+                    "store's tables get its grants but no policy, so those roles can read every row there.",
+                    "Create policies on the store_ tables, or revoke those roles' rights on them.",
+                )
+
+    def _read_only(self) -> Iterator[Finding]:
+        if self.rows("SELECT 1 WHERE current_setting('transaction_read_only') = 'on'"):
+            yield blocker("read-only", "This connection is read-only.", "Name the primary, and a role that may write.")
+
+    def _rights(self) -> Iterator[Finding]:
+        # Locking a row or a table takes UPDATE.
+        on_old = ["SELECT", "UPDATE", "TRIGGER"] if self.command.copies else ["SELECT"]
+        on_old += WRITING_RIGHTS if self.command is Command.ROLLBACK else ()
+        for group, needed in ((self._old, on_old), (self._ours, ["SELECT", *WRITING_RIGHTS])):
+            for table in group.values():
+                if lacking := [right for right in needed if right not in table.rights]:
+                    yield missing_right(lacking, table.name, table.me)
+        sessions = self._old["sessions"]
+        # Putting up the fence and lifting it both replace its function.
+        if not sessions.may_create and self.command is not Command.DROP_LEGACY:
+            yield missing_right(["CREATE"], f"SCHEMA {sessions.schema}", sessions.me)
+
+    def _ownership(self) -> Iterator[Finding]:
+        me = self._old["sessions"].me
+        foreign = [table for table in self._old.values() if not table.owned]
+        indexes_events = self.command.copies and not self.layout.indexed
+        for owner in sorted({table.owner for table in foreign}):
+            theirs = [table.relname for table in foreign if table.owner == owner]
+            yield Finding.of(
+                "not-owner",
+                self.command is Command.DROP_LEGACY or (indexes_events and "events" in theirs),
+                f"{owner} owns {', '.join(theirs)}. Only an owner can index or drop them, or drop the fence's triggers.",
+                f"GRANT {owner} TO {me};",
+            )
+        for fence in self.rows(_FENCE_OF_ANOTHER, name=f"{self.prefix}store_fence"):
+            yield blocker("not-owner", f"{fence.owner} owns the fence's function.", f"GRANT {fence.owner} TO {me};")
+
+    def _place(self) -> Iterator[Finding]:
+        old, ours = self._old["sessions"], self._ours.get(tables.sessions.name)
+        if ours and ours.schema != old.schema:
+            yield warning(
+                "other-schema",
+                f"The store's tables are in the schema {ours.schema} and ADK's in {old.schema}. An application whose "
+                f"search_path lacks {ours.schema} will not find them.",
+                f"Move each one: ALTER TABLE {ours.name} SET SCHEMA {old.schema};",
+            )
+        if not ours and old.owner != old.me and not rights.owner_to_give(self.connection, old.name):
+            yield warning(
+                "other-owner",
+                f"The store's tables will belong to {old.me}, and ADK's belong to {old.owner}. They get the same grants.",
+                f"GRANT {old.owner} TO {old.me}; GRANT CREATE ON SCHEMA {old.schema} TO {old.owner};",
+            )
+
+    def _publications(self) -> Iterator[Finding]:
+        of_new_tables = {row.pubname for row in self.rows(_FOR_ALL_TABLES)}
+        if (self.connection.dialect.server_version_info or ()) >= (15,):
+            of_new_tables |= {row.pubname for row in self.rows(_FOR_THE_SCHEMA, schema=self.layout.schema)}
+        if of_new_tables and self.tables_to_create and self.command.copies:
+            slots = [row.slot_name for row in self.rows(_SUBSCRIBERS)]
+            yield Finding.of(
+                "publication",
+                bool(slots),
+                f"The publication {', '.join(sorted(of_new_tables))} will include the store's tables, and a subscriber "
+                f"that lacks them stops applying all changes. Slots in use now: {', '.join(slots) or 'none'}.",
+                "On each subscriber: ALTER SUBSCRIPTION ... DISABLE; upgrade here; copy the store_ tables' definitions "
+                "with pg_dump --schema-only; then ENABLE and REFRESH PUBLICATION. See docs/preflight.md.",
+            )
+        published = self._about(_PUBLISHED)
+        with_ours = {row.pubname for row in self._about(_PUBLISHED, schema.TABLE_NAMES)}
+        for name in sorted({row.pubname for row in published} - of_new_tables - with_ours):
+            yield warning(
+                "publication-left-behind",
+                f"The publication {name} lists ADK's tables but not the store's, so its subscribers get no new "
+                "sessions once the upgrade is finished.",
+                "Create the store_ tables on the subscribers, add them to the publication, and refresh it there.",
+            )
+        for name in sorted({row.name for row in published if row.lacks_identity}):
+            yield warning(
+                "no-replica-identity",
+                f"{name} is published without a replica identity, so `prune` and `erase-user` cannot delete from it.",
+                f"ALTER TABLE {name} REPLICA IDENTITY FULL;",
+            )
+
+    def _partitions(self) -> Iterator[Finding]:
+        for table in self._old.values():
+            if table.partitioned:
+                yield warning(
+                    "partitioned",
+                    f"{table.name} is partitioned, and the store's tables are not. The fence does not stop a "
+                    "statement that names a partition.",
+                    "Stop the jobs that write to, detach or drop partitions, and use `prune` for retention.",
+                )
+
+    def _timeouts(self) -> Iterator[Finding]:
+        for row in self.rows(_TIMEOUTS):
+            yield warning(
+                "timeout",
+                f"{row.name} is {row.value}. A step that it cuts off may stop the command, which is safe to repeat.",
+                f"For the time of the upgrade: ALTER ROLE {self._old['sessions'].me} SET {row.name} = 0;",
+            )
+
+    def _invalid_indexes(self) -> Iterator[Finding]:
+        for index in self._about(_INVALID_INDEXES):
+            yield warning(
+                "invalid-index",
+                f"The index {index.name} on {index.of_table} is invalid: it is being built, or its build was cut off.",
+                "`upgrade` builds it again."
+                if INDEX_NAME in index.name
+                else f"REINDEX INDEX CONCURRENTLY {index.name};",
+            )

@@ -1,0 +1,95 @@
+"""What the preflight finds in every database: a team's own views, foreign keys and triggers."""
+
+import datetime
+
+import pytest
+
+from session_store import ColumnSessionService, legacy
+from session_store.errors import DatabaseError, UpgradeError
+from session_store.operations import erase_user, prune, retention
+from tests.legacy.support import OLD_TABLES, assert_holds, key_of, kind_of, restore, table_names
+from tests.servers import sql
+from tests.support import cli, cli_json
+
+FEEDBACK = """CREATE TABLE feedback (app_name varchar(128), user_id varchar(128), session_id varchar(128),
+    CONSTRAINT about_a_session FOREIGN KEY (app_name, user_id, session_id) REFERENCES sessions (app_name, user_id, id))"""
+TRIGGER = {
+    "sqlite": ["CREATE TRIGGER audit AFTER INSERT ON events BEGIN SELECT 1; END"],
+    "mysql": ["CREATE TRIGGER audit AFTER INSERT ON events FOR EACH ROW SET @seen = 1"],
+    "postgresql": [
+        "CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'",
+        "CREATE TRIGGER audit AFTER INSERT ON events FOR EACH ROW EXECUTE FUNCTION audit()",
+    ],
+}
+
+
+def found(report):
+    """Without what depends on the server's other users and on its binary log."""
+    return {each.code: each.severity for each in report.preflight if each.code not in ("lock-holder", "replication")}
+
+
+def finding(report, code):
+    return next(each for each in report.preflight if each.code == code)
+
+
+async def refused(command, url, match, **options):
+    before = await table_names(url), (await legacy.status(url)).phase
+    with pytest.raises(UpgradeError, match=f"Nothing was changed.*{match}"):
+        await command(url, **options)
+    assert (await table_names(url), (await legacy.status(url)).phase) == before
+
+
+async def test_a_teams_own_objects_warn_before_the_upgrade_and_block_the_drop(url, truth, caplog):
+    assert found(await legacy.status(url)) == {}
+    await sql(url, FEEDBACK, "CREATE VIEW daily AS SELECT count(*) AS n FROM events", *TRIGGER[kind_of(url)])
+    codes = ("own-view", "own-foreign-key", "own-trigger")
+    assert found(await legacy.status(url)) == dict.fromkeys(codes, "warning")
+    assert found(await legacy.upgrade(url)) == dict.fromkeys(codes, "warning")
+    assert "daily depends on events" in caplog.text
+    await sql(url, "CREATE VIEW rewritten AS SELECT count(*) AS events FROM store_events")
+
+    printed = await cli_json("status", url)
+    assert (printed["ok"], printed["schema"]) == (False, "public" if kind_of(url) == "postgresql" else None)
+    assert [(each["code"], each["severity"]) for each in printed["preflight"][:3]] == [(c, "blocker") for c in codes]
+    assert "Blocker [own-trigger]: Your trigger audit on events" in (await cli("status", url)).output
+    await refused(legacy.drop_legacy, url, "daily.*feedback.*audit")
+
+    on_events = " ON events" if kind_of(url) == "postgresql" else ""
+    await sql(url, "DROP VIEW daily", "DROP TABLE feedback", f"DROP TRIGGER audit{on_events}")
+    assert (await legacy.drop_legacy(url)).phase == "dropped"
+    assert (await table_names(url)).isdisjoint(OLD_TABLES)
+    await assert_holds(url, truth)
+
+
+async def test_a_foreign_key_from_adks_tables_is_a_warning(url, truth):
+    await sql(
+        url,
+        "CREATE TABLE tenants (id integer PRIMARY KEY)",
+        "ALTER TABLE sessions ADD COLUMN tenant integer REFERENCES tenants (id)",
+    )
+    assert found(await legacy.status(url)) == {"outgoing-foreign-key": "warning"}
+
+
+async def test_a_foreign_key_that_stops_a_deletion_is_named(url, truth, monkeypatch):
+    if kind_of(url) == "sqlite":
+        pytest.skip("The store's connections do not enforce foreign keys there.")
+    await sql(url, FEEDBACK)
+    await legacy.upgrade(url, live=True)
+    monkeypatch.setattr(retention, "DELETES_AT_ONCE", 1)
+    app = truth["sessions"][0]["app_name"]
+    async with ColumnSessionService(url) as service:
+        sessions = (await service.list_sessions(app_name=app)).sessions
+        newest = max(sessions, key=lambda session: session.last_update_time)
+        await sql(url, "INSERT INTO feedback VALUES (:app_name, :user_id, :session_id)", **key_of(dict(newest)))
+        with pytest.raises(DatabaseError, match=r"about_a_session.*Drop that foreign key") as stopped:
+            await prune(service, older_than=datetime.timedelta(), app_name=app, include_waiting=True)
+        deleted = len(sessions) - len((await service.list_sessions(app_name=app)).sessions)
+        assert deleted and f"after deleting {deleted} sessions" in str(stopped.value)
+        with pytest.raises(DatabaseError, match=r"not fully erased.*about_a_session.*Drop that foreign key"):
+            await erase_user(service, user_id=newest.user_id)
+
+
+async def test_a_sqlite_view_that_cannot_be_planned_is_judged_by_its_text(sqlite_url):
+    await restore("1.28.0-sqlite", sqlite_url)
+    await sql(sqlite_url, "CREATE VIEW scored AS SELECT our_own_function(id) FROM sessions")
+    assert "scored depends on sessions" in finding(await legacy.status(sqlite_url), "own-view").message
