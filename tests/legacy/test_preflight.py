@@ -12,7 +12,8 @@ from tests.servers import sql
 from tests.support import cli, cli_json
 
 FEEDBACK = """CREATE TABLE feedback (app_name varchar(128), user_id varchar(128), session_id varchar(128),
-    CONSTRAINT about_a_session FOREIGN KEY (app_name, user_id, session_id) REFERENCES sessions (app_name, user_id, id))"""
+    CONSTRAINT about_a_session
+    FOREIGN KEY (app_name, user_id, session_id) REFERENCES sessions (app_name, user_id, id))"""
 TRIGGER = {
     "sqlite": ["CREATE TRIGGER audit AFTER INSERT ON events BEGIN SELECT 1; END"],
     "mysql": ["CREATE TRIGGER audit AFTER INSERT ON events FOR EACH ROW SET @seen = 1"],

@@ -157,7 +157,7 @@ class MySqlChecks(Checks):
             if "_time" in name and float(value) > 0 and not (is_idle_limit and float(value) >= _SHORT_IDLE_SECONDS):
                 yield warning(
                     "timeout",
-                    f"{name} is {float(value):g}. A step that it cuts off may stop the command, which is safe to repeat.",
+                    f"{name} is {float(value):g}. If it cuts off a step, the command is safe to repeat.",
                     f"For the time of the upgrade, lift it for this user, or: SET GLOBAL {name} = DEFAULT;",
                 )
 

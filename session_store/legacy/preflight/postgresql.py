@@ -51,7 +51,8 @@ _DEPENDENTS = """SELECT coalesce(pg_describe_object('pg_class'::regclass, ev_cla
         SELECT FROM pg_depend own WHERE (own.classid, own.objid) = (d.classid, d.objid) AND own.deptype IN ('a', 'i')
             AND own.refclassid = 'pg_class'::regclass AND own.refobjid IN (SELECT oid FROM parts))
     GROUP BY 1 ORDER BY 1"""
-_FOREIGN_KEYS = """SELECT conname::text AS name, conrelid::regclass::text AS source, confrelid::regclass::text AS target,
+_FOREIGN_KEYS = """SELECT conname::text AS name,
+        conrelid::regclass::text AS source, confrelid::regclass::text AS target,
         confrelid IN (SELECT oid FROM parts) AS inbound, confdeltype::text AS on_delete
     FROM pg_constraint WHERE contype = 'f' AND conparentid = 0
         AND (confrelid IN (SELECT oid FROM parts)) <> (conrelid IN (SELECT oid FROM parts)) ORDER BY 1, 2"""
@@ -175,7 +176,7 @@ class PostgresChecks(Checks):
             yield Finding.of(
                 "not-owner",
                 self.command is Command.DROP_LEGACY or (indexes_events and "events" in theirs),
-                f"{owner} owns {', '.join(theirs)}. Only an owner can index or drop them, or drop the fence's triggers.",
+                f"{owner} owns {', '.join(theirs)}. Only an owner can index or drop them, or drop their triggers.",
                 f"GRANT {owner} TO {me};",
             )
         for fence in self.rows(_FENCE_OF_ANOTHER, name=f"{self.prefix}store_fence"):
@@ -193,7 +194,7 @@ class PostgresChecks(Checks):
         if not ours and old.owner != old.me and not rights.owner_to_give(self.connection, old.name):
             yield warning(
                 "other-owner",
-                f"The store's tables will belong to {old.me}, and ADK's belong to {old.owner}. They get the same grants.",
+                f"The store's tables will belong to {old.me}, and not to {old.owner}. They get the grants of ADK's.",
                 f"GRANT {old.owner} TO {old.me}; GRANT CREATE ON SCHEMA {old.schema} TO {old.owner};",
             )
 
@@ -241,7 +242,7 @@ class PostgresChecks(Checks):
         for row in self.rows(_TIMEOUTS):
             yield warning(
                 "timeout",
-                f"{row.name} is {row.value}. A step that it cuts off may stop the command, which is safe to repeat.",
+                f"{row.name} is {row.value}. If it cuts off a step, the command is safe to repeat.",
                 f"For the time of the upgrade: ALTER ROLE {self._old['sessions'].me} SET {row.name} = 0;",
             )
 
