@@ -26,14 +26,12 @@ _TABLES = f"""SELECT table_name AS name, engine AS engine, create_options AS opt
 _NARROW_COLUMNS = f"""SELECT DISTINCT table_name AS name, character_set_name AS charset FROM information_schema.columns
     WHERE table_schema = DATABASE() AND table_name {_OF_ADK} AND character_set_name <> 'utf8mb4' ORDER BY 1, 2"""
 _VIEWS = """SELECT table_schema AS place, table_name AS name, view_definition AS definition
-    FROM information_schema.views WHERE table_schema NOT IN ('sys', 'mysql') ORDER BY 1, 2"""
-_FOREIGN_KEYS = f"""SELECT * FROM (
-        SELECT constraint_name AS name, CONCAT(constraint_schema, '.', table_name) AS source,
-            referenced_table_name AS target, delete_rule AS on_delete,
-            unique_constraint_schema = DATABASE() AND referenced_table_name {_OF_ADK} AS inbound,
-            constraint_schema = DATABASE() AND table_name {_OF_ADK} AS outbound
-        FROM information_schema.referential_constraints) found
-    WHERE inbound <> outbound ORDER BY 1, 2"""
+    FROM information_schema.views ORDER BY 1, 2"""
+_FOREIGN_KEYS = f"""SELECT constraint_name AS name, CONCAT(constraint_schema, '.', table_name) AS source,
+        referenced_table_name AS target, delete_rule AS on_delete,
+        unique_constraint_schema = DATABASE() AND referenced_table_name {_OF_ADK} AS inbound,
+        constraint_schema = DATABASE() AND table_name {_OF_ADK} AS outbound
+    FROM information_schema.referential_constraints ORDER BY 1, 2"""
 _TRIGGERS = f"""SELECT trigger_name AS name, event_object_table AS of_table FROM information_schema.triggers
     WHERE event_object_schema = DATABASE() AND event_object_table {_OF_ADK} ORDER BY 1"""
 _NAME = r"""\*|`(?:[^`]|``)+`|"(?:[^"]|"")+"|\w+"""
@@ -110,7 +108,8 @@ class MySqlChecks(Checks):
             )
 
     def foreign_keys(self) -> list[ForeignKey]:
-        rows = self.rows(_FOREIGN_KEYS)
+        # Filtered here: given this condition in SQL, MariaDB 10.11 leaves out the inbound keys.
+        rows = [row for row in self.rows(_FOREIGN_KEYS) if row.inbound != row.outbound]
         return [ForeignKey(row.name, row.source, row.target, bool(row.inbound), row.on_delete) for row in rows]
 
     def triggers(self) -> list[Attached]:
