@@ -36,7 +36,7 @@ MAY_IMPORT = {
 }
 # Inside these packages, a folder imports only from those before it.
 FOLDERS_IN_ORDER = {
-    "legacy": ["dialects", "adk_tables", "sync", "steps", "bridge"],
+    "legacy": ["dialects", "adk_tables", "sync", "steps", "reading", "bridge"],
     "compat": ["schema", "validate", "check_schema", "scan", "generate"],
     "testing": ["support", "processes", "checks", "restarts", "running"],
 }

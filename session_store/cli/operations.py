@@ -14,6 +14,7 @@ import click
 
 from session_store.cli.options import database_url, database_url_and_file
 from session_store.cli.output import json_option, say, say_json, say_table
+from session_store.cli.upgrade import force_timezone_option, set_aside_option, timezone_option
 from session_store.errors import StoreError
 from session_store.terminal import as_time, shortened
 
@@ -298,17 +299,22 @@ def reindex_command(url: str, as_json: bool, **options: Any) -> None:
 @database_url_and_file
 @app_option
 @user_option
+@timezone_option
+@force_timezone_option
+@set_aside_option
 @json_option
 def export_command(url: str, file: str, as_json: bool, **options: Any) -> None:
     """Write sessions, events and state to FILE as JSON Lines, or to standard output for -.
 
-    An export can hold credentials. FILE is made readable by its owner only.
+    An export can hold credentials. FILE is made readable by its owner only. Before an upgrade has begun it reads
+    ADK's own tables, and changes nothing in the database.
 
     Example: session-store export sqlite:///sessions.db backup.jsonl
     """
     target = sys.stdout.buffer if file == "-" else file
     counts = _on_store(url, lambda service, operations: operations.export_sessions(service, target, **options))
     sentence = "Exported {sessions} sessions with {events} events. An export can hold credentials: keep it private."
+    sentence += " Left out {set_aside} rows that cannot be read." if "set_aside" in counts else ""
     _say_counts(counts, sentence, as_json and file != "-", err=file == "-")
 
 

@@ -21,6 +21,9 @@ _Command = Callable[..., Coroutine[Any, Any, "Report"]]
 timezone_option = click.option(
     "--legacy-timezone", metavar="ZONE", help="The time zone of the processes that wrote the old rows. Default: UTC."
 )
+force_timezone_option = click.option(
+    "--force-timezone", is_flag=True, help="Use that time zone even if the old rows contradict it."
+)
 version_option = click.option(
     "--adk-version", metavar="X", help="The oldest release that reads the old tables. Default: the oldest that can."
 )
@@ -92,6 +95,7 @@ def status_command(url: str, **options: Any) -> None:
 @database_url
 @click.option("--live", is_flag=True, help="Let 1.x and 2.x processes share the sessions until `finish`.")
 @timezone_option
+@force_timezone_option
 @version_option
 @set_aside_option
 @recopy_option

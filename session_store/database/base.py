@@ -120,6 +120,10 @@ class Database:
         """For DDL and reflection, which need SQLAlchemy's own connection."""
         return await self._retrying(lambda engine: self._connected_once(engine, work, mode), mode)
 
+    async def long_read(self, work: Callable[[sa.Connection, Transaction], None]) -> None:
+        """One snapshot. The connection is for results that are too large to fetch at once."""
+        await self.connected(lambda connection: work(connection, self._core_transaction(connection)), Mode.READ)
+
     async def write_in_one_statement(self, sql: str, arguments: Sequence[Any]) -> int:
         """Commits one statement in one round trip. Returns the number of rows, which is 0 after a duplicate key."""
         raise NotImplementedError

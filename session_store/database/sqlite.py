@@ -45,8 +45,10 @@ class SqliteDatabase(Database):
             self._pools = SharedConnection(engine, owned=owned)
         elif _can_run_on_its_thread():
             close_before_forks(engine.sync_engine)
-        self._read_only_file = sqlite_read_only.file_in_a_read_only_folder(engine.url) if owned else None
-        if self._read_only_file:
+        # The commands hand an engine that was set up here to a service, which then does not own it.
+        set_up_here = owned or isinstance(engine.pool, sa.NullPool)
+        self._read_only_file = sqlite_read_only.file_of(engine.url) if set_up_here else None
+        if self._read_only_file and owned:
             sqlite_read_only.open_read_only(engine.sync_engine, self._read_only_file)
 
     @classmethod
@@ -55,7 +57,7 @@ class SqliteDatabase(Database):
             options["connect_args"].setdefault("timeout", BUSY_TIMEOUT_SECONDS)
         if _in_memory(url):
             options.setdefault("poolclass", sa.StaticPool)
-        elif sqlite_read_only.file_in_a_read_only_folder(url):
+        elif sqlite_read_only.file_of(url):
             for name in ("pool_size", "max_overflow", "pool_timeout", "pool_use_lifo"):
                 options.pop(name, None)
             options["poolclass"] = sa.NullPool
@@ -123,6 +125,13 @@ class SqliteDatabase(Database):
             if self._owned and not self._read_only_file:  # Then returning a connection needs no I/O.
                 return await greenlet_spawn(directly)
             return await with_connection(borrow, use, lambda pooled: pooled.close())
+
+    async def long_read(self, work: Callable[[sa.Connection, Transaction], None]) -> None:
+        def checked(connection: sa.Connection, tx: Transaction) -> None:
+            with self._on_an_unchanged_file():
+                work(connection, tx)
+
+        await super().long_read(checked)
 
     @contextlib.contextmanager
     def _on_an_unchanged_file(self) -> Iterator[None]:

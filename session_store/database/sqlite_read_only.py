@@ -1,7 +1,7 @@
-"""Reads a SQLite file in a folder that this process cannot write to.
+"""Reads a SQLite file that this process may not write to, and leaves nothing beside it.
 
 A reader of a file in WAL mode needs two more files beside it. While a writer has it open they are there. Otherwise
-they cannot be created, and SQLite opens the file only if it is told that the file will not change.
+they cannot be created, or not removed again. SQLite does without them if it is told that the file will not change.
 """
 
 import os
@@ -12,10 +12,12 @@ from urllib.parse import unquote, urlsplit
 import sqlalchemy as sa
 
 
-def file_in_a_read_only_folder(url: sa.URL) -> Path | None:
+def file_of(url: sa.URL) -> Path | None:
+    """The file, if it, its folder or the URL forbids writing."""
     name = url.database or ""
     path = Path(unquote(urlsplit(name).path) if name.startswith("file:") else name).resolve()
-    return path if path.is_file() and not os.access(path.parent, os.W_OK) else None
+    writable = url.query.get("mode") != "ro" and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
+    return path if path.is_file() and not writable else None
 
 
 def open_read_only(engine: sa.Engine, path: Path) -> None:

@@ -6,7 +6,7 @@ running service follows `finish` and `rollback` without a restart, and pays noth
 
 import functools
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from session_store.database.transaction import Transaction
@@ -15,6 +15,7 @@ from session_store.events.codec import NewEvent
 from session_store.events.state import Scope, StateChanges
 from session_store.legacy.adk_tables import fence
 from session_store.legacy.adk_tables.layouts import Layout, find_layout
+from session_store.legacy.reading import is_not_upgraded, read_everything
 from session_store.legacy.steps import survey
 from session_store.legacy.steps.batches import old_sessions
 from session_store.legacy.steps.copy import Copier
@@ -27,6 +28,7 @@ from session_store.storage.phases import Phase, UnfinishedUpgradeError, read_pha
 from session_store.storage.records import Appended, Revision, SessionHead, StoredSession, Unmarked
 from session_store.storage.runs import Lease
 from session_store.storage.store import Store
+from session_store.storage.whole import ReadOptions, SharedState, WholeSession
 
 logger = logging.getLogger("session_store")
 T = TypeVar("T")
@@ -61,6 +63,9 @@ class BridgedStore(Store):
             if revision is None or not await survey.ours_holds_data(self.database):
                 raise UpgradeError(message)
             logger.warning(message)
+
+    async def not_upgraded(self, options: ReadOptions) -> AsyncGenerator[SharedState | WholeSession, None] | None:
+        return read_everything(self.database, options) if await is_not_upgraded(self.database) else None
 
     async def browse(self, work: Callable[[Transaction], T], under: Owner | None = None) -> T:
         """While the bridge is on, this pulls the sessions `under` first. Others are as they were last pulled."""

@@ -1,7 +1,7 @@
 """Every operation on sessions, using our tables alone."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -20,6 +20,7 @@ from session_store.storage.loading import Selection
 from session_store.storage.phases import read_phase, require_settled
 from session_store.storage.records import Appended, Revision, SessionHead, StoredSession, Unmarked
 from session_store.storage.runs import Lease
+from session_store.storage.whole import ReadOptions, SharedState, WholeSession
 
 T = TypeVar("T")
 
@@ -92,6 +93,10 @@ class Store:
     async def require_usable(self) -> None:
         """Raises in the phases of an upgrade or a rollback in which no session can be loaded."""
         await self.browse(lambda tx: None)
+
+    async def not_upgraded(self, options: ReadOptions) -> AsyncGenerator[SharedState | WholeSession, None] | None:
+        """What ADK's tables hold, if a subclass knows them and the sessions are only there. Needs no `prepare`."""
+        return None
 
     async def browse(self, work: Callable[[Transaction], T], under: Owner | None = None) -> T:
         """A read for a listing, which a subclass may also allow during an upgrade. `under` is whose rows it reads."""

@@ -61,14 +61,14 @@ def comparable(event):
     return dumped | {"long_running_tool_ids": sorted(event.long_running_tool_ids or ())}
 
 
-async def assert_holds(url, truth):
+async def assert_holds(url, truth, written_on=None):
     async with ColumnSessionService(url, create_tables=False) as service:
         for expected in truth["sessions"]:
             session = await service.get_session(**key_of(expected))
             assert json.dumps(session.state, sort_keys=True) == json.dumps(expected["state"], sort_keys=True)
             found, wanted = session.events, [Event.model_validate(event) for event in expected["events"]]
             assert [e.timestamp for e in found] == pytest.approx([e.timestamp for e in wanted], abs=1.1e-6, rel=0)
-            if kind_of(url) == "mysql":  # It keeps nothing that tells the order of a tie.
+            if kind_of(written_on or url) == "mysql":  # It keeps nothing that tells the order of a tie.
                 found, wanted = (
                     sorted(events, key=lambda e: (round(e.timestamp, 5), e.id)) for events in (found, wanted)
                 )

@@ -138,6 +138,7 @@ class OldTables:
 
         c = self.sessions.c
         select = keys.add_columns(dialect.unparsed(c.state).label("state"), c.create_time, c.update_time)
+        self.whole_sessions = select
         self._sessions = {
             False: ForKeys(select, *self.session_key),
             True: ForKeys(select.with_for_update(), *self.session_key),
@@ -159,6 +160,7 @@ class OldTables:
         ]
         source, owner = (source, owner) if dialect.case_blind_keys else (self.events, self.event_owner)
         select = sa.select(*as_session_key(owner), *whole).select_from(source)
+        self.whole_events = select
         key = [*self.event_owner, self.events.c.id]
         self._rows = (
             ForUniqueKeys(select, *key, index=event_key)

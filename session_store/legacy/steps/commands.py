@@ -34,6 +34,7 @@ async def upgrade(
     *,
     live: bool = False,
     legacy_timezone: str | None = None,
+    force_timezone: bool = False,
     adk_version: str | None = None,
     set_aside: bool = False,
     recopy: bool = False,
@@ -47,6 +48,7 @@ async def upgrade(
         live: Turn the bridge on and stop after the copy, so that 1.x and 2.x share the sessions until `finish`.
         legacy_timezone: The zone of the processes that wrote the old rows, such as `Europe/Berlin`. By default the
             zone that an earlier command recorded, or else UTC.
+        force_timezone: Use that zone even if the rows contradict it.
         adk_version: The oldest release that must read what is written to ADK's tables, such as `1.16`. By default the
             release that an earlier command recorded, or else the oldest that the tables allow.
         set_aside: Go on without the rows that cannot be read. They stay in ADK's tables.
@@ -59,13 +61,20 @@ async def upgrade(
 
     Raises:
         InvalidInputError: The URL, the time zone or the release is not valid, or `recopy` is given with `live`.
-        UpgradeError: The old times contradict UTC or the zone of an earlier copy, a key column is not text, a rollback
-            is unfinished, or the store already has sessions of its own.
+        UpgradeError: The old times contradict the zone, an earlier copy used another, a key column is not text, a
+            rollback is unfinished, the store already has sessions of its own, or another SDK's tables rule it out.
         SchemaError: The store's tables are newer than this package.
         DatabaseError: The database cannot be reached, or refuses a statement.
     """
     async with opened_beside_adk(url, create=True) as database:
-        job = Job(database, progress, set_aside=set_aside, recopy=recopy, max_events_per_second=max_events_per_second)
+        job = Job(
+            database,
+            progress,
+            set_aside=set_aside,
+            recopy=recopy,
+            force_timezone=force_timezone,
+            max_events_per_second=max_events_per_second,
+        )
         return await job.upgrade(lambda: schema.upgrade_to_head(database), live, legacy_timezone, adk_version)
 
 

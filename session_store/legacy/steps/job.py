@@ -33,6 +33,7 @@ class Job:
         *,
         set_aside: bool = False,
         recopy: bool = False,
+        force_timezone: bool = False,
         max_events_per_second: float | None = None,
     ) -> None:
         self._database = database
@@ -40,6 +41,7 @@ class Job:
         self._progress = Progress(progress)
         self._set_aside = set_aside
         self._recopy = recopy
+        self._force_timezone = force_timezone
         self._pace = Pace(max_events_per_second)
         database.on_blocked = self._progress.blocked_by
 
@@ -75,6 +77,11 @@ class Job:
         parse_version(adk_version or "1.0")
         if await find_layout(database) is None:
             record = await survey.current_record(database)
+            if record and timezone not in (None, record.timezone or "UTC"):
+                raise UpgradeError(
+                    f"ADK's tables are gone, so their times cannot be read again as {timezone}. "
+                    "Leave --legacy-timezone out, or upgrade a restored backup."
+                )
             await run_revisions()
             return Report(
                 record.phase.value if record else None,
@@ -83,10 +90,14 @@ class Job:
         async with self.alone():
             layout, before = await find_layout(database), await survey.current_record(database)
             if layout is None or (before and before.phase in SETTLED_PHASES):
+                if layout and before:
+                    await self._with_options(layout, before, timezone, None)
                 await run_revisions()
                 return await self._already_finished(layout, before)
             record = await self._starting_record(layout, before, timezone, adk_version)
-            notes = await zones.check_zone(database, UpgradeContext(layout, record, self._codec), record.timezone)
+            context = UpgradeContext(layout, record, self._codec)
+            overruled = self._force_timezone or zones.was_accepted(before, record.timezone)
+            notes = await zones.check_zone(database, context, record.timezone, overruled=overruled)
             await placing.create_tables(database, run_revisions, begun=before is not None)
             if before is None and await survey.ours_holds_data(database):
                 return await self._beside_a_store_in_use(layout, record, live)
@@ -123,12 +134,10 @@ class Job:
             raise InvalidInputError(
                 f"ADK {version} cannot read {layout.name} tables. Name {layout.oldest_reader} or later."
             )
-        copied_as = record.timezone or "UTC"
-        if zone and zone != copied_as and layout.pickled and await self._has_copies():
-            raise UpgradeError(
-                f"Event times were copied as {copied_as}. To read them as {zone}, run `alembic downgrade base` first."
-            )
-        return record._replace(timezone=zone or record.timezone, adk_version=version or record.adk_version)
+        if zone and layout.pickled and await self._has_copies():
+            zones.refuse_change(record, zone)
+        zone = zone or record.timezone or ("UTC" if self._force_timezone else None)
+        return record._replace(timezone=zone, adk_version=version or record.adk_version)
 
     async def _has_copies(self) -> bool:
         begun = await survey.current_record(self._database) is not None

@@ -60,7 +60,7 @@ async def report_status(database: Database, legacy_timezone: str | None, progres
     if record and record.phase in (*SETTLED_PHASES, Phase.ROLLING_BACK):
         return report
     try:
-        report.notes += await zones.check_zone(database, context, zone)
+        report.notes += await zones.check_zone(database, context, zone, overruled=zones.was_accepted(record, zone))
     except UpgradeError as contradiction:
         report.notes.append(str(contradiction))
         report.next_command = "session-store upgrade --legacy-timezone ZONE URL"

@@ -17,7 +17,7 @@ from session_store.legacy.steps.placing import opened_beside_adk
 from session_store.legacy.steps.reports import Report
 from session_store.storage import schema, tables
 
-_FLAGS = ("live", "set-aside", "recopy", "force")
+_FLAGS = ("live", "set-aside", "recopy", "force", "force-timezone")
 _VALUES = ("url", "schema", "legacy-timezone", "adk-version", "max-events-per-second")
 _AFTER_THE_DDL = "-- This is the DDL alone. To copy, fence and verify ADK's tables, run: session-store upgrade URL"
 _AN_UNFINISHED_RUN = sa.select(tables.runs.c.number).where(tables.runs.c.end_time.is_(None)).limit(1)
@@ -113,6 +113,7 @@ async def _run(context: Any, url: str, options: dict[str, Any]) -> None:
             _say_step,
             set_aside=options.get("set-aside", False),
             recopy=options.get("recopy", False),
+            force_timezone=options.get("force-timezone", False),
             max_events_per_second=_rate(options),
         )
         target = context.get_revision_argument() if upgrading else None

@@ -1,23 +1,29 @@
 """Decides which time zone the old rows were written in."""
 
 import datetime
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from session_store.database.base import Database
-from session_store.database.transaction import Transaction
+from session_store.database.transaction import Row, Transaction
 from session_store.errors import UpgradeError
 from session_store.legacy.adk_tables import decode, times
 from session_store.legacy.adk_tables.statements import OldEvent
-from session_store.legacy.sync.ledger import UpgradeContext
+from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
 from session_store.storage.keys import SessionKey
+from session_store.storage.phases import Phase
 
+UTC_IS_ASSUMED = (
+    "Event times are assumed to be UTC. If their writers ran in another zone, name it with --legacy-timezone."
+)
 _SAMPLED_SESSIONS = 1000
 _SAMPLED_EVENTS = 20_000
 
 
-async def _apparent_offset(database: Database, context: UpgradeContext) -> float | None:
-    """By what zone offset first events differ from their sessions' creation, in a sample of the sessions."""
+async def _first_events(database: Database, context: UpgradeContext) -> Sequence[Row]:
+    """`create_time` and `first_event_time` of a sample of the sessions."""
     old = context.old
     if old.layout.indexed:
         first = sa.select(sa.func.min(old.events.c.timestamp)).where(old.event_is_of_session).scalar_subquery()
@@ -31,34 +37,68 @@ async def _apparent_offset(database: Database, context: UpgradeContext) -> float
             .join_from(rows, old.sessions, same)
             .group_by(*old.session_key, old.sessions.c.create_time)
         )
-    sessions = await database.query(sample.limit(_SAMPLED_SESSIONS))
+    return await database.query(sample.limit(_SAMPLED_SESSIONS))
+
+
+def _apparent_offset(sample: Sequence[Row], zone: datetime.tzinfo) -> float | None:
+    """By what zone offset first events, read in `zone`, differ from their sessions' creation."""
     return times.whole_offset(
         began - created
-        for session in sessions
+        for session in sample
         for created in times.possible_epochs(session.create_time, datetime.UTC)
-        for began in times.possible_epochs(session.first_event_time, context.zone)[:1]
+        for began in times.possible_epochs(session.first_event_time, zone)[:1]
     )
 
 
-async def check_zone(database: Database, context: UpgradeContext, named: str | None) -> list[str]:
-    """Notes for the report. Raises if no zone was named and the rows contradict UTC."""
+class Contradiction(NamedTuple):
+    evidence: str
+    remedy: str
+
+
+async def contradiction(database: Database, context: UpgradeContext) -> Contradiction | None:
+    """What speaks against the context's zone, in a sample of the sessions."""
+    sample = await _first_events(database, context) if context.layout.pickled else ()
+    if (error := _apparent_offset(sample, context.zone)) is None:
+        return None
+    measured = times.offset_name(_apparent_offset(sample, datetime.UTC) or 0)
+    return Contradiction(
+        f"The old event times do not fit {context.zone}: read so, first events lie {times.offset_name(error)} from "
+        f"their sessions' create_time. The rows fit {measured}.",
+        f"Give --legacy-timezone {measured} (for Alembic, -x legacy-timezone={measured}), or the name of the writers' "
+        "zone if it has daylight saving. If create_time misleads, because the database's clock was not in UTC, "
+        "name the writers' zone and add --force-timezone (-x force-timezone=true).",
+    )
+
+
+async def check_zone(
+    database: Database, context: UpgradeContext, named: str | None, *, overruled: bool = False
+) -> list[str]:
+    """Notes for the report. Raises if the rows contradict the zone, unless that is `overruled`."""
     if not context.layout.pickled:
         return []
-    offset = await _apparent_offset(database, context)
-    evidence = f"first events lie {times.offset_name(offset or 0)} from their sessions' create_time"
-    if offset and named is None:
-        raise UpgradeError(
-            f"The old event times are not UTC: {evidence}. Nothing was changed. Name the zone of the processes that "
-            "wrote them, for example --legacy-timezone Asia/Jakarta (for Alembic, -x legacy-timezone=...). "
-            "--legacy-timezone UTC overrules this check."
-        )
-    if offset:
-        return [
-            f"Event times are read as {named}, but then {evidence}. That fits only if the database kept local time."
-        ]
-    if named:
-        return [f"Event times are read as {named}."]
-    return ["Event times are assumed to be UTC. If their writers ran in another zone, name it with --legacy-timezone."]
+    if found := await contradiction(database, context):
+        if not overruled:
+            raise UpgradeError(f"{found.evidence} Nothing was changed. {found.remedy}")
+        return [f"{found.evidence} That was overruled, and they are read as {context.zone}."]
+    return [f"Event times are read as {named}." if named else UTC_IS_ASSUMED]
+
+
+def was_accepted(record: UpgradeRecord | None, zone: str | None) -> bool:
+    """A zone is recorded only once it has passed the check or overruled it, so a repeat need not overrule again."""
+    return record is not None and zone is not None and record.timezone == zone
+
+
+def refuse_change(record: UpgradeRecord, zone: str | None) -> None:
+    """For pickled events that are copied already."""
+    copied_as = record.timezone or "UTC"
+    if zone in (None, copied_as):
+        return
+    # A row written for 2.9 is recognised as UTC whatever the zone, so the service's own events are not shifted.
+    first = "`session-store rollback --adk-version 2.9 URL`, " if record.phase is Phase.FINISHED else ""
+    raise UpgradeError(
+        f"Event times were copied as {copied_as}. To read them as {zone}, stop the 2.x service, and run {first}"
+        f"`alembic downgrade base` and then `session-store upgrade --legacy-timezone {zone} URL`."
+    )
 
 
 async def zone_of_last_writer(database: Database, context: UpgradeContext) -> str:
