@@ -9,7 +9,7 @@ from session_store import ColumnSessionService, legacy
 from session_store.errors import UpgradeError
 from tests.legacy.support import OLD_TABLES, key_of, kind_of, old_append, restore, table_names
 from tests.servers import sql
-from tests.support import cli, said, texts
+from tests.support import alembic, cli, said, texts
 
 BERLIN = zoneinfo.ZoneInfo("Europe/Berlin")
 
@@ -44,7 +44,7 @@ async def test_the_repeated_hour_keeps_its_order(url, truth):
     epochs = [start + 25 * 60 * step for step in range(7)]
     for step, epoch in enumerate(epochs):
         await old_append(url, session, str(step), f"{datetime.datetime.fromtimestamp(epoch, BERLIN):%F %T}")
-    assert (await legacy.upgrade(url, legacy_timezone="Europe/Berlin")).ok
+    assert (await legacy.upgrade(url, legacy_timezone="Europe/Berlin", force_timezone=True)).ok
     async with ColumnSessionService(url) as service:
         loaded = await service.get_session(**key_of(session))
     assert (texts(loaded), [event.timestamp for event in loaded.events]) == (list("0123456"), epochs)
@@ -55,7 +55,7 @@ async def test_rows_that_a_newer_release_wrote_in_utc_are_not_shifted(url, truth
     session = empty_session(truth)
     await old_append(url, session, "local", "2027-01-01 07:00:00")
     await old_append(url, session, "utc", "2027-01-01 00:00:01", actions=pickle.dumps(EventActions()))
-    assert (await legacy.upgrade(url, legacy_timezone="Asia/Jakarta")).ok
+    assert (await legacy.upgrade(url, legacy_timezone="Asia/Jakarta", force_timezone=True)).ok
     async with ColumnSessionService(url) as service:
         loaded = await service.get_session(**key_of(session))
     assert [event.timestamp for event in loaded.events] == [1798761600, 1798761601]
@@ -72,3 +72,26 @@ async def test_a_rollback_writes_in_the_zone_that_exact_times_reveal(postgresql_
     await legacy.rollback(postgresql_url)
     [(written,)] = await sql(postgresql_url, "SELECT timestamp FROM events WHERE id = 'new'")
     assert written == datetime.datetime(2026, 12, 31, 19)
+
+
+@pytest.mark.skipif("transfer_reason" not in EventActions.model_fields, reason="needs a pickle of ADK 2.9 or later")
+async def test_a_contradicted_zone_stops_unless_overruled_and_can_be_changed_later(url, truth):
+    session = empty_session(truth)
+    await sql(url, "DELETE FROM events", "UPDATE sessions SET create_time = '2025-01-01 10:00:00'")
+    await old_append(url, session, when="2025-01-01 15:30:02")
+    for zone in (None, "UTC", "Asia/Jakarta"):
+        with pytest.raises(UpgradeError, match=r"Give --legacy-timezone \+05:30"):
+            await legacy.upgrade(url, legacy_timezone=zone)
+    assert await table_names(url) == set(OLD_TABLES)
+    assert (await cli("upgrade", "--legacy-timezone", "Asia/Jakarta", "--force-timezone", url)).exit_code == 0
+    async with ColumnSessionService(url) as service:
+        await service.append_event(await service.get_session(**key_of(session)), said("new", timestamp=1798761600))
+    with pytest.raises(UpgradeError, match=r"rollback --adk-version 2\.9 URL`, `alembic downgrade base`"):
+        await legacy.upgrade(url, legacy_timezone="+05:30")
+    await legacy.rollback(url, adk_version="2.9")
+    downgraded = alembic(url, "downgrade", "base")
+    assert downgraded.returncode == 0, downgraded.stderr
+    assert (await legacy.upgrade(url, legacy_timezone="+05:30")).ok
+    async with ColumnSessionService(url) as service:
+        loaded = await service.get_session(**key_of(session))
+    assert [event.timestamp for event in loaded.events] == [1735725602, 1798761600]

@@ -4,6 +4,7 @@ import datetime
 from collections.abc import Mapping
 from typing import Any
 
+from session_store.events import foreign
 from session_store.events.documents import Document, to_actions
 from session_store.events.flatten import WIDEST_LIMITS, flatten
 from session_store.events.jsontext import loads
@@ -50,6 +51,28 @@ def _pickle_of(row: OldRow) -> bytes:
     return bytes(row["actions"])
 
 
+def is_from_go(row: OldRow) -> bool:
+    """The Go SDK has the columns of the first layout, with JSON in place of the pickle."""
+    if not _is_pickled(row) or not isinstance(row["actions"], bytes | memoryview) or row["actions"][:1] != b"{":
+        return False
+    try:
+        return bool(_object("actions", bytes(row["actions"])))
+    except ValueError:
+        return False
+
+
+def _counts_milliseconds(document: Document) -> bool:
+    moment = document.get("timestamp")
+    return isinstance(moment, int | float) and foreign.to_seconds(moment) < moment
+
+
+def is_from_typescript(row: OldRow) -> bool:
+    try:
+        return not _is_pickled(row) and _counts_milliseconds(_object("event_data", row["event_data"]))
+    except ValueError:
+        return False
+
+
 def possible_times(row: OldRow, zone: datetime.tzinfo) -> tuple[float, ...]:
     """The epochs that the event's time can mean. It never raises: `to_document` reports what is wrong with a row."""
     try:
@@ -67,6 +90,8 @@ def possible_times(row: OldRow, zone: datetime.tzinfo) -> tuple[float, ...]:
 def to_document(row: OldRow, epoch: float | None) -> Document:
     """`epoch` is the time to use where the row has no exact one."""
     document = _from_columns(row) if _is_pickled(row) else _object("event_data", row["event_data"])
+    if _counts_milliseconds(document):
+        document = foreign.to_document(document, row["id"], epoch)
     document["id"] = row["id"]
     document["invocation_id"] = _text(row["invocation_id"] or "")
     if document.setdefault("timestamp", epoch) is None:
@@ -77,6 +102,8 @@ def to_document(row: OldRow, epoch: float | None) -> Document:
 
 
 def _from_columns(row: OldRow) -> Document:
+    if is_from_go(row):
+        raise ValueError("its actions are JSON, as ADK's Go SDK writes them, which this package cannot read")
     document: Document = {"actions": read_actions(_pickle_of(row))}
     for name in V0_TEXT:
         if row.get(name) is not None:

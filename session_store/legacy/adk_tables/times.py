@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from session_store.errors import InvalidInputError
+from session_store.events.foreign import to_seconds
 from session_store.legacy.dialects import Dialect
 
 _QUARTER_HOUR = 900
@@ -39,9 +40,9 @@ def offset_name(seconds: float) -> str:
 
 def possible_epochs(stored: Any, zone: datetime.tzinfo) -> tuple[float, ...]:
     """The epochs that a stored time can mean: two when daylight saving ends, none if it is not a time."""
-    if isinstance(stored, int | float):
-        return (float(stored),) if math.isfinite(stored) else ()
     try:
+        if isinstance(stored, int | float):
+            return (float(to_seconds(stored)),) if math.isfinite(stored) else ()
         moment = datetime.datetime.fromisoformat(stored) if isinstance(stored, str) else stored
         if moment.tzinfo is not None:
             return (moment.timestamp(),)

@@ -11,7 +11,7 @@ from session_store.events.codec import Codec
 from session_store.legacy.adk_tables import fence, times
 from session_store.legacy.adk_tables.encode import parse_version
 from session_store.legacy.adk_tables.layouts import METADATA_TABLE, TABLE_NAMES, Layout, find_layout, require_text_keys
-from session_store.legacy.steps import indexing, placing, rollback, survey, zones
+from session_store.legacy.steps import indexing, origin, placing, rollback, survey, zones
 from session_store.legacy.steps.copy import Copier
 from session_store.legacy.steps.finishing import Finishing
 from session_store.legacy.steps.reports import OnProgress, Progress, Report
@@ -97,7 +97,8 @@ class Job:
             record = await self._starting_record(layout, before, timezone, adk_version)
             context = UpgradeContext(layout, record, self._codec)
             overruled = self._force_timezone or zones.was_accepted(before, record.timezone)
-            notes = await zones.check_zone(database, context, record.timezone, overruled=overruled)
+            notes = await origin.check_writer(database, context, live=live)
+            notes += await zones.check_zone(database, context, record.timezone, overruled=overruled)
             await placing.create_tables(database, run_revisions, begun=before is not None)
             if before is None and await survey.ours_holds_data(database):
                 return await self._beside_a_store_in_use(layout, record, live)
@@ -269,12 +270,22 @@ class Job:
         record = await self._with_mirror_zone(layout, await self._with_options(layout, record, timezone, adk_version))
         context, written = UpgradeContext(layout, record, self._codec), 0
         report = Report()
+        of_typescript = await origin.writer(database, context) is origin.Sdk.TYPESCRIPT
+
+        async def write_back(step: str) -> int:
+            if of_typescript:
+                await origin.refuse_writing_back(database, context)
+            # For TypeScript only shared state is left, and it waits until the service can add no event.
+            if of_typescript and record.phase is Phase.FINISHED:
+                return 0
+            return await rollback.write_back(database, context, await self._step(step, tables.sessions))
+
         if record.phase is not Phase.ROLLING_BACK:
             await ledger.save_record(database, record, was=record.phase)
         # As much as can be done while the service still runs. A value that is too long stops the rollback here.
         await rollback.mirror_again_for_older_release(database, context)
         if record.phase is Phase.FINISHED:
-            written += await rollback.write_back(database, context, await self._step("Writing back", tables.sessions))
+            written += await write_back("Writing back")
             record = await ledger.save_record(database, record._replace(phase=Phase.ROLLING_BACK), was=record.phase)
         rolled_back = record._replace(phase=Phase.ROLLED_BACK)
 
@@ -284,9 +295,7 @@ class Job:
 
         try:
             if record.phase is Phase.ROLLING_BACK:
-                written += await rollback.write_back(
-                    database, context, await self._step("Catching up", tables.sessions)
-                )
+                written += await write_back("Catching up")
             await database.connected(hand_over, Mode.YIELDING)
         except BaseException:
             if record.phase is Phase.ROLLING_BACK:
