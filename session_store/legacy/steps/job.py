@@ -12,7 +12,7 @@ from session_store.legacy.adk_tables import fence, times
 from session_store.legacy.adk_tables.encode import parse_version
 from session_store.legacy.adk_tables.layouts import METADATA_TABLE, TABLE_NAMES, Layout, find_layout, require_text_keys
 from session_store.legacy.preflight import Command, Finding
-from session_store.legacy.steps import indexing, placing, rollback, status, survey, zones
+from session_store.legacy.steps import indexing, origin, placing, rollback, status, survey, zones
 from session_store.legacy.steps.copy import Copier
 from session_store.legacy.steps.finishing import Finishing
 from session_store.legacy.steps.reports import OnProgress, Progress, Report
@@ -34,6 +34,7 @@ class Job:
         *,
         set_aside: bool = False,
         recopy: bool = False,
+        force_timezone: bool = False,
         max_events_per_second: float | None = None,
     ) -> None:
         self._database = database
@@ -41,6 +42,7 @@ class Job:
         self._progress = Progress(progress)
         self._set_aside = set_aside
         self._recopy = recopy
+        self._force_timezone = force_timezone
         self._pace = Pace(max_events_per_second)
         self._warnings: list[Finding] = []
         database.on_blocked = self._progress.blocked_by
@@ -81,6 +83,11 @@ class Job:
         parse_version(adk_version or "1.0")
         if await find_layout(database) is None:
             record = await survey.current_record(database)
+            if record and timezone not in (None, record.timezone or "UTC"):
+                raise UpgradeError(
+                    f"ADK's tables are gone, so their times cannot be read again as {timezone}. "
+                    "Leave --legacy-timezone out, or upgrade a restored backup."
+                )
             await run_revisions()
             return Report(
                 record.phase.value if record else None,
@@ -89,11 +96,16 @@ class Job:
         async with self.alone():
             layout, before = await find_layout(database), await survey.current_record(database)
             if layout is None or (before and before.phase in SETTLED_PHASES):
+                if layout and before:
+                    await self._with_options(layout, before, timezone, None)
                 await run_revisions()
                 return await self._already_finished(layout, before)
             record = await self._starting_record(layout, before, timezone, adk_version)
             await self._preflight(layout, record, Command.UPGRADE_LIVE if live else Command.UPGRADE)
-            notes = await zones.check_zone(database, UpgradeContext(layout, record, self._codec), record.timezone)
+            context = UpgradeContext(layout, record, self._codec)
+            overruled = self._force_timezone or zones.was_accepted(before, record.timezone)
+            notes = await origin.check_writer(database, context, live=live)
+            notes += await zones.check_zone(database, context, record.timezone, overruled=overruled)
             await placing.create_tables(database, run_revisions, begun=before is not None)
             if before is None and await survey.ours_holds_data(database):
                 return await self._beside_a_store_in_use(layout, record, live)
@@ -130,12 +142,10 @@ class Job:
             raise InvalidInputError(
                 f"ADK {version} cannot read {layout.name} tables. Name {layout.oldest_reader} or later."
             )
-        copied_as = record.timezone or "UTC"
-        if zone and zone != copied_as and layout.pickled and await self._has_copies():
-            raise UpgradeError(
-                f"Event times were copied as {copied_as}. To read them as {zone}, run `alembic downgrade base` first."
-            )
-        return record._replace(timezone=zone or record.timezone, adk_version=version or record.adk_version)
+        if zone and layout.pickled and await self._has_copies():
+            zones.refuse_change(record, zone)
+        zone = zone or record.timezone or ("UTC" if self._force_timezone else None)
+        return record._replace(timezone=zone, adk_version=version or record.adk_version)
 
     async def _has_copies(self) -> bool:
         begun = await survey.current_record(self._database) is not None
@@ -270,12 +280,22 @@ class Job:
         record = await self._with_mirror_zone(layout, await self._with_options(layout, record, timezone, adk_version))
         context, written = UpgradeContext(layout, record, self._codec), 0
         report = Report(preflight=self._warnings)
+        of_typescript = await origin.writer(database, context) is origin.Sdk.TYPESCRIPT
+
+        async def write_back(step: str) -> int:
+            if of_typescript:
+                await origin.refuse_writing_back(database, context)
+            # For TypeScript only shared state is left, and it waits until the service can add no event.
+            if of_typescript and record.phase is Phase.FINISHED:
+                return 0
+            return await rollback.write_back(database, context, await self._step(step, tables.sessions))
+
         if record.phase is not Phase.ROLLING_BACK:
             await ledger.save_record(database, record, was=record.phase)
         # As much as can be done while the service still runs. A value that is too long stops the rollback here.
         await rollback.mirror_again_for_older_release(database, context)
         if record.phase is Phase.FINISHED:
-            written += await rollback.write_back(database, context, await self._step("Writing back", tables.sessions))
+            written += await write_back("Writing back")
             record = await ledger.save_record(database, record._replace(phase=Phase.ROLLING_BACK), was=record.phase)
         rolled_back = record._replace(phase=Phase.ROLLED_BACK)
 
@@ -285,9 +305,7 @@ class Job:
 
         try:
             if record.phase is Phase.ROLLING_BACK:
-                written += await rollback.write_back(
-                    database, context, await self._step("Catching up", tables.sessions)
-                )
+                written += await write_back("Catching up")
             await database.connected(hand_over, Mode.YIELDING)
         except BaseException:
             if record.phase is Phase.ROLLING_BACK:

@@ -128,7 +128,7 @@ async def _look_ahead(
     if record and record.phase in (*SETTLED_PHASES, Phase.ROLLING_BACK):
         return
     try:
-        report.notes += await zones.check_zone(database, context, zone)
+        report.notes += await zones.check_zone(database, context, zone, overruled=zones.was_accepted(record, zone))
     except UpgradeError as contradiction:
         report.notes.append(str(contradiction))
         report.next_command = "session-store upgrade --legacy-timezone ZONE URL"
