@@ -9,7 +9,8 @@ from pathlib import Path
 
 PACKAGE = "session_store"
 MODULES = [PACKAGE] + [
-    f"{PACKAGE}.{name}" for name in ("errors", "runs", "operations", "legacy", "own_tables", "compat", "testing")
+    f"{PACKAGE}.{name}"
+    for name in ("errors", "runs", "operations", "legacy", "own_tables", "own_alembic", "compat", "testing")
 ]
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _HEADING = re.compile(r"^(Args|Returns|Yields|Raises|Attributes):\n((?:[ ].*\n|\n)*)", re.M)

@@ -9,7 +9,7 @@ import pytest
 from tests.support import ROOT
 
 PACKAGE = ROOT / "session_store"
-HELPERS = {"adk", "errors", "bundled", "terminal", "infinity", "pacing"}
+HELPERS = {"adk", "errors", "bundled", "terminal", "infinity", "pacing", "progress"}
 CORE = {"events", "database", "storage"}
 SERVICE = {"service", "handles", "tracing", "attempts"}
 # What each part may import, besides itself and the helpers.
@@ -27,6 +27,7 @@ MAY_IMPORT = {
     "operations": CORE | SERVICE,
     "registration": {"database", "service", "runs"},
     "own_tables": {"events", "storage"},
+    "own_alembic": {"storage"},
     "demo": CORE | SERVICE | {"runs"},
     "compat": set(),
     "testing": set(),

@@ -14,6 +14,7 @@ import click
 
 from session_store.cli.options import database_url, database_url_and_file
 from session_store.cli.output import json_option, say, say_json, say_table
+from session_store.cli.progress import shown_progress
 from session_store.errors import StoreError
 from session_store.terminal import as_time, shortened
 
@@ -251,13 +252,15 @@ def show_command(url: str, full: bool, as_json: bool, **key: str) -> None:
 @app_option
 @click.option("--include-waiting", is_flag=True, help="Delete sessions with an open interrupt too.")
 @click.option("--dry-run", is_flag=True, help="Count, and delete nothing.")
+@click.option("--max-events-per-second", type=float, metavar="N", help="Delete no faster.")
 @json_option
 def prune_command(url: str, as_json: bool, **options: Any) -> None:
     """Delete old sessions, in short batches beside live traffic.
 
     Example: session-store prune --older-than 90d --dry-run sqlite:///sessions.db
     """
-    counts = _on_store(url, lambda service, operations: operations.prune(service, **options))
+    with shown_progress(name_steps=False) as progress:
+        counts = _on_store(url, lambda service, operations: operations.prune(service, progress=progress, **options))
     verb = "Would delete" if options["dry_run"] else "Deleted"
     spared = "Spared {waiting} that wait on an interrupt, and {became_active} that became active."
     spared += " Spared {unfinished} with an unfinished run." if "unfinished" in counts else ""
@@ -307,7 +310,9 @@ def export_command(url: str, file: str, as_json: bool, **options: Any) -> None:
     Example: session-store export sqlite:///sessions.db backup.jsonl
     """
     target = sys.stdout.buffer if file == "-" else file
-    counts = _on_store(url, lambda service, operations: operations.export_sessions(service, target, **options))
+    with shown_progress(name_steps=False) as progress:
+        options["progress"] = progress
+        counts = _on_store(url, lambda service, operations: operations.export_sessions(service, target, **options))
     sentence = "Exported {sessions} sessions with {events} events. An export can hold credentials: keep it private."
     _say_counts(counts, sentence, as_json and file != "-", err=file == "-")
 
@@ -323,5 +328,8 @@ def import_command(url: str, file: str, as_json: bool) -> None:
     Example: session-store import postgresql://localhost/agents backup.jsonl
     """
     source = sys.stdin.buffer if file == "-" else file
-    counts = _on_store(url, lambda service, operations: operations.import_sessions(service, source), create=True)
+    with shown_progress(name_steps=False) as progress:
+        counts = _on_store(
+            url, lambda service, operations: operations.import_sessions(service, source, progress=progress), create=True
+        )
     _say_counts(counts, "Imported {sessions} new sessions and {events} new events.", as_json)

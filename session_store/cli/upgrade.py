@@ -1,16 +1,16 @@
 """The commands that move a database from ADK's tables, and back."""
 
 import asyncio
-import contextlib
 import gc
 import sys
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from session_store.cli.options import database_url
 from session_store.cli.output import json_option, say, say_json
+from session_store.cli.progress import shown_progress
 
 # Each command imports `legacy` when it runs: that loads ADK, which `--help` should not wait for.
 if TYPE_CHECKING:
@@ -35,31 +35,10 @@ recopy_option = click.option(
 )
 
 
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(stderr=True)
-    steps: dict[str, Any] = {}
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-
-        def show(step: str, done: int, total: int) -> None:
-            if step not in steps:
-                for earlier in steps.values():
-                    bar.update(earlier, visible=False)
-                steps[step] = bar.add_task(step)
-                if not console.is_terminal:
-                    click.echo(f"{step}...", err=True)
-            bar.update(steps[step], completed=done, total=total or None)
-
-        yield show
-
-
 def _run(command: _Command, url: str, as_json: bool, **options: Any) -> "Report":
     # ADK's import leaves a large heap, which the collector would walk again and again during a copy.
     gc.freeze()
-    with _progress_bar() as progress:
+    with shown_progress() as progress:
         report = asyncio.run(command(url, progress=progress, **options))
     if as_json:
         say_json(report.to_dict())
@@ -171,7 +150,8 @@ def drop_legacy_command(url: str, yes: bool, **options: Any) -> None:
     from session_store import legacy
 
     if not yes:
-        report = asyncio.run(legacy.status(url))
+        with shown_progress() as progress:
+            report = asyncio.run(legacy.status(url, progress=progress))
         if report.phase == "finished":
             report.next_command = None
             click.echo("\n".join(report.lines()), err=True)

@@ -18,8 +18,10 @@ from session_store.legacy.adk_tables.layouts import Layout, find_layout
 from session_store.legacy.steps import survey
 from session_store.legacy.steps.batches import old_sessions
 from session_store.legacy.steps.copy import Copier
-from session_store.legacy.sync import erasing, ledger, live, pull
+from session_store.legacy.sync import current, erasing, ledger, live, pull
 from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
+from session_store.pacing import Pace
+from session_store.progress import Progress
 from session_store.storage import reading, session_runs, writing
 from session_store.storage.keys import Owner, SessionKey
 from session_store.storage.loading import Selection
@@ -67,12 +69,15 @@ class BridgedStore(Store):
 
         async def bridged() -> T:
             if under and len(under) == len(SessionKey._fields):
-                await self._live(lambda tx, context: pull.pull_session(tx, context, SessionKey(*under)))
-            elif under:
+                return await self._read_session(SessionKey(*under), lambda tx, context: work(tx))
+            if under:
                 await self._pull_under(under)
             return await self._live(lambda tx, context: work(tx), write=False)
 
         return await self._either(lambda: self.read(work), bridged)
+
+    async def catch_up(self, under: Owner, pace: Pace, progress: Progress) -> None:
+        await self._either(self.require_settled, lambda: self._pull_under(under, pace, progress))
 
     async def create(self, key: SessionKey, now: float, state: StateChanges) -> StoredSession:
         incarnation = writing.new_incarnation()
@@ -84,7 +89,7 @@ class BridgedStore(Store):
     async def load(self, key: SessionKey, selection: Selection) -> StoredSession | None:
         return await self._either(
             lambda: Store.load(self, key, selection),
-            lambda: self._live(lambda tx, context: live.load(tx, context, key, selection)),
+            lambda: self._read_session(key, lambda tx, context: live.load(tx, context, key, selection)),
         )
 
     async def list(self, app_name: str, user_id: str | None) -> Sequence[StoredSession]:
@@ -139,8 +144,8 @@ class BridgedStore(Store):
                 erased += len(keys)
         return erased
 
-    async def _erase_shared_state(self, under: Owner) -> None:
-        await self._in_every_phase(functools.partial(erasing.erase_the_rest, under=under))
+    async def _erase_the_rest(self, under: Owner) -> int:
+        return await self._in_every_phase(functools.partial(erasing.erase_the_rest, under=under))
 
     async def _either(self, direct: Callable[[], Awaitable[T]], bridged: Callable[[], Awaitable[T]]) -> T:
         """Goes the way that worked last time, and switches if the phase has changed."""
@@ -178,9 +183,23 @@ class BridgedStore(Store):
             self._layout = None  # Inspect the tables again next time: the operator may widen a column.
             raise
 
-    async def _pull_under(self, under: Owner) -> None:
+    async def _read_session(self, key: SessionKey, work: Callable[[Transaction, UpgradeContext], T]) -> T:
+        """Runs `work` on an up-to-date copy. It locks and writes only if 1.x has changed the session."""
+
+        def if_current(tx: Transaction, context: UpgradeContext) -> Sequence[T]:
+            return [work(tx, context)] if current.is_current(tx, context, key) else []
+
+        def after_pulling(tx: Transaction, context: UpgradeContext) -> T:
+            pull.pull_session(tx, context, key)
+            return work(tx, context)
+
+        found = await self._live(if_current, write=False)
+        return found[0] if found else await self._live(after_pulling)
+
+    async def _pull_under(self, under: Owner, pace: Pace | None = None, progress: Progress | None = None) -> None:
         context = await self._live(lambda tx, context: context, write=False)
-        await Copier(self.database, context, guard=_require_live).sessions(under)
+        copier = Copier(self.database, context, guard=_require_live, pace=pace)
+        await copier.sessions(under, progress.begin("Copying what 1.x wrote") if progress else None)
 
     async def _in_every_phase(self, work: Callable[[Transaction, UpgradeContext | None], T]) -> T:
         """Runs a write that may pass the fence. It gets no context if ADK's tables are not part of an upgrade."""

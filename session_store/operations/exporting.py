@@ -19,6 +19,7 @@ from session_store.events.codec import Codec
 from session_store.events.jsontext import dumps
 from session_store.events.state import Scope
 from session_store.operations import paging
+from session_store.progress import OnProgress, Progress
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import tables
 from session_store.storage.keys import Owner, SessionKey
@@ -47,6 +48,7 @@ async def export_sessions(
     *,
     app_name: str | None = None,
     user_id: str | None = None,
+    progress: OnProgress | None = None,
 ) -> dict[str, int]:
     """Writes sessions, events and state as JSON Lines.
 
@@ -55,6 +57,7 @@ async def export_sessions(
         target: A path or a binary stream. An export can hold credentials, so only its owner can read a new file.
         app_name: Only this app.
         user_id: Only this user, and no app state.
+        progress: Called with the name of the current step, how many sessions are done, and their total.
 
     Returns:
         The numbers of `sessions` and `events`.
@@ -74,6 +77,10 @@ async def export_sessions(
             conditions = [column == value for column in columns if (value := wanted.get(column.name)) is not None]
             select = sa.select(*columns).where(*conditions).distinct()
             scan = KeyScan(select, columns, database.dialect.name, few_rows=user_id is not None)
+            step = Progress(progress if scope is Scope.SESSION else None)
+            if progress and scope is Scope.SESSION:
+                [found] = await database.query(sa.select(sa.func.count().label("total")).select_from(select.subquery()))
+                step.begin("Exporting", found.total)
             async for page in database.pages(scan, _OWNERS_AT_ONCE):
                 # Written to a spool first, because a transaction that loses its connection runs again.
                 with tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY) as spool:
@@ -82,6 +89,7 @@ async def export_sessions(
                     counts.update(await database.read(write))
                     spool.seek(0)
                     shutil.copyfileobj(spool, output)
+                step.advance(len(page))
         _line(output, {RECORD: "end", "format": FORMAT, "state": {}, "events": [], "counts": dict(counts)})
     return dict(counts)
 

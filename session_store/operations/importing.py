@@ -18,6 +18,7 @@ from session_store.events.codec import Codec, NewEvent
 from session_store.events.ids import hash_of
 from session_store.events.state import Scope
 from session_store.operations.session_files import FileSession, FileState, SessionFile
+from session_store.progress import OnProgress, Progress
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import reading, tables, writing
 from session_store.storage.interrupts import Replays
@@ -43,12 +44,15 @@ class _Batch(NamedTuple):
 
 
 @traced("import_sessions")
-async def import_sessions(service: ColumnSessionService, source: str | os.PathLike[str] | IO[bytes]) -> dict[str, int]:
+async def import_sessions(
+    service: ColumnSessionService, source: str | os.PathLike[str] | IO[bytes], *, progress: OnProgress | None = None
+) -> dict[str, int]:
     """Stores an export, or a session file of `adk web`. What the store has is skipped, so it can be repeated.
 
     Args:
         service: The store.
         source: A path or a binary stream.
+        progress: Called with the name of the current step, how many sessions are done, and their total.
 
     Returns:
         How many `sessions` and `events` were new.
@@ -65,6 +69,7 @@ async def import_sessions(service: ColumnSessionService, source: str | os.PathLi
         file = SessionFile(stream, str(source) if isinstance(source, str | os.PathLike) else "The input", codec)
         seen = set()
         replays: Replays = {}
+        step = Progress(progress).begin("Checking")
         for item in file:
             if isinstance(item, FileSession):
                 if (key_hash := hash_of("\0".join(item.key))) in seen:
@@ -72,6 +77,8 @@ async def import_sessions(service: ColumnSessionService, source: str | os.PathLi
                 seen.add(key_hash)
                 for batch in _in_batches(item):
                     await store.database.read(functools.partial(_compare, codec=codec, batch=batch))
+                step.advance(1)
+        step.begin("Importing", len(seen))
         for item in file:
             if isinstance(item, FileState):
                 if item.values:
@@ -83,6 +90,7 @@ async def import_sessions(service: ColumnSessionService, source: str | os.PathLi
                 )
                 counts["sessions"] += created
                 counts["events"] += events
+            step.advance(1)
     return counts
 
 

@@ -13,6 +13,8 @@ from session_store.database.lookups import KeyScan
 from session_store.database.transaction import Transaction
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.state import StateChanges, only_changes_state
+from session_store.pacing import Pace
+from session_store.progress import Progress
 from session_store.storage import appending, loading, quick_append, reading, schema, session_runs, tables, writing
 from session_store.storage.cache import NOTHING_CACHED, RowCache
 from session_store.storage.keys import Owner, SessionKey, matching, names_a_user, where
@@ -96,6 +98,9 @@ class Store:
     async def browse(self, work: Callable[[Transaction], T], under: Owner | None = None) -> T:
         """A read for a listing, which a subclass may also allow during an upgrade. `under` is whose rows it reads."""
         return await self.read(work)
+
+    async def catch_up(self, under: Owner, pace: Pace, progress: Progress) -> None:
+        """During an upgrade, a subclass copies what 1.x has written to all sessions, or to those `under` an app."""
 
     async def create(self, key: SessionKey, now: float, state: StateChanges) -> StoredSession:
         incarnation = writing.new_incarnation()
@@ -190,7 +195,7 @@ class Store:
     async def erase(self, under: Owner) -> int:
         """Deletes the sessions and the state of an app, or of one user in it. Returns the number of sessions."""
         erased = await self._erase_sessions(under)
-        await self._erase_shared_state(under)
+        erased += await self._erase_the_rest(under)
         self._cache.forget(under)
         return erased
 
@@ -203,5 +208,7 @@ class Store:
             erased += len(page)
         return erased
 
-    async def _erase_shared_state(self, under: Owner) -> None:
+    async def _erase_the_rest(self, under: Owner) -> int:
+        """Returns how many more sessions went with it."""
         await self.write(lambda tx: writing.delete_the_rest(tx, under))
+        return 0

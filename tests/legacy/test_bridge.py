@@ -126,11 +126,11 @@ async def test_no_append_is_lost_to_a_change_of_phase(url, old, new):
 
 
 async def test_sessions_are_served_before_the_copy_reaches_them(url, truth, monkeypatch):
-    async def stop_before_any_index_or_copy(*_):
+    async def stop_before_the_copy(*_):
         raise asyncio.CancelledError
 
     with monkeypatch.context() as patched, pytest.raises(asyncio.CancelledError):
-        patched.setattr("session_store.legacy.steps.indexing.ensure", stop_before_any_index_or_copy)
+        patched.setattr(Copier, "everything", stop_before_the_copy)
         await legacy.upgrade(url, live=True)
     before = await legacy.status(url)
     assert (before.phase, before.counts["events_to_copy"]) == ("live", before.counts["events"])

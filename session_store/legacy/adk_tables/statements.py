@@ -145,7 +145,9 @@ class OldTables:
         source, owner = self._events_by_session()
         ids = sa.select(*as_session_key(owner), self.events.c.id).select_from(source)
         self._ids = ForKeys(ids, *owner, indexed=self.indexed)
-        self.event_count = sa.select(sa.func.count()).select_from(source).where(matching(*owner))
+        # The table of keys alone has the count, which saves a lookup for each event.
+        counted = tables.legacy_event_keys if keys_listed else source
+        self.event_count = sa.select(sa.func.count()).select_from(counted).where(matching(*owner))
         outline = ids.add_columns(self.events.c.timestamp, self.size, *dialect.stored_order_columns())
         self._outlines = ForKeys(outline, *owner, indexed=self.indexed)
 

@@ -1,38 +1,16 @@
 """What the commands return."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from session_store.legacy.sync.ledger import Problem
+from session_store.progress import OnProgress as OnProgress
+from session_store.progress import Progress as Progress
 from session_store.terminal import as_time, printable
 
 MOST_NAMED = 1000
-# Called with the name of the current step, how many items are done, and how many there are (0 if unknown).
-OnProgress = Callable[[str, int, int], None]
-
-
-class Progress:
-    """Tells a callback the step's name, how much is done and how much there is."""
-
-    def __init__(self, callback: OnProgress | None) -> None:
-        self._callback = callback
-        self._step, self._done, self._total = "", 0, 0
-
-    def begin(self, step: str, total: int = 0) -> "Progress":
-        self._step, self._done, self._total = step, 0, total
-        self.advance(0)
-        return self
-
-    def blocked_by(self, holders: list[str]) -> None:
-        if self._callback:
-            self._callback(f"Waiting for {'; '.join(holders)}", 0, 0)
-
-    def advance(self, sessions: int) -> None:
-        self._done += sessions
-        if self._callback:
-            self._callback(self._step, self._done, max(self._total, self._done))
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import sys
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,6 +14,7 @@ from session_store.errors import InvalidInputError, StoreError, UpgradeError
 from session_store.legacy.steps.job import Job
 from session_store.legacy.steps.placing import opened_beside_adk
 from session_store.legacy.steps.reports import Report
+from session_store.progress import OnProgress, logged_progress
 from session_store.storage import schema, tables
 
 _FLAGS = ("live", "set-aside", "recopy", "force")
@@ -39,7 +39,8 @@ def run_environment(context: Any) -> None:
         if context.is_offline_mode():
             _print_ddl(context, url)
         else:
-            asyncio.run(_run(context, url, options))
+            with logged_progress() as progress:
+                asyncio.run(_run(context, url, options, progress))
     except StoreError as error:
         raise CommandError(str(error)) from None
 
@@ -98,7 +99,7 @@ def _print_ddl(context: Any, url: str) -> None:
         context.static_output(_AFTER_THE_DDL)
 
 
-async def _run(context: Any, url: str, options: dict[str, Any]) -> None:
+async def _run(context: Any, url: str, options: dict[str, Any], progress: OnProgress) -> None:
     upgrading = _is_upgrade(context)
     async with opened_beside_adk(url, create=upgrading) as database:
 
@@ -110,7 +111,7 @@ async def _run(context: Any, url: str, options: dict[str, Any]) -> None:
 
         job = Job(
             database,
-            _say_step,
+            progress,
             set_aside=options.get("set-aside", False),
             recopy=options.get("recopy", False),
             max_events_per_second=_rate(options),
@@ -136,11 +137,6 @@ async def _run(context: Any, url: str, options: dict[str, Any]) -> None:
                 _say(context, report)
         else:
             await run_revisions()
-
-
-def _say_step(step: str, done: int, total: int) -> None:
-    if done == 0 and not step.startswith("Waiting"):
-        print(f"{step}...", file=sys.stderr)
 
 
 def _say(context: Any, report: Report) -> None:

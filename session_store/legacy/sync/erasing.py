@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from session_store.database.transaction import Transaction
 from session_store.events.jsontext import loads
+from session_store.legacy.adk_tables.statements import as_session_key
 from session_store.legacy.sync import ledger, pull
 from session_store.legacy.sync.ledger import UpgradeContext
 from session_store.storage import session_runs, tables, writing
@@ -59,25 +60,41 @@ def _lock_revision(tx: Transaction, context: UpgradeContext | None, key: Session
     return pull.read_pairs(tx, context, [key], lock=True)[key].revision
 
 
-def erase_the_rest(tx: Transaction, context: UpgradeContext | None, under: Owner) -> None:
-    """Deletes what an app or a user has besides sessions: state, orphaned rows, and records of rows set aside."""
-    if context:
-        _erase_the_old_rest(tx, context, under)
+def erase_the_rest(tx: Transaction, context: UpgradeContext | None, under: Owner) -> int:
+    """Deletes what an app or a user has besides sessions: state, orphaned rows, and records of rows set aside.
+
+    Sessions that 1.x has created since the others were deleted go too. Returns their number.
+    """
+    late_sessions = _erase_the_old_rest(tx, context, under) if context else 0
     writing.delete_the_rest(tx, under)
     theirs = [row for row in tx.rows(_SET_ASIDE) if tuple(loads(row.row_key)[: len(under)]) == under]
     tx.execute_many(_FORGET_SET_ASIDE, [{"item": row.row_hash} for row in theirs])
+    return late_sessions
 
 
-def _erase_the_old_rest(tx: Transaction, context: UpgradeContext, under: Owner) -> None:
+def _erase_the_old_rest(tx: Transaction, context: UpgradeContext, under: Owner) -> int:
     old, parameters = context.old, where(under)
+    owners = {
+        state.table: list(state.table.primary_key)[: len(under)]
+        for state in old.shared.values()
+        if len(state.owner_names) >= len(under)
+    }
+    # Wait for a 1.x write that has changed this state, so that the session it creates is seen below.
+    for owner in owners.values():
+        tx.rows(sa.select(*owner).where(matching(*owner)).with_for_update(), parameters)
+    left = sa.select(*as_session_key(old.session_key)).where(matching(*old.session_key[: len(under)]))
+    keys = [SessionKey.of(row) for row in tx.rows(left, parameters)]
+    late = [key for key in keys if key[: len(under)] == under]
+    for key in late:
+        delete_session(tx, context, key)
     is_orphan = ~sa.exists().where(old.event_is_of_session)
     tx.execute(old.events.delete().where(matching(*old.event_owner[: len(under)]), is_orphan), parameters)
     # Under a case-blind collation, another spelling may still have sessions. It then inherits the row of state.
-    heir = next(iter(old.scans[len(under)].page(tx, None, 1, parameters)), None)
-    for state in old.shared.values():
-        owner = list(state.table.primary_key)[: len(under)]
-        if len(owner) == len(under) and heir:
+    heir = next((key for key in keys if key[: len(under)] != under), None)
+    for table, owner in owners.items():
+        if heir:
             respelled = {column.name: getattr(heir, column.name) for column in owner}
-            tx.execute(state.table.update().where(matching(*owner)).values(**respelled), parameters)
-        elif len(owner) == len(under):
-            tx.execute(state.table.delete().where(matching(*owner)), parameters)
+            tx.execute(table.update().where(matching(*owner)).values(**respelled), parameters)
+        else:
+            tx.execute(table.delete().where(matching(*owner)), parameters)
+    return len(late)

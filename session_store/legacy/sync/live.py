@@ -1,25 +1,22 @@
 """The service's operations while the bridge is on, each in one transaction.
 
-Each first pulls what 1.x wrote to the session, and a write goes to both sides. Locks are always taken in one order:
+A write first pulls what 1.x wrote to the session, and goes to both sides. Locks are always taken in one order:
 the old session, our session, the app's state, the user's state.
 """
 
 import copy
-import functools
 from collections.abc import Sequence
 
-import sqlalchemy as sa
-
-from session_store.database.transaction import Statement, Transaction
+from session_store.database.transaction import Transaction
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.documents import Document
 from session_store.events.state import Scope, StateChanges, split_state
 from session_store.legacy.adk_tables import fence
-from session_store.legacy.adk_tables.statements import OldSession, OldTables
-from session_store.legacy.sync import ledger, pull, push, states
+from session_store.legacy.adk_tables.statements import OldSession
+from session_store.legacy.sync import current, pull, push, states
 from session_store.legacy.sync.ledger import SessionLink, UpgradeContext
-from session_store.storage import appending, loading, reading, tables, writing
-from session_store.storage.keys import Owner, SessionKey, matching
+from session_store.storage import appending, loading, reading, writing
+from session_store.storage.keys import Owner, SessionKey
 from session_store.storage.loading import Selection
 from session_store.storage.records import Appended, Revision, StoredSession, Unmarked
 from session_store.storage.runs import Lease
@@ -37,14 +34,15 @@ def create(
         writing.create(tx, key, incarnation, now, state)
     elif not revision.is_of_same_session(Revision(incarnation, 0)):
         raise writing.already_exists(key)
-    created = _load(tx, context, key, Selection())
+    created = load(tx, context, key, Selection())
     assert created is not None
     return created
 
 
 def load(tx: Transaction, context: UpgradeContext, key: SessionKey, selection: Selection) -> StoredSession | None:
-    pull.pull_session(tx, context, key)
-    return _load(tx, context, key, selection)
+    """The caller has brought our copy up to date."""
+    session = loading.load(tx, context.codec, key, selection)
+    return _with_old_shared_state(tx, context, [session])[0] if session else None
 
 
 def list_sessions(tx: Transaction, context: UpgradeContext, app_name: str, user_id: str | None) -> list[StoredSession]:
@@ -97,17 +95,6 @@ def _write_shared(tx: Transaction, context: UpgradeContext, key: SessionKey, cha
             states.write_shared(tx, context, scope, table.owner_of_session(key), changes[scope])
 
 
-@functools.lru_cache(maxsize=16)
-def _link_with_old_count(old: OldTables) -> Statement:
-    """A session's link, with the number of its old events and whether the last one that we know is among them."""
-    last = old.layout.dialect.in_adk_collation(tables.legacy_sessions.c.last_event_id)
-    return sa.select(
-        *(tables.legacy_sessions.c[name] for name in SessionLink._fields),
-        old.event_count.scalar_subquery().label("old_events"),
-        sa.exists().where(matching(*old.event_owner), old.events.c.id == last).label("has_last_event"),
-    ).where(matching(*ledger.LINK_KEY))
-
-
 def _lock_and_pull(
     tx: Transaction, context: UpgradeContext, key: SessionKey
 ) -> tuple[OldSession | None, SessionLink | None]:
@@ -116,11 +103,8 @@ def _lock_and_pull(
     The count is a second statement, because one that waited for the lock would miss the events of the lock's holder.
     """
     old = context.old.read_sessions(tx, [key], lock=True).get(key)
-    if old and (row := tx.first(_link_with_old_count(context.old), key.where)):
-        link = SessionLink.from_row(row)
-        same_events = row.old_events == link.seq and (row.has_last_event or not row.old_events)
-        if same_events and link.old_create_time == str(old.create_time):
-            return old, link
+    if old and (link := current.link_if_same_events(tx, context, key, old)):
+        return old, link
     pulled = pull.pull_session(tx, context, key)
     return pulled.old, pulled.link
 
@@ -131,11 +115,6 @@ def _old_shared(
     found = states.read_shared(tx, context, scope, owners, lock=False)
     states.refuse_unreadable(tx, found.unreadable)
     return {owner: found.states.get(owner, {}) for owner in owners}
-
-
-def _load(tx: Transaction, context: UpgradeContext, key: SessionKey, selection: Selection) -> StoredSession | None:
-    session = loading.load(tx, context.codec, key, selection)
-    return _with_old_shared_state(tx, context, [session])[0] if session else None
 
 
 def _with_old_shared_state(

@@ -28,6 +28,7 @@ from session_store.storage.keys import Owner, SessionKey
 from session_store.storage.reading import EVENT_OWNER, HEADS
 from session_store.storage.records import Revision
 
+_QUARTER_HOUR = 900
 _OUR_KEY = list(tables.sessions.primary_key)
 _HEADS = {False: ForKeys(HEADS, *_OUR_KEY), True: ForKeys(HEADS.with_for_update(), *_OUR_KEY)}
 _OUR_IDS = ForKeys(sa.select(*EVENT_OWNER, tables.events.c.seq, tables.events.c.id), *EVENT_OWNER)
@@ -110,11 +111,8 @@ def make_plans(
     our_states = states.read_ours(tx, context.codec, Scope.SESSION, linked)
     plans, with_events = [], []
     for key, pair in pairs.items():
-        # A creation time in whole seconds may stay the same when a session is deleted and created again.
-        # Then the sign of a new session is that the two sides have no event in common.
-        comparable = "." not in str(pair.created) and our_ids[key] and old_ids[key]
-        replaced = comparable and old_ids[key].isdisjoint(our_ids[key])
-        plan = Plan(key, pair, start_over=afresh or not pair.is_linked or bool(replaced))
+        start_over = afresh or not pair.is_linked or _was_created_again(pair, our_ids[key], old_ids[key])
+        plan = Plan(key, pair, start_over)
         if pair.old is None:
             plans += [plan] if pair.link else []
         elif plan.start_over or not old_ids[key] <= our_ids[key].keys():
@@ -127,6 +125,22 @@ def make_plans(
         plan.missing = [event for event in outlines[plan.key] if plan.start_over or event.id not in our_ids[plan.key]]
     _put_in_order(tx, context, with_events)
     return plans + with_events
+
+
+def _was_created_again(pair: SessionPair, ours: dict[str, int], old: set[str]) -> bool:
+    """Whether 1.x deleted the session and created it again, so soon that a time in whole seconds stayed the same.
+
+    The sign is that copied events are gone. If only some are, they may have been deleted by hand, which `verify`
+    reports. It then counts only if our copy ends within the second of its creation.
+    """
+    if pair.link is None or "." in str(pair.created):
+        return False
+    copied = {id for id, seq in ours.items() if seq <= pair.link.seq}
+    if copied <= old:
+        return False
+    # The creation time may be in any zone, and all zones are whole quarters of an hour apart.
+    lifetime = (pair.update_time - _creation_epoch(pair)) % _QUARTER_HOUR
+    return copied.isdisjoint(old) or lifetime < 1
 
 
 def _put_in_order(tx: Transaction, context: UpgradeContext, plans: list[Plan]) -> None:
