@@ -20,6 +20,7 @@ from session_store.events.codec import Codec
 from session_store.events.jsontext import dumps
 from session_store.events.state import Scope
 from session_store.operations import paging
+from session_store.progress import OnProgress, Progress
 from session_store.service import ColumnSessionService, unprepared_store_of
 from session_store.storage import tables
 from session_store.storage.keys import Owner, SessionKey
@@ -55,6 +56,7 @@ async def export_sessions(
     legacy_timezone: str | None = None,
     force_timezone: bool = False,
     set_aside: bool = False,
+    progress: OnProgress | None = None,
 ) -> dict[str, int]:
     """Writes sessions, events and state as JSON Lines.
 
@@ -68,6 +70,7 @@ async def export_sessions(
         legacy_timezone: For ADK's tables: the zone of the processes that wrote them. By default UTC.
         force_timezone: For ADK's tables: use that zone even if the rows contradict it.
         set_aside: For ADK's tables: leave out the rows that cannot be read, and log a warning that names each.
+        progress: Called with the name of the current step, how many sessions are done, and their total.
 
     Returns:
         The numbers of `sessions` and `events`, and of the rows `set_aside` if there are any.
@@ -101,14 +104,18 @@ async def export_sessions(
             )
     with _opened(target) as output:
         if old is None:
-            counts.update(await _from_our_tables(store, output, app_name, user_id))
+            counts.update(await _from_our_tables(store, output, app_name, user_id, progress))
         else:
-            counts.update(await _from_adk_tables(old, store.codec, output, with_app_state=user_id is None))
+            counts.update(
+                await _from_adk_tables(old, store.codec, output, Progress(progress), with_app_state=user_id is None)
+            )
         _line(output, {RECORD: "end", "format": FORMAT, "state": {}, "events": [], "counts": dict(counts)})
     return dict(counts)
 
 
-async def _from_our_tables(store: Store, output: IO[bytes], app_name: str | None, user_id: str | None) -> Counter[str]:
+async def _from_our_tables(
+    store: Store, output: IO[bytes], app_name: str | None, user_id: str | None, progress: OnProgress | None
+) -> Counter[str]:
     database, wanted = store.database, {"app_name": app_name, "user_id": user_id}
     counts: Counter[str] = Counter()
     for scope in (Scope.APP, Scope.USER, Scope.SESSION) if user_id is None else (Scope.USER, Scope.SESSION):
@@ -116,6 +123,10 @@ async def _from_our_tables(store: Store, output: IO[bytes], app_name: str | None
         conditions = [column == value for column in columns if (value := wanted.get(column.name)) is not None]
         select = sa.select(*columns).where(*conditions).distinct()
         scan = KeyScan(select, columns, database.dialect.name, few_rows=user_id is not None)
+        step = Progress(progress if scope is Scope.SESSION else None)
+        if progress is not None and scope is Scope.SESSION:
+            [found] = await database.query(sa.select(sa.func.count().label("total")).select_from(select.subquery()))
+            step.begin("Exporting", found.total)
         async for page in database.pages(scan, _OWNERS_AT_ONCE):
             # Written to a spool first, because a transaction that loses its connection runs again.
             with tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY) as spool:
@@ -124,13 +135,19 @@ async def _from_our_tables(store: Store, output: IO[bytes], app_name: str | None
                 counts.update(await database.read(write))
                 spool.seek(0)
                 shutil.copyfileobj(spool, output)
+            step.advance(len(page))
     return counts
 
 
 async def _from_adk_tables(
-    items: AsyncGenerator[SharedState | WholeSession, None], codec: Codec, output: IO[bytes], with_app_state: bool
+    items: AsyncGenerator[SharedState | WholeSession, None],
+    codec: Codec,
+    output: IO[bytes],
+    progress: Progress,
+    with_app_state: bool,
 ) -> Counter[str]:
     counts: Counter[str] = Counter()
+    progress.begin("Exporting")
     async with contextlib.aclosing(items):
         async for item in items:
             prefix = STATE_TABLES[item.scope].prefix if isinstance(item, SharedState) else ""
@@ -142,6 +159,7 @@ async def _from_adk_tables(
                 for row in item.events:
                     _line(output, codec.to_document(row))
                 counts.update(sessions=1, events=len(item.events))
+                progress.advance(1)
             elif item.scope is Scope.USER or with_app_state:
                 _line(output, _owner_fields(item.scope, item.owner) | state)
     return counts

@@ -21,6 +21,7 @@ from session_store.legacy.adk_tables.statements import OldEvent, as_session_key,
 from session_store.legacy.preflight import Command, Finding
 from session_store.legacy.preflight.encoding import NarrowEncoding
 from session_store.legacy.preflight.finding import CANNOT_READ, HIDDEN_ROWS
+from session_store.legacy.steps import origin
 from session_store.legacy.steps import zones
 from session_store.legacy.steps.batches import (
     OWNERS_AT_ONCE,
@@ -44,17 +45,15 @@ _MIRRORED = ForKeys(sa.select(*_MIRROR_ID), *_MIRROR_ID)
 # For the estimate of disk space. A key is stored in its row and in two or three indexes, whose pages are not full.
 _KEY_COPIES, _BYTES_PER_ROW = 5, 200
 
-# Checks that read ADK's rows before a copy. Each finding is a code, whether it blocks, a message and a remedy.
-_CHECKS_OF_ROWS: list[Callable[[Database, UpgradeContext], Awaitable[list[tuple[str, bool, str, str]]]]] = []
+]]]] = []
 _COMMAND_AFTER = {Phase.FINISHED: Command.DROP_LEGACY, Phase.ROLLING_BACK: Command.ROLLBACK}
 _REMOVE_BLOCKERS = "remove the blockers above, and run session-store status URL again"
 
 
-async def _findings(database: Database, context: UpgradeContext, command: Command) -> list[Finding]:
+async def _findings(database: Database, context: UpgradeContext, command: Command, *, with_origin: bool = True) -> list[Finding]:
     found = await preflight.findings(database, context.layout, command)
-    if command.copies and _sees_every_row(found):
-        for check in _CHECKS_OF_ROWS:
-            found += [Finding.of(*each) for each in await check(database, context)]
+    if with_origin and command.copies and _sees_every_row(found):
+        found += [Finding.of(*each) for each in await origin.findings(database, context)]
     return sorted(found, key=lambda finding: not finding.is_blocker)
 
 
@@ -72,7 +71,8 @@ async def require_no_blocker(
     database: Database, context: UpgradeContext, command: Command, progress: Progress
 ) -> list[Finding]:
     """Returns the warnings. They are logged too, as the command's report comes only after its changes."""
-    found = await _findings(database, context, command)
+    # The commands check the SDK and the zone themselves, as their options can overrule a finding.
+    found = await _findings(database, context, command, with_origin=False)
     if command.copies and _sees_every_row(found) and (encoding := await _narrow_encoding(database, context)):
         record = await current_record(database)
         report = await describe(database, context, record, Report())
