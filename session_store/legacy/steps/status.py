@@ -3,7 +3,7 @@
 import datetime
 import functools
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 
 import sqlalchemy as sa
 
@@ -21,8 +21,7 @@ from session_store.legacy.adk_tables.statements import OldEvent, as_session_key,
 from session_store.legacy.preflight import Command, Finding
 from session_store.legacy.preflight.encoding import NarrowEncoding
 from session_store.legacy.preflight.finding import CANNOT_READ, HIDDEN_ROWS
-from session_store.legacy.steps import origin
-from session_store.legacy.steps import zones
+from session_store.legacy.steps import origin, zones
 from session_store.legacy.steps.batches import (
     OWNERS_AT_ONCE,
     old_sessions,
@@ -45,12 +44,13 @@ _MIRRORED = ForKeys(sa.select(*_MIRROR_ID), *_MIRROR_ID)
 # For the estimate of disk space. A key is stored in its row and in two or three indexes, whose pages are not full.
 _KEY_COPIES, _BYTES_PER_ROW = 5, 200
 
-]]]] = []
 _COMMAND_AFTER = {Phase.FINISHED: Command.DROP_LEGACY, Phase.ROLLING_BACK: Command.ROLLBACK}
 _REMOVE_BLOCKERS = "remove the blockers above, and run session-store status URL again"
 
 
-async def _findings(database: Database, context: UpgradeContext, command: Command, *, with_origin: bool = True) -> list[Finding]:
+async def _findings(
+    database: Database, context: UpgradeContext, command: Command, *, with_origin: bool = True
+) -> list[Finding]:
     found = await preflight.findings(database, context.layout, command)
     if with_origin and command.copies and _sees_every_row(found):
         found += [Finding.of(*each) for each in await origin.findings(database, context)]
