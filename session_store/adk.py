@@ -46,7 +46,7 @@ INERT_MODEL_HOOKS = frozenset(
 )
 
 
-def _changed(what: str, other_remedy: str = "") -> DependencyError:
+def changed(what: str, other_remedy: str = "") -> DependencyError:
     return DependencyError(
         f"ADK {google.adk.__version__} has changed {what}. "
         f"Upgrade adk-session-store, or install an earlier ADK{other_remedy}."
@@ -57,7 +57,7 @@ def _changed(what: str, other_remedy: str = "") -> DependencyError:
 def require_marker() -> None:
     """Without ADK's marker field, a copy of a handle would not know which revision it is at."""
     if "_storage_update_marker" not in Session.__private_attributes__:
-        raise _changed("Session._storage_update_marker, by which the store detects a stale writer")
+        raise changed("Session._storage_update_marker, by which the store detects a stale writer")
 
 
 def marker_of(session: Session) -> str | None:
@@ -114,7 +114,7 @@ def _server() -> tuple[Any, Callable[..., Any]]:
         reason = "ApiServer._create_runner is used differently"
     except (ImportError, AttributeError) as error:
         reason = str(error)
-    raise _changed(f"how its server makes runners ({reason})")
+    raise changed(f"how its server makes runners ({reason})")
 
 
 def validates_replies_to_a_model(node_path: str | None) -> bool:
@@ -149,7 +149,7 @@ def reply_validator() -> Callable[[Any, Any], None]:
         reason = "it accepts a list for a boolean"
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         reason = str(error)
-    raise _changed(f"how it checks a reply to an interrupt ({reason})", ", or pass guard_replies=False")
+    raise changed(f"how it checks a reply to an interrupt ({reason})", ", or pass guard_replies=False")
 
 
 def input_reply_fault(response: Any, schema: Any) -> str | None:

@@ -29,10 +29,11 @@ MAY_IMPORT = {
     "own_tables": {"events", "storage"},
     "own_alembic": {"storage"},
     "demo": CORE | SERVICE | {"runs"},
+    "replay": CORE | SERVICE | {"__init__", "operations", "legacy", "runs", "testing"},
     "compat": set(),
     "testing": set(),
     "__init__": {"service", "registration", "runs", "storage"},
-    "cli": CORE | {"__init__", "operations", "legacy", "demo", "compat", "testing"},
+    "cli": CORE | {"__init__", "operations", "legacy", "demo", "compat", "testing", "replay"},
     "__main__": {"cli"},
 }
 # Inside these packages, a folder imports only from those before it.

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from session_store.cli import check, compat, demo, operations, upgrade
+from session_store.cli import check, compat, demo, operations, replay, upgrade
 from session_store.cli.output import printable
 from session_store.errors import InvalidInputError, StoreError
 
@@ -27,6 +27,8 @@ _COMMANDS = [
     operations.reindex_command,
     operations.export_command,
     operations.import_command,
+    replay.replay_command,
+    replay.check_resume_command,
     compat.schema_command,
     compat.validate_command,
     compat.check_schema_command,

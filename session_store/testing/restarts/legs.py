@@ -17,6 +17,7 @@ from session_store.testing.support.comparing import as_plain
 from session_store.testing.support.events import PlainEvent, message
 from session_store.testing.support.probe import SessionKey
 from session_store.testing.support.services import OpenService, opened_service
+from session_store.testing.support.turns import parts_of
 
 ReplyValue = dict[str, Any] | Callable[[types.FunctionCall], dict[str, Any]]
 """The reply to an interrupt: a dict, or a module-level function that makes it from the interrupt's `FunctionCall`."""
@@ -70,11 +71,6 @@ class FinalState(Entry):
     state: dict[str, Any]
 
 
-def parts_of(event: PlainEvent, field: str) -> list[Any]:
-    """The values of one field, such as `text`, in those parts of the event that have it."""
-    return [part[field] for part in (event["content"] or {}).get("parts") or [] if part[field] is not None]
-
-
 def open_interrupts(history: Sequence[PlainEvent]) -> list[types.FunctionCall]:
     """Unanswered long-running calls, ordered by node because parallel branches interrupt in any order."""
     waiting: dict[str, types.FunctionCall] = {}
@@ -88,16 +84,6 @@ def open_interrupts(history: Sequence[PlainEvent]) -> list[types.FunctionCall]:
             for response in parts_of(event, "function_response"):
                 waiting.pop(response["id"], None)
     return sorted(waiting.values(), key=lambda interrupt: node_paths[interrupt.id])
-
-
-def last_result(history: Sequence[PlainEvent]) -> Any:
-    """The last output, or the last text, that did not come from the user."""
-    for event in reversed(history):
-        if event["output"] is not None:
-            return event["output"]
-        if event["author"] != "user" and (text := "".join(parts_of(event, "text"))):
-            return text
-    return None
 
 
 def _reply_message(reply: Reply, history: Sequence[PlainEvent]) -> types.Content:

@@ -14,13 +14,14 @@ import google.adk
 from session_store.testing.checks.resume import explain_losses
 from session_store.testing.processes.journal import Entry, record
 from session_store.testing.processes.launcher import run_in_new_processes
-from session_store.testing.restarts.legs import Action, EventAppended, FinalState, RunSetup, last_result, run_leg
+from session_store.testing.restarts.legs import Action, EventAppended, FinalState, RunSetup, run_leg
 from session_store.testing.support.check import Check, Level
 from session_store.testing.support.comparing import as_plain, differences, join_problems
 from session_store.testing.support.events import PlainEvent
 from session_store.testing.support.expectations import CheckFailed, CheckSkipped
 from session_store.testing.support.probe import USER, Probe, SessionKey
 from session_store.testing.support.services import SavedMemoryService
+from session_store.testing.support.turns import last_result
 
 _leg_number = 0
 

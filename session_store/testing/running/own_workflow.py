@@ -3,7 +3,6 @@
 import concurrent.futures
 import dataclasses
 import functools
-import re
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -24,9 +23,7 @@ from session_store.testing.restarts.legs import (
     ReplyValue,
     RunSetup,
     TurnStarted,
-    last_result,
     open_interrupts,
-    parts_of,
     run_leg,
 )
 from session_store.testing.restarts.scenario import with_cause
@@ -35,11 +32,10 @@ from session_store.testing.support.comparing import differences, join_problems, 
 from session_store.testing.support.events import PlainEvent
 from session_store.testing.support.probe import USER, Probe, SessionKey, new_app_name
 from session_store.testing.support.services import KitUsageError, OpenService, without_passwords
+from session_store.testing.support.turns import comparable, last_result, steps_by_branch, steps_of
 
 # pytest prints the arguments of each frame, and these hold the database's password.
 __tracebackhide__ = True
-
-_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +107,7 @@ def assert_survives_restarts(
                 warnings.warn(cleanup_error, stacklevel=2)
     if problem:
         raise AssertionError(without_passwords(f"With restarts, {problem}", open_service))
-    steps = [step.label for turn in restarted.turns for step in _steps(turn)]
+    steps = [step.label for turn in restarted.turns for step in steps_of(turn)]
     return Run(last_result(restarted.events), steps, restarted.state)
 
 
@@ -211,62 +207,14 @@ async def _explained(problem: str, probe: Probe, key: SessionKey, history: list[
         await probe.close()
 
 
-@dataclasses.dataclass(frozen=True)
-class _Step:
-    """A node with its outputs, or a tool call with its arguments."""
-
-    branch: str
-    label: str
-    data_name: str
-    data: Any
-
-
-def _steps(turn: list[PlainEvent]) -> list[_Step]:
-    steps: list[_Step] = []
-    last_node: dict[str, _Step] = {}
-    for event in turn:
-        if event["author"] == "user" or event["actions"]["agent_state"] or event["actions"]["end_of_agent"]:
-            continue
-        branch = _UUID.sub("<id>", event["branch"] or "")
-        label = "node " + _UUID.sub("<id>", event["node_info"]["path"] or event["author"])
-        if branch not in last_node or last_node[branch].label != label:
-            last_node[branch] = _Step(branch, label, "outputs", [])
-            steps.append(last_node[branch])
-        if event["output"] is not None:
-            last_node[branch].data.append(event["output"])
-        steps += [
-            _Step(branch, f"tool {call['name']}", "arguments", call["args"])
-            for call in parts_of(event, "function_call")
-        ]
-    return steps
-
-
-def _comparable(value: Any, ignore: Collection[str]) -> Any:
-    """A copy without the ignored keys, and with a placeholder for each UUID, since ADK draws those at random."""
-    if isinstance(value, dict):
-        kept = {key: _comparable(item, ignore) for key, item in value.items() if key not in ignore}
-        masked: dict[str, Any] = {}
-        for key, item in kept.items():
-            name = _UUID.sub("<id>", key)
-            masked[f"{name} #{len(masked)}" if name in masked else name] = item
-        return masked
-    if isinstance(value, list):
-        return [_comparable(item, ignore) for item in value]
-    return _UUID.sub("<id>", value) if isinstance(value, str) else value
-
-
 def _compare(baseline: _Transcript, restarted: _Transcript, ignore: Collection[str]) -> Iterator[str]:
     def compare(what: str, expected: Any, actual: Any) -> Iterator[str]:
-        return differences(_comparable(expected, ignore), _comparable(actual, ignore), what)
+        return differences(comparable(expected, ignore), comparable(actual, ignore), what)
 
     for number, (baseline_turn, restarted_turn) in enumerate(
         zip(baseline.turns, restarted.turns, strict=True), start=1
     ):
-        baseline_steps, restarted_steps = _steps(baseline_turn), _steps(restarted_turn)
-        # How parallel branches interleave depends on timing, so order is compared only within a branch.
-        for branch in dict.fromkeys(step.branch for step in baseline_steps + restarted_steps):
-            expected_steps = [step for step in baseline_steps if step.branch == branch]
-            actual_steps = [step for step in restarted_steps if step.branch == branch]
+        for expected_steps, actual_steps in steps_by_branch(baseline_turn, restarted_turn):
             expected, actual = ([step.label for step in steps] for steps in (expected_steps, actual_steps))
             if expected != actual:
                 yield f"turn {number} ran {actual or 'nothing'}, not {expected or 'nothing'}"

@@ -1,0 +1,227 @@
+"""Resumes a copy of a waiting or cut-off session, up to the first thing that would do real work."""
+
+import copy
+from collections.abc import AsyncGenerator, Collection
+from typing import Any, NamedTuple, NoReturn
+
+from google.adk.agents import BaseAgent
+from google.adk.events import Event
+from google.adk.runners import Runner
+from google.adk.sessions import Session
+from google.genai import types
+
+from session_store.replay import hooks
+from session_store.replay.record import copy_of, tools_called_by
+from session_store.replay.replies import NoReply, reply_to
+from session_store.replay.report import Finding, Verdict, worst
+from session_store.replay.stage import Stage, error_lines, root_cause
+from session_store.runs.resuming import resumed
+from session_store.storage.keys import SessionKey
+from session_store.testing.support.turns import without_ids
+
+_MOST_UNKNOWN_NODES = 100
+
+
+class Waiting(NamedTuple):
+    session: Session
+    interrupt_ids: Collection[str]
+    cut_off_invocations: Collection[str] = ()
+
+
+async def check_session(runner: Runner, waiting: Waiting) -> Finding:
+    session, findings = waiting.session, []
+    key = SessionKey(session.app_name, session.user_id, session.id)
+    questions = {call.id: (event, call) for event in session.events for call in event.get_function_calls()}
+    for event, call in (questions[each] for each in waiting.interrupt_ids if each in questions):
+        try:
+            message = reply_to(call)
+        except NoReply as reason:
+            findings.append(Finding(Verdict.NOT_JUDGED, str(reason)))
+            continue
+        stage = _ResumeStage(session, event.invocation_id, event, call)
+        await stage.perform(_send(runner, key, message))
+        findings.append(stage.verdict())
+    for invocation in waiting.cut_off_invocations:
+        stage = _ResumeStage(session, invocation, None, None)
+        await stage.perform(resumed(runner, key, invocation, None))
+        findings.append(stage.verdict())
+    return worst(findings or [Finding(Verdict.NOT_JUDGED, "the session changed while it was read")])
+
+
+async def _send(runner: Runner, key: SessionKey, message: types.Content) -> AsyncGenerator[Event, None]:
+    return runner.run_async(user_id=key.user_id, session_id=key.session_id, new_message=message)
+
+
+def _parent(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def _last_part(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _name(path: str) -> str:
+    return _last_part(path).partition("@")[0]
+
+
+class _ResumeStage(Stage):
+    """A node that comes before the place of the interrupt, but is not in the history, is passed over.
+
+    Whether the run then finds back to its history tells an added node from a renamed one.
+    """
+
+    def __init__(self, stored: Session, invocation: str, asked: Event | None, call: types.FunctionCall | None) -> None:
+        super().__init__(copy_of(stored, list(stored.events), copy.deepcopy(stored.state)))
+        self._asked, self._call = asked, call
+        self._place = asked.node_info.path if asked else ""
+        self._record = [event for event in stored.events if event.invocation_id == invocation]
+        self._paths = dict.fromkeys(event.node_info.path for event in self._record if event.node_info.path)
+        self._finished = dict.fromkeys(
+            event.node_info.path
+            for event in self._record
+            if "/" in event.node_info.path
+            and (event.output is not None or event.actions.route is not None or event.node_info.message_as_output)
+            and not self._is_within(self._place, event.node_info.path)
+        )
+        self._entered: set[str] = set()
+        self._passed_over: list[str] = []
+        # The names of the nodes in each of today's graphs, by its path. None where nodes are started by code.
+        self._graphs: dict[str, set[str] | None] = {}
+
+    @staticmethod
+    def _is_within(path: str, outer: str) -> bool:
+        return f"{path}/".startswith(f"{outer}/")
+
+    def _was_reached(self, path: str) -> bool:
+        parts = path.split("/")
+        return path in self._entered or any(
+            part in self.replayed and "/".join(parts[: place + 1]) not in self._entered
+            for place, part in enumerate(parts)
+            if (place and not self._is_within(self._place, "/".join(parts[: place + 1]))) or place == len(parts) - 1
+        )
+
+    @property
+    def _not_reached(self) -> list[str]:
+        """In the recorded order: the finished nodes that ADK has not found again, and then the one that waits."""
+        waiting = [self._place] if "/" in self._place else []
+        return [path for path in (*self._finished, *waiting) if not self._was_reached(path)]
+
+    @property
+    def _is_back(self) -> bool:
+        """Whether the run has got to where it stood."""
+        return self._place not in self._not_reached if self._asked else not self._not_reached
+
+    def runs_for_real(self, node: Any, context: Any) -> bool:
+        path = context.node_path
+        graph = getattr(context.parent_ctx and context.parent_ctx.node, "graph", None)
+        self._graphs[_parent(path)] = {each.name for each in graph.nodes} if graph else None
+        if path == self._place:
+            self._entered.add(path)
+        if isinstance(node, BaseAgent):
+            return not graph or path in self._paths or self._is_back
+        # Of the nodes that ADK runs again, only those that start others: the rest may do the work that was approved.
+        code = getattr(hooks.function_of(node), "__code__", None)
+        starts_others = any(_parent(each) == path for each in self._paths) or (code and "run_node" in code.co_names)
+        return hooks.reruns_its_body(node) and bool(starts_others) and path not in self._finished
+
+    async def node_events(self, node: Any, context: Any) -> AsyncGenerator[Event, None]:
+        path = context.node_path
+        if path in self._finished:
+            await self.stop(Finding(Verdict.REPEATS, f"node {without_ids(path)} runs again"))
+        if self._is_back:
+            await self._resumes_at(f"node {without_ids(path)}")
+        if len(self._passed_over) >= _MOST_UNKNOWN_NODES:
+            await self.stop(self._off_course())
+        self._passed_over.append(path)
+        return
+        yield
+
+    async def _resumes_at(self, place: str) -> NoReturn:
+        await self.stop(self._resumes(f"at {place}"))
+
+    def _resumes(self, how: str) -> Finding:
+        first = ", ".join(map(without_ids, self._passed_over))
+        return Finding(Verdict.RESUMES, f"{how}, after running {first}, which is not in its history" if first else how)
+
+    @property
+    def _approved_call(self) -> dict[str, Any]:
+        is_confirmation = self._call and self._call.name == "adk_request_confirmation"
+        return ((self._call and self._call.args) or {}).get("originalFunctionCall", {}) if is_confirmation else {}
+
+    async def model_answer(self, context: Any, tool_names: Collection[str]) -> NoReturn:
+        agent = context.agent_name
+        if self._approved_call:
+            await self.stop(self._tool_not_run())
+        has_answered = any(event.author == agent and event.content for event in self._record)
+        is_beside = any(each.author == agent and each.long_running_tool_ids for each in self._record)
+        if self._asked and agent != self._asked.author and has_answered and not is_beside and "/" not in self._place:
+            await self.stop(Finding(Verdict.REPEATS, f"agent {agent} runs again"))
+        await self._resumes_at(f"agent {agent}")
+
+    def _tool_not_run(self) -> Finding:
+        cause = f"the approved tool {self._approved_call.get('name')} does not run"
+        results = (each.response or {} for event in self.events for each in event.get_function_responses())
+        if errors := [str(result["error"]).splitlines()[0] for result in results if "error" in result]:
+            return Finding(Verdict.FAILS, cause, tuple(errors))
+        return Finding(Verdict.ENDS_SILENTLY, cause)
+
+    async def tool_result(self, tool: Any, args: dict[str, Any], context: Any) -> NoReturn:
+        answered = {each.id for event in self._record for each in event.get_function_responses()}
+        if context.function_call_id in answered and context.function_call_id != self._approved_call.get("id"):
+            await self.stop(Finding(Verdict.REPEATS, f"the tool {tool.name} runs again"))
+        await self._resumes_at(f"the tool {tool.name}")
+
+    def called_tools(self, agent_name: str) -> dict[str, bool]:
+        return tools_called_by(agent_name, self._record)
+
+    async def remote_events(self, agent: Any, invocation: Any) -> AsyncGenerator[Event, None]:
+        await self._resumes_at(f"agent {agent.name}")
+        yield
+
+    def verdict(self) -> Finding:
+        if self.stopped:
+            return self.stopped
+        if self._passed_over and not self._is_back:
+            return self._off_course()
+        if self.error:
+            error = root_cause(self.error)
+            made_up = self._call and self._call.name == "adk_request_input" and not _has_schema(self._call)
+            # What follows a node that was passed over, or a reply without a schema, got a value that we made up.
+            doubtful = isinstance(error, ValueError | TypeError | LookupError) and (made_up or self._passed_over)
+            cause = f"it raises {type(error).__name__}" + (", on a value that the check made up" if doubtful else "")
+            return Finding(Verdict.NOT_JUDGED if doubtful else Verdict.FAILS, cause, error_lines(error))
+        for event in self.events:
+            if event.long_running_tool_ids and event.author != "user":
+                where = without_ids(event.node_info.path or event.author)
+                if not self._is_back or (event.node_info.path == self._place and not self._has_moved_on(event)):
+                    return Finding(Verdict.ASKS_AGAIN, f"{where} asks")
+                return self._resumes(f"at node {where}, which asks the next question")
+        if self._approved_call and not self._others_wait():
+            return self._tool_not_run()
+        last_route = next((event.actions.route for event in reversed(self._record) if event.node_info.path), None)
+        if not self._is_back or (not self._asked and last_route is not None):
+            lost = without_ids(next(iter(self._not_reached[::-1]), "its next node"))
+            return Finding(Verdict.ENDS_SILENTLY, f"the run no longer leads to {lost}")
+        return self._resumes("and has nothing more to run")
+
+    def _has_moved_on(self, question: Event) -> bool:
+        return not self._call or all(call.name != self._call.name for call in question.get_function_calls())
+
+    def _others_wait(self) -> bool:
+        """A resumable app waits for the answers to all of one event's confirmations."""
+        return len((self._asked and self._asked.long_running_tool_ids) or ()) > 1
+
+    def _off_course(self) -> Finding:
+        """For a run that met unknown nodes, and did not find back to its history."""
+        lost, new = self._not_reached[0], without_ids(self._passed_over[0])
+        for path in self._not_reached:
+            if _name(path) not in (self._graphs.get(_parent(path)) or ()) and (
+                _parent(path) in self._graphs or not any(self._is_within(path, each) for each in self._graphs if each)
+            ):
+                verdict = Verdict.ASKS_AGAIN if path == self._place else Verdict.REPEATS
+                return Finding(verdict, f"node {without_ids(path)} is gone, and {new} runs in its place")
+        return Finding(Verdict.NOT_JUDGED, f"node {new} is not in the history, and decides whether {lost} is reached")
+
+
+def _has_schema(call: types.FunctionCall) -> bool:
+    return bool((call.args or {}).get("response_schema"))
