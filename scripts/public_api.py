@@ -10,7 +10,7 @@ from pathlib import Path
 PACKAGE = "session_store"
 MODULES = [PACKAGE] + [
     f"{PACKAGE}.{name}"
-    for name in ("errors", "runs", "operations", "legacy", "own_tables", "own_alembic", "compat", "testing")
+    for name in ("errors", "runs", "operations", "legacy", "own_tables", "own_alembic", "replay", "compat", "testing")
 ]
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _HEADING = re.compile(r"^(Args|Returns|Yields|Raises|Attributes):\n((?:[ ].*\n|\n)*)", re.M)

@@ -82,6 +82,7 @@ def install() -> None:
     if not fits:
         raise adk.changed("how it calls tools and nodes, so that a replay could run the real ones")
     _hook(LlmAgent, "canonical_model", _model)
+    _hook(LlmAgent, "canonical_live_model", _model)
     _hook(BaseToolset, "get_tools_with_prefix", _tools_of_toolset)
     _hook(FunctionTool, "run_async", _run_tool)
     _hook(FunctionTool, "_invoke_callable", _call_function)

@@ -150,6 +150,8 @@ class _ResumeStage(Stage):
 
     async def model_answer(self, context: Any, tool_names: Collection[str]) -> NoReturn:
         agent = context.agent_name
+        if self._approved_call and self._approved_call.get("name") in tool_names and not self._tool_errors:
+            await self.stop(Finding(Verdict.ASKS_AGAIN, f"the approval is lost, and agent {agent} decides afresh"))
         if self._approved_call:
             await self.stop(self._tool_not_run())
         has_answered = any(event.author == agent and event.content for event in self._record)
@@ -158,12 +160,14 @@ class _ResumeStage(Stage):
             await self.stop(Finding(Verdict.REPEATS, f"agent {agent} runs again"))
         await self._resumes_at(f"agent {agent}")
 
-    def _tool_not_run(self) -> Finding:
-        cause = f"the approved tool {self._approved_call.get('name')} does not run"
+    @property
+    def _tool_errors(self) -> tuple[str, ...]:
         results = (each.response or {} for event in self.events for each in event.get_function_responses())
-        if errors := [str(result["error"]).splitlines()[0] for result in results if "error" in result]:
-            return Finding(Verdict.FAILS, cause, tuple(errors))
-        return Finding(Verdict.ENDS_SILENTLY, cause)
+        return tuple(str(result["error"]).partition("\n")[0] for result in results if "error" in result)
+
+    def _tool_not_run(self) -> Finding:
+        verdict = Verdict.FAILS if self._tool_errors else Verdict.ENDS_SILENTLY
+        return Finding(verdict, f"the approved tool {self._approved_call.get('name')} does not run", self._tool_errors)
 
     async def tool_result(self, tool: Any, args: dict[str, Any], context: Any) -> NoReturn:
         answered = {each.id for event in self._record for each in event.get_function_responses()}

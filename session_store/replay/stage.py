@@ -23,7 +23,8 @@ class Stage:
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self._history = len(session.events)
+        # Those that this run has stored. ADK also puts unstored ones into the session, at any place.
+        self.events: list[Event] = []
         self.stopped: Finding | None = None
         self.error: BaseException | None = None
         self._stop = asyncio.Event()
@@ -33,11 +34,6 @@ class Stage:
         self.busy = 0
         # The context of each model request on its way to the stand-in, by the request's id.
         self.askers: dict[int, Any] = {}
-
-    @property
-    def events(self) -> list[Event]:
-        """Those that this run has added."""
-        return self.session.events[self._history :]
 
     async def stop(self, finding: Finding) -> NoReturn:
         """Ends the run by cancelling it. An exception could be caught or retried by the code under test."""
@@ -58,12 +54,12 @@ class Stage:
         try:
             await asyncio.wait([running, stopping], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            before_the_end = len(self.session.events)
+            before_the_end = len(self.events)
             running.cancel()
             stopping.cancel()
             [outcome] = await asyncio.gather(running, return_exceptions=True)
         if self.stopped:
-            del self.session.events[before_the_end:]  # ADK's own record of the cancellation.
+            del self.events[before_the_end:]  # ADK's own record of the cancellation.
         elif isinstance(outcome, BaseException):
             self.error = outcome
 
@@ -104,6 +100,12 @@ class StageService(BaseSessionService):
     async def get_session(self, **_: Any) -> Session | None:
         stage = current.get()
         return stage.session if stage else None
+
+    async def append_event(self, session: Session, event: Event) -> Event:
+        event = await super().append_event(session, event)
+        if (stage := current.get()) and not event.partial:
+            stage.events.append(event)
+        return event
 
     async def create_session(self, **_: Any) -> NoReturn:
         raise NotImplementedError("A replay has one session, and cannot create another.")

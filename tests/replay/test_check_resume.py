@@ -84,9 +84,11 @@ async def really(url, agent, session_id, reply):
         waits = (await list_interrupts(service)).items
     if "hold" in work:
         return Verdict.REPEATS
+    if waits and events:
+        return Verdict.ASKS_AGAIN
     if events is None or any("error" in r.response for event in events for r in event.get_function_responses()):
         return Verdict.FAILS
-    return Verdict.RESUMES if "pay" in work else Verdict.ASKS_AGAIN if waits else Verdict.ENDS_SILENTLY
+    return Verdict.RESUMES if "pay" in work else Verdict.ENDS_SILENTLY
 
 
 @pytest.fixture(autouse=True)
