@@ -8,7 +8,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from benchmarks import growth, release, report, speed, upgrading
+from benchmarks import growth, release, replaying, report, speed, upgrading
 from tests import servers
 
 PARTS = {
@@ -18,6 +18,7 @@ PARTS = {
     "growth": growth.run,
     "stalls": upgrading.stalls,
     "downtime": upgrading.downtime,
+    "replay": replaying.run,
     "release": release.run,
 }
 

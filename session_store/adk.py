@@ -1,4 +1,4 @@
-"""What differs between ADK releases, and every use of a private ADK name."""
+"""What differs between ADK releases, and every use of a private ADK name outside `replay`."""
 
 import functools
 import importlib

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from google.adk.apps import App
 from google.adk.artifacts import InMemoryArtifactService
@@ -22,6 +22,7 @@ from session_store.replay import hooks
 from session_store.replay.report import Finding, Verdict
 from session_store.replay.stage import StageService, error_lines
 
+T = TypeVar("T")
 Agent = BaseNode | App | str | os.PathLike[str]
 _SECONDS_TO_STOP = 1.0
 
@@ -81,7 +82,7 @@ class Performer:
         except Exception as error:
             return Finding(Verdict.FAILS, f"it raises {type(error).__name__}", error_lines(error))
 
-    async def _in_the_thread(self, work: Coroutine[Any, Any, Any], seconds: float) -> Any:
+    async def _in_the_thread(self, work: Coroutine[Any, Any, T], seconds: float) -> T:
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
             threading.Thread(target=_serve, args=[self._loop], name="session-store-replay", daemon=True).start()

@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine
+from collections.abc import AsyncGenerator, Callable, Collection, Coroutine
 from typing import Any
 
 from session_store.errors import InvalidInputError
@@ -159,7 +159,7 @@ def _wanted(app_name: str | None, user_id: str | None, session_id: str | None, z
 
 async def _each(
     agent: Agent,
-    items: AsyncIterator[Any],
+    items: AsyncGenerator[Any, None],
     judge: Callable[..., Coroutine[Any, Any, Finding]],
     report: DeployReport,
     progress: Progress,
@@ -173,7 +173,7 @@ async def _each(
     hooks.install()
     performer, done = agents.Performer(agents.load(agent), timeout), 0
     try:
-        async with contextlib.aclosing(items):  # type: ignore[type-var]
+        async with contextlib.aclosing(items):
             async for item in items:
                 if isinstance(item, Unreadable):
                     key, found = item.key, Finding(Verdict.NOT_JUDGED, "a row cannot be read", (item.reason,))

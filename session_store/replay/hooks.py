@@ -75,7 +75,7 @@ def install() -> None:
         fits = (
             hasattr(FunctionTool, "_invoke_callable")
             and "_func" in FunctionNode._run_impl.__code__.co_names
-            and "events" in barrier.wait.__code__.co_names
+            and "events" in inspect.unwrap(barrier.wait).__code__.co_names
         )
     except (ImportError, AttributeError):
         fits = False

@@ -36,7 +36,8 @@ def reply_to(call: types.FunctionCall) -> types.Content:
         response = response if isinstance(response, dict) else {"result": response}
         if call.name == "adk_request_input" and adk.input_reply_fault(response, schema):
             raise NoReply("no reply could be made up for its schema")
-    return types.UserContent(types.Part(function_response={"id": call.id, "name": call.name, "response": response}))
+    answer = types.FunctionResponse(id=call.id, name=call.name, response=response)
+    return types.UserContent(types.Part(function_response=answer))
 
 
 def _fitting(schema: dict[str, Any], root: dict[str, Any], depth: int) -> Any:

@@ -93,12 +93,11 @@ class _ResumeStage(Stage):
         return f"{path}/".startswith(f"{outer}/")
 
     def _was_reached(self, path: str) -> bool:
-        parts = path.split("/")
-        return path in self._entered or any(
-            part in self.replayed and "/".join(parts[: place + 1]) not in self._entered
-            for place, part in enumerate(parts)
-            if (place and not self._is_within(self._place, "/".join(parts[: place + 1]))) or place == len(parts) - 1
-        )
+        """ADK may take a node from the history whole, with all the nodes inside it."""
+        if path in self._entered or _last_part(path) in self.replayed:
+            return True
+        outer = _parent(path)
+        return "/" in outer and not self._is_within(self._place, outer) and self._was_reached(outer)
 
     @property
     def _not_reached(self) -> list[str]:

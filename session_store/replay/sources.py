@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,12 +22,14 @@ from session_store.storage.keys import SessionKey
 from session_store.storage.whole import ReadOptions
 
 Source = str | os.PathLike[str]
-_CUT_OFF = ("abandoned", "given_up")
 
 
 class Unreadable(NamedTuple):
     key: SessionKey
     reason: str
+
+
+_Sessions = AsyncGenerator[Session | Unreadable, None]
 
 
 @contextlib.asynccontextmanager
@@ -36,7 +38,7 @@ async def _opened(source: Source) -> AsyncIterator[ColumnSessionService]:
     files = [] if "://" in str(source) else _files(Path(source))
     with tempfile.TemporaryDirectory() as folder:
         url = f"sqlite:///{folder}/sessions.db" if files else str(source)
-        options = dataclasses.asdict(WIDEST_LIMITS) | {"create_tables": bool(files), "cache_bytes": 0}
+        options: Any = dataclasses.asdict(WIDEST_LIMITS) | {"create_tables": bool(files), "cache_bytes": 0}
         async with (
             opened(url, create=bool(files)) as database,
             ColumnSessionService(db_engine=database.engine, schema=database.schema, **options) as service,
@@ -65,28 +67,35 @@ async def _pages(list_page: Callable[..., Awaitable[operations.Page[Any]]]) -> A
         page = await list_page(cursor=page.next_cursor)
 
 
-async def _in_adks_tables(
-    service: ColumnSessionService, wanted: ReadOptions
-) -> AsyncIterator[Session | Unreadable] | None:
-    database = unprepared_store_of(service).database
-    if not await reading.is_not_upgraded(database):
-        try:
-            await (await store_of(service)).require_settled()
-        except UpgradeError as error:
-            raise UpgradeError(f"{error} During an upgrade, loading a session would write to the database.") from None
-        return None
+async def _is_in_adks_tables(service: ColumnSessionService) -> bool:
+    if await reading.is_not_upgraded(unprepared_store_of(service).database):
+        return True
+    try:
+        await (await store_of(service)).require_settled()
+    except UpgradeError as error:
+        raise UpgradeError(f"{error} Until then, loading a session could write to the database.") from None
+    return False
 
-    async def sessions() -> AsyncIterator[Session | Unreadable]:
-        rows: list[str] = []
-        found = reading.read_sessions(database, dataclasses.replace(wanted, on_unreadable=rows.append))
-        async with contextlib.aclosing(found):
-            async for session in found:
-                # It lacks the rows that were named since the session before.
-                key = SessionKey(session.app_name, session.user_id, session.id)
-                yield Unreadable(key, rows[0]) if rows else session
-                rows.clear()
 
-    return sessions()
+async def _of_adks_tables(service: ColumnSessionService, wanted: ReadOptions) -> _Sessions:
+    rows: list[str] = []
+    options = dataclasses.replace(wanted, on_unreadable=rows.append)
+    async with contextlib.aclosing(reading.read_sessions(unprepared_store_of(service).database, options)) as found:
+        async for session in found:
+            # It may lack a row that was named since the session before.
+            key = SessionKey(session.app_name, session.user_id, session.id)
+            yield Unreadable(key, rows[0]) if rows else session
+            rows.clear()
+    if rows:
+        yield Unreadable(SessionKey("", "", ""), rows[0])
+
+
+async def _of_the_store(service: ColumnSessionService, wanted: ReadOptions) -> _Sessions:
+    filters: Any = {"app_name": wanted.app_name, "user_id": wanted.user_id, "with_state": False}
+    async for listed in _pages(functools.partial(operations.page_sessions, service, **filters)):
+        key = SessionKey(listed.app_name, listed.user_id, listed.id)
+        if wanted.session_id in (None, listed.id) and (found := await _load(service, key)):
+            yield found
 
 
 async def _load(service: ColumnSessionService, key: SessionKey) -> Session | Unreadable | None:
@@ -96,26 +105,20 @@ async def _load(service: ColumnSessionService, key: SessionKey) -> Session | Unr
         return Unreadable(key, str(error))
 
 
-async def conversations(source: Source, wanted: ReadOptions) -> AsyncIterator[Session | Unreadable]:
+async def conversations(source: Source, wanted: ReadOptions) -> _Sessions:
     """Of a store, the newest first."""
     async with _opened(source) as service:
-        if old := await _in_adks_tables(service, wanted):
-            async with contextlib.aclosing(old):  # type: ignore[type-var]
-                async for session in old:
-                    yield session
-            return
-        filters = {"app_name": wanted.app_name, "user_id": wanted.user_id, "with_state": False}
-        async for listed in _pages(functools.partial(operations.page_sessions, service, **filters)):
-            key = SessionKey(listed.app_name, listed.user_id, listed.id)
-            if wanted.session_id in (None, listed.id) and (found := await _load(service, key)):
-                yield found
+        read = _of_adks_tables if await _is_in_adks_tables(service) else _of_the_store
+        async with contextlib.aclosing(read(service, wanted)) as sessions:
+            async for session in sessions:
+                yield session
 
 
-async def waiting_sessions(source: Source, wanted: ReadOptions) -> AsyncIterator[Waiting | Unreadable]:
+async def waiting_sessions(source: Source, wanted: ReadOptions) -> AsyncGenerator[Waiting | Unreadable, None]:
     async with _opened(source) as service:
-        if old := await _in_adks_tables(service, wanted):
-            async with contextlib.aclosing(old):  # type: ignore[type-var]
-                async for session in old:
+        if await _is_in_adks_tables(service):
+            async with contextlib.aclosing(_of_adks_tables(service, wanted)) as sessions:
+                async for session in sessions:
                     if isinstance(session, Unreadable):
                         yield session
                     elif ids := _unanswered(session):
@@ -127,14 +130,14 @@ async def waiting_sessions(source: Source, wanted: ReadOptions) -> AsyncIterator
         cut_off: dict[SessionKey, list[str]] = {}
         async for interrupt in _pages(functools.partial(operations.list_interrupts, service, **filters)):
             open_ids.setdefault(SessionKey.of(interrupt), []).append(interrupt.id)
-        for status in _CUT_OFF:
-            async for run in _pages(functools.partial(operations.list_runs, service, status=status, **filters)):
-                if run.invocation_id:
-                    cut_off.setdefault(SessionKey.of(run), []).append(run.invocation_id)
+        async for run in _pages(functools.partial(operations.list_runs, service, status="abandoned", **filters)):
+            if run.invocation_id:
+                cut_off.setdefault(SessionKey.of(run), []).append(run.invocation_id)
         for key in open_ids | cut_off:
-            if found := await _load(service, key):
-                is_whole = isinstance(found, Session)
-                yield Waiting(found, open_ids.get(key, ()), cut_off.get(key, ())) if is_whole else found  # type: ignore[arg-type, misc]
+            if isinstance(found := await _load(service, key), Session):
+                yield Waiting(found, open_ids.get(key, ()), cut_off.get(key, ()))
+            elif found:
+                yield found
 
 
 def _unanswered(session: Session) -> list[str]:
