@@ -1,12 +1,13 @@
-"""What differs between ADK releases, and every use of a private ADK name outside `replay`."""
+"""What differs between ADK releases, and the checks of the private ADK names that we use."""
 
+import contextlib
 import functools
 import importlib
 import inspect
 import json
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import google.adk.errors
 from google.adk.errors.already_exists_error import AlreadyExistsError
@@ -46,7 +47,7 @@ INERT_MODEL_HOOKS = frozenset(
 )
 
 
-def changed(what: str, other_remedy: str = "") -> DependencyError:
+def _changed(what: str, other_remedy: str = "") -> DependencyError:
     return DependencyError(
         f"ADK {google.adk.__version__} has changed {what}. "
         f"Upgrade adk-session-store, or install an earlier ADK{other_remedy}."
@@ -57,7 +58,7 @@ def changed(what: str, other_remedy: str = "") -> DependencyError:
 def require_marker() -> None:
     """Without ADK's marker field, a copy of a handle would not know which revision it is at."""
     if "_storage_update_marker" not in Session.__private_attributes__:
-        raise changed("Session._storage_update_marker, by which the store detects a stale writer")
+        raise _changed("Session._storage_update_marker, by which the store detects a stale writer")
 
 
 def marker_of(session: Session) -> str | None:
@@ -114,7 +115,23 @@ def _server() -> tuple[Any, Callable[..., Any]]:
         reason = "ApiServer._create_runner is used differently"
     except (ImportError, AttributeError) as error:
         reason = str(error)
-    raise changed(f"how its server makes runners ({reason})")
+    raise _changed(f"how its server makes runners ({reason})")
+
+
+def class_that_orders_resumed_nodes() -> type:
+    """For a replay. Raises, before any code runs, if this release lacks a place where one of its stand-ins goes."""
+    from google.adk.tools import FunctionTool
+    from google.adk.workflow import FunctionNode
+
+    with contextlib.suppress(ImportError, AttributeError):
+        barrier: Any = importlib.import_module("google.adk.workflow.utils._replay_sequence_barrier")
+        if (
+            hasattr(FunctionTool, "_invoke_callable")
+            and "_func" in FunctionNode._run_impl.__code__.co_names
+            and "events" in inspect.unwrap(barrier.ReplaySequenceBarrier.wait).__code__.co_names
+        ):
+            return cast(type, barrier.ReplaySequenceBarrier)
+    raise _changed("how it calls tools and nodes, so that a replay could run the real ones")
 
 
 def validates_replies_to_a_model(node_path: str | None) -> bool:
@@ -149,7 +166,7 @@ def reply_validator() -> Callable[[Any, Any], None]:
         reason = "it accepts a list for a boolean"
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         reason = str(error)
-    raise changed(f"how it checks a reply to an interrupt ({reason})", ", or pass guard_replies=False")
+    raise _changed(f"how it checks a reply to an interrupt ({reason})", ", or pass guard_replies=False")
 
 
 def input_reply_fault(response: Any, schema: Any) -> str | None:

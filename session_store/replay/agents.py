@@ -24,6 +24,7 @@ from session_store.replay.stage import StageService, error_lines
 
 T = TypeVar("T")
 Agent = BaseNode | App | str | os.PathLike[str]
+"""A root agent, a workflow or an App. Or its folder, `FILE.py:NAME` or `MODULE:NAME`."""
 _SECONDS_TO_STOP = 1.0
 
 

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import contextvars
 import functools
-import importlib
 import inspect
 import threading
 from collections.abc import AsyncGenerator, Callable
@@ -69,18 +68,7 @@ def _hook(owner: type, name: str, in_a_stage: Callable[..., Any]) -> None:
 
 @functools.cache
 def install() -> None:
-    """Raises, before any code runs, if this release of ADK lacks a place where a stand-in goes."""
-    try:
-        barrier = importlib.import_module("google.adk.workflow.utils._replay_sequence_barrier").ReplaySequenceBarrier
-        fits = (
-            hasattr(FunctionTool, "_invoke_callable")
-            and "_func" in FunctionNode._run_impl.__code__.co_names
-            and "events" in inspect.unwrap(barrier.wait).__code__.co_names
-        )
-    except (ImportError, AttributeError):
-        fits = False
-    if not fits:
-        raise adk.changed("how it calls tools and nodes, so that a replay could run the real ones")
+    barrier = adk.class_that_orders_resumed_nodes()
     _hook(LlmAgent, "canonical_model", _model)
     _hook(LlmAgent, "canonical_live_model", _model)
     _hook(BaseToolset, "get_tools_with_prefix", _tools_of_toolset)

@@ -81,7 +81,11 @@ class Group:
 
 
 class DeployReport:
-    """What `replay` or `check_resume` found."""
+    """What `replay` or `check_resume` found.
+
+    Args:
+        strict: Whether a session that is not judged counts against `ok`.
+    """
 
     def __init__(self, *, strict: bool = False) -> None:
         self._strict = strict

@@ -22,6 +22,7 @@ from session_store.storage.keys import SessionKey
 from session_store.storage.whole import ReadOptions
 
 Source = str | os.PathLike[str]
+"""The URL of a store or of ADK's own tables. Or an export, a session file, or a folder of those."""
 
 
 class Unreadable(NamedTuple):
