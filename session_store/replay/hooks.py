@@ -214,6 +214,7 @@ async def _run_node(
     stage: Stage, original: Any, node: Any, *, ctx: Any, node_input: Any
 ) -> AsyncGenerator[Event, None]:
     is_own_code = False
+    stage.entered.add(ctx.node_path)
     if _only_arranges(node):
         events = original(node, ctx=ctx, node_input=node_input)
     elif stage.runs_for_real(node, ctx):

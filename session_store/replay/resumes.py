@@ -83,10 +83,9 @@ class _ResumeStage(Stage):
             and (event.output is not None or event.actions.route is not None or event.node_info.message_as_output)
             and not self._is_within(self._place, event.node_info.path)
         )
-        self._entered: set[str] = set()
         self._passed_over: list[str] = []
-        # The names of the nodes in each of today's graphs, by its path. None where nodes are started by code.
-        self._graphs: dict[str, set[str] | None] = {}
+        # The nodes of today's code that hold others, by their paths.
+        self._parents: dict[str, Any] = {}
 
     @staticmethod
     def _is_within(path: str, outer: str) -> bool:
@@ -94,10 +93,9 @@ class _ResumeStage(Stage):
 
     def _was_reached(self, path: str) -> bool:
         """ADK may take a node from the history whole, with all the nodes inside it."""
-        if path in self._entered or _last_part(path) in self.replayed:
-            return True
-        outer = _parent(path)
-        return "/" in outer and not self._is_within(self._place, outer) and self._was_reached(outer)
+        if _parent(path) in self.entered:
+            return path in self.entered or _last_part(path) in self.replayed
+        return "/" in _parent(path) and self._was_reached(_parent(path))
 
     @property
     def _not_reached(self) -> list[str]:
@@ -110,14 +108,18 @@ class _ResumeStage(Stage):
         """Whether the run has got to where it stood."""
         return self._place not in self._not_reached if self._asked else not self._not_reached
 
+    def _names_in(self, path: str) -> set[str]:
+        """Of the nodes in today's graph at this path. Those that code starts cannot be listed."""
+        graph = getattr(self._parents.get(path), "graph", None)
+        return {node.name for node in graph.nodes} if graph else set()
+
     def runs_for_real(self, node: Any, context: Any) -> bool:
         path = context.node_path
-        graph = getattr(context.parent_ctx and context.parent_ctx.node, "graph", None)
-        self._graphs[_parent(path)] = {each.name for each in graph.nodes} if graph else None
-        if path == self._place:
-            self._entered.add(path)
+        outer = context
+        while outer := outer.parent_ctx:
+            self._parents[outer.node_path] = outer.node
         if isinstance(node, BaseAgent):
-            return not graph or path in self._paths or self._is_back
+            return not self._names_in(_parent(path)) or path in self._paths or self._is_back
         # Of the nodes that ADK runs again, only those that start others: the rest may do the work that was approved.
         code = getattr(hooks.function_of(node), "__code__", None)
         starts_others = any(_parent(each) == path for each in self._paths) or (code and "run_node" in code.co_names)
@@ -140,7 +142,9 @@ class _ResumeStage(Stage):
 
     def _resumes(self, how: str) -> Finding:
         first = ", ".join(map(without_ids, self._passed_over))
-        return Finding(Verdict.RESUMES, f"{how}, after running {first}, which is not in its history" if first else how)
+        return Finding(
+            Verdict.RESUMES, f"{how}, after running {first}, which is new or left no event" if first else how
+        )
 
     @property
     def _approved_call(self) -> dict[str, Any]:
@@ -218,9 +222,10 @@ class _ResumeStage(Stage):
         """For a run that met unknown nodes, and did not find back to its history."""
         lost, new = self._not_reached[0], without_ids(self._passed_over[0])
         for path in self._not_reached:
-            if _name(path) not in (self._graphs.get(_parent(path)) or ()) and (
-                _parent(path) in self._graphs or not any(self._is_within(path, each) for each in self._graphs if each)
-            ):
+            missing = path
+            while _parent(missing) and _parent(missing) not in self.entered:
+                missing = _parent(missing)
+            if _name(missing) not in self._names_in(_parent(missing)):
                 verdict = Verdict.ASKS_AGAIN if path == self._place else Verdict.REPEATS
                 return Finding(verdict, f"node {without_ids(path)} is gone, and {new} runs in its place")
         return Finding(Verdict.NOT_JUDGED, f"node {new} is not in the history, and decides whether {lost} is reached")

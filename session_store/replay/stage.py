@@ -30,6 +30,8 @@ class Stage:
         self._stop = asyncio.Event()
         # Nodes as `name@run`, that ADK has taken from the history in place of running them.
         self.replayed: set[str] = set()
+        # The paths of the nodes that ADK has started.
+        self.entered: set[str] = set()
         # How many of the user's own nodes are running for real, and may be waiting for something.
         self.busy = 0
         # The context of each model request on its way to the stand-in, by the request's id.

@@ -65,6 +65,11 @@ def chain(first="reserve", ask="ask"):
     return Workflow(name="orders", edges=[("START", FunctionNode(func=order, rerun_on_resume=True))])
 
 
+def nested(inner="review"):
+    review = Workflow(name=inner, edges=[("START", step("check", "hold", 1), question("ask"))])
+    return Workflow(name="w", edges=[("START", step("check", "check", 1), review, step("pay", "pay", 1))])
+
+
 def cashier(tool="pay", agent="cashier", resumable=False):
     def pay():
         work.append("pay")
@@ -113,6 +118,8 @@ def an_impatient_adk(monkeypatch):
         (refund, {"added": "first"}, Verdict.RESUMES, "after running refund@1/fraud@1"),
         (refund, {"added": "between"}, Verdict.RESUMES, "after running refund@1/fraud@1"),
         (refund, {"added": "later"}, Verdict.RESUMES, "decide"),
+        (nested, {}, Verdict.RESUMES, "at node w@1/pay@1"),
+        (nested, {"inner": "audit"}, Verdict.REPEATS, "w@1/audit@1/check@1 runs"),
         (chain, {}, Verdict.RESUMES, "at node orders@1/order@1/pay@1"),
         (chain, {"first": "block"}, Verdict.REPEATS, "reserve@1 is gone"),
         (chain, {"ask": "confirm"}, Verdict.ASKS_AGAIN, "ask@1 is gone"),
@@ -142,6 +149,22 @@ async def test_a_removed_node_fails_without_the_wait_that_adk_makes(sqlite_url, 
     new = Workflow(name="w", edges=[("START", question("ask"), step("pay", "pay", 1))])
     report = await check_resume(new, sqlite_url, timeout=10)
     assert (found(report)[0], "divergence" in report.groups[0].example.details[0]) == (Verdict.FAILS, True)
+
+
+async def test_a_new_node_that_chooses_the_way_is_not_judged(sqlite_url):
+    await record(sqlite_url, nested(), "go")
+    [(_, first, *rest)] = nested().edges
+    screen = step("screen", "screen", lambda: Event(route="ok"))
+    new = Workflow(name="w", edges=[("START", screen), (screen, {"ok": first}), (first, *rest)])
+    assert found(await check_resume(new, sqlite_url))[0] is Verdict.NOT_JUDGED
+
+
+async def test_a_node_that_left_no_event_is_named_because_adk_runs_it_again(sqlite_url):
+    flow = Workflow(name="w", edges=[("START", step("mail", "mail", None), question("ask"), step("pay", "pay", 1))])
+    session_id = await record(sqlite_url, flow, "go")
+    assert "after running w@1/mail@1" in found(await check_resume(flow, sqlite_url))[1]
+    await really(sqlite_url, flow, session_id, {"approved": True})
+    assert work == ["mail", "pay"]
 
 
 async def test_a_node_that_asks_and_pays_in_one_body_is_not_run(sqlite_url):

@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from google.adk.sessions import DatabaseSessionService
+from google.adk.sessions import DatabaseSessionService, InMemorySessionService
 from google.adk.tools import FunctionTool
 from google.genai import types
 from pydantic import BaseModel, Field
@@ -13,11 +13,12 @@ from session_store import ColumnSessionService, legacy
 from session_store.errors import DependencyError, InvalidInputError, UpgradeError
 from session_store.replay import Verdict, check_resume, hooks, replay
 from session_store.replay.replies import NoReply, reply_to
-from tests.legacy.support import old_rows, table_names
+from tests.legacy.support import old_rows, restore, table_names
+from tests.released.content import FIXTURES, SERVER_NAMES
 from tests.replay.support import found, record, runner_for, send, work
 from tests.replay.test_edits import clerk, pay
 from tests.servers import sql, with_driver
-from tests.support import cli, cli_json
+from tests.support import approval_runner, cli, cli_json
 
 root_agent = clerk()
 renamed_key = clerk(output_key="reply")
@@ -71,6 +72,14 @@ async def test_a_store_is_only_read(url):
     assert (await replay(careful(), url)).ok
     assert (await check_resume(careful(), url)).ok
     assert [await sql(url, f"SELECT * FROM {table}") for table in tables] == before
+
+
+async def test_a_store_of_the_last_release_on_a_read_only_connection(postgresql_url):
+    await restore(FIXTURES / f"plain-{SERVER_NAMES['postgresql']}", postgresql_url)
+    read_only = f"{postgresql_url}?options=-c+default_transaction_read_only%3Don"
+    workflow = approval_runner(InMemorySessionService()).agent
+    assert found(await check_resume(workflow, read_only))[0] is Verdict.RESUMES
+    assert found(await replay(workflow, read_only, session_id="answered"))[0] is Verdict.SAME
 
 
 async def test_an_export_and_session_files(sqlite_url, tmp_path):
