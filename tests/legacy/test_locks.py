@@ -216,6 +216,13 @@ async def test_a_partitioned_events_table_upgrades(url, truth):
     await assert_holds(url, truth)
     with pytest.raises(Exception, match=FENCED):
         await old_append(url, truth["sessions"][0])
+    by_name = "DELETE FROM events_1 WHERE false"
+    with pytest.raises(Exception, match=FENCED):
+        await sql(url, by_name)
+    await legacy.rollback(url)
+    await sql(url, by_name)
+    assert await sql(url, "SELECT tgname FROM pg_trigger WHERE tgname = 'store_fence'") == []
+    assert (await legacy.upgrade(url)).ok
     assert (await legacy.drop_legacy(url)).phase == "dropped"
 
 

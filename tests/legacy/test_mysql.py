@@ -8,6 +8,7 @@ from google.adk.events import Event
 
 from session_store import ColumnSessionService, legacy
 from session_store.errors import UpgradeError
+from tests.legacy.processes import FENCED
 from tests.legacy.support import key_of, restore
 from tests.servers import sql
 from tests.support import KEY, said
@@ -57,14 +58,19 @@ async def test_a_pickle_past_a_blob_is_refused_and_not_cut(mysql_url):
         assert (await service.get_session(**KEY)).events == [large]
 
 
-async def test_a_missing_right_to_create_triggers_is_named(mysql_url):
+async def test_the_fence_needs_the_right_to_create_triggers_but_not_to_lock_tables(mysql_url):
     await restore("1.40.0-mariadb", mysql_url)
     url, user = sa.make_url(mysql_url), f"dba_{uuid.uuid4().hex[:8]}"
     accounts = [f"{user}@'{host}'" for host in ("%", "localhost")]
     for account in accounts:
         grant = f"GRANT SELECT, INSERT, UPDATE, DELETE, CREATE, INDEX, DROP ON {url.database}.* TO {account}"
         await sql(mysql_url, f"CREATE USER {account} IDENTIFIED BY 'pw'", grant)
-    with pytest.raises(UpgradeError, match="GRANT TRIGGER, LOCK TABLES ON"):
-        await legacy.upgrade(url.set(username=user, password="pw").render_as_string(hide_password=False))
+    limited = url.set(username=user, password="pw").render_as_string(hide_password=False)
+    with pytest.raises(UpgradeError, match="GRANT TRIGGER ON"):
+        await legacy.upgrade(limited)
+    await sql(mysql_url, *(f"GRANT TRIGGER ON {url.database}.* TO {account}" for account in accounts))
+    report = await legacy.upgrade(limited)
+    assert (report.phase, [each.code for each in report.preflight]) == ("finished", ["no-lock-tables"])
+    with pytest.raises(sa.exc.DBAPIError, match=FENCED):
+        await sql(mysql_url, "DELETE FROM events")
     await sql(mysql_url, *(f"DROP USER {account}" for account in accounts))
-    assert (await legacy.upgrade(mysql_url)).phase == "finished"

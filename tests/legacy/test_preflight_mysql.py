@@ -48,7 +48,7 @@ async def test_the_remedies_that_it_names_are_enough(logging_url):
     )
     report = await legacy.status(limited)
     blockers = dict.fromkeys(("missing-right", "binlog-format", "binlog-triggers"), "blocker")
-    assert found(report) == blockers | {"timeout": "warning", "unseen-view": "warning"}
+    assert found(report) == blockers | dict.fromkeys(("no-lock-tables", "timeout", "unseen-view"), "warning")
     assert finding(report, "replication").severity == "warning"
     for command in (legacy.upgrade, legacy.drop_legacy):
         await refused(command, limited, "GRANT")

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import re
 import tracemalloc
 import uuid
 from pathlib import Path
@@ -19,6 +20,8 @@ from tests.conftest import DATABASES
 from tests.legacy.support import (
     FIXTURES,
     OLD_TABLES,
+    PICKLED,
+    WITH_JSON,
     assert_holds,
     key_of,
     kind_of,
@@ -61,7 +64,16 @@ async def reader(url):
     return parsed.set(username=name, password="x").render_as_string(hide_password=False)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.iterdir()))
+ONE_OF_EACH_KIND = {*PICKLED.values(), *WITH_JSON.values()}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in ONE_OF_EACH_KIND or re.search("web|jakarta", name) else pytest.mark.slow)
+        for name in sorted(path.name for path in FIXTURES.iterdir())
+    ],
+)
 def test_every_layout_is_exported_as_its_upgrade_would_be(name, request):
     kind = name.split("-")[1].replace("mariadb", "mysql")
     if kind not in DATABASES:

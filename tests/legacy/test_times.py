@@ -8,6 +8,7 @@ from google.adk.events import EventActions
 from session_store import ColumnSessionService, legacy
 from session_store.errors import UpgradeError
 from tests.legacy.support import OLD_TABLES, key_of, kind_of, old_append, restore, table_names
+from tests.legacy.test_preflight import found
 from tests.servers import sql
 from tests.support import alembic, cli, said, texts
 
@@ -95,3 +96,13 @@ async def test_a_contradicted_zone_stops_unless_overruled_and_can_be_changed_lat
     async with ColumnSessionService(url) as service:
         loaded = await service.get_session(**key_of(session))
     assert [event.timestamp for event in loaded.events] == [1735725602, 1798761600]
+
+
+async def test_a_zone_is_overruled_once_for_the_whole_upgrade(url, truth):
+    await sql(url, "DELETE FROM events", "UPDATE sessions SET create_time = '2025-01-01 10:00:00'")
+    await old_append(url, empty_session(truth), when="2025-01-01 15:30:02")
+    assert found(await legacy.status(url))["time-zone"] == "blocker"
+    await legacy.upgrade(url, live=True, force_timezone=True)
+    assert found(await legacy.status(url))["time-zone"] == "warning"
+    assert (await legacy.finish(url)).phase == "finished"
+    assert (await legacy.drop_legacy(url)).phase == "dropped"

@@ -45,9 +45,11 @@ async def is_up(database: Database) -> bool:
 
 def statements_to_put_up(connection: sa.Connection, prefix: str) -> list[str]:
     dialect, creating = dialect_named(connection.dialect.name), []
-    for table in TABLE_NAMES:
-        existing = dialect.existing_triggers(connection, prefix, table)
-        creating += [create for name, create in dialect.fence_triggers(prefix, table).items() if name not in existing]
+    targets = [(prefix, table) for table in TABLE_NAMES]
+    targets += [("", partition) for table in TABLE_NAMES for partition in dialect.partitions(connection, prefix, table)]
+    for target in targets:
+        existing = dialect.existing_triggers(connection, *target)
+        creating += [create for name, create in dialect.fence_triggers(*target).items() if name not in existing]
     if not creating and dialect.is_armed(connection, prefix):
         return []
     return dialect.fencing(connection, prefix, TABLE_NAMES, creating)
@@ -90,10 +92,14 @@ async def remove(database: Database, *, patiently: bool) -> bool:
         if not stands(connection, database.prefix):
             _drop_triggers(connection, database.prefix, table)
 
+    def clean_up(connection: sa.Connection) -> None:
+        if not stands(connection, database.prefix):
+            dialect.clean_up_fence(connection, database.prefix)
+
     try:
         for table in TABLE_NAMES:
             await database.connected(lambda connection, table=table: drop(connection, table), mode)  # type: ignore[misc]
-        await dialect.clean_up_fence(database, mode)
+        await database.connected(clean_up, mode)
     except DatabaseError:
         if patiently:
             raise

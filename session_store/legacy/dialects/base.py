@@ -55,6 +55,10 @@ class Dialect:
             for write, name in names.items()
         }
 
+    def partitions(self, connection: sa.Connection, prefix: str, table: str) -> list[str]:
+        """The full names of the partitions that a statement can write to without firing the table's triggers."""
+        return []
+
     def fencing(self, connection: sa.Connection, prefix: str, tables: Sequence[str], creating: list[str]) -> list[str]:
         """Adds to the statements that create the triggers what arms them, and makes them appear all at once."""
         return creating
@@ -81,8 +85,8 @@ class Dialect:
     def drop_trigger(self, prefix: str, table: str, name: str) -> str:
         return f"DROP TRIGGER {name}"
 
-    async def clean_up_fence(self, database: Database, mode: Mode) -> None:
-        """Drops what the triggers shared, once they are gone."""
+    def clean_up_fence(self, connection: sa.Connection, prefix: str) -> None:
+        """Drops what is left of the fence once the tables' own triggers are gone."""
 
     # Finding one session's events
 

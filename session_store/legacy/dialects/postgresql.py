@@ -14,7 +14,6 @@ from session_store.legacy.dialects.base import (
     WRITES,
     ColumnType,
     Dialect,
-    run_ddl,
 )
 from session_store.storage import rights, tables
 
@@ -25,6 +24,9 @@ _SCHEMA_OF = sa.text(
 )
 _IS_ARMED = sa.text("SELECT prosrc LIKE '%RAISE%' FROM pg_proc WHERE oid = to_regproc(:name)")
 _DEADLOCK_MILLISECONDS = sa.text("SELECT CAST(setting AS int) FROM pg_settings WHERE name = 'deadlock_timeout'")
+_PARTITIONS = sa.text("""
+    SELECT CAST(relid AS text) FROM pg_partition_tree(to_regclass(:name)) JOIN pg_class ON pg_class.oid = relid
+    WHERE level > 0 AND relkind IN ('r', 'p') ORDER BY 1""")
 # The table itself, or each of its partitions: a partitioned table cannot be indexed concurrently.
 _PARTS = """SELECT c.oid, c.relnamespace, c.relispartition FROM pg_class c WHERE c.relkind = 'r'
     AND (c.oid = to_regclass(:name) OR c.oid IN (SELECT relid FROM pg_partition_tree(to_regclass(:name))))"""
@@ -80,6 +82,9 @@ class Postgres(Dialect):
             FOR EACH STATEMENT EXECUTE FUNCTION {prefix}store_fence()"""
         return {"store_fence": trigger}
 
+    def partitions(self, connection: sa.Connection, prefix: str, table: str) -> list[str]:
+        return list(connection.scalars(_PARTITIONS, {"name": prefix + table}))
+
     def fencing(self, connection: sa.Connection, prefix: str, tables: Sequence[str], creating: list[str]) -> list[str]:
         every_table = ", ".join(prefix + table for table in tables)
         refuse = f"""IF current_setting('session_store.through_fence', true) = 'on' THEN RETURN NULL; END IF;
@@ -112,8 +117,9 @@ class Postgres(Dialect):
     def drop_trigger(self, prefix: str, table: str, name: str) -> str:
         return f"DROP TRIGGER {name} ON {prefix}{table}"
 
-    async def clean_up_fence(self, database: Database, mode: Mode) -> None:
-        await run_ddl(database, f"DROP FUNCTION IF EXISTS {database.prefix}store_fence()", mode)
+    def clean_up_fence(self, connection: sa.Connection, prefix: str) -> None:
+        """The triggers on partitions go with their function, even where a partition has been detached since."""
+        connection.exec_driver_sql(f"DROP FUNCTION IF EXISTS {prefix}store_fence() CASCADE")
 
     def is_indexed(self, connection: sa.Connection, prefix: str) -> bool:
         return not self.indexing(connection, prefix)

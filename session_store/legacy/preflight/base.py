@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from session_store.database.base import Database
 from session_store.legacy.adk_tables.layouts import METADATA_TABLE, TABLE_NAMES, Layout
-from session_store.legacy.preflight.finding import CANNOT_READ, Command, Finding, blocker, warning
+from session_store.legacy.preflight.finding import CANNOT_READ, Command, Finding, blocker, blocker_if, warning
 from session_store.storage import schema
 
 ADK_TABLES = (*TABLE_NAMES, METADATA_TABLE)
@@ -81,7 +81,7 @@ class Checks:
 
     def _in_the_way_of_dropping(self, code: str, message: str, remedy: str) -> Iterator[Finding]:
         if self.command is not Command.ROLLBACK:
-            yield Finding.of(code, self.command is Command.DROP_LEGACY, message, remedy)
+            yield blocker_if(self.command is Command.DROP_LEGACY, code, message, remedy)
 
     def _own_views(self) -> Iterator[Finding]:
         for view in self.views():
@@ -113,9 +113,9 @@ class Checks:
     def _own_triggers(self) -> Iterator[Finding]:
         for trigger in self.triggers():
             if not trigger.name.startswith(_OUR_TRIGGERS):
-                yield Finding.of(
-                    "own-trigger",
+                yield blocker_if(
                     self.command is Command.DROP_LEGACY,
+                    "own-trigger",
                     f"Your trigger {trigger.name} on {trigger.table} fires for what the bridge, `rollback`, `prune` "
                     "and `erase-user` do there, but not for the new release's writes once the upgrade is finished. "
                     "`drop-legacy` would destroy it, and refuses to run.",

@@ -18,21 +18,31 @@ class Command(enum.Enum):
 
 
 class Finding(NamedTuple):
+    """Something that the preflight found.
+
+    Attributes:
+        code: Its kind, such as `hidden-rows`.
+        severity: A `blocker` stops the command before any change. A `warning` does not.
+        message: What was found, and what would follow from it.
+        remedy: What to do about it.
+    """
+
     code: str
     severity: Literal["blocker", "warning"]
     message: str
     remedy: str
 
-    @classmethod
-    def of(cls, code: str, is_blocker: bool, message: str, remedy: str) -> "Finding":
-        return cls(code, "blocker" if is_blocker else "warning", message, remedy)
-
     @property
     def is_blocker(self) -> bool:
+        """Whether it stops the command."""
         return self.severity == "blocker"
 
     def __str__(self) -> str:
         return f"{self.severity.capitalize()} [{self.code}]: {self.message} Remedy: {self.remedy}"
+
+
+def blocker_if(is_blocker: bool, code: str, message: str, remedy: str) -> Finding:
+    return Finding(code, "blocker" if is_blocker else "warning", message, remedy)
 
 
 def blocker(code: str, message: str, remedy: str) -> Finding:

@@ -14,7 +14,7 @@ from session_store.legacy.preflight.base import (
     ForeignKey,
     missing_right,
 )
-from session_store.legacy.preflight.finding import Command, Finding, blocker, warning
+from session_store.legacy.preflight.finding import Command, Finding, blocker, blocker_if, warning
 from session_store.storage import schema
 
 _SHORT_IDLE_SECONDS = 600
@@ -100,9 +100,9 @@ class MySqlChecks(Checks):
 
     def _unseen_views(self) -> Iterator[Finding]:
         if unseen := [view.name for view in self.rows(_VIEWS) if view.place == self._database and not view.definition]:
-            yield Finding.of(
-                "unseen-view",
+            yield blocker_if(
                 self.command is Command.DROP_LEGACY,
+                "unseen-view",
                 f"This user cannot see whether these views depend on ADK's tables: {', '.join(unseen)}.",
                 f"GRANT SELECT, SHOW VIEW ON {_quoted(self._database)}.* TO {self._account};",
             )
@@ -123,9 +123,16 @@ class MySqlChecks(Checks):
         needed += [(right, table) for right in on_old for table in TABLE_NAMES]
         if self.command.copies:
             needed += [(right, table) for right in ("CREATE", "INDEX") for table in self.tables_to_create]
-            needed += [("LOCK TABLES", "*")] + ([] if self.layout.indexed else [("INDEX", "events")])
+            needed += [] if self.layout.indexed else [("INDEX", "events")]
         if lacking := list(dict.fromkeys(right for right, table in needed if not self._may(right, table))):
             yield missing_right(lacking, f"{_quoted(self._database)}.*", self._account)
+        if self.command.copies and not self._may("LOCK TABLES"):
+            yield warning(
+                "no-lock-tables",
+                "Without LOCK TABLES, the fence goes up on one table after the other. While it waits for one, the old "
+                "application's writes to the others already fail.",
+                f"GRANT LOCK TABLES ON {_quoted(self._database)}.* TO {self._account};",
+            )
 
     def _binary_log(self) -> Iterator[Finding]:
         if self._settings["log_bin"] != "ON":
@@ -163,9 +170,9 @@ class MySqlChecks(Checks):
     def _storage(self) -> Iterator[Finding]:
         for table in self.rows(_TABLES):
             if table.engine != "InnoDB":
-                yield Finding.of(
-                    "engine",
+                yield blocker_if(
                     self.command is Command.UPGRADE_LIVE,
+                    "engine",
                     f"{table.name} uses {table.engine}, not InnoDB. The bridge needs transactions and row locks, "
                     "so `upgrade --live` refuses to run.",
                     f"ALTER TABLE {table.name} ENGINE = InnoDB;",

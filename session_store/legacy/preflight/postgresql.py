@@ -19,7 +19,7 @@ from session_store.legacy.preflight.base import (
     ForeignKey,
     missing_right,
 )
-from session_store.legacy.preflight.finding import HIDDEN_ROWS, Command, Finding, blocker, warning
+from session_store.legacy.preflight.finding import HIDDEN_ROWS, Command, Finding, blocker, blocker_if, warning
 from session_store.storage import rights, schema, tables
 
 _UNTRANSLATABLE_CHARACTER = "22P05"
@@ -173,9 +173,9 @@ class PostgresChecks(Checks):
         indexes_events = self.command.copies and not self.layout.indexed
         for owner in sorted({table.owner for table in foreign}):
             theirs = [table.relname for table in foreign if table.owner == owner]
-            yield Finding.of(
-                "not-owner",
+            yield blocker_if(
                 self.command is Command.DROP_LEGACY or (indexes_events and "events" in theirs),
+                "not-owner",
                 f"{owner} owns {', '.join(theirs)}. Only an owner can index or drop them, or drop their triggers.",
                 f"GRANT {owner} TO {me};",
             )
@@ -204,9 +204,9 @@ class PostgresChecks(Checks):
             of_new_tables |= {row.pubname for row in self.rows(_FOR_THE_SCHEMA, schema=self.layout.schema)}
         if of_new_tables and self.tables_to_create and self.command.copies:
             slots = [row.slot_name for row in self.rows(_SUBSCRIBERS)]
-            yield Finding.of(
-                "publication",
+            yield blocker_if(
                 bool(slots),
+                "publication",
                 f"The publication {', '.join(sorted(of_new_tables))} will include the store's tables, and a subscriber "
                 f"that lacks them stops applying all changes. Slots in use now: {', '.join(slots) or 'none'}.",
                 "On each subscriber: ALTER SUBSCRIPTION ... DISABLE; upgrade here; copy the store_ tables' definitions "
@@ -233,9 +233,9 @@ class PostgresChecks(Checks):
             if table.partitioned:
                 yield warning(
                     "partitioned",
-                    f"{table.name} is partitioned, and the store's tables are not. The fence does not stop a "
-                    "statement that names a partition.",
-                    "Stop the jobs that write to, detach or drop partitions, and use `prune` for retention.",
+                    f"{table.name} is partitioned, and the store's tables are not. The fence does not stop the "
+                    "detaching or dropping of a partition, or a statement that names one that is added later.",
+                    "Stop the jobs that add, detach or drop partitions, and use `prune` for retention.",
                 )
 
     def _timeouts(self) -> Iterator[Finding]:

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -11,6 +10,7 @@ from session_store.database.transaction import Transaction
 from session_store.errors import UpgradeError
 from session_store.legacy.adk_tables import decode, times
 from session_store.legacy.adk_tables.statements import OldEvent, in_batches
+from session_store.legacy.preflight.finding import Finding, blocker, blocker_if, warning
 from session_store.legacy.steps import survey, zones
 from session_store.legacy.steps.batches import our_sessions
 from session_store.legacy.sync import pull, push
@@ -26,22 +26,13 @@ class Sdk(enum.Enum):
     GO = enum.auto()
 
 
-class Finding(NamedTuple):
-    code: str
-    is_blocker: bool
-    message: str
-    remedy: str
-
-
-_GO = Finding(
+_GO = blocker(
     "go-sdk",
-    True,
     "ADK's Go SDK wrote these tables: their actions are JSON. This package cannot read them.",
     "Save the sessions as JSON through that SDK, and store them with `session-store import`.",
 )
-_TYPESCRIPT = Finding(
+_TYPESCRIPT = warning(
     "typescript-sdk",
-    False,
     "ADK's TypeScript SDK wrote these tables. Its milliseconds become seconds, which it would misread.",
     "Stop that application and upgrade without --live. Once the store has taken writes, there is no rollback.",
 )
@@ -66,7 +57,7 @@ async def writer(database: Database, context: UpgradeContext) -> Sdk:
 
 
 async def findings(database: Database, context: UpgradeContext) -> list[Finding]:
-    """For the preflight. The caller drops the blocker `time-zone` if it was given `force_timezone`."""
+    """For `status`. A zone that an earlier command has recorded is only a warning."""
     sdk = await writer(database, context)
     if sdk is Sdk.GO:
         return [_GO]
@@ -74,7 +65,7 @@ async def findings(database: Database, context: UpgradeContext) -> list[Finding]
     if contradiction := await zones.contradiction(database, context):
         record = await survey.current_record(database)
         accepted = record and record.timezone and times.zone_named(record.timezone) == context.zone
-        found.append(Finding("time-zone", not accepted, *contradiction))
+        found.append(blocker_if(not accepted, "time-zone", *contradiction))
     return found
 
 

@@ -53,7 +53,7 @@ async def _findings(
 ) -> list[Finding]:
     found = await preflight.findings(database, context.layout, command)
     if with_origin and command.copies and _sees_every_row(found):
-        found += [Finding.of(*each) for each in await origin.findings(database, context)]
+        found += await origin.findings(database, context)
     return sorted(found, key=lambda finding: not finding.is_blocker)
 
 
