@@ -126,7 +126,8 @@ class LocalMySQL(LocalServer):
         return f"mysql://root@127.0.0.1:{self.port}/mysql"
 
     def initialise(self):
-        self.options = ["--no-defaults", f"--datadir={self.folder}/data"]
+        # A server that starts deletes the temporary tables in its tmpdir, so two must not share one.
+        self.options = ["--no-defaults", f"--datadir={self.folder}/data", f"--tmpdir={self.folder}"]
         if b"MariaDB" in self.run("mysqld", "--version"):
             self.run("mariadb-install-db", *self.options, "--auth-root-authentication-method=normal", "--skip-test-db")
         else:

@@ -95,6 +95,8 @@ class PostgresDatabase(Database):
             if not sa.inspect(connection).has_schema(self.schema):
                 connection.exec_driver_sql(f"CREATE SCHEMA {quoted}")
             connection.exec_driver_sql(f"SET LOCAL search_path TO {quoted}")
+            # The search path alone names the schema, so the DDL that runs is the very text that `--sql` prints.
+            connection.execution_options(schema_translate_map=None)
         yield
 
     def _job_lock(self, place: str | None) -> JobLock:

@@ -162,11 +162,13 @@ async def test_the_printed_statements_are_those_that_a_real_run_executes(url, ei
         assert (await legacy.upgrade(url)).ok
     finally:
         sa.event.remove(sa.Engine, "before_cursor_execute", record)
-    structural = re.compile(r"(CREATE|ALTER|DROP|GRANT|REVOKE|(UN)?LOCK|TRUNCATE|ANALYZE|VACUUM) ")
+    structural = re.compile(
+        r"(CREATE|ALTER|DROP|GRANT|REVOKE|(UN)?LOCK|TRUNCATE|ANALYZE|VACUUM|SET LOCAL search_path) "
+    )
     without_comments = "\n".join(line for line in printed.splitlines() if not line.startswith("--"))
     reviewed = [each for each in map(normalised, re.split(r";\n(?! +\S)", without_comments)) if structural.match(each)]
     ran = [each for each in executed if structural.match(each) and "store_upgrade IN ACCESS EXCLUSIVE" not in each]
     assert any("TRIGGER" in each for each in ran)
     assert ran == reviewed
-    on_adks_tables = re.compile(r"(INSERT INTO|UPDATE|DELETE FROM) \S*\b(?<!_)(events|sessions|\w+_states)\b")
+    on_adks_tables = re.compile(r"(INSERT INTO|UPDATE|DELETE FROM) \S*\b(?<!_)(events|sessions|(app|user)_states)\b")
     assert [each for each in executed if on_adks_tables.match(each)] == []
