@@ -23,6 +23,8 @@ from session_store.storage.state import STATE_TABLES
 
 # A session file is parsed whole; an export only a line at a time.
 MAX_JSON_CHARACTERS = 2**30
+# For events in a file that gives no time at all: 2000-01-01. It is fixed, so that each import stores the same.
+_UNKNOWN_TIME = 946_684_800.0
 _SCOPE_BY_RECORD = {"app_state": Scope.APP, "user_state": Scope.USER}
 
 
@@ -123,10 +125,10 @@ class SessionFile:
         fields = {name.replace("_", "").lower(): value for name, value in session.items() if value is not None}
         key = SessionKey(fields["appname"], fields.get("userid"), fields.get("id"))  # type: ignore[arg-type]
         updated = foreign.to_seconds(fields.get("lastupdatetime")) or None
-        places = itertools.count(1)
+        places, moment = itertools.count(1), updated or _UNKNOWN_TIME
         events = fields.get("events", [])
         rows = list(
-            self._rows(iter(events), len(events), lambda e: foreign.to_document(e, f"imported-{next(places)}", updated))
+            self._rows(iter(events), len(events), lambda e: foreign.to_document(e, f"imported-{next(places)}", moment))
         )
         updated = rows[-1].row.timestamp if rows else _time(updated or time.time())
         state = fields.get("state", {})

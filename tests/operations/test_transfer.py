@@ -151,6 +151,13 @@ async def test_a_session_file_may_break_its_first_line_after_a_brace(service):
     assert await import_sessions(service, io.BytesIO(file)) == {"sessions": 1, "events": 1}
 
 
+@pytest.mark.parametrize(("updated", "expected"), [(5, 5), (None, 946_684_800)])
+async def test_an_event_without_a_time_takes_its_sessions_or_a_fixed_one(service, updated, expected):
+    file = session_file({"author": "user"}, {"timestamp": 1e9}, lastUpdateTime=updated)
+    for _ in range(2):
+        assert [event.timestamp for event in (await imported(service, file)).events] == [expected, 1e9]
+
+
 async def test_an_old_file_leaves_migrated_and_own_state_in_place(url, service):
     await service.create_session(**KEY, state={"mine": 1, "app:limit": 5})
     await sql(url, "UPDATE store_app_states SET update_time = NULL")
