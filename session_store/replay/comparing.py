@@ -64,6 +64,13 @@ class Comparison:
             ]
             for events in (turn.events, replayed)
         )
+        # Some releases store only the text of an answer that fits an `output_schema`, and others its parsed value too.
+        only_text = {
+            event.node_info.path for event in turn.events if event.node_info.message_as_output and event.output is None
+        }
+        for event in self._replayed:
+            if event["node_info"]["path"] in only_text and any(parts_of(event, "text")):
+                event["output"] = None
         self._before = turn.state | turn.message.actions.state_delta
         self._ignore = ignore
         self._run_times = (turn.message.timestamp, time.time())

@@ -38,8 +38,10 @@ async def _judge(runner: Runner, session: Session, turn: Turn, options: Options)
     doubt = _doubt(stage, turn)
     guesses = {key: turn.unwritten[key] for key in stage.state.unknown_reads & turn.unwritten.keys()}
     rewritten = _rewritten_after_a_tool(stage)
-    if guesses or rewritten:
-        again = await _attempt(runner, RecordedStage(session, turn, options, guesses, rewritten), turn, options)
+    # A key may really have been unset, so the callbacks' keys are also tried without the guesses.
+    retries: list[dict[str, Any]] = [{}] if rewritten else []
+    for state in [*retries, guesses] if guesses else retries:
+        again = await _attempt(runner, RecordedStage(session, turn, options, state, rewritten), turn, options)
         if again.verdict is Verdict.SAME:
             return again
         if again != found and not doubt:

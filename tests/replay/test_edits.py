@@ -15,7 +15,9 @@ from google.adk.models.registry import LLMRegistry
 from google.adk.tools import AgentTool, BaseTool, FunctionTool, exit_loop
 from google.adk.tools.base_toolset import BaseToolset
 from google.genai import types
+from pydantic import BaseModel
 
+from session_store import ColumnSessionService
 from session_store.replay import Verdict, assert_replays, replay
 from tests.replay.support import Model, found, record, work
 
@@ -145,6 +147,11 @@ HARMLESS = {
     "ids and times": same(lambda: clerk(before_agent_callback=sets("stamps", stamps))),
     "a counter": same(lambda: clerk(before_agent_callback=sets("n", lambda state: state.get("n", 0) + 1))),
     "a counter after each tool": same(lambda: clerk(after_tool_callback=counts_calls)),
+    "counters around a tool": same(
+        lambda: clerk(
+            before_agent_callback=sets("n", lambda state: state.get("n", 0) + 1), after_tool_callback=counts_calls
+        )
+    ),
     "a callback in the model's place": same(lambda: clerk(before_model_callback=refuses)),
     "a workflow": same(flow),
 }
@@ -268,6 +275,24 @@ async def test_a_turn_that_crashed_is_not_judged_and_fails_only_a_strict_run(sql
     assert assert_replays(clerk(), sqlite_url).counts == {NOT_JUDGED: 1, SAME: 1}
     with pytest.raises(AssertionError, match="failed or was cut off"):
         assert_replays(clerk(), sqlite_url, strict=True)
+
+
+class Grade(BaseModel):
+    points: int
+
+
+def graded(**options):
+    return Workflow(name="flow", edges=[("START", speaker("a", model=Model(says='{"points": 1}'), **options))])
+
+
+async def test_an_answer_that_was_stored_without_its_parsed_value_is_the_same(sqlite_url, tmp_path):
+    await record(sqlite_url, graded(output_schema=Grade), "one", session_id="s")
+    async with ColumnSessionService(sqlite_url) as service:
+        session = await service.get_session(app_name="shop", user_id="u", session_id="s")
+    session.events[-1].output, session.events[-1].node_info.message_as_output = None, True
+    (file := tmp_path / "session.json").write_text(session.model_dump_json())
+    assert found(await replay(graded(output_schema=Grade), file))[0] is SAME
+    assert found(await replay(graded(), file))[0] is DIFFERS
 
 
 async def test_named_keys_are_ignored(replayed):
