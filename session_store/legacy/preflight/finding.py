@@ -53,5 +53,6 @@ def warning(code: str, message: str, remedy: str) -> Finding:
     return Finding(code, "warning", message, remedy)
 
 
+TIME_ZONE = "time-zone"
 # After one of these, counting or decoding ADK's rows would fail or mislead.
 HIDDEN_ROWS, CANNOT_READ = "hidden-rows", "cannot-read"

@@ -10,7 +10,7 @@ from session_store.database.transaction import Transaction
 from session_store.errors import UpgradeError
 from session_store.legacy.adk_tables import decode, times
 from session_store.legacy.adk_tables.statements import OldEvent, in_batches
-from session_store.legacy.preflight.finding import Finding, blocker, blocker_if, warning
+from session_store.legacy.preflight.finding import TIME_ZONE, Finding, blocker, blocker_if, warning
 from session_store.legacy.steps import survey, zones
 from session_store.legacy.steps.batches import our_sessions
 from session_store.legacy.sync import pull, push
@@ -65,7 +65,7 @@ async def findings(database: Database, context: UpgradeContext) -> list[Finding]
     if contradiction := await zones.contradiction(database, context):
         record = await survey.current_record(database)
         accepted = record and record.timezone and times.zone_named(record.timezone) == context.zone
-        found.append(blocker_if(not accepted, "time-zone", *contradiction))
+        found.append(blocker_if(not accepted, TIME_ZONE, *contradiction))
     return found
 
 

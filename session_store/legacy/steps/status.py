@@ -20,7 +20,7 @@ from session_store.legacy.adk_tables.layouts import find_layout, require_text_ke
 from session_store.legacy.adk_tables.statements import OldEvent, as_session_key, event_key_of, in_batches, owner_of
 from session_store.legacy.preflight import Command, Finding
 from session_store.legacy.preflight.encoding import NarrowEncoding
-from session_store.legacy.preflight.finding import CANNOT_READ, HIDDEN_ROWS
+from session_store.legacy.preflight.finding import CANNOT_READ, HIDDEN_ROWS, TIME_ZONE
 from session_store.legacy.steps import origin, zones
 from session_store.legacy.steps.batches import (
     OWNERS_AT_ONCE,
@@ -46,6 +46,7 @@ _KEY_COPIES, _BYTES_PER_ROW = 5, 200
 
 _COMMAND_AFTER = {Phase.FINISHED: Command.DROP_LEGACY, Phase.ROLLING_BACK: Command.ROLLBACK}
 _REMOVE_BLOCKERS = "remove the blockers above, and run session-store status URL again"
+_NAME_THE_ZONE = "session-store upgrade --legacy-timezone ZONE URL"
 
 
 async def _findings(
@@ -108,8 +109,8 @@ async def report_status(database: Database, legacy_timezone: str | None, progres
         await _look_ahead(database, context, record, zone, report, Progress(progress))
     else:
         await identify(database, context, record, report)
-    if any(finding.is_blocker for finding in report.preflight):
-        report.next_command = _REMOVE_BLOCKERS
+    if blockers := {finding.code for finding in report.preflight if finding.is_blocker}:
+        report.next_command = _NAME_THE_ZONE if blockers == {TIME_ZONE} else _REMOVE_BLOCKERS
     return report
 
 
@@ -127,11 +128,8 @@ async def _look_ahead(
         report.next_command = "session-store upgrade URL"
     if record and record.phase in (*SETTLED_PHASES, Phase.ROLLING_BACK):
         return
-    try:
-        report.notes += await zones.check_zone(database, context, zone, overruled=zones.was_accepted(record, zone))
-    except UpgradeError as contradiction:
-        report.notes.append(str(contradiction))
-        report.next_command = "session-store upgrade --legacy-timezone ZONE URL"
+    if not any(finding.code == TIME_ZONE for finding in report.preflight):
+        report.notes += await zones.check_zone(database, context, zone, overruled=True)
     encoding = await _narrow_encoding(database, context)
     await _DryRun(database, context, report, encoding, started=record is not None).run(progress)
     report.preflight += encoding.findings() if encoding else []
