@@ -113,6 +113,8 @@ async def scans_by_hot_statements(url):
         connection = await asyncpg.connect(url)
         lines = [row[0] for text, values in sent.items() for row in await connection.fetch(f"EXPLAIN {text}", *values)]
         await connection.close()
-    # `store_upgrade` and `store_app_states` hold a row or two here. The first app's name is one step into an index.
-    scan = re.compile(r"(SCAN|Seq Scan on) store_(?!upgrade|app_states)(?!sessions USING COVERING INDEX)")
+    # The three tables left out hold a row or two here. The first app's name is one step into an index.
+    scan = re.compile(
+        r"(SCAN|Seq Scan on) store_(?!upgrade|alembic_version|app_states)(?!sessions USING COVERING INDEX)"
+    )
     return len(sent), [line for line in lines if scan.search(line)]
