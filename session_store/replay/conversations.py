@@ -35,7 +35,7 @@ async def _judge(runner: Runner, session: Session, turn: Turn, options: Options)
     found = await _attempt(runner, stage, turn, options)
     if found.verdict in (Verdict.SAME, Verdict.NOT_JUDGED):
         return found
-    doubt = _doubt(stage, turn)
+    doubt = _doubt(stage, turn, waits=_waits_for_a_tool(runner, turn))
     guesses = {key: turn.unwritten[key] for key in stage.state.unknown_reads & turn.unwritten.keys()}
     rewritten = _rewritten_after_a_tool(stage)
     # A key may really have been unset, so the callbacks' keys are also tried without the guesses.
@@ -68,13 +68,21 @@ async def _attempt(runner: Runner, stage: RecordedStage, turn: Turn, options: Op
     return _SAME
 
 
-def _doubt(stage: RecordedStage, turn: Turn) -> str | None:
+def _waits_for_a_tool(runner: Runner, turn: Turn) -> bool:
+    """On 1.x, a resumable app ends its turn at the first result of a long-running tool."""
+    started = {each for event in turn.events for each in event.long_running_tool_ids or ()}
+    last = [event for event in turn.events if event.content][-1:]
+    is_resumable = bool(runner.resumability_config and runner.resumability_config.is_resumable)
+    return is_resumable and any(result.id in started for event in last for result in event.get_function_responses())
+
+
+def _doubt(stage: RecordedStage, turn: Turn, *, waits: bool) -> str | None:
     """Why a difference may come from what the record lacks, and not from the code."""
     last = next((event for event in reversed(turn.events) if event.content or event.error_code), None)
     has_output = any(event.output is not None or event.actions.route is not None for event in turn.events)
     if (last is None and not has_output) or (last and last.error_code and not last.finish_reason):
         return "the recorded turn failed or was cut off"
-    if last and not last.is_final_response() and stage.stopped and not has_output and not last.actions.escalate:
+    if last and not last.is_final_response() and stage.stopped and not (has_output or waits or last.actions.escalate):
         return "the recorded turn failed or was cut off"
     if agents := stage.agents_with_changed_answers():
         return f"a callback changes the answers of {agents[0]}, and the record has them only as they were changed"

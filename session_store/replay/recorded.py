@@ -135,8 +135,10 @@ class RecordedStage(Stage):
         if id(event) in self._given_actions:  # Parallel calls share one event, with their actions merged.
             return
         self._given_actions.add(id(event))
+        # Where a result ends the turn, some releases of ADK write "" to the output_key. That was not the tool.
+        output_key = event.actions.skip_summarization and getattr(context._invocation_context.agent, "output_key", None)
         for key, value in copy.deepcopy(event.actions.state_delta).items():
-            if key not in self._withheld:
+            if key not in self._withheld and (key, value) != (output_key, ""):
                 context.state[key] = value
         context.actions.artifact_delta.update(event.actions.artifact_delta)
         for name in _TOOL_ACTIONS:

@@ -29,7 +29,8 @@ IN_EARLY = {
     "no_summary",  # They write "" to output_key after a tool with skip_summarization.
     "confirmation_in_resumable_sequence",  # They leave out the agents after the one that was approved.
 }
-TRUE_DIFFERENCES = {"1.16.0": IN_ALL | IN_EARLY, "1.22.0": IN_ALL | IN_EARLY, "1.40.0": IN_ALL}
+IN_EARLIEST = {"confirmation", "waiting"}  # It asks the model once more while a confirmation is open.
+TRUE_DIFFERENCES = {"1.16.0": IN_ALL | IN_EARLY | IN_EARLIEST, "1.22.0": IN_ALL | IN_EARLY, "1.40.0": IN_ALL}
 
 
 def really_run(python, driver, folder):
