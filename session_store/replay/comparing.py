@@ -114,7 +114,7 @@ class Comparison:
                 cause = (
                     f"{was.label} no longer runs" if was else f"{now[place].label} runs, which did not in the record"
                 )
-            diff = difflib.unified_diff(*([step.label for step in side] for side in (before, now)), lineterm="")
+            diff = difflib.unified_diff([step.label for step in before], [step.label for step in now], lineterm="")
             yield Finding(Verdict.DIFFERS, cause, ("- recorded, + today", *list(diff)[3:][:_SHOWN_LINES]))
 
     def _state(self, recorded: dict[str, Any], replayed: dict[str, Any]) -> Iterator[Finding]:

@@ -51,7 +51,7 @@ def _hook(owner: type, name: str, in_a_stage: Callable[..., Any]) -> None:
         if (owner, name) in _hooked:
             return
         found = vars(owner)[name]
-        original = found.fget if isinstance(found, property) else found
+        original: Any = found.fget if isinstance(found, property) else found
 
         @functools.wraps(original)
         def hooked(*arguments: Any, **options: Any) -> Any:
