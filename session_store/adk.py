@@ -120,7 +120,7 @@ def _server() -> tuple[Any, Callable[..., Any]]:
 
 def class_that_orders_resumed_nodes() -> type:
     """For a replay. Raises, before any code runs, if this release lacks a place where one of its stand-ins goes."""
-    from google.adk.tools import FunctionTool
+    from google.adk.tools.function_tool import FunctionTool
     from google.adk.workflow import FunctionNode
 
     with contextlib.suppress(ImportError, AttributeError):

@@ -18,7 +18,7 @@ from tests.support import asks, reply_to, said
 
 
 async def fill(url, service, sessions):
-    """Ten events and a key for each session, ten keys for each user, and an interrupt in every tenth session."""
+    """Ten events, a key and a run for each session, ten keys for each user, and an interrupt in every tenth session."""
     await service.prepare_tables()
     numbers = "WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {})"
     owners = "app_name, user_id, id"
@@ -36,6 +36,8 @@ async def fill(url, service, sessions):
             GROUP BY app_name, user_id, i""",
         f"""INSERT INTO store_interrupts SELECT {owners}, 'h', 'q', 'tool', NULL, update_time, 10, 0
             FROM store_sessions WHERE incarnation % 10 = 0""",
+        f"""INSERT INTO store_runs SELECT {owners}, 1, 0, 'run', 'finished', 'e', 0, 0, 1, 0, update_time, update_time,
+            0, 10, NULL FROM store_sessions""",
         "ANALYZE",
     )
 

@@ -130,8 +130,8 @@ def make_plans(
 def _was_created_again(pair: SessionPair, ours: dict[str, int], old: set[str]) -> bool:
     """Whether 1.x deleted the session and created it again, so soon that a time in whole seconds stayed the same.
 
-    The sign is that copied events are gone. If only some are, they may have been deleted by hand, which `verify`
-    reports. It then counts only if our copy ends within the second of its creation.
+    The sign is that other events stand in the place of all that were copied. Events that are merely gone may have been
+    deleted by hand, which `verify` reports. That counts only if our copy ends within the second of its creation.
     """
     if pair.link is None or "." in str(pair.created):
         return False
@@ -140,7 +140,7 @@ def _was_created_again(pair: SessionPair, ours: dict[str, int], old: set[str]) -
         return False
     # The creation time may be in any zone, and all zones are whole quarters of an hour apart.
     lifetime = (pair.update_time - _creation_epoch(pair)) % _QUARTER_HOUR
-    return copied.isdisjoint(old) or lifetime < 1
+    return bool(old and copied.isdisjoint(old)) or lifetime < 1
 
 
 def _put_in_order(tx: Transaction, context: UpgradeContext, plans: list[Plan]) -> None:
