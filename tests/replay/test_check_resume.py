@@ -124,7 +124,7 @@ def an_impatient_adk(monkeypatch):
         (chain, {"first": "block"}, Verdict.REPEATS, "reserve@1 is gone"),
         (chain, {"ask": "confirm"}, Verdict.ASKS_AGAIN, "ask@1 is gone"),
     ],
-    ids=str,
+    ids=lambda value: value.__name__ if callable(value) else str(value),
 )
 async def test_a_deploy_of_a_workflow(sqlite_url, build, change, verdict, cause):
     session_id = await record(sqlite_url, build(), "go")
