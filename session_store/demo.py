@@ -21,6 +21,8 @@ from session_store import adk
 from session_store.bundled import bundled
 from session_store.database.connect import opened
 from session_store.errors import AlreadyAnsweredError, InvalidInputError, StoreError
+from session_store.events.codec import Codec
+from session_store.events.encryption import Keys
 from session_store.runs.idempotency import idempotency_key
 from session_store.runs.runner import DurableRunner
 from session_store.service import ColumnSessionService
@@ -104,7 +106,9 @@ async def _create(url: str, key: SessionKey) -> None:
 
 async def _stored_events(url: str, key: SessionKey) -> list[NumberedRow]:
     async with opened(url) as database:
-        return await database.read(lambda tx: event_page(tx, key, 0, _MORE_EVENTS_THAN_IT_HAS))
+        return await database.read(
+            lambda tx: event_page(tx, Codec(keys=Keys.parse(None)), key, 0, _MORE_EVENTS_THAN_IT_HAS)
+        )
 
 
 async def _run_leg(leg: str, session_id: str) -> None:

@@ -29,6 +29,10 @@ class UnreadableEventError(StoreError):
     """A stored row is not an event that the installed ADK can load."""
 
 
+class EncryptionError(StoreError):
+    """A key is missing, or an encrypted value was altered or moved. The message names keys only by their ids."""
+
+
 class UpgradeError(StoreError):
     """The upgrade from ADK's own tables has not been run, is unfinished, or cannot go on."""
 

@@ -22,6 +22,7 @@ _TYPE_BY_OPTION: dict[str, type] = {
         for name, parameter in inspect.signature(ColumnSessionService).parameters.items()
         if parameter.annotation in _EXPECTED
     },
+    "min_attachment_bytes": int,
     "pool_size": int,
     "max_overflow": int,
     "pool_timeout": float,

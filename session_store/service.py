@@ -18,10 +18,12 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from session_store import adk
 from session_store.attempts import Attempt, attempt_on
 from session_store.database.connect import open_database
+from session_store.database.large import aside
 from session_store.database.locks import Locks
 from session_store.database.retries import DEFAULT_RECONNECT_PATIENCE
 from session_store.errors import InvalidInputError, StoreError
-from session_store.events.codec import Codec, NewEvent
+from session_store.events.codec import Codec, Draft, NewEvent
+from session_store.events.encryption import Keys
 from session_store.events.flatten import DEFAULT_MAX_DEPTH, DEFAULT_MAX_EVENT_BYTES, Limits
 from session_store.events.ids import check_id, is_storable_id
 from session_store.events.state import only_changes_state, without_temp
@@ -30,18 +32,21 @@ from session_store.legacy.bridge import BridgedStore
 from session_store.storage import runs
 from session_store.storage.cache import DEFAULT_CACHE_BYTES
 from session_store.storage.keys import SessionKey
-from session_store.storage.loading import Selection
+from session_store.storage.loading import Selection, payload_bytes
 from session_store.storage.records import Appended, Revision, Unmarked
 from session_store.storage.store import Store
 from session_store.tracing import traced
 
 DEFAULT_REPLY_QUIET_PERIOD = 60.0
+# A long conversation of plain text is built sooner than a thread would pay off.
+_DECODED_FASTER_BY = 4
 
 
 class ColumnSessionService(BaseSessionService):
     """Stores ADK sessions in SQL columns. It takes what `DatabaseSessionService` takes.
 
-    Besides the errors that it names, each call can raise `DatabaseError`, `SchemaError` and `UpgradeError`.
+    Besides the errors that it names, each call can raise `DatabaseError`, `EncryptionError`, `SchemaError` and
+    `UpgradeError`.
 
     Args:
         db_url: A SQLAlchemy URL. It may leave out the async driver.
@@ -54,6 +59,9 @@ class ColumnSessionService(BaseSessionService):
         guard_replies: Whether to refuse a malformed or a repeated reply to an interrupt.
         reply_quiet_period: Seconds without a write to the session, after which a reply may be repeated.
         reconnect_patience: Seconds for which a call waits for a server that is restarting or failing over.
+        encryption_keys: Keys of 32 bytes in URL-safe base64. The first writes, and all read. By default those in
+            the environment variable `SESSION_STORE_KEYS`, separated by commas. An empty list means none.
+        min_attachment_bytes: Inline data of this size or more is stored as bytes, once for each session.
         **engine_kwargs: For `create_async_engine`.
 
     Raises:
@@ -74,6 +82,8 @@ class ColumnSessionService(BaseSessionService):
         guard_replies: bool = True,
         reply_quiet_period: float = DEFAULT_REPLY_QUIET_PERIOD,
         reconnect_patience: float = DEFAULT_RECONNECT_PATIENCE,
+        encryption_keys: Sequence[str | bytes] | None = None,
+        min_attachment_bytes: int | None = None,
         **engine_kwargs: Any,
     ) -> None:
         if cache_bytes < 0 or not reply_quiet_period >= 0 or not reconnect_patience >= 0:
@@ -81,7 +91,7 @@ class ColumnSessionService(BaseSessionService):
         adk.require_marker()
         if guard_replies:
             adk.reply_validator()
-        self._codec = Codec(Limits(max_event_bytes, max_depth))
+        self._codec = Codec(Limits(max_event_bytes, max_depth), Keys.parse(encryption_keys), min_attachment_bytes)
         database = open_database(db_url, db_engine, schema, **engine_kwargs)
         database.reconnect_patience = reconnect_patience
         quiet_period = reply_quiet_period if guard_replies else None
@@ -98,7 +108,7 @@ class ColumnSessionService(BaseSessionService):
             SchemaError: The tables are missing or outdated, and the service may not set them up.
             UpgradeError: ADK's own tables hold sessions that have not been upgraded.
         """
-        await self._store.prepare()
+        await (self._store.prepare_extended if self._store.needs_extension else self._store.prepare)()
 
     @traced("create_session")
     async def create_session(
@@ -155,8 +165,11 @@ class ColumnSessionService(BaseSessionService):
             return None
         key = SessionKey(app_name, user_id, session_id)
         stored = await self._store.load(key, selection)
-        session = to_session(self._codec, stored) if stored else None
-        if session and (attempt := attempt_on(self._store, key)) and attempt.recovers:
+        if stored is None:
+            return None
+        size = payload_bytes([each.row for each in stored.events])
+        session = await aside(size // _DECODED_FASTER_BY, lambda: to_session(self._codec, stored))
+        if (attempt := attempt_on(self._store, key)) and attempt.recovers:
             _hide_outside_writes(session, attempt.recovers)
             await attempt.confirm_lease()
         return session
@@ -269,12 +282,12 @@ class ColumnSessionService(BaseSessionService):
         whole = [event for event in events if not event.partial]
         if whole:
             key = _checked_key(session.app_name, session.user_id, session.id)
-            # Encoded before the first await, because the caller's nodes may go on changing what an event holds.
-            encoded = [self._codec.encode_event(event) for event in whole]
+            # Copied before the first await, because the caller's nodes may go on changing what an event holds.
+            drafts = [self._codec.draft(event) for event in whole]
             if (attempt := attempt_on(self._store, key)) and not attempt.may_write:
                 raise runs.lost(key)
             await self._store.prepare()
-            await self._handles.run_to_its_end(key, lambda: self._commit(session, key, whole, encoded, attempt))
+            await self._handles.run_to_its_end(key, lambda: self._commit(session, key, whole, drafts, attempt))
             if attempt:
                 await attempt.confirm_lease()
 
@@ -301,8 +314,10 @@ class ColumnSessionService(BaseSessionService):
             adk.set_marker(session, reached.marker())
 
     async def _commit(
-        self, session: Session, key: SessionKey, events: list[Event], encoded: list[NewEvent], attempt: Attempt | None
+        self, session: Session, key: SessionKey, events: list[Event], drafts: list[Draft], attempt: Attempt | None
     ) -> None:
+        size = sum([draft.attachment_bytes for draft in drafts])
+        encoded = await aside(size, lambda: list(map(self._codec.encode_draft, drafts)))
         if attempt:
             appended = await self._append_in_run(session, key, encoded, attempt)
         else:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from session_store.cli import check, compat, demo, operations, replay, upgrade
+from session_store.cli import check, compat, demo, keys, operations, replay, upgrade
 from session_store.cli.output import printable
 from session_store.errors import InvalidInputError, StoreError
 
@@ -25,6 +25,8 @@ _COMMANDS = [
     operations.prune_command,
     operations.erase_user_command,
     operations.reindex_command,
+    keys.new_key_command,
+    keys.rekey_command,
     operations.export_command,
     operations.import_command,
     replay.replay_command,

@@ -309,8 +309,8 @@ def reindex_command(url: str, as_json: bool, **options: Any) -> None:
 def export_command(url: str, file: str, as_json: bool, **options: Any) -> None:
     """Write sessions, events and state to FILE as JSON Lines, or to standard output for -.
 
-    An export can hold credentials. FILE is made readable by its owner only. Before an upgrade has begun it reads
-    ADK's own tables, and changes nothing in the database.
+    An export is clear text, also from an encrypted store, and can hold credentials. FILE is made readable by its
+    owner only. Before an upgrade has begun it reads ADK's own tables, and changes nothing in the database.
 
     Example: session-store export sqlite:///sessions.db backup.jsonl
     """
@@ -318,7 +318,7 @@ def export_command(url: str, file: str, as_json: bool, **options: Any) -> None:
     with shown_progress(name_steps=False) as progress:
         options["progress"] = progress
         counts = _on_store(url, lambda service, operations: operations.export_sessions(service, target, **options))
-    sentence = "Exported {sessions} sessions with {events} events. An export can hold credentials: keep it private."
+    sentence = "Exported {sessions} sessions with {events} events. It is clear text, and can hold credentials."
     sentence += " Left out {set_aside} rows that cannot be read." if "set_aside" in counts else ""
     _say_counts(counts, sentence, as_json and file != "-", err=file == "-")
 

@@ -215,6 +215,8 @@ def _use_synced_wal(cursor: Any) -> None:
                 raise
             await_(asyncio.sleep(0.01))
     cursor.execute("PRAGMA synchronous=FULL")
+    # Otherwise what is deleted or encrypted stays readable in the file's free pages.
+    cursor.execute("PRAGMA secure_delete=ON")
 
 
 class _SqliteTransaction(Transaction):
@@ -237,3 +239,6 @@ class _SqliteTransaction(Transaction):
     def execute_many(self, statement: Statement, many: Sequence[Parameters]) -> None:
         compiled = self._compile(statement)
         self._connection.executemany(compiled.sql, map(compiled.arguments, many))
+
+    def aside(self, size: int, work: Callable[[], T]) -> T:
+        return work()  # This is the connection's thread already.

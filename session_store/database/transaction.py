@@ -7,13 +7,17 @@ SQLAlchemy; SQLite and asyncpg compile each one once and hand it straight to the
 import collections
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
+from session_store.database.greenlets import await_
+from session_store.database.large import LARGE_BYTES, aside
+
+T = TypeVar("T")
 Parameters = Mapping[str, Any]
 # A named tuple: each selected column is an attribute.
 Row = Any
@@ -33,6 +37,15 @@ class Transaction:
 
     def execute_many(self, statement: Statement, many: Sequence[Parameters]) -> None:
         raise NotImplementedError
+
+    @functools.cached_property
+    def remembered(self) -> dict[Any, Any]:
+        """For what is looked up only once in a transaction."""
+        return {}
+
+    def aside(self, size: int, work: Callable[[], T]) -> T:
+        """Runs work on this many bytes, which must not use the transaction, without holding up the event loop."""
+        return await_(aside(size, work)) if size >= LARGE_BYTES else work()
 
     def first(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> Row | None:
         rows = self.rows(statement, parameters)

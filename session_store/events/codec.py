@@ -1,11 +1,17 @@
 """The one place where events and state become rows, and rows become events and state."""
 
-from collections.abc import Iterable
+import contextlib
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from google.adk.events.event import Event
 
+from session_store.errors import InvalidInputError
+from session_store.events import attachments
+from session_store.events.attachments import ContentWithAttachments, attachments_of
 from session_store.events.documents import Document, check_document, event_to_document
+from session_store.events.encryption import ENCRYPTED_START, Altered, Key, Keys, altered
 from session_store.events.flatten import DEFAULT_LIMITS, Limits, flatten_state
 from session_store.events.hydrate import build_event
 from session_store.events.ids import hash_of
@@ -38,7 +44,19 @@ class EventRow(NamedTuple):
     overflow: str | None
 
     def texts(self) -> list[str]:
-        return [value for value in self if type(value) is str]
+        return [value for value in self if isinstance(value, str)]
+
+
+SECRET_COLUMNS = ("output", "content", "actions", "error_message", "overflow")
+_SECRET = {EventRow._fields.index(name): name for name in SECRET_COLUMNS}
+_secrets_of = operator.itemgetter(*_SECRET)
+
+
+class Draft(NamedTuple):
+    """An event as it was when its append was called. What is left to do takes time only for attachments."""
+
+    document: Document
+    attachment_bytes: int
 
 
 class NewEvent(NamedTuple):
@@ -62,17 +80,42 @@ class StateRow(Protocol):
 
 
 class Codec:
-    def __init__(self, limits: Limits = DEFAULT_LIMITS) -> None:
+    """Rows are in clear text everywhere but in the database: `storage` has them encrypted and decrypted at its doors.
+
+    `owner` is the key of a session, or for shared state that of a user or an app.
+    """
+
+    def __init__(
+        self, limits: Limits = DEFAULT_LIMITS, keys: Keys | None = None, min_attachment_bytes: int | None = None
+    ) -> None:
+        if min_attachment_bytes is not None and not (type(min_attachment_bytes) is int and min_attachment_bytes > 0):
+            raise InvalidInputError("min_attachment_bytes must be a positive whole number, or None.")
         self.limits = limits
+        self.keys = keys or Keys()
+        self.min_attachment_bytes = min_attachment_bytes
 
     def encode_event(self, event: Event) -> NewEvent:
         """For an append: within the limits, with its state changes, and without `temp:` keys."""
+        return self.encode_draft(self.draft(event))
+
+    def draft(self, event: Event) -> Draft:
         if event.actions and (delta := event.actions.state_delta) and len(kept := without_temp(delta)) < len(delta):
             event = event.model_copy(update={"actions": event.actions.model_copy(update={"state_delta": kept})})
-        document = event_to_document(event, self.limits)
-        row, signals, _ = self.encode_document(document)
+        taken: list[bytes] = []
+        if self.min_attachment_bytes:
+            content = attachments.numbering_large_data(event.content, self.min_attachment_bytes, taken)
+        if not taken:
+            return Draft(event_to_document(event, self.limits), 0)
+        if (size := sum(map(len, taken))) > self.limits.max_event_bytes:
+            raise self.limits.too_large()
+        document = event_to_document(event.model_copy(update={"content": content}), self.limits)
+        document["content"] = attachments.with_data(document["content"], lambda d: taken[d] if type(d) is int else d)
+        return Draft(document, size)
+
+    def encode_draft(self, draft: Draft) -> NewEvent:
+        row, signals, _ = self.encode_document(draft.document)
         self.check_size(row)
-        return NewEvent(row, signals, self._state_changes(document.get("actions", {}).get("state_delta")))
+        return NewEvent(row, signals, self._state_changes(draft.document.get("actions", {}).get("state_delta")))
 
     def encode_document(self, document: Document) -> NewEvent:
         """For a copy or an import. Raises InvalidInputError if it could not be loaded again."""
@@ -80,7 +123,13 @@ class Codec:
         return NewEvent(self.to_row(document), signals_of(document), {})
 
     def check_size(self, row: EventRow) -> None:
-        self.limits.check_size(row.texts())
+        self.limits.check_size(row.texts(), sum(map(len, attachments_of(row.content).values())))
+
+    def fingerprint(self, row: EventRow) -> bytes:
+        """What a session's checksum covers. With keys it leaves secrets out, or it would confirm a guess."""
+        if self.keys.first:
+            return f"{row.timestamp + 0.0!r} {row.id} {sum(map(len, row.texts()))}".encode()
+        return "\0".join([repr(row.timestamp + 0.0), *row.texts()]).encode()
 
     def to_row(self, document: Document) -> EventRow:
         """Checks nothing."""
@@ -100,7 +149,7 @@ class Codec:
             output=_take_json(rest, "output"),
             route=None if route is None else dumps(route),
             isolation_scope=_take_text(rest, "isolation_scope"),
-            content=_take_json(rest, "content"),
+            content=self._content_text(rest.pop("content", None)),
             actions=dumps(actions) if actions else None,
             long_running_tool_ids=_take_json(rest, "long_running_tool_ids"),
             error_code=_take_text(rest, "error_code"),
@@ -108,7 +157,12 @@ class Codec:
             overflow=dumps(rest) if rest else None,
         )
 
-    def to_document(self, row: EventRow) -> Document:
+    def _content_text(self, content: Document | None) -> str | None:
+        if content is None:
+            return None
+        return attachments.detach(content, self.min_attachment_bytes) if self.min_attachment_bytes else dumps(content)
+
+    def to_document(self, row: EventRow, attachment_form: Callable[[bytes], Any] = attachments.as_text) -> Document:
         actions = loads(row.actions) if row.actions else {}
         document: Document = {
             "id": row.id,
@@ -118,8 +172,10 @@ class Codec:
             "actions": actions,
             "node_info": loads(row.node_info) if row.node_info else {"path": ""},
         }
-        if row.content is not None:
-            document["content"] = loads(row.content)
+        if type(content := row.content) is str:
+            document["content"] = loads(content)
+        elif isinstance(content, ContentWithAttachments):
+            document["content"] = attachments.attach(content, attachment_form)
         if row.output is not None:
             document["output"] = loads(row.output)
         if row.route is not None:
@@ -139,7 +195,39 @@ class Codec:
         return document
 
     def to_event(self, row: EventRow) -> Event:
-        return build_event(self.to_document(row))
+        return build_event(self.to_document(row, bytes))
+
+    def encrypt_row(self, key: Key | None, owner: Sequence[str], seq: int, row: EventRow) -> EventRow:
+        """The row as the database holds it."""
+        if key is None:
+            return row._replace(content=str(row.content)) if attachments_of(row.content) else row
+        if row.content is None and row.actions is None:
+            row = row._replace(actions="")  # One of the two always shows that a row is encrypted.
+        place, values = _place_of_event(owner, seq, row), list(row)
+        for position, name in _SECRET.items():
+            if isinstance(text := values[position], str):
+                values[position] = key.encrypt_text(text, place + name)
+        return EventRow._make(values)
+
+    def decrypt_row(self, owner: Sequence[str], seq: int, row: EventRow) -> EventRow:
+        if not (row.content or row.actions or "").startswith(ENCRYPTED_START):
+            if self.keys.first:
+                self._check_clear_row(owner, seq, row)
+            return row
+        place, values = _place_of_event(owner, seq, row), list(row)
+        try:
+            for position, name in _SECRET.items():
+                if isinstance(text := values[position], str):
+                    clear = self.keys.decrypt_text(text, place + name)
+                    values[position] = clear if clear or name != "actions" else None
+        except Altered:
+            raise altered(f"Event {seq} of {owner}") from None
+        return tuple.__new__(EventRow, values)
+
+    def _check_clear_row(self, owner: Sequence[str], seq: int, row: EventRow) -> None:
+        if any(text and text.startswith(ENCRYPTED_START) for text in (row.output, row.actions, row.overflow)):
+            raise altered(f"Event {seq} of {owner}")
+        self.keys.require_clear_allowed(f"Event {seq} of {owner}")
 
     def route_of(self, row: EventRow) -> Any:
         return None if row.route is None else loads(row.route)
@@ -172,11 +260,42 @@ class Codec:
         shown = for_text_column(name)
         return StateEntry(hash_of(name), shown, None if shown == name else dumps(name), dumps(value), place)
 
-    def decode_state(self, rows: Iterable[StateRow], prefix: str = "") -> Document:
-        return {prefix + self.state_name(row): loads(row.value) for row in rows}
+    def decode_entries(self, entries: Iterable[StateEntry]) -> Document:
+        return {self.state_name(entry): loads(entry.value) for entry in entries}
+
+    def decode_state(self, owner: Sequence[str], rows: Iterable[StateRow], prefix: str = "") -> Document:
+        """From rows of a state table."""
+        return {prefix + self.state_name(row): loads(self.decrypt_value(owner, row)) for row in rows}
+
+    def encrypt_value(
+        self, key: Key | None, owner: Sequence[str], name: str, exact_name: str | None, value: str
+    ) -> str:
+        return key.encrypt_text(value, _place_of_value(owner, name, exact_name)) if key else value
+
+    def decrypt_value(self, owner: Sequence[str], row: StateRow) -> str:
+        is_encrypted = row.value.startswith(ENCRYPTED_START)
+        if not is_encrypted and self.keys.accept_clear:
+            return row.value
+        with contextlib.suppress(Altered):
+            return self.keys.decrypt_text(row.value, _place_of_value(owner, row.name, row.exact_name))
+        what = f"The state key {row.name!r} of {owner}"
+        if not is_encrypted:
+            self.keys.require_clear_allowed(what)
+        raise altered(what)
 
     def state_name(self, row: StateRow) -> str:
         return row.name if row.exact_name is None else str(loads(row.exact_name))
+
+
+def _place_of_event(owner: Sequence[str], seq: int, row: EventRow) -> str:
+    """It also says which columns are set, so that none can be emptied unnoticed. No id holds a NUL."""
+    output, content, actions, message, overflow = _secrets_of(row)
+    unset = (output is None) + 2 * (content is None) + 4 * (actions is None) + 8 * (message is None)
+    return "\0".join([*owner, row.id, f"{seq} {unset + 16 * (overflow is None)} "])
+
+
+def _place_of_value(owner: Sequence[str], name: str, exact_name: str | None) -> str:
+    return "\0".join([*owner, name, exact_name or "", "state"])
 
 
 def _take_text(rest: Document, name: str) -> str | None:

@@ -59,8 +59,8 @@ class Limits:
             "Flatten the value, or raise the limit."
         )
 
-    def check_size(self, texts: list[str]) -> None:
-        limit = self.max_event_bytes
+    def check_size(self, texts: list[str], other_bytes: int = 0) -> None:
+        limit = self.max_event_bytes - other_bytes
         if 4 * sum(map(len, texts)) > limit and sum(len(text.encode()) for text in texts) > limit:
             raise self.too_large()
 

@@ -83,6 +83,8 @@ def _refuse(value: Any) -> Any:
 
 
 def _read_bytes(value: Any) -> bytes:
+    if type(value) is bytes:
+        return value
     if type(value) is not str:
         raise _NeedsValidation
     return binascii.a2b_base64(value.encode().translate(_TO_STANDARD_BASE64), strict_mode=True)

@@ -6,6 +6,7 @@ from session_store.operations.importing import import_sessions
 from session_store.operations.interrupts import Interrupt, count_interrupts, get_interrupt, list_interrupts
 from session_store.operations.paging import Page, StoredEvent, page_events, page_sessions
 from session_store.operations.reindexing import reindex_interrupts
+from session_store.operations.rekeying import rekey
 from session_store.operations.retention import erase_user, prune
 from session_store.operations.runs import list_runs
 from session_store.storage.runs import RunInfo
@@ -27,4 +28,5 @@ __all__ = [
     "page_sessions",
     "prune",
     "reindex_interrupts",
+    "rekey",
 ]

@@ -68,7 +68,7 @@ async def dismiss_interrupt(
             raise SessionBusyError(session_id, _RETRY_SECONDS)
         entry = interrupts.find(tx, key, interrupt_id)
         assert entry is not None
-        question = codec.to_event(reading.event_at(tx, key, entry.asked_seq))
+        question = codec.to_event(reading.event_at(tx, codec, key, entry.asked_seq))
         dismissal = codec.encode_event(_dismissal(interrupt, question, reason))
         appending.append(tx, codec, key, head.revision, [dismissal], quiet_period=None, lease=None)
         dismissed = read_interrupt(tx, codec, key, interrupt_id)

@@ -191,7 +191,7 @@ def _write(tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owner],
 
     def state_of(owner: Owner) -> dict[str, Any]:
         times = [entry.update_time or 0.0 for entry in entries[owner]]
-        return _state_fields(codec.decode_state(entries[owner], table.prefix), times)
+        return _state_fields(codec.decode_state(owner, entries[owner], table.prefix), times)
 
     counts: Counter[str] = Counter()
     if scope is not Scope.SESSION:
@@ -203,7 +203,7 @@ def _write(tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owner],
         _line(to, _session_fields(key, head.create_time, head.update_time, head.seq) | state_of(key))
         counts.update(sessions=1, events=head.seq)
         written = 0
-        for event in all_events(tx, key):
+        for event in all_events(tx, codec, key):
             _line(to, codec.to_document(event.row))
             written += 1
         if written != head.seq:

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 
 from session_store.database.transaction import Transaction
 from session_store.errors import InvalidInputError
+from session_store.events.attachments import attachments_of
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.ids import hash_of
 from session_store.events.state import Scope
@@ -118,13 +119,13 @@ def _in_batches(session: FileSession) -> Iterator[_Batch]:
             yield _Batch(session, before, events, is_last=False)
             before, size, events = before + len(events), 0, []
         events.append(event)
-        size += sum(map(len, event.row.texts()))
+        size += sum(map(len, [*event.row.texts(), *attachments_of(event.row.content).values()]))
     yield _Batch(session, before, events, is_last=True)
 
 
 def _compare(tx: Transaction, codec: Codec, batch: _Batch) -> None:
     key = batch.session.key
-    page = reading.event_page(tx, key, batch.events_before, len(batch.events))
+    page = reading.event_page(tx, codec, key, batch.events_before, len(batch.events))
     for (seq, stored), event in zip(page, batch.events, strict=False):
         # A file from `adk web` spells default values out, so its rows can differ where the events do not.
         if not codec.same_event(stored, event.row) and codec.to_event(stored) != codec.to_event(event.row):
@@ -146,7 +147,7 @@ def _store(tx: Transaction, codec: Codec, batch: _Batch, replays: Replays) -> tu
     if not created:
         _compare(tx, codec, batch)
     if new := batch.events[head.revision.seq - batch.events_before :]:
-        revision = head.revision.after(event.row for event in new)
+        revision = head.revision.after(codec, (event.row for event in new))
         updated = session.update_time if batch.is_last else new[-1].row.timestamp
         row = writing.session_row(key, revision, session.create_time, updated)
         tx.upsert(tables.sessions, [row], writing.ADVANCING)
@@ -169,4 +170,4 @@ def _store_state(tx: Transaction, codec: Codec, state: FileState) -> None:
         if when >= stored.get(entry.name_hash, when)
         for row in table.rows(state.owner, [entry], first, when)
     ]
-    table.store(tx, rows)
+    table.store(tx, codec, rows)

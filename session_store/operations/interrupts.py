@@ -258,7 +258,7 @@ def read_interrupt(tx: Transaction, codec: Codec, key: SessionKey, interrupt_id:
 
 def _interrupts(tx: Transaction, codec: Codec, rows: Sequence[Row]) -> list[Interrupt]:
     places = [(SessionKey.of(row), seq) for row in rows for seq in (row.asked_seq, row.answered_seq) if seq != OPEN]
-    events = events_by_seq(tx, places)
+    events = events_by_seq(tx, codec, places)
     found = []
     for row in rows:
         key = SessionKey.of(row)

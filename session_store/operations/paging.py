@@ -286,10 +286,11 @@ async def page_events(
         scan, after = _event_scan(tx.dialect.name, newest_first, filters), start
         found: list[NumberedRow] = []
         while True:
-            rows = reading.numbered_events(scan.page(tx, after, limit + 1, key.where | given | node_parameters(node)))
+            page = scan.page(tx, after, limit + 1, key.where | given | node_parameters(node))
+            rows = reading.decrypted_events(store.codec, key, page)
             found += [each for each in rows if route is None or _takes_route(store.codec, each.row, route)]
             if len(rows) <= limit or len(found) > limit:
-                return found
+                return reading.with_attachments(tx, store.codec, key, found[: limit + 1])
             after = [rows[-1].seq]
 
     found = await store.browse(read, key)

@@ -93,7 +93,7 @@ async def list_runs(
     store = await store_of(service)
 
     def read(tx: Transaction) -> Page[RunInfo]:
-        if not schema.has_runs(tx):
+        if not schema.is_extended(tx):
             return Page([], None)
         [clock] = tx.rows(_CLOCK)
         times = {name: clock.now - age.total_seconds() for name, age in ages.items() if age is not None}

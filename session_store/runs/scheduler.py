@@ -66,7 +66,7 @@ class Scheduler:
 
     async def run(self, job: Job) -> None:
         """Waits for the job's turn, and does its work under a lease."""
-        await self.store.prepare_runs()
+        await self.store.prepare_extended()
         if lease := await self._wait_for_turn(job):
             await self._attempt(lease, job.work, job.abort_signal, aborts_itself=job.work_aborts_itself)
 
@@ -215,7 +215,7 @@ class Scheduler:
             logger.warning("A run could not give its lease back, which lapses by itself: %s", error)
 
     async def cancel(self, key: SessionKey) -> bool:
-        await self.store.prepare_runs()
+        await self.store.prepare_extended()
         run = await self.store.database.write(lambda tx: turns.request_cancel(tx, key))
         if run and (attempt := self._attempts.get(run.holder)):
             with contextlib.suppress(RuntimeError):  # Its loop is closed.
@@ -223,7 +223,7 @@ class Scheduler:
         return run is not None
 
     async def abandoned(self, app_name: str) -> Sequence[Row]:
-        await self.store.prepare_runs()
+        await self.store.prepare_extended()
         await self.store.require_usable()
         lapsed = await self.store.database.query(runs.LAPSED, {"app": app_name})
         if dead_waiters := [runs.held_by(row) for row in lapsed if row.status == Status.WAITING]:

@@ -127,7 +127,7 @@ async def _keep_loading_apps(server: Any, every_seconds: float) -> None:
     store, logged = unprepared_store_of(server.session_service), set()
     while True:
         try:
-            await store.prepare_runs()
+            await store.prepare_extended()
             names = {row.app_name for row in await store.database.query(_APPS_WITH_UNFINISHED_RUNS, {})}
             # Other servers may keep their apps in the same database.
             served = names and names.intersection(server.agent_loader.list_agents())

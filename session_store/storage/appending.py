@@ -45,7 +45,7 @@ def append(
         raise SessionNotFoundError(f"Session {key.session_id} not found.")
     if lease:
         runs.require_held(tx, lease, events[0].row.invocation_id)
-    stored = list(events_by_id(tx, [(*key, event.row.id) for event in events]).values())
+    stored = list(events_by_id(tx, codec, [(*key, event.row.id) for event in events]).values())
     position = seen if isinstance(seen, Revision) else _seq_of(tx, key, head, seen, stored)
     appended = None if position is None else _sort_out(codec, key, head.revision, position, events, stored)
     guard = (
@@ -62,7 +62,7 @@ def append(
         advanced = {"new_incarnation": appended.revision.incarnation, "new_seq": appended.revision.seq}
         tx.execute(_ADVANCE, key.where | advanced | {"new_time": written[-1].row.timestamp})
         insert_events(tx, codec, {key: numbered}, guard.check if guard else None)
-        write_state(tx, key, [Delta(seq, event.row.timestamp, event.state) for seq, event in numbered])
+        write_state(tx, codec, key, [Delta(seq, event.row.timestamp, event.state) for seq, event in numbered])
     return appended
 
 
@@ -108,11 +108,11 @@ def _sort_out(
                 continue
             if seq != reached.seq + 1:
                 return None
-            reached = head if seq == head.seq and isinstance(seen, int) else reached.after([row])
+            reached = head if seq == head.seq and isinstance(seen, int) else reached.after(codec, [row])
         else:
             if not written and reached != head:
                 return None
-            reached = reached.after([event.row])
+            reached = reached.after(codec, [event.row])
             by_id[event.row.id] = NumberedRow(reached.seq, event.row)
             written.append(place)
         unseen.append(place)

@@ -1,6 +1,6 @@
 """Remembers the rows of recently loaded sessions, so that the next load reads only what is new.
 
-Rows are immutable text, so no caller can change them, and every load asks the database whether they are still there.
+Rows are immutable, so no caller can change them, and every load asks the database whether they are still there.
 """
 
 import threading
@@ -8,7 +8,8 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from session_store.database.forks import ForkAware
-from session_store.events.codec import EventRow
+from session_store.events.attachments import NO_ATTACHMENTS, Attachments, attachments_of
+from session_store.events.codec import Codec, EventRow
 from session_store.storage.keys import Owner, SessionKey
 from session_store.storage.loading import NOTHING_KNOWN, LastKnown
 from session_store.storage.records import NumberedRow, StoredSession
@@ -21,10 +22,11 @@ _ROW_BYTES = 300
 class Cached(NamedTuple):
     last_known: LastKnown
     events: list[NumberedRow]
+    attachments: Attachments
     size: int
 
 
-NOTHING_CACHED = Cached(NOTHING_KNOWN, [], _ENTRY_BYTES)
+NOTHING_CACHED = Cached(NOTHING_KNOWN, [], NO_ATTACHMENTS, _ENTRY_BYTES)
 
 
 def _size_of(events: list[NumberedRow]) -> int:
@@ -47,7 +49,7 @@ class RowCache(ForkAware):
     def get(self, key: SessionKey) -> Cached:
         return self._entries.get(key, NOTHING_CACHED)
 
-    def complete(self, cached: Cached, loaded: StoredSession) -> StoredSession | None:
+    def complete(self, codec: Codec, cached: Cached, loaded: StoredSession) -> StoredSession | None:
         """Joins the cached events with a load that may have left them out, and remembers the result.
 
         None if the session's checksum shows that the cached events are not the ones that the load left out.
@@ -55,14 +57,15 @@ class RowCache(ForkAware):
         left_out = loaded.events[0].seq - 1 if loaded.events else loaded.revision.seq
         if not cached.events or not left_out:
             cached = NOTHING_CACHED
-        elif cached.last_known.revision.after(each.row for each in loaded.events) != loaded.revision:
+        elif cached.last_known.revision.after(codec, (each.row for each in loaded.events)) != loaded.revision:
             return None
         events = cached.events + loaded.events
         if self._max_bytes:
-            size = cached.size + _size_of(loaded.events)
-            self._put(
-                loaded.key, Cached(LastKnown(loaded.revision, events[-1].row.id), events, size) if events else None
-            )
+            brought = (attachments_of(each.row.content).items() for each in loaded.events)
+            new = {digest: data for items in brought for digest, data in items if digest not in cached.attachments}
+            size = cached.size + _size_of(loaded.events) + sum(map(len, new.values()))
+            last = LastKnown(loaded.revision, events[-1].row.id) if events else None
+            self._put(loaded.key, last and Cached(last, events, {**cached.attachments, **new}, size))
         return loaded._replace(events=events)
 
     def forget(self, under: Owner) -> None:

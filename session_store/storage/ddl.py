@@ -14,6 +14,7 @@ ID = sa.Text().with_variant(sa.Text(collation="C"), "postgresql").with_variant(m
 TEXT = sa.Text().with_variant(mysql.LONGTEXT(), *_MYSQL)
 JSON = TEXT.with_variant(postgresql.JSON(), "postgresql")
 WORD = sa.String(32)
+BYTES = sa.LargeBinary().with_variant(mysql.LONGBLOB(), *_MYSQL)
 
 
 def key(*names: str) -> list[sa.Column[str]]:

@@ -81,7 +81,7 @@ def track_with_rewinds(
     indexed: Snapshot = {}
     caught_up = _catch_up(tx, codec, key, earlier, first_seq) if earlier else None
     # The revisions differ if the earlier batch was rolled back, or the session was replaced since.
-    if caught_up and caught_up.revision.after(event.row for _, event in events) == reached:
+    if caught_up and caught_up.revision.after(codec, (event.row for _, event in events)) == reached:
         replay = caught_up.replay
         indexed = replay.now
     else:
@@ -110,9 +110,10 @@ def rebuild(tx: Transaction, codec: Codec, key: SessionKey, last_seq: int) -> bo
 
 def _catch_up(tx: Transaction, codec: Codec, key: SessionKey, replayed: Replayed, before_seq: int) -> Replayed:
     replay, revision = replayed
-    for seq, row in itertools.islice(all_events(tx, key, revision.seq), max(before_seq - 1 - revision.seq, 0)):
+    stored = all_events(tx, codec, key, revision.seq, whole=False)
+    for seq, row in itertools.islice(stored, max(before_seq - 1 - revision.seq, 0)):
         replay.add(seq, row, signals_of(codec.to_document(row)))
-        revision = revision.after([row])
+        revision = revision.after(codec, [row])
     return Replayed(replay, revision)
 
 

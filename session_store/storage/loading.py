@@ -7,17 +7,18 @@ import functools
 import operator
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from session_store.database.lookups import Unplanned
 from session_store.database.transaction import Parameters, Row, Statement, Transaction
+from session_store.events.attachments import NO_ATTACHMENTS, Attachments
 from session_store.events.codec import Codec, EventRow
 from session_store.storage import tables
 from session_store.storage.keys import SessionKey, matching
-from session_store.storage.reading import EVENT_COLUMNS, ITS_EVENTS, THIS_SESSION, numbered_events
+from session_store.storage.reading import EVENT_COLUMNS, ITS_EVENTS, THIS_SESSION, decrypted_events, with_attachments
 from session_store.storage.records import Revision, StoredSession
 from session_store.storage.state import STATE_TABLES
 
@@ -100,6 +101,7 @@ def load_query(key: SessionKey, selection: Selection, known: LastKnown = NOTHING
 
 
 def parse_load(codec: Codec, key: SessionKey, rows: Sequence[Row]) -> Loaded:
+    """The events lack their attachments."""
     parts: dict[int, list[Row]] = defaultdict(list)
     for row in rows:
         parts[row.part].append(row)
@@ -108,11 +110,26 @@ def parse_load(codec: Codec, key: SessionKey, rows: Sequence[Row]) -> Loaded:
         return Loaded(phase, None)
     state: dict[str, Any] = {}
     for part, table in _STATE_PARTS.items():
-        state |= codec.decode_state(sorted(parts[part], key=operator.attrgetter("ordinal", "name")), table.prefix)
+        entries = sorted(parts[part], key=operator.attrgetter("ordinal", "name"))
+        state |= codec.decode_state(table.owner_of(key), entries, table.prefix)
     [head] = parts[_HEAD]
-    events = numbered_events(sorted(parts[_EVENT], key=operator.attrgetter("seq")))
+    events = decrypted_events(codec, key, sorted(parts[_EVENT], key=operator.attrgetter("seq")))
     return Loaded(phase, StoredSession(key, Revision(head.incarnation, head.seq), head.update_time, state, events))
 
 
-def load(tx: Transaction, codec: Codec, key: SessionKey, selection: Selection) -> StoredSession | None:
-    return parse_load(codec, key, tx.rows(*load_query(key, selection))).session
+def load(
+    tx: Transaction,
+    codec: Codec,
+    key: SessionKey,
+    selection: Selection,
+    known: LastKnown = NOTHING_KNOWN,
+    known_attachments: Attachments = NO_ATTACHMENTS,
+) -> StoredSession | None:
+    if session := parse_load(codec, key, tx.rows(*load_query(key, selection, known))).session:
+        with_attachments(tx, codec, key, session.events, known_attachments)
+    return session
+
+
+def payload_bytes(rows: Iterable[Row | EventRow]) -> int:
+    """Roughly, and quickly."""
+    return sum([len(row.content or "") + len(row.output or "") for row in rows])

@@ -4,9 +4,13 @@ import functools
 from typing import Any
 
 from session_store.database.base import Database
-from session_store.events.codec import EventRow, NewEvent
+from session_store.database.large import LARGE_BYTES
+from session_store.events.attachments import attachments_of
+from session_store.events.codec import Codec, EventRow, NewEvent
 from session_store.events.state import Scope
+from session_store.storage import tables
 from session_store.storage.keys import SessionKey
+from session_store.storage.loading import payload_bytes
 from session_store.storage.phases import SETTLED_PHASES
 from session_store.storage.records import Revision
 from session_store.storage.runs import Lease
@@ -14,25 +18,43 @@ from session_store.storage.state import STATE_TABLES, first_ordinal
 
 
 async def try_append(
-    database: Database, key: SessionKey, revision: Revision, event: NewEvent, lease: Lease | None
+    database: Database, codec: Codec, key: SessionKey, revision: Revision, event: NewEvent, lease: Lease | None
 ) -> Revision | None:
     """The new revision, or None if nothing was written. The caller then finds out why in a transaction."""
-    if event.signals or not database.writes_in_one_statement:
+    keys, row = codec.keys, event.row
+    writing = keys.writing
+    if event.signals or not database.writes_in_one_statement or attachments_of(row.content):
         return None
-    reached = revision.after([event.row])
-    arguments: list[Any] = [*key, *revision, reached.incarnation, *event.row]
+    if writing and (not keys.are_listed or payload_bytes([row]) >= LARGE_BYTES):
+        return None
+    reached = revision.after(codec, [row])
+    arguments: list[Any] = [*key, *revision, reached.incarnation, *codec.encrypt_row(writing, key, reached.seq, row)]
     for scope, entries in event.state.items():
+        if writing:
+            owner = STATE_TABLES[scope].owner_of(key)
+            entries = [
+                e._replace(value=codec.encrypt_value(writing, owner, e.name, e.exact_name, e.value)) for e in entries
+            ]
         *texts, places = zip(*sorted(entries), strict=True)
         # Numbers go as text too: for any other array, asyncpg first asks the server about its type.
         arguments += [first_ordinal(scope, reached.seq), *texts, list(map(str, places))]
     arguments += [lease.number, lease.holder] if lease else []
-    sql = _sql(database.prefix, tuple(event.state), bool(lease), bool(lease and lease.lacks_invocation))
+    may_write = _may_write(database.prefix, keys.are_listed, writing.id if writing else None)
+    sql = _sql(database.prefix, may_write, tuple(event.state), bool(lease), bool(lease and lease.lacks_invocation))
     written = await database.write_in_one_statement(sql, arguments)
     return reached if written else None
 
 
+def _may_write(prefix: str, keys_are_listed: bool, key_id: str | None) -> str:
+    if key_id:
+        return f"EXISTS (SELECT FROM {prefix}store_keys WHERE id = '{key_id}' AND retired = 0)"
+    if keys_are_listed:
+        return f"NOT EXISTS (SELECT FROM {prefix}store_keys)"
+    return f"NOT EXISTS (SELECT FROM {prefix}{tables.VERSION_TABLE} WHERE version_num >= '{tables.EXTENDED_REVISION}')"
+
+
 @functools.cache
-def _sql(prefix: str, scopes: tuple[Scope, ...], leased: bool, names_invocation: bool) -> str:
+def _sql(prefix: str, may_write: str, scopes: tuple[Scope, ...], leased: bool, names_invocation: bool) -> str:
     """Every write depends on `head`, which is empty if the handle is stale, the lease lost or an upgrade under way."""
     columns = {name: f"${number}" for number, name in enumerate(EventRow._fields, start=7)}
     settled = ", ".join(f"'{phase}'" for phase in SETTLED_PHASES)
@@ -46,6 +68,7 @@ def _sql(prefix: str, scopes: tuple[Scope, ...], leased: bool, names_invocation:
                 write_time = date_part('epoch', clock_timestamp())
             WHERE app_name = $1 AND user_id = $2 AND id = $3 AND incarnation = $4 AND seq = $5
               AND NOT EXISTS (SELECT FROM {prefix}store_upgrade WHERE phase NOT IN ({settled})) {if_held}
+              AND {may_write}
             RETURNING seq)"""
     ]
     if names_invocation:

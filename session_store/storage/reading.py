@@ -1,6 +1,7 @@
 """Statements that read events, and that list sessions."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,9 +10,16 @@ import sqlalchemy as sa
 
 from session_store.database.lookups import ForUniqueKeys, KeyScan, Unplanned
 from session_store.database.transaction import Row, Statement, Transaction
+from session_store.events.attachments import (
+    NO_ATTACHMENTS,
+    REFERENCE_START,
+    Attachments,
+    ContentWithAttachments,
+    references_in,
+)
 from session_store.events.codec import Codec, EventRow
 from session_store.events.state import Scope
-from session_store.storage import tables
+from session_store.storage import attachments, tables
 from session_store.storage.keys import Owner, SessionKey, matching, where
 from session_store.storage.records import NumberedRow, SessionHead, StoredSession
 from session_store.storage.state import STATE_TABLES
@@ -44,37 +52,76 @@ _EVENT_PAGE = (
 _event_columns_of = operator.attrgetter(*EventRow._fields)
 
 
-def numbered_events(rows: Iterable[Row]) -> list[NumberedRow]:
-    """From rows that have `seq` and EVENT_COLUMNS."""
+def decrypted_events(codec: Codec, key: SessionKey, rows: Iterable[Row]) -> list[NumberedRow]:
+    """The one door for reading events, from rows that have `seq` and EVENT_COLUMNS. Their attachments are not read."""
     new = tuple.__new__  # Several times quicker than calling the classes, which counts in a long session.
-    return [new(NumberedRow, (row.seq, new(EventRow, _event_columns_of(row)))) for row in rows]
+    decrypt = codec.decrypt_row
+    return [new(NumberedRow, (row.seq, decrypt(key, row.seq, new(EventRow, _event_columns_of(row))))) for row in rows]
 
 
-def event_page(tx: Transaction, key: SessionKey, after: int, limit: int) -> list[NumberedRow]:
-    return numbered_events(tx.rows(_EVENT_PAGE, key.where | {"after": after, "limit": limit}))
+def attachments_needed(events: Sequence[NumberedRow]) -> dict[int, dict[str, int]]:
+    """For each event that refers to attachments, by its place in the list, their sizes."""
+    return {
+        place: sizes
+        for place, (_, row) in enumerate(events)
+        if row.content and REFERENCE_START in row.content and (sizes := references_in(row.content))
+    }
 
 
-def event_at(tx: Transaction, key: SessionKey, seq: int) -> EventRow:
-    [found] = event_page(tx, key, seq - 1, 1)
+def with_attachments(
+    tx: Transaction, codec: Codec, key: SessionKey, events: list[NumberedRow], known: Attachments = NO_ATTACHMENTS
+) -> list[NumberedRow]:
+    """Reads the attachments that the events refer to, unless they are `known`. Changes the list, and returns it."""
+    if needed := attachments_needed(events):
+        sizes = {digest: size for sizes in needed.values() for digest, size in sizes.items() if digest not in known}
+        found = {**known, **attachments.read(tx, codec.keys, key, sizes)}
+        for place, digests in needed.items():
+            seq, row = events[place]
+            content = ContentWithAttachments(row.content or "", {digest: found[digest] for digest in digests})
+            events[place] = NumberedRow(seq, row._replace(content=content))
+    return events
+
+
+def whole_events(tx: Transaction, codec: Codec, key: SessionKey, rows: Iterable[Row]) -> list[NumberedRow]:
+    return with_attachments(tx, codec, key, decrypted_events(codec, key, rows))
+
+
+def event_page(
+    tx: Transaction, codec: Codec, key: SessionKey, after: int, limit: int, *, whole: bool = True
+) -> list[NumberedRow]:
+    """Unless `whole`, references stand in place of the attachments."""
+    rows = tx.rows(_EVENT_PAGE, key.where | {"after": after, "limit": limit})
+    return whole_events(tx, codec, key, rows) if whole else decrypted_events(codec, key, rows)
+
+
+def event_at(tx: Transaction, codec: Codec, key: SessionKey, seq: int) -> EventRow:
+    [found] = event_page(tx, codec, key, seq - 1, 1)
     return found.row
 
 
-def events_by_id(tx: Transaction, ids: Sequence[Sequence[str]]) -> dict[tuple[str, ...], NumberedRow]:
+def _of_many_sessions(tx: Transaction, codec: Codec, rows: Sequence[Row]) -> Iterator[tuple[SessionKey, NumberedRow]]:
+    for key, own in itertools.groupby(rows, SessionKey.of):
+        yield from ((key, event) for event in whole_events(tx, codec, key, own))
+
+
+def events_by_id(tx: Transaction, codec: Codec, ids: Sequence[Sequence[str]]) -> dict[tuple[str, ...], NumberedRow]:
     """Each id, and each key of the result, is a session's key followed by an event's id."""
-    rows = _EVENTS_BY_ID.rows(tx, ids)
-    ids_found = [(row.app_name, row.user_id, row.session_id, row.id) for row in rows]
-    return dict(zip(ids_found, numbered_events(rows), strict=True))
+    return {(*key, event.row.id): event for key, event in _of_many_sessions(tx, codec, _EVENTS_BY_ID.rows(tx, ids))}
 
 
-def events_by_seq(tx: Transaction, places: Iterable[tuple[SessionKey, int]]) -> dict[tuple[SessionKey, int], EventRow]:
+def events_by_seq(
+    tx: Transaction, codec: Codec, places: Iterable[tuple[SessionKey, int]]
+) -> dict[tuple[SessionKey, int], EventRow]:
     rows = _EVENTS_BY_SEQ.rows(tx, [(*key, seq) for key, seq in places])
-    return {(SessionKey.of(row), seq): event for row, (seq, event) in zip(rows, numbered_events(rows), strict=True)}
+    return {(key, seq): row for key, (seq, row) in _of_many_sessions(tx, codec, rows)}
 
 
-def all_events(tx: Transaction, key: SessionKey, after: int = 0) -> Iterator[NumberedRow]:
+def all_events(
+    tx: Transaction, codec: Codec, key: SessionKey, after: int = 0, *, whole: bool = True
+) -> Iterator[NumberedRow]:
     """In order, with one page in memory at a time."""
     while True:
-        page = event_page(tx, key, after, EVENTS_AT_ONCE)
+        page = event_page(tx, codec, key, after, EVENTS_AT_ONCE, whole=whole)
         yield from page
         if len(page) < EVENTS_AT_ONCE:
             return
@@ -110,7 +157,8 @@ def with_states(
     for key, revision, update_time in heads:
         state: dict[str, Any] = {}
         for table, by_owner in grouped:
-            state |= codec.decode_state(by_owner.get(table.owner_of(key), ()), table.prefix)
+            owner = table.owner_of(key)
+            state |= codec.decode_state(owner, by_owner.get(owner, ()), table.prefix)
         sessions.append(StoredSession(key, revision, update_time, state, []))
     return sessions
 
@@ -132,4 +180,5 @@ def _app_scan(table: sa.Table, dialect: str) -> KeyScan:
 
 def user_state(tx: Transaction, codec: Codec, app_name: str, user_id: str) -> dict[str, Any]:
     """The keys come without their `user:` prefix."""
-    return codec.decode_state(tx.rows(STATE_TABLES[Scope.USER].select, where((app_name, user_id))))
+    owner = (app_name, user_id)
+    return codec.decode_state(owner, tx.rows(STATE_TABLES[Scope.USER].select, where(owner)))

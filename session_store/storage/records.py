@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from session_store.events.codec import EventRow
+from session_store.events.codec import Codec, EventRow
 from session_store.storage.keys import SessionKey
 
 _CHECKSUM_BITS = 32
@@ -19,12 +19,12 @@ class Revision(NamedTuple):
     # The number of events.
     seq: int
 
-    def after(self, rows: Iterable[EventRow]) -> "Revision":
+    def after(self, codec: Codec, rows: Iterable[EventRow]) -> "Revision":
         """The revision once these events are appended."""
         origin, checksum = divmod(self.incarnation, 1 << _CHECKSUM_BITS)
         seq = self.seq
         for row in rows:
-            checksum = zlib.crc32("\0".join([repr(row.timestamp + 0.0), *row.texts()]).encode(), checksum)
+            checksum = zlib.crc32(codec.fingerprint(row), checksum)
             seq += 1
         return Revision(origin << _CHECKSUM_BITS | checksum, seq)
 

@@ -89,7 +89,7 @@ class ReplyGuard:
     def _require_over(self, interrupt: Row, interrupt_id: str, invocation: str) -> list[Row]:
         """Raises unless the answer's run is cut off or has failed. Returns it if it is abandoned."""
         own = self._lease and self._lease.number
-        recorded = runs.of_invocation(self._tx, self._key, invocation) if schema.has_runs(self._tx) else ()
+        recorded = runs.of_invocation(self._tx, self._key, invocation) if schema.is_extended(self._tx) else ()
         others = [run for run in recorded if run.number != own and run.status != Status.WAITING]
         since_the_answer = [run for run in others if run.end_seq is None or run.end_seq >= interrupt.answered_seq]
         for run in since_the_answer:
@@ -113,7 +113,7 @@ class ReplyGuard:
         return any(code not in (None, adk.ABORTED) for code in last_by_node.values())
 
     def _event(self, seq: int) -> Document:
-        return self._codec.to_document(event_at(self._tx, self._key, seq))
+        return self._codec.to_document(event_at(self._tx, self._codec, self._key, seq))
 
     def _fault(self, interrupt: Row, reply: Document) -> str | None:
         if interrupt.kind == CONFIRMATION:

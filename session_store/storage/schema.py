@@ -41,9 +41,9 @@ async def current_revision(database: Database) -> str | None:
     return await database.connected(read, Mode.STATEMENT)
 
 
-def has_runs(tx: Transaction) -> bool:
-    """Asked each time, because another process may add the table while this one runs."""
-    return any(row.version_num >= tables.RUNS_REVISION for row in tx.rows(_CURRENT))
+def is_extended(tx: Transaction) -> bool:
+    """Whether the tables of runs, keys and attachments exist. Another process may add them while this one runs."""
+    return any(row.version_num >= tables.EXTENDED_REVISION for row in tx.rows(_CURRENT))
 
 
 def require(database: Database, revision: str | None, needed: str) -> None:

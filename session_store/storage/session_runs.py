@@ -29,18 +29,18 @@ def unfinished(tx: Transaction, head: SessionHead) -> Sequence[Row]:
 
     A run starts under the session's lock, so while the caller holds that, no other can appear.
     """
-    latest = tx.rows(runs.LATEST, head.key.where) if schema.has_runs(tx) else ()
+    latest = tx.rows(runs.LATEST, head.key.where) if schema.is_extended(tx) else ()
     own = (run for run in latest if run.session_origin == head.revision.origin)
     return [run for run in own if run.status == runs.Status.RUNNING or runs.is_alive(run)]
 
 
 def delete_orphans(tx: Transaction, under: Owner) -> None:
     """Deletes an app's or a user's rows whose session is gone."""
-    if schema.has_runs(tx):
+    if schema.is_extended(tx):
         orphans = tables.runs.delete().where(matching(*_OWNER[: len(under)]), _ORIGIN.is_(None))
         tx.execute(orphans, where(under))
 
 
 def tables_with_users(tx: Transaction) -> list[sa.Table]:
     """Between them, they name every app in which a user has anything."""
-    return [tables.sessions, tables.user_states, *[tables.runs] * schema.has_runs(tx)]
+    return [tables.sessions, tables.user_states, *[tables.runs] * schema.is_extended(tx)]

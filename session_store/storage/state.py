@@ -9,8 +9,9 @@ import sqlalchemy as sa
 
 from session_store.database.lookups import ForKeys
 from session_store.database.transaction import Row, Transaction
+from session_store.events.codec import Codec
 from session_store.events.state import Scope, StateChanges, StateEntry
-from session_store.storage import tables
+from session_store.storage import key_list, tables
 from session_store.storage.keys import Owner, matching
 
 _KEYS_PER_EVENT = 2**24
@@ -62,7 +63,12 @@ class StateTable:
             for entry in sorted(entries)
         ]
 
-    def store(self, tx: Transaction, rows: list[dict[str, Any]]) -> None:
+    def store(self, tx: Transaction, codec: Codec, rows: list[dict[str, Any]]) -> None:
+        """The one door for writing state."""
+        if rows and (key := key_list.key_to_write_with(tx, codec.keys)):
+            for row in rows:
+                owner = [row[name] for name in self.owner_names]
+                row["value"] = codec.encrypt_value(key, owner, row["name"], row["exact_name"], row["value"])
         tx.upsert(self.table, rows, ("value", "update_time"))
 
 
@@ -87,7 +93,7 @@ def first_ordinal(scope: Scope, seq: int) -> int:
     return seq * _KEYS_PER_EVENT if scope is Scope.SESSION else time.time_ns()
 
 
-def write_state(tx: Transaction, key: Sequence[str], deltas: Sequence[Delta]) -> None:
+def write_state(tx: Transaction, codec: Codec, key: Sequence[str], deltas: Sequence[Delta]) -> None:
     for scope, table in STATE_TABLES.items():
         latest: dict[str, dict[str, Any]] = {}
         for seq, timestamp, changes in deltas:
@@ -95,4 +101,4 @@ def write_state(tx: Transaction, key: Sequence[str], deltas: Sequence[Delta]) ->
                 for row in table.rows(key, changes[scope], first_ordinal(scope, seq), timestamp):
                     row["ordinal"] = latest.get(row["name_hash"], row)["ordinal"]
                     latest[row["name_hash"]] = row
-        table.store(tx, [latest[name_hash] for name_hash in sorted(latest)])
+        table.store(tx, codec, [latest[name_hash] for name_hash in sorted(latest)])

@@ -1,5 +1,6 @@
 """Every operation on sessions, using our tables alone."""
 
+import functools
 import itertools
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ import sqlalchemy as sa
 from google.adk.events.event import Event
 
 from session_store.database.base import Database
+from session_store.database.large import aside
 from session_store.database.locks import Locks
 from session_store.database.lookups import KeyScan
 from session_store.database.transaction import Transaction
@@ -15,8 +17,18 @@ from session_store.events.codec import Codec, NewEvent
 from session_store.events.state import StateChanges, only_changes_state
 from session_store.pacing import Pace
 from session_store.progress import Progress
-from session_store.storage import appending, loading, quick_append, reading, schema, session_runs, tables, writing
-from session_store.storage.cache import NOTHING_CACHED, RowCache
+from session_store.storage import (
+    appending,
+    key_list,
+    loading,
+    quick_append,
+    reading,
+    schema,
+    session_runs,
+    tables,
+    writing,
+)
+from session_store.storage.cache import NOTHING_CACHED, Cached, RowCache
 from session_store.storage.keys import Owner, SessionKey, matching, names_a_user, where
 from session_store.storage.loading import Selection
 from session_store.storage.phases import read_phase, require_settled
@@ -42,7 +54,7 @@ class Store:
         self._create_tables = create_tables
         self._quiet_period = quiet_period
         self.guards_replies = quiet_period is not None
-        self._ready = self._has_runs = False
+        self._ready = self._is_extended = False
         self._starting = Locks()
 
     async def prepare(self) -> None:
@@ -52,6 +64,10 @@ class Store:
         async with self._starting.held():
             if not self._ready:
                 await self._start(await schema.current_revision(self.database))
+                if self.needs_extension and self._create_tables:
+                    await schema.upgrade_to_head(self.database)
+                self.codec.keys.are_listed = False
+                await self.database.read(lambda tx: key_list.read(tx, self.codec.keys))
                 self._ready = True
 
     async def _start(self, revision: str | None) -> None:
@@ -60,19 +76,23 @@ class Store:
         else:
             schema.require(self.database, revision, tables.OLDEST_USABLE_REVISION)
 
-    async def prepare_runs(self) -> None:
-        """As `prepare`, and also checks or adds the table of runs."""
-        if self._has_runs:
+    @property
+    def needs_extension(self) -> bool:
+        return bool(self.codec.keys.first or self.codec.min_attachment_bytes)
+
+    async def prepare_extended(self) -> None:
+        """As `prepare`, and also checks or adds the tables of runs, keys and attachments."""
+        if self._is_extended:
             return
         await self.prepare()
         if self._create_tables:
             await schema.upgrade_to_head(self.database)
         else:
-            schema.require(self.database, await schema.current_revision(self.database), tables.RUNS_REVISION)
-        self._has_runs = True
+            schema.require(self.database, await schema.current_revision(self.database), tables.EXTENDED_REVISION)
+        self._is_extended = True
 
     async def close(self) -> None:
-        self._ready = self._has_runs = False
+        self._ready = self._is_extended = False
         await self.database.close()
 
     async def read(self, work: Callable[[Transaction], T]) -> T:
@@ -111,7 +131,7 @@ class Store:
         incarnation = writing.new_incarnation()
 
         def create(tx: Transaction) -> StoredSession:
-            writing.create(tx, key, incarnation, now, state)
+            writing.create(tx, self.codec, key, incarnation, now, state)
             created = loading.load(tx, self.codec, key, Selection())
             assert created is not None
             return created
@@ -122,15 +142,26 @@ class Store:
         cached = self._cache.get(key) if selection == Selection() else NOTHING_CACHED
         while True:
             rows = await self.database.query(*loading.load_query(key, selection, cached.last_known))
-            phase, session = loading.parse_load(self.codec, key, rows)
+            to_decrypt = loading.payload_bytes(rows) if self.codec.keys.first else 0
+            phase, session = await aside(to_decrypt, functools.partial(loading.parse_load, self.codec, key, rows))
             require_settled(phase)
+            if session and reading.attachments_needed(session.events):
+                session = await self._load_with_attachments(key, selection, cached)
             if session is None:
                 self._cache.forget(key)
             if session is None or selection != Selection():
                 return session
-            if whole := self._cache.complete(cached, session):
+            if whole := self._cache.complete(self.codec, cached, session):
                 return whole
             cached = NOTHING_CACHED
+
+    async def _load_with_attachments(
+        self, key: SessionKey, selection: Selection, cached: Cached
+    ) -> StoredSession | None:
+        """Reads the events again, so that they and their attachments are of one snapshot."""
+        return await self.read(
+            lambda tx: loading.load(tx, self.codec, key, selection, cached.last_known, cached.attachments)
+        )
 
     async def list(self, app_name: str, user_id: str | None) -> Sequence[StoredSession]:
         return await self.read(lambda tx: reading.list_sessions(tx, self.codec, app_name, user_id))
@@ -145,7 +176,7 @@ class Store:
         if (
             len(events) == 1
             and isinstance(seen, Revision)
-            and (reached := await quick_append.try_append(self.database, key, seen, events[0], lease))
+            and (reached := await quick_append.try_append(self.database, self.codec, key, seen, events[0], lease))
         ):
             return Appended(reached, [0], [0])
         return await self.write(
@@ -156,12 +187,12 @@ class Store:
         """The events after `seen` that only change state, up to the first that does more. And the revision there."""
 
         def read(tx: Transaction) -> tuple[Revision, Sequence[Event]]:
-            rows = [each.row for each in reading.event_page(tx, key, seen.seq, reading.EVENTS_AT_ONCE)]
+            rows = [each.row for each in reading.event_page(tx, self.codec, key, seen.seq, reading.EVENTS_AT_ONCE)]
             events = list(itertools.takewhile(only_changes_state, map(self.codec.to_event, rows)))
             head = tx.first(reading.THIS_HEAD, key.where)
             if head and head.incarnation == seen.incarnation:  # They are from 0.1.0, which keeps no checksum.
                 return seen._replace(seq=seen.seq + len(events)), events
-            return seen.after(rows[: len(events)]), events
+            return seen.after(self.codec, rows[: len(events)]), events
 
         return await self.browse(read)
 

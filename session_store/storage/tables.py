@@ -10,7 +10,8 @@ from session_store.events.ids import MAX_ID_BYTES
 HEAD_REVISION = "0003"
 # The service starts on tables from this Alembic revision on. Later ones add features, and are applied on first use.
 OLDEST_USABLE_REVISION = "0002"
-RUNS_REVISION = "0003"
+# Adds the tables of runs, keys and attachments.
+EXTENDED_REVISION = "0003"
 VERSION_TABLE = "store_alembic_version"
 
 
@@ -44,6 +45,7 @@ ID = sa.Text().with_variant(sa.Text(collation="C"), "postgresql").with_variant(_
 TEXT = sa.Text().with_variant(mysql.LONGTEXT(), *_MYSQL)
 JSON = TEXT.with_variant(_PostgresJson(), "postgresql")
 WORD = sa.String(32)
+BYTES = sa.LargeBinary().with_variant(mysql.LONGBLOB(), *_MYSQL)
 # Seconds since the epoch, as ADK has them: a timestamp type would round.
 EPOCH: sa.Double[float] = sa.Double(asdecimal=False)
 # The condition of the two indexes by time. Every session meets it, but only paging states it. PostgreSQL would
@@ -159,6 +161,23 @@ runs = _table(
     sa.Column("end_seq", sa.BigInteger),
     sa.Column("error", TEXT),
     sa.Index("store_runs_by_status", "status", "create_time", "app_name", "user_id", "session_id", "number"),
+)
+
+# Empty in a store that is not encrypted. It holds no key, only ids.
+keys = _table(
+    "store_keys",
+    sa.Column("id", WORD, primary_key=True),
+    # Set by `rekey`: nothing more is written with this key.
+    sa.Column("retired", sa.Integer, nullable=False),
+)
+
+attachments = _table(
+    "store_attachments",
+    *_key("app_name", "user_id", "session_id", "name"),
+    sa.Column("piece", sa.Integer, primary_key=True, autoincrement=False),
+    # "clear" if the piece is not encrypted.
+    sa.Column("key_id", WORD, nullable=False),
+    sa.Column("data", BYTES, nullable=False),
 )
 
 # Each Alembic revision from 0003 on adds a row. Code whose own head is at least `works_with` may start on it.

@@ -9,10 +9,12 @@ import sqlalchemy as sa
 
 from session_store.adk import AlreadyExistsError
 from session_store.database.transaction import DatabaseClock, Statement, Transaction
+from session_store.events.attachments import attachments_of
 from session_store.events.codec import Codec, EventRow
 from session_store.events.state import Scope, StateChanges
-from session_store.storage import interrupts, schema, session_runs, tables
+from session_store.storage import attachments, interrupts, key_list, schema, session_runs, tables
 from session_store.storage.keys import Owner, SessionKey, matching, where
+from session_store.storage.loading import payload_bytes
 from session_store.storage.reading import THIS_SESSION
 from session_store.storage.records import Revision
 from session_store.storage.state import STATE_TABLES, Delta, write_state
@@ -70,14 +72,15 @@ def already_exists(key: SessionKey) -> Exception:
     return AlreadyExistsError(f"Session with id {key.session_id} already exists.")
 
 
-def create(tx: Transaction, key: SessionKey, incarnation: int, now: float, state: StateChanges) -> None:
+def create(tx: Transaction, codec: Codec, key: SessionKey, incarnation: int, now: float, state: StateChanges) -> None:
     """The random incarnation shows whether an existing row is from our own retry or from a concurrent create."""
+    key_list.key_to_write_with(tx, codec.keys)
     tx.upsert(tables.sessions, [session_row(key, Revision(incarnation, 0), now, now)], ())
     head = lock_head(tx, key)
     if head is None or not head.revision.is_of_same_session(Revision(incarnation, 0)):
         raise already_exists(key)
     if head.revision.seq == 0:
-        write_state(tx, key, [Delta(0, now, state)])
+        write_state(tx, codec, key, [Delta(0, now, state)])
 
 
 def insert_events(
@@ -93,8 +96,8 @@ def insert_events(
     event: when it is called, the index is up to date for the interrupts that the event answers.
     A caller that stores a session in several batches passes the same `replays` with each.
     """
-    rows = [(*key, seq, *event.row) for key, numbered in events.items() for seq, event in numbered]
-    tx.insert(tables.events, [dict(zip(_EVENT_COLUMN_NAMES, row, strict=True)) for row in rows])
+    if any(events.values()):
+        _insert_rows(tx, codec, events)
     replays = {} if replays is None else replays
     # A session's batches follow one another, so the others are complete.
     for key in replays.keys() - events.keys():
@@ -108,9 +111,27 @@ def insert_events(
             interrupts.track(tx, key, numbered, check_reply)
 
 
+def _insert_rows(tx: Transaction, codec: Codec, events: Mapping[SessionKey, interrupts.NumberedEvents]) -> None:
+    key = key_list.key_to_write_with(tx, codec.keys)
+    for session, numbered in events.items():
+        if attached := {name: data for _, e in numbered for name, data in attachments_of(e.row.content).items()}:
+            key_list.require_extended(codec.keys)
+            attachments.insert(tx, codec.keys, key, session, attached)
+
+    def as_stored() -> list[dict[str, Any]]:
+        return [
+            dict(zip(_EVENT_COLUMN_NAMES, (*session, seq, *codec.encrypt_row(key, session, seq, e.row)), strict=True))
+            for session, numbered in events.items()
+            for seq, e in numbered
+        ]
+
+    to_encrypt = payload_bytes(event.row for numbered in events.values() for _, event in numbered) if key else 0
+    tx.insert(tables.events, tx.aside(to_encrypt, as_stored))
+
+
 @functools.cache
-def _deletes_of_its_rows(with_runs: bool, in_one_statement: bool) -> list[Statement]:
-    owned = [tables.events, tables.session_states, tables.interrupts, *[tables.runs] * with_runs]
+def _deletes_of_its_rows(extended: bool, in_one_statement: bool) -> list[Statement]:
+    owned = [tables.events, tables.session_states, tables.interrupts, *[tables.runs, tables.attachments] * extended]
     first, *others = [t.delete().where(matching(t.c.app_name, t.c.user_id, t.c.session_id)) for t in owned]
     return [first.add_cte(*(other.cte() for other in others))] if in_one_statement else [first, *others]
 
@@ -118,7 +139,7 @@ def _deletes_of_its_rows(with_runs: bool, in_one_statement: bool) -> list[Statem
 def delete(tx: Transaction, key: SessionKey) -> None:
     # The session's row goes first. That waits for an append in flight, so the other deletes see what it wrote.
     tx.execute(_DELETE_SESSION, key.where)
-    for statement in _deletes_of_its_rows(schema.has_runs(tx), tx.dialect.name == "postgresql"):
+    for statement in _deletes_of_its_rows(schema.is_extended(tx), tx.dialect.name == "postgresql"):
         tx.execute(statement, key.where)
 
 

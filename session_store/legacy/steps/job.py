@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from session_store.database.base import Database, Mode
 from session_store.errors import InvalidInputError, StoreError, UpgradeError
 from session_store.events.codec import Codec
+from session_store.events.encryption import Keys
 from session_store.legacy.adk_tables import fence, times
 from session_store.legacy.adk_tables.encode import parse_version
 from session_store.legacy.adk_tables.layouts import METADATA_TABLE, TABLE_NAMES, Layout, find_layout, require_text_keys
@@ -38,7 +39,7 @@ class Job:
         max_events_per_second: float | None = None,
     ) -> None:
         self._database = database
-        self._codec = Codec()
+        self._codec = Codec(keys=Keys.parse(None))
         self._progress = Progress(progress)
         self._set_aside = set_aside
         self._recopy = recopy

@@ -84,7 +84,7 @@ async def mirror_again_for_older_release(database: Database, context: UpgradeCon
 
     def rewrite(tx: Transaction, ids: Sequence[EventKey]) -> None:
         with fence.passing(tx):
-            for id, (_, row) in events_by_id(tx, ids).items():
+            for id, (_, row) in events_by_id(tx, context.codec, ids).items():
                 columns = context.mirror_of(row, context.adk_version)
                 tx.execute(update, where(id) | {f"new_{name}": columns[name] for name in values})
                 marked = dict(zip(mirrors.c.keys(), (*id, context.adk_version), strict=True))
@@ -121,7 +121,7 @@ async def sessions_with_2x_data(database: Database, context: UpgradeContext) -> 
         found = []
         for key in keys:
             copied = links[key].seq if key in links else 0
-            for seq, row in all_events(tx, key, 0 if key in with_mirrors else copied):
+            for seq, row in all_events(tx, context.codec, key, 0 if key in with_mirrors else copied):
                 version = context.adk_version if seq > copied else mirrors.get((*key, row.id))
                 if version and not is_whole(row, version):
                     found.append(Problem("sessions", key, f"event {seq} has fields that ADK {version} cannot hold"))

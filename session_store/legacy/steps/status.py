@@ -12,6 +12,7 @@ from session_store.database.lookups import ForKeys, ForUniqueKeys, KeyScan
 from session_store.database.transaction import Transaction
 from session_store.errors import UpgradeError
 from session_store.events.codec import Codec
+from session_store.events.encryption import Keys
 from session_store.events.jsontext import dumps
 from session_store.events.state import Scope
 from session_store.legacy import preflight
@@ -100,7 +101,9 @@ async def report_status(database: Database, legacy_timezone: str | None, progres
         )
     require_text_keys(layout)
     zone = legacy_timezone or (record.timezone if record else None)
-    context = UpgradeContext(layout, (record or UpgradeRecord(Phase.COPYING))._replace(timezone=zone), Codec())
+    context = UpgradeContext(
+        layout, (record or UpgradeRecord(Phase.COPYING))._replace(timezone=zone), Codec(keys=Keys.parse(None))
+    )
     report = Report()
     if context.phase is not Phase.DROPPED:
         report.preflight = await _findings(database, context, _COMMAND_AFTER.get(context.phase, Command.UPGRADE))

@@ -43,6 +43,11 @@ async def ours_holds_data(database: Database) -> bool:
     return await holds_data(database, tables.sessions, tables.app_states, tables.user_states)
 
 
+async def is_encrypted(database: Database) -> bool:
+    is_extended = (await schema.current_revision(database) or "") >= tables.EXTENDED_REVISION
+    return is_extended and await holds_data(database, tables.keys)
+
+
 async def current_record(database: Database) -> UpgradeRecord | None:
     revision = await schema.current_revision(database)
     if revision is None or revision < "0002":
@@ -71,6 +76,10 @@ async def describe(database: Database, context: UpgradeContext, record: UpgradeR
     report.counts = (
         found | {state.name: await count(database, state.table) for state in old.shared.values()} | report.counts
     )
+    if await is_encrypted(database) or context.codec.keys.first:
+        report.notes.append(
+            "ADK's own tables, and what is mirrored or rolled back to them, stay in clear text until `drop-legacy`."
+        )
     if record:
         aside = tables.legacy_set_aside
         rows = await database.query(sa.select(aside.c.table_name, aside.c.row_key, aside.c.reason).limit(MOST_NAMED))

@@ -8,9 +8,11 @@ import sqlalchemy as sa
 from alembic.runtime.migration import RevisionStep
 from alembic.util import CommandError
 
+from session_store.database.base import Database
 from session_store.database.connect import open_database
 from session_store.database.urls import with_schema
 from session_store.errors import InvalidInputError, StoreError, UpgradeError
+from session_store.legacy.steps import survey
 from session_store.legacy.steps.job import Job
 from session_store.legacy.steps.placing import opened_beside_adk
 from session_store.legacy.steps.reports import Report
@@ -125,10 +127,12 @@ async def _run(context: Any, url: str, options: dict[str, Any], progress: OnProg
         # Asked before the rollback, so that a mistyped target fails with nothing changed.
         current = await schema.current_revision(database)
         undone = _undone_revisions(context, (current,) if current else ())
-        if tables.RUNS_REVISION in undone and not options.get("force") and await database.query(_AN_UNFINISHED_RUN):
+        if tables.EXTENDED_REVISION in undone and not options.get("force") and await database.query(_AN_UNFINISHED_RUN):
             raise UpgradeError(
                 "Some runs are unfinished, and this would forget them. Finish them, or add `-x force=true`."
             )
+        if tables.EXTENDED_REVISION in undone and "0001" not in undone:
+            await _refuse_to_strand_values(database)
         if "0002" in undone:
             async with job.alone():
                 report = await job.before_downgrade(to_base="0001" in undone, force=options.get("force", False))
@@ -138,6 +142,14 @@ async def _run(context: Any, url: str, options: dict[str, Any], progress: OnProg
                 _say(context, report)
         else:
             await run_revisions()
+
+
+async def _refuse_to_strand_values(database: Database) -> None:
+    if await survey.holds_data(database, tables.keys, tables.attachments):
+        raise UpgradeError(
+            "The store is encrypted or holds attachments, which an older revision cannot open. "
+            "Export it, and import the file into a new database without those options."
+        )
 
 
 def _say(context: Any, report: Report) -> None:

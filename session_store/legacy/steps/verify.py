@@ -105,7 +105,8 @@ class Verifier:
         self._events_compared += len(events)
         for batch in in_batches(events):
             old_rows = self._context.old.rows(tx, batch)
-            ours = {id: row for id, (_, row) in events_by_id(tx, [(*e.key, e.id) for e in batch]).items()}
+            copies = events_by_id(tx, self._context.codec, [(*event.key, event.id) for event in batch])
+            ours = {id: row for id, (_, row) in copies.items()}
             for id, old in old_rows.items():
                 try:
                     if reason := self._event(old, ours.get(id), mirrors.get(id)):

@@ -31,7 +31,7 @@ def create(
         with fence.passing(tx):
             push.create_old_session(tx, context, key, now, changes.get(Scope.SESSION, {}))
             _write_shared(tx, context, key, changes)
-        writing.create(tx, key, incarnation, now, state)
+        writing.create(tx, context.codec, key, incarnation, now, state)
     elif not revision.is_of_same_session(Revision(incarnation, 0)):
         raise writing.already_exists(key)
     created = load(tx, context, key, Selection())
@@ -85,7 +85,7 @@ def _values(codec: Codec, changes: Sequence[StateChanges]) -> dict[Scope, Docume
     values: dict[Scope, Document] = {}
     for delta in changes:
         for scope, entries in delta.items():
-            values.setdefault(scope, {}).update(codec.decode_state(entries))
+            values.setdefault(scope, {}).update(codec.decode_entries(entries))
     return values
 
 

@@ -203,7 +203,7 @@ def apply(
         ledger.set_aside(tx, problems)
     blocking = ledger.still_blocking(tx, problems)
 
-    batch = _Batch()
+    batch = _Batch(codec)
     pairs: dict[SessionKey, SessionPair | None] = dict.fromkeys(step.plan.key for step in steps)
     for plan, rows in current:
         key, pair = plan.key, locked[plan.key]
@@ -216,7 +216,7 @@ def apply(
         if state is not None and state not in blocking and key.is_storable:
             pair = batch.add(key, pair, [] if plan.blocked else _until_blocked(rows, blocking), state)
         pairs[key] = pair
-    batch.write(tx, codec, replays)
+    batch.write(tx, replays)
     return Applied(pairs, blocking, sum(map(len, batch.events.values())))
 
 
@@ -237,7 +237,8 @@ def _until_blocked(rows: list[NewEvent | Problem], blocking: list[Problem]) -> l
 class _Batch:
     """The rows of several sessions, written with one statement for each table."""
 
-    def __init__(self) -> None:
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec
         self.events: dict[SessionKey, list[tuple[int, NewEvent]]] = {}
         self._sessions: list[dict[str, object]] = []
         self._links: dict[SessionKey, SessionLink] = {}
@@ -248,7 +249,7 @@ class _Batch:
         created = _creation_epoch(pair)
         before = pair.revision or Revision(writing.new_incarnation(), 0)
         self.events[key] = numbered = list(enumerate(rows, start=before.seq + 1))
-        revision = before.after(event.row for event in rows)
+        revision = before.after(self._codec, (event.row for event in rows))
         update_time = rows[-1].row.timestamp if rows else pair.update_time if pair.revision else created
         link = (pair.link or SessionLink(str(pair.created))).extended((seq, event.row.id) for seq, event in numbered)
         if revision != pair.revision:
@@ -259,7 +260,8 @@ class _Batch:
             self._had_state += [key] if pair.revision else []
         return SessionPair(pair.old, link, revision, update_time)
 
-    def write(self, tx: Transaction, codec: Codec, replays: Replays | None) -> None:
+    def write(self, tx: Transaction, replays: Replays | None) -> None:
+        codec = self._codec
         tx.upsert(tables.sessions, self._sessions, writing.ADVANCING)
         writing.insert_events(tx, codec, self.events, replays=replays)
         states.copy_in(

@@ -101,7 +101,7 @@ def push_some(tx: Transaction, context: UpgradeContext, key: SessionKey) -> int:
         ledger.forget(tx, key)
         [session] = tx.rows(_CREATE_TIME, key.where)
         old, link = create_old_session(tx, context, key, session.create_time, {})
-    events = list(itertools.islice(all_events(tx, key, link.seq), EVENTS_AT_ONCE))
+    events = list(itertools.islice(all_events(tx, context.codec, key, link.seq), EVENTS_AT_ONCE))
     ours = states.read_ours(tx, context.codec, Scope.SESSION, [key])[key]
     mirror(
         tx,

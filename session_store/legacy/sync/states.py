@@ -70,7 +70,7 @@ def read_ours(tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owne
     """An owner without state gives an empty one."""
     table = STATE_TABLES[scope]
     by_owner = table.by_owner(table.for_owners.rows(tx, owners))
-    return defaultdict(dict, {owner: codec.decode_state(rows) for owner, rows in by_owner.items()})
+    return defaultdict(dict, {owner: codec.decode_state(owner, rows) for owner, rows in by_owner.items()})
 
 
 def written_since_copy(tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owner]) -> set[tuple[Owner, str]]:
@@ -119,7 +119,7 @@ def copy_in(
         ]
         rows += STATE_TABLES[scope].rows(owner, entries, first_ordinal(scope, 0), None)
         gone += [where(owner) | {"item": hash_of(name)} for name in removed]
-    STATE_TABLES[scope].store(tx, rows)
+    STATE_TABLES[scope].store(tx, codec, rows)
     tx.execute_many(STATE_TABLES[scope].delete_entry, gone)
 
 

@@ -1,9 +1,9 @@
-"""Runs and their leases, and a record of which code each later revision works with."""
+"""Runs, the ids of encryption keys, attachments, and a record of which code each later revision works with."""
 
 import sqlalchemy as sa
 from alembic import op
 
-from session_store.storage.ddl import TEXT, WORD, create_index, create_table, key
+from session_store.storage.ddl import BYTES, TEXT, WORD, create_index, create_table, key
 
 revision = "0003"
 down_revision = "0002"
@@ -32,6 +32,16 @@ def upgrade() -> None:
     )
     create_index("store_runs_by_status", "store_runs", ["status", "create_time", *SESSION, "number"])
     create_table(
+        "store_keys", sa.Column("id", WORD, primary_key=True), sa.Column("retired", sa.Integer, nullable=False)
+    )
+    create_table(
+        "store_attachments",
+        *key(*SESSION, "name"),
+        sa.Column("piece", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("key_id", WORD, nullable=False),
+        sa.Column("data", BYTES, nullable=False),
+    )
+    create_table(
         "store_revisions",
         sa.Column("revision", WORD, primary_key=True),
         sa.Column("works_with", WORD, nullable=False),
@@ -41,5 +51,5 @@ def upgrade() -> None:
 
 
 def downgrade() -> None:
-    for table in ("store_revisions", "store_runs"):
+    for table in ("store_revisions", "store_attachments", "store_keys", "store_runs"):
         op.drop_table(table, if_exists=True)

@@ -1,0 +1,141 @@
+import asyncio
+import os
+import subprocess
+import sys
+
+import pytest
+
+from session_store import operations
+from session_store.errors import EncryptionError
+from tests.protection.support import (
+    NEW,
+    OLD,
+    OTHER,
+    SECRET,
+    a_file,
+    dump,
+    files_in,
+    id_of,
+    in_env,
+    sends,
+    shows,
+    with_keys,
+)
+from tests.servers import sql
+from tests.support import KEY, alembic, cli, cli_json, said, texts
+
+FILE = SECRET.encode() + a_file(2**20)
+# Four state keys, three events and one attachment.
+ROWS = 8
+
+
+async def fill(service):
+    session = await service.create_session(**KEY, state={"a": SECRET, "b\0": 1, "user:c": SECRET, "app:d": SECRET})
+    await service.append_events(session, [said(SECRET, error_message=SECRET, output=[]), sends(FILE), sends(FILE)])
+    return session
+
+
+@pytest.mark.parametrize("before", [[], [OLD]], ids=["clear", "old key"])
+async def test_rekey_moves_every_row_and_leaves_handles_usable(url, before):
+    async with with_keys(url, *before, min_attachment_bytes=100) as service:
+        session = await fill(service)
+    counted = {"key": None, "rewritten": 0, "rows": {id_of(OLD) if before else "clear": ROWS}}
+    assert await cli_json("rekey", url, "--dry-run") == counted
+    done = {"key": id_of(NEW), "rewritten": ROWS, "rows": {id_of(NEW): ROWS}}
+    assert await cli_json("rekey", url, **in_env(NEW, *before)) == done
+    assert await cli_json("rekey", url, **in_env(NEW)) == done | {"rewritten": 0}
+    assert not shows(dump(url), SECRET)
+    async with with_keys(url, NEW, min_attachment_bytes=100) as service:
+        await service.append_event(session, sends(FILE))
+        loaded = await service.get_session(**KEY)
+        assert (loaded.events, loaded.state) == (session.events, session.state)
+        assert (await operations.rekey(service, dry_run=True))["rows"] == {id_of(NEW): ROWS + 1}
+
+
+async def test_rekey_adds_its_tables_to_the_last_releases(url):
+    assert alembic(url, "upgrade", "0002").returncode == 0
+    async with with_keys(url) as service:
+        await fill(service)
+    assert (await cli_json("rekey", url, "--dry-run", **in_env(NEW)))["rows"] == {"clear": ROWS - 1}
+    assert "Every row is now under the key" in (await cli("rekey", url, **in_env(NEW))).output
+
+
+async def test_after_rekey_nobody_writes_with_the_old_key(url):
+    async with with_keys(url, OLD) as behind, with_keys(url, OLD, NEW) as both, with_keys(url, NEW, OLD) as newest:
+        session = await behind.create_session(**KEY)
+        for service in (behind, both):
+            await service.append_event(session, said("before"))
+        await operations.rekey(newest)
+        with pytest.raises(EncryptionError, match=id_of(NEW)):
+            await behind.append_event(session, said("refused"))
+        await both.append_event(session, said("after"))
+    async with with_keys(url, NEW) as service:
+        assert texts(await service.get_session(**KEY)) == ["before", "before", "after"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "status", "named"), [([], 2, "SESSION_STORE_KEYS"), ([OTHER], 1, id_of(OLD))], ids=["none", "wrong"]
+)
+async def test_without_the_present_key_rekey_changes_nothing(url, keys, status, named):
+    async with with_keys(url, OLD) as service:
+        session = await fill(service)
+        refused = await cli("rekey", url, **in_env(*keys))
+        assert refused.exit_code == status and named in refused.output
+        await service.append_event(session, said("goes on"))
+
+
+async def test_clear_text_that_turns_up_later_is_refused_until_the_next_rekey(url):
+    async with with_keys(url) as service:
+        await fill(service)
+    async with with_keys(url, NEW) as service:
+        await operations.rekey(service)
+        await sql(url, "UPDATE store_user_states SET value = '7'")
+        with pytest.raises(EncryptionError, match="session-store rekey"):
+            await service.get_session(**KEY)
+        assert (await operations.rekey(service))["rewritten"] == 1
+        assert (await service.get_session(**KEY)).state["user:c"] == 7
+
+
+@pytest.mark.parametrize("before", [[], [OLD]], ids=["clear", "old key"])
+async def test_rekey_that_is_killed_under_writers_loses_nothing(url, before):
+    keys = [KEY | {"session_id": f"s{number}"} for number in range(4)]
+    async with with_keys(url, *before, min_attachment_bytes=100) as service:
+        sessions = [await service.create_session(**key, state={f"k{n}": n for n in range(60)}) for key in keys]
+        for session in sessions:
+            await service.append_events(session, [sends(a_file(200, seed)) for seed in range(100)])
+    stop = asyncio.Event()
+
+    async def write(service, session, key):
+        while not stop.is_set():
+            number = len(session.events)
+            state = {f"k{number % 60}": number, f"user:{session.id}": number}
+            await service.append_event(session, sends(a_file(200, number % 150), state=state))
+            if number % 20 == 0:
+                assert files_in(await service.get_session(**key)) == files_in(session)
+            await asyncio.sleep(0.02)
+
+    async def left(service):
+        rows = (await operations.rekey(service, dry_run=True))["rows"]
+        return sum(count for key_id, count in rows.items() if key_id != id_of(NEW))
+
+    async with with_keys(url, NEW, *before, min_attachment_bytes=100) as service, asyncio.TaskGroup() as writers:
+        for session, key in zip(sessions, keys, strict=True):
+            writers.create_task(write(service, session, key))
+        command = [sys.executable, "-m", "session_store", "rekey", url, "--max-rows-per-second", "200"]
+        with subprocess.Popen(command, env=os.environ | in_env(NEW, *before)["env"]) as process:
+            # Writers alone cannot bring it below 800, the old events and their attachments.
+            while await left(service) >= 700:
+                assert process.poll() is None
+                await asyncio.sleep(0.05)
+            process.kill()
+        assert await left(service) > 0
+        assert list((await operations.rekey(service))["rows"]) == [id_of(NEW)]
+        stop.set()
+    async with with_keys(url, NEW) as service:
+        for session, key in zip(sessions, keys, strict=True):
+            loaded = await service.get_session(**key)
+            assert len(session.events) > 100 and loaded.events == session.events
+            own = [name for name in session.state if name.startswith("k") or name == f"user:{session.id}"]
+            assert [loaded.state[name] for name in own] == [session.state[name] for name in own]
+    distinct = sum(len(set(files_in(session))) for session in sessions)
+    assert len(await sql(url, "SELECT piece FROM store_attachments")) == distinct
