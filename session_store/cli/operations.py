@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from session_store.cli.artifacts import artifact_service_option
 from session_store.cli.options import database_url, database_url_and_file
-from session_store.cli.output import json_option, say, say_json, say_table
+from session_store.cli.output import credentials_option, json_option, say, say_json, say_table
 from session_store.cli.progress import shown_progress
 from session_store.cli.upgrade import force_timezone_option, set_aside_option, timezone_option
 from session_store.errors import StoreError
@@ -21,6 +22,7 @@ from session_store.terminal import as_time, shortened
 
 if TYPE_CHECKING:
     from session_store import ColumnSessionService
+    from session_store.operations import Interrupt
 
 T = TypeVar("T")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -86,6 +88,13 @@ def _say_counts(counts: dict[str, int], sentence: str, as_json: bool, err: bool 
         click.echo(sentence.format_map({name: f"{number:,}" for name, number in counts.items()}), err=err)
 
 
+def _masked(interrupt: "Interrupt") -> "Interrupt":
+    from session_store.operations.masking import masked
+
+    fields = {name: getattr(interrupt, name) for name in ("message", "payload", "response_schema", "answer")}
+    return dataclasses.replace(interrupt, **masked(fields))
+
+
 @click.command("pending")
 @database_url
 @app_option
@@ -96,8 +105,9 @@ def _say_counts(counts: dict[str, int], sentence: str, as_json: bool, err: bool 
 @click.option("--answered", is_flag=True, help="The answered and the dismissed ones instead, by session.")
 @click.option("--count", is_flag=True, help="Print only how many there are.")
 @_page_options
+@credentials_option
 @json_option
-def pending_command(url: str, count: bool, as_json: bool, **filters: Any) -> None:
+def pending_command(url: str, count: bool, show_credentials: bool, as_json: bool, **filters: Any) -> None:
     """List the interrupts that wait for a human, oldest first.
 
     Example: session-store pending --app shop --older-than 2h sqlite:///sessions.db
@@ -108,8 +118,9 @@ def pending_command(url: str, count: bool, as_json: bool, **filters: Any) -> Non
         _say_counts({"count": total}, str(total), as_json)
         return
     page = _on_store(url, lambda service, operations: operations.list_interrupts(service, **filters))
+    items: list[Any] = page.items if show_credentials else list(map(_masked, page.items))
     if as_json:
-        say_json({"interrupts": list(map(dataclasses.asdict, page.items)), "next_cursor": page.next_cursor})
+        say_json({"interrupts": list(map(dataclasses.asdict, items)), "next_cursor": page.next_cursor})
         return
     rows = [
         [
@@ -122,12 +133,12 @@ def pending_command(url: str, count: bool, as_json: bool, **filters: Any) -> Non
             i.id,
             shortened(i.message or i.name or "", _MESSAGE_CHARACTERS),
         ]
-        for i in page.items
+        for i in items
     ]
     headings = ["asked", "app", "user", "session", "kind", "node", "interrupt", "message"]
     if filters["answered"]:
         headings += ["status", "at", "answer"]
-        for row, i in zip(rows, page.items, strict=True):
+        for row, i in zip(rows, items, strict=True):
             answer = json.dumps(i.answer, ensure_ascii=False)
             row += [i.status, as_time(i.answer_time), shortened(answer, _MESSAGE_CHARACTERS)]
     _say_page(headings, rows, page.next_cursor)
@@ -138,8 +149,9 @@ def pending_command(url: str, count: bool, as_json: bool, **filters: Any) -> Non
 @_session_options
 @click.option("--interrupt", "interrupt_id", metavar="ID", required=True, help="The interrupt, as `pending` lists it.")
 @click.option("--reason", metavar="TEXT", help="Stored with it. The agent's model may read it.")
+@credentials_option
 @json_option
-def dismiss_command(url: str, reason: str | None, as_json: bool, **options: str) -> None:
+def dismiss_command(url: str, reason: str | None, show_credentials: bool, as_json: bool, **options: str) -> None:
     """Close an interrupt that nobody will answer. Nothing runs, and a later reply is refused.
 
     Example: session-store dismiss --app shop --user alice --session 42 --interrupt ask-1 sqlite:///sessions.db
@@ -147,7 +159,7 @@ def dismiss_command(url: str, reason: str | None, as_json: bool, **options: str)
     options |= {"reason": reason} if reason else {}
     dismissed = _on_store(url, lambda service, operations: operations.dismiss_interrupt(service, **options))
     if as_json:
-        say_json(dataclasses.asdict(dismissed))
+        say_json(dataclasses.asdict(dismissed if show_credentials else _masked(dismissed)))
     else:
         say(f"Dismissed {dismissed.id}.")
 
@@ -221,8 +233,9 @@ def sessions_command(
 @database_url
 @_session_options
 @click.option("--full", is_flag=True, help="Do not shorten long values.")
+@credentials_option
 @json_option
-def show_command(url: str, full: bool, as_json: bool, **key: str) -> None:
+def show_command(url: str, full: bool, show_credentials: bool, as_json: bool, **key: str) -> None:
     """Print one session as a timeline of nodes, routes, outputs, errors, interrupts and cut-off runs.
 
     Example: session-store show --app shop --user alice --session 42 sqlite:///sessions.db
@@ -239,9 +252,9 @@ def show_command(url: str, full: bool, as_json: bool, **key: str) -> None:
     if session is None:
         raise StoreError("There is no such session. `session-store sessions URL` lists them.")
     if as_json:
-        show_json(session, waiting, cut_off)
+        show_json(session, waiting, cut_off, show_credentials)
     else:
-        for line in describe(session, waiting, cut_off, full):
+        for line in describe(session, waiting, cut_off, full, show_credentials):
             say(line)
 
 
@@ -254,6 +267,7 @@ def show_command(url: str, full: bool, as_json: bool, **key: str) -> None:
 @click.option("--include-waiting", is_flag=True, help="Delete sessions with an open interrupt too.")
 @click.option("--dry-run", is_flag=True, help="Count, and delete nothing.")
 @click.option("--max-events-per-second", type=float, metavar="N", help="Delete no faster.")
+@artifact_service_option
 @json_option
 def prune_command(url: str, as_json: bool, **options: Any) -> None:
     """Delete old sessions, in short batches beside live traffic.
@@ -265,7 +279,8 @@ def prune_command(url: str, as_json: bool, **options: Any) -> None:
     verb = "Would delete" if options["dry_run"] else "Deleted"
     spared = "Spared {waiting} that wait on an interrupt, and {became_active} that became active."
     spared += " Spared {unfinished} with an unfinished run." if "unfinished" in counts else ""
-    _say_counts(counts, verb + " {sessions} sessions with {events} events. " + spared, as_json)
+    files = " and {files} files" if "files" in counts else ""
+    _say_counts(counts, verb + " {sessions} sessions with {events} events" + files + ". " + spared, as_json)
 
 
 @click.command("erase-user")
@@ -273,6 +288,7 @@ def prune_command(url: str, as_json: bool, **options: Any) -> None:
 @click.option("--user", "user_id", metavar="ID", required=True, help="The user.")
 @app_option
 @click.option("--yes", is_flag=True, help="Do not ask.")
+@artifact_service_option
 @json_option
 def erase_user_command(url: str, yes: bool, as_json: bool, **options: Any) -> None:
     """Delete one user's sessions, events, runs and user state, with their copies in ADK's old tables.
@@ -282,7 +298,12 @@ def erase_user_command(url: str, yes: bool, as_json: bool, **options: Any) -> No
     if not yes:
         click.confirm(f"Erase everything of the user {options['user_id']!r}?", abort=True, err=True)
     erased = _on_store(url, lambda service, operations: operations.erase_user(service, **options))
-    _say_counts({"sessions": erased}, "Erased {sessions} sessions, and the user's state.", as_json)
+    if options["artifact_service"] is None:
+        sentence = "Erased {sessions} sessions, and the user's state. Files stay without --artifact-service-uri."
+        _say_counts({"sessions": erased}, sentence, as_json)
+    else:
+        sentence = "Erased {sessions} sessions, {files} files, and the user's state."
+        _say_counts({"sessions": erased, "files": erased.files}, sentence, as_json)
 
 
 @click.command("reindex")

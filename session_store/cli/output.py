@@ -9,6 +9,7 @@ from session_store.infinity import finite
 from session_store.terminal import printable as printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+credentials_option = click.option("--show-credentials", is_flag=True, help="Do not mask tokens, keys and passwords.")
 
 
 def say(line: str = "") -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from session_store.cli.operations import app_option, user_option
-from session_store.cli.output import json_option, say, say_json
+from session_store.cli.output import credentials_option, json_option, say, say_json
 from session_store.cli.progress import shown_progress
 from session_store.cli.upgrade import timezone_option
 
@@ -56,6 +56,7 @@ def _run(check: Callable[..., Any], as_json: bool, **options: Any) -> None:
 @click.option("--ignore", multiple=True, metavar="KEY", help="A key that is not compared, at any depth. Repeatable.")
 @click.option("--run-tools", is_flag=True, help="Run the real tools and nodes, with all their effects.")
 @click.option("--run-models", is_flag=True, help="Ask the real models.")
+@credentials_option
 def replay_command(**options: Any) -> None:
     """Replay stored conversations on today's code, and report what differs.
 

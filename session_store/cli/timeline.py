@@ -11,6 +11,7 @@ from session_store.events.documents import Document, event_to_document
 from session_store.events.flatten import WIDEST_LIMITS
 from session_store.events.interrupts import signals_of
 from session_store.events.jsontext import dumps
+from session_store.operations.masking import masked
 from session_store.storage.runs import RunInfo, Status
 from session_store.terminal import as_time, shortened
 
@@ -22,7 +23,16 @@ def was_cut_off(run: RunInfo) -> bool:
     return run.status in (Status.ABANDONED, Status.GIVEN_UP, Status.CANCELLED) or "cut off" in (run.error or "")
 
 
-def describe(session: Session, waiting: set[str], cut_off: list[RunInfo], full: bool) -> Iterator[str]:
+def _document(session: Session, show_credentials: bool) -> Document:
+    """Masked as a whole, because an auth request in one event names the state key that another fills."""
+    events = [event_to_document(event, WIDEST_LIMITS) for event in session.events]
+    document = {"state": session.state, "events": events}
+    return document if show_credentials else masked(document)
+
+
+def describe(
+    session: Session, waiting: set[str], cut_off: list[RunInfo], full: bool, show_credentials: bool
+) -> Iterator[str]:
     def shown(value: Any) -> str:
         text = value if isinstance(value, _Words) else dumps(value)
         return text if full else shortened(text, _VALUE_CHARACTERS)
@@ -35,7 +45,7 @@ def describe(session: Session, waiting: set[str], cut_off: list[RunInfo], full: 
 
     yield f"Session {session.id} of {session.user_id} in {session.app_name}: {len(session.events)} events"
     yield from marks.get(0, ())
-    events = [event_to_document(event, WIDEST_LIMITS) for event in session.events]
+    events = _document(session, show_credentials)["events"]
     last_asked = {id: seq for seq, event in enumerate(events, start=1) for id in _asked(event)}
     for seq, event in enumerate(events, start=1):
         yield f"{seq:>4}  {as_time(event['timestamp'])}  {event['node_info']['path'] or event['author']}"
@@ -80,8 +90,8 @@ def _details(event: Document, still_open: set[str]) -> Iterator[tuple[str, Any]]
         yield "ERROR", _Words(": ".join(errors))
 
 
-def show_json(session: Session, waiting: set[str], cut_off: list[RunInfo]) -> None:
-    events = [event_to_document(event, WIDEST_LIMITS) for event in session.events]
-    fields = {name: getattr(session, name) for name in ("id", "app_name", "user_id", "last_update_time", "state")}
+def show_json(session: Session, waiting: set[str], cut_off: list[RunInfo], show_credentials: bool) -> None:
+    fields = {name: getattr(session, name) for name in ("id", "app_name", "user_id", "last_update_time")}
+    fields |= _document(session, show_credentials)
     runs = list(map(dataclasses.asdict, cut_off))
-    say_json(fields | {"events": events, "open_interrupts": sorted(waiting), "cut_off_runs": runs})
+    say_json(fields | {"open_interrupts": sorted(waiting), "cut_off_runs": runs})

@@ -6,11 +6,12 @@ from session_store.operations.importing import import_sessions
 from session_store.operations.interrupts import Interrupt, count_interrupts, get_interrupt, list_interrupts
 from session_store.operations.paging import Page, StoredEvent, page_events, page_sessions
 from session_store.operations.reindexing import reindex_interrupts
-from session_store.operations.retention import erase_user, prune
+from session_store.operations.retention import Erased, erase_user, prune
 from session_store.operations.runs import list_runs
 from session_store.storage.runs import RunInfo
 
 __all__ = [
+    "Erased",
     "Interrupt",
     "Page",
     "RunInfo",

@@ -35,6 +35,7 @@ async def replay(
     ignore: Collection[str] = (),
     run_tools: bool = False,
     run_models: bool = False,
+    show_credentials: bool = False,
     strict: bool = False,
     timeout: float = 60,
     legacy_timezone: str | None = None,
@@ -52,6 +53,7 @@ async def replay(
         ignore: Dict keys, at any depth, that are not compared.
         run_tools: Run the real tools, toolsets and nodes, with all their effects.
         run_models: Ask the real models.
+        show_credentials: Do not mask tokens, keys and passwords in the values that differ.
         strict: Count a session that is not judged against `ok`.
         timeout: The seconds that one session may take.
         legacy_timezone: For ADK's pickled tables: the zone of the processes that wrote them. By default UTC.
@@ -68,7 +70,8 @@ async def replay(
     if isinstance(ignore, str):
         raise InvalidInputError(f"ignore must be a list of keys, such as [{ignore!r}].")
     found = sources.conversations(source, _wanted(app_name, user_id, session_id, legacy_timezone))
-    judge = functools.partial(replay_session, options=Options(frozenset(ignore), run_tools, run_models))
+    options = Options(frozenset(ignore), run_tools, run_models, show_credentials)
+    judge = functools.partial(replay_session, options=options)
     step = Progress(progress).begin("Replaying", limit or 0)
     report = await _each(agent, found, judge, DeployReport(strict=strict), step, limit, timeout, toolsets=run_tools)
     if not report.counts:

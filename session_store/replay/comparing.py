@@ -9,6 +9,7 @@ from typing import Any
 
 from google.adk.events import Event
 
+from session_store.operations.masking import masked
 from session_store.replay.hooks import STEERING_TOOLS
 from session_store.replay.record import Turn
 from session_store.replay.report import Finding, Verdict
@@ -54,7 +55,7 @@ def _without_generated(name: str, args: dict[str, Any]) -> dict[str, Any]:
 
 
 class Comparison:
-    def __init__(self, turn: Turn, replayed: list[Event], ignore: Collection[str]) -> None:
+    def __init__(self, turn: Turn, replayed: list[Event], ignore: Collection[str], show_credentials: bool) -> None:
         with_path = any(event.node_info.path for event in turn.events)  # 1.x recorded none.
         self._recorded, self._replayed = (
             [
@@ -73,6 +74,7 @@ class Comparison:
                 event["output"] = None
         self._before = turn.state | turn.message.actions.state_delta
         self._ignore = ignore
+        self._show_credentials = show_credentials
         self._run_times = (turn.message.timestamp, time.time())
 
     def first_difference(self, *, cut_short: bool) -> Finding | None:
@@ -127,8 +129,12 @@ class Comparison:
         if next(differences(was, is_now, name), None) is None:
             return
         was, is_now = (self._without_times(comparable(value, self._ignore)) for value in (was, is_now))
-        if lines := tuple(differences(was, is_now, name))[:_SHOWN_LINES]:
-            yield Finding(Verdict.DIFFERS, f"{what} changed", lines)
+        lines = tuple(differences(was, is_now, name))
+        if lines and not self._show_credentials:
+            was, is_now = (masked({name: value})[name] for value in (was, is_now))
+            lines = tuple(differences(was, is_now, name)) or (f"{name} differs in a credential, which is masked",)
+        if lines:
+            yield Finding(Verdict.DIFFERS, f"{what} changed", lines[:_SHOWN_LINES])
 
     def _without_times(self, value: Any) -> Any:
         """Only a time near one of the two runs was read from the clock. Another, such as a booking's, is compared."""

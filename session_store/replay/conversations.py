@@ -57,7 +57,7 @@ async def _attempt(runner: Runner, stage: RecordedStage, turn: Turn, options: Op
         )
 
     await stage.perform(start())
-    comparison = Comparison(turn, stage.events, options.ignore)
+    comparison = Comparison(turn, stage.events, options.ignore, options.show_credentials)
     if found := comparison.first_difference(cut_short=bool(stage.stopped or stage.error)) or stage.stopped:
         return found
     if stage.error:

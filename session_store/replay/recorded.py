@@ -30,6 +30,7 @@ class Options(NamedTuple):
     ignore: Collection[str]
     run_tools: bool
     run_models: bool
+    show_credentials: bool
 
 
 def is_answer(event: Event) -> bool:

@@ -10,6 +10,7 @@ from google.adk.events import Event
 from google.adk.models.llm_response import LlmResponse
 from google.adk.sessions import BaseSessionService, Session
 
+from session_store.operations.masking import masked
 from session_store.replay.report import Finding
 
 current: contextvars.ContextVar["Stage | None"] = contextvars.ContextVar("session_store_stage", default=None)
@@ -93,7 +94,7 @@ def root_cause(error: BaseException) -> BaseException:
 
 
 def error_lines(error: BaseException) -> tuple[str, ...]:
-    return tuple(line[:200] for line in str(error).splitlines()[:6])
+    return tuple(line[:200] for line in masked(str(error)).splitlines()[:6])
 
 
 class StageService(BaseSessionService):
