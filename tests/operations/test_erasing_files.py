@@ -10,10 +10,11 @@ from google.adk.events import Event
 from google.genai import types
 
 from session_store import ColumnSessionService, legacy
-from session_store.errors import InvalidInputError, StoreError
+from session_store.errors import InvalidInputError, StoreError, UpgradeError
 from session_store.legacy.bridge import BridgedStore
 from session_store.operations import erase_user, prune
 from tests.legacy.support import PICKLED, key_of, kind_of, old_append, restore
+from tests.servers import sql
 from tests.support import KEY, asks, cli, cli_json, said
 
 DAY = datetime.timedelta(days=1)
@@ -269,6 +270,18 @@ async def test_on_the_bridge_files_go_by_what_1x_wrote_too(url, files):
         assert contents(files) == [active["user_id"] + active["id"]]
         await erase_user(service, user_id=active["user_id"], artifact_service=files)
     assert contents(files) == []
+
+
+async def test_after_a_rollback_an_erasure_with_files_is_refused_whole(url, files):
+    truth = await restore(PICKLED[kind_of(url)], url)
+    await legacy.upgrade(url)
+    await legacy.rollback(url)
+    await save(files, "scan", "kept", **key_of(truth["sessions"][0]))
+    before = await sql(url, "SELECT count(*) FROM sessions")
+    async with ColumnSessionService(url) as service:
+        with pytest.raises(UpgradeError):
+            await erase_user(service, user_id=truth["sessions"][0]["user_id"], artifact_service=files)
+    assert (contents(files), await sql(url, "SELECT count(*) FROM sessions")) == (["kept"], before)
 
 
 async def test_the_commands_take_a_uri(url, service, tmp_path):
