@@ -8,12 +8,13 @@ import sys
 import warnings
 from pathlib import Path
 
-from benchmarks import growth, release, replaying, report, speed, upgrading
+from benchmarks import growth, protection, release, replaying, report, speed, upgrading
 from tests import servers
 
 PARTS = {
     "speed": speed.run,
     "durable": speed.durable,
+    "protection": protection.run,
     "upgrade": upgrading.run,
     "growth": growth.run,
     "stalls": upgrading.stalls,

@@ -16,6 +16,7 @@ from session_store import ColumnSessionService
 from tests import servers
 
 OURS, ADK, BARE, MEMORY = "ColumnSessionService", "DatabaseSessionService", "bare driver", "in memory"
+ENCRYPTED = "with keys"
 
 
 @contextlib.asynccontextmanager

@@ -3,7 +3,7 @@
 import math
 from xml.sax.saxutils import escape
 
-from benchmarks.peers import ADK, OURS
+from benchmarks.peers import ADK, ENCRYPTED, OURS
 
 WORKING_TREE, RELEASE = "working tree", "last release"
 _COLOURS = {"postgresql": "#2f6690", "sqlite": "#d17a22"}
@@ -16,6 +16,8 @@ def _number(value):
 def table(kind, rows):
     names = list(dict.fromkeys(name for row in rows.values() for name in row))
     ratios = {"ADK ÷ ours": lambda row: f"**{row[ADK] / row[OURS]:.1f}**"} if ADK in names else {}
+    if ENCRYPTED in names:
+        ratios[f"{ENCRYPTED} ÷ without"] = lambda row: f"**{row[ENCRYPTED] / row[OURS]:.2f}**"
     if RELEASE in names:
         ratios[f"{WORKING_TREE} ÷ {RELEASE}"] = lambda row: f"**{row[WORKING_TREE] / row[RELEASE]:.2f}**"
     lines = [[f"{kind}, ms", *names, *ratios], ["---"] * (1 + len(names) + len(ratios))]

@@ -58,7 +58,7 @@ async def durable_turn(contenders, rounds):
 
 
 async def durable(kind, server_url, rounds):
-    async with opened(kind, server_url) as contenders:
+    async with opened(peers.openers(kind), server_url) as contenders:
         yield DURABLE_TURN, await durable_turn(contenders, rounds)
 
 
@@ -106,10 +106,10 @@ def delayed(server_url):
 
 
 @contextlib.asynccontextmanager
-async def opened(kind, server_url):
+async def opened(openers, server_url):
     async with contextlib.AsyncExitStack() as stack:
         contenders = {}
-        for name, opener in peers.openers(kind).items():
+        for name, opener in openers.items():
             url = await stack.enter_async_context(peers.empty_database(server_url))
             contenders[name] = Contender(await stack.enter_async_context(opener(url)), url, opener)
         yield contenders
@@ -123,7 +123,7 @@ async def bytes_on_disk(url):
 
 
 async def disk_per_event(kind, server_url):
-    async with opened(kind, server_url) as contenders:
+    async with opened(peers.openers(kind), server_url) as contenders:
         sizes = {}
         for name, contender in contenders.items():
             await new_session(contender.service)
@@ -135,7 +135,7 @@ async def disk_per_event(kind, server_url):
 
 
 async def run(kind, server_url, rounds):
-    async with opened(kind, server_url) as contenders:
+    async with opened(peers.openers(kind), server_url) as contenders:
         with_state = {name: contender for name, contender in contenders.items() if name != peers.BARE}
         in_memory = {peers.MEMORY: Contender(InMemorySessionService())}
         yield "One append", await interleaved(one_append, contenders, rounds)
@@ -148,6 +148,6 @@ async def run(kind, server_url, rounds):
         yield "A small delta on 1 MB of state", await interleaved(large_state, with_state, rounds)
     if kind == "postgresql":
         with delayed(server_url) as far_url:
-            async with opened(kind, far_url) as contenders:
+            async with opened(peers.openers(kind), far_url) as contenders:
                 yield "One append, 1 ms away", await interleaved(lambda each: one_append(each, 40), contenders, rounds)
     yield "Disk per event, in bytes", await disk_per_event(kind, server_url)

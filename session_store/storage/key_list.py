@@ -47,6 +47,7 @@ def _choose(tx: Transaction, keys: Keys) -> Key | None:
 def _add(tx: Transaction, keys: Keys, key: Key, *, is_first: bool) -> None:
     require_extended(keys)
     holds_clear_text = is_first and any(tx.rows(select) for select in _ANY_VALUE)
+    keys.accept_clear = holds_clear_text if is_first else keys.accept_clear
     tx.upsert(tables.keys, [{"id": id, "retired": 0} for id in [key.id, *[CLEAR] * holds_clear_text]], ())
 
 

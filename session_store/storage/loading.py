@@ -125,9 +125,14 @@ def load(
     known: LastKnown = NOTHING_KNOWN,
     known_attachments: Attachments = NO_ATTACHMENTS,
 ) -> StoredSession | None:
-    if session := parse_load(codec, key, tx.rows(*load_query(key, selection, known))).session:
+    rows = tx.rows(*load_query(key, selection, known))
+    if session := tx.aside(bytes_to_decrypt(codec, rows), lambda: parse_load(codec, key, rows)).session:
         with_attachments(tx, codec, key, session.events, known_attachments)
     return session
+
+
+def bytes_to_decrypt(codec: Codec, rows: Sequence[Row]) -> int:
+    return payload_bytes(rows) if codec.keys.first else 0
 
 
 def payload_bytes(rows: Iterable[Row | EventRow]) -> int:

@@ -142,7 +142,7 @@ class Store:
         cached = self._cache.get(key) if selection == Selection() else NOTHING_CACHED
         while True:
             rows = await self.database.query(*loading.load_query(key, selection, cached.last_known))
-            to_decrypt = loading.payload_bytes(rows) if self.codec.keys.first else 0
+            to_decrypt = loading.bytes_to_decrypt(self.codec, rows)
             phase, session = await aside(to_decrypt, functools.partial(loading.parse_load, self.codec, key, rows))
             require_settled(phase)
             if session and reading.attachments_needed(session.events):

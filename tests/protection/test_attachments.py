@@ -28,6 +28,10 @@ async def service(url, keys):
         yield opened
 
 
+def holding(*parts, **fields):
+    return Event(content=types.Content(role="user", parts=list(parts)), **fields)
+
+
 async def stored(url):
     """How many attachments there are, and their bytes."""
     [(count, size)] = await sql(url, "SELECT count(DISTINCT name), sum(length(data)) FROM store_attachments")
@@ -38,7 +42,7 @@ async def test_a_file_is_stored_once_and_comes_back_exactly(url, keys, service, 
     blob = types.FunctionResponseBlob(data=PDF, mime_type="application/pdf")
     result = types.FunctionResponse(name="scan", response={}, parts=[types.FunctionResponsePart(inline_data=blob)])
     await service.append_event(session, sends(PDF, PDF))
-    await service.append_events(session, [sends(PDF), Event(message=types.Part(function_response=result))])
+    await service.append_events(session, [sends(PDF), holding(types.Part(function_response=result))])
     await service.append_event(session, sends(a_file(999), a_file(1000), b""))
     assert await stored(url) == (2, len(PDF) + 1000 + 4 * 28 * len(keys))
     assert len(dump(url)) < 5 * len(PDF)
@@ -105,9 +109,7 @@ async def test_a_users_data_that_looks_like_a_reference_is_only_data(service, se
     call = types.Part(function_call=types.FunctionCall(name="f", args=like_one))
     answer = types.Part(function_response=types.FunctionResponse(name="f", response=like_one))
     file = sends(PDF[:1000]).content.parts[0]
-    await service.append_events(
-        session, [Event(message=[call, answer]), Event(message=[file, answer], output=like_one)]
-    )
+    await service.append_events(session, [holding(call, answer), holding(file, answer, output=like_one)])
     assert (await service.get_session(**KEY)).events == session.events
 
 
@@ -127,7 +129,7 @@ async def test_large_values_are_hashed_encrypted_and_decrypted_off_the_event_loo
 
     def watched(name, function, data_at):
         def run(*arguments):
-            if len(arguments[data_at]) >= PIECE_BYTES:
+            if arguments and len(arguments[data_at]) >= PIECE_BYTES:
                 threads.setdefault(name, set()).add(threading.current_thread() is threading.main_thread())
             return function(*arguments)
 
@@ -135,10 +137,7 @@ async def test_large_values_are_hashed_encrypted_and_decrypted_off_the_event_loo
 
     async with with_keys(url, NEW, min_attachment_bytes=1000) as service:
         session = await service.create_session(**KEY)
-        monkeypatch.setattr("session_store.events.attachments.hashlib", type("hashlib", (), {}))
-        monkeypatch.setattr(
-            "session_store.events.attachments.hashlib.sha256", watched("hash", hashlib.sha256, 0), False
-        )
+        monkeypatch.setattr(hashlib, "sha256", watched("hash", hashlib.sha256, 0))
         for name in ("encrypt", "decrypt"):
             monkeypatch.setattr(Key, name, watched(name, getattr(Key, name), 1))
         await service.append_event(session, sends(PDF))

@@ -22,6 +22,7 @@ async def key_ids(url):
 @pytest.mark.parametrize("fixtures", [PICKLED, WITH_JSON], ids=["pickled", "json"])
 async def test_upgrade_verify_rekey_and_rollback(url, fixtures, monkeypatch):
     truth = await restore(fixtures[kind_of(url)], url)
+    carol = KEY | {"user_id": "carol"}
     upgraded = await cli("upgrade", url)
     assert "Verified" in upgraded.output and "stay in clear text" in upgraded.output
     assert await key_ids(url) == [id_of(OLD)]
@@ -37,14 +38,14 @@ async def test_upgrade_verify_rekey_and_rollback(url, fixtures, monkeypatch):
 
     monkeypatch.setenv("SESSION_STORE_KEYS", NEW)
     async with ColumnSessionService(url, min_attachment_bytes=100) as service:
-        session = await service.create_session(**KEY, state={"user:card": SECRET})
+        session = await service.create_session(**carol, state={"user:card": SECRET})
         await service.append_events(session, [said(SECRET), sends(a_file(300))])
         assert (await legacy.rollback(url)).counts["events_written_back"] == 2
-        assert (await legacy.verify(url)).ok
+        assert (await legacy.verify(url)).differences.rows == []
         old = await old_rows(url)
         assert SECRET in str(old["events"]) and SECRET in str(old["user_states"])
         assert (await legacy.upgrade(url)).ok
-        assert (await service.get_session(**KEY)).events == session.events
+        assert (await service.get_session(**carol)).events == session.events
 
 
 async def test_the_bridge_encrypts_our_side_and_mirrors_in_clear_text(url):
