@@ -10,7 +10,7 @@ _COLOURS = {"postgresql": "#2f6690", "sqlite": "#d17a22"}
 
 
 def _number(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3f}" if 1 <= value < 1.1 else f"{value:.3g}"
 
 
 def table(kind, rows):

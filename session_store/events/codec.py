@@ -1,7 +1,7 @@
 """The one place where events and state become rows, and rows become events and state."""
 
 import contextlib
-import operator
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -48,8 +48,11 @@ class EventRow(NamedTuple):
 
 
 SECRET_COLUMNS = ("output", "content", "actions", "error_message", "overflow")
-_SECRET = {EventRow._fields.index(name): name for name in SECRET_COLUMNS}
-_secrets_of = operator.itemgetter(*_SECRET)
+_SECRET = [(EventRow._fields.index(name), name) for name in SECRET_COLUMNS]
+_AS_DIGITS = {
+    flags: "".join(str(int(flag)) for flag in flags) for flags in itertools.product((False, True), repeat=len(_SECRET))
+}
+_IF_EMPTY = {"actions": None, "error_message": ""}
 
 
 class Draft(NamedTuple):
@@ -204,7 +207,7 @@ class Codec:
         if row.content is None and row.actions is None:
             row = row._replace(actions="")  # One of the two always shows that a row is encrypted.
         place, values = _place_of_event(owner, seq, row), list(row)
-        for position, name in _SECRET.items():
+        for position, name in _SECRET:
             if isinstance(text := values[position], str):
                 values[position] = key.encrypt_text(text, place + name)
         return EventRow._make(values)
@@ -214,12 +217,11 @@ class Codec:
             if self.keys.first:
                 self._check_clear_row(owner, seq, row)
             return row
-        place, values = _place_of_event(owner, seq, row), list(row)
+        place, values, decrypt = _place_of_event(owner, seq, row), list(row), self.keys.decrypt_text
         try:
-            for position, name in _SECRET.items():
-                if isinstance(text := values[position], str):
-                    clear = self.keys.decrypt_text(text, place + name)
-                    values[position] = clear if clear or name != "actions" else None
+            for position, name in _SECRET:
+                if (text := values[position]) is not None:
+                    values[position] = decrypt(text, place + name) or _IF_EMPTY[name]  # type: ignore[arg-type]
         except Altered:
             raise altered(f"Event {seq} of {owner}") from None
         return tuple.__new__(EventRow, values)
@@ -289,9 +291,8 @@ class Codec:
 
 def _place_of_event(owner: Sequence[str], seq: int, row: EventRow) -> str:
     """It also says which columns are set, so that none can be emptied unnoticed. No id holds a NUL."""
-    output, content, actions, message, overflow = _secrets_of(row)
-    unset = (output is None) + 2 * (content is None) + 4 * (actions is None) + 8 * (message is None)
-    return "\0".join([*owner, row.id, f"{seq} {unset + 16 * (overflow is None)} "])
+    unset = row.output is None, row.content is None, row.actions is None, row.error_message is None, not row.overflow
+    return "\0".join([*owner, row.id, str(seq), _AS_DIGITS[unset]])
 
 
 def _place_of_value(owner: Sequence[str], name: str, exact_name: str | None) -> str:

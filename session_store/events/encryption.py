@@ -42,22 +42,22 @@ class Key:
             return HKDF(SHA256(), 32, salt=None, info=f"adk-session-store {purpose}".encode()).derive(secret)
 
         self.id = derived("key id").hex()[:KEY_ID_LENGTH]
-        self._cipher = AESGCM(derived("values"))
+        self.cipher = AESGCM(derived("values"))
         self._for_names = derived("names")
-        self._start = f"{ENCRYPTED_START}{self.id}{_BETWEEN}"
+        self.start = f"{ENCRYPTED_START}{self.id}{_BETWEEN}"
 
     def encrypt(self, data: bytes | memoryview, place: str) -> bytes:
         nonce = os.urandom(_NONCE_BYTES)
-        return nonce + self._cipher.encrypt(nonce, data, place.encode())
+        return nonce + self.cipher.encrypt(nonce, data, place.encode())
 
     def decrypt(self, stored: bytes, place: str) -> bytes:
         try:
-            return self._cipher.decrypt(stored[:_NONCE_BYTES], stored[_NONCE_BYTES:], place.encode())
+            return self.cipher.decrypt(stored[:_NONCE_BYTES], memoryview(stored)[_NONCE_BYTES:], place.encode())
         except (InvalidTag, ValueError):
             raise Altered from None
 
     def encrypt_text(self, text: str, place: str) -> str:
-        return f"{self._start}{binascii.b2a_base64(self.encrypt(text.encode(), place), newline=False).decode()}{_END}"
+        return f"{self.start}{binascii.b2a_base64(self.encrypt(text.encode(), place), newline=False).decode()}{_END}"
 
     def name_for(self, text: str) -> str:
         """A digest that nobody without the key can compute for a guess."""
@@ -69,6 +69,7 @@ class Keys:
 
     def __init__(self, keys: Sequence[Key] = ()) -> None:
         self.by_id = {key.id: key for key in keys}
+        self._decrypt_by_start = {key.start: key.cipher.decrypt for key in keys}
         self.first = keys[0] if keys else None
         # The first key, unless `rekey` has retired it.
         self.writing = self.first
@@ -101,14 +102,15 @@ class Keys:
         )
 
     def decrypt_text(self, stored: str, place: str) -> str:
-        if not (stored.startswith(ENCRYPTED_START) and stored[_ID_END:_DATA_START] == _BETWEEN and stored[-2:] == _END):
+        decrypt = self._decrypt_by_start.get(stored[:_DATA_START])
+        if decrypt is None or not stored.endswith(_END):
+            self.get(key_id_in(stored))
             raise Altered
-        key = self.get(stored[_ID_START:_ID_END])
         try:
-            data = binascii.a2b_base64(stored[_DATA_START : -len(_END)], strict_mode=True)
-        except ValueError:
+            data = binascii.a2b_base64(stored[_DATA_START:-2], strict_mode=True)
+            return decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], place.encode()).decode()
+        except (InvalidTag, ValueError):
             raise Altered from None
-        return key.decrypt(data, place).decode()
 
     def require_clear_allowed(self, what: str) -> None:
         if not self.accept_clear:
