@@ -32,7 +32,8 @@ from session_store.legacy.bridge import BridgedStore
 from session_store.storage import runs
 from session_store.storage.cache import DEFAULT_CACHE_BYTES
 from session_store.storage.keys import SessionKey
-from session_store.storage.loading import Selection, payload_bytes
+from session_store.storage.loading import Selection
+from session_store.storage.reading import payload_bytes
 from session_store.storage.records import Appended, Revision, Unmarked
 from session_store.storage.store import Store
 from session_store.tracing import traced

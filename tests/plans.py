@@ -38,6 +38,7 @@ async def fill(url, service, sessions):
             FROM store_sessions WHERE incarnation % 10 = 0""",
         f"""INSERT INTO store_runs SELECT {owners}, 1, 0, 'run', 'finished', 'e', 0, 0, 1, 0, update_time, update_time,
             0, 10, NULL FROM store_sessions""",
+        f"INSERT INTO store_attachments SELECT {owners}, 'name', 0, 'clear', 'data' FROM store_sessions",
         "ANALYZE",
     )
 
@@ -87,7 +88,7 @@ async def _work(service):
 
 async def scans_by_hot_statements(url):
     """The number of statements, and the lines of their plans that read a whole table of sessions' data."""
-    sent, arguments, execute = {}, Compiled.arguments, asyncpg.Connection.execute
+    sent, arguments, fetch = {}, Compiled.arguments, asyncpg.Connection.fetch
 
     def noting_compiled(compiled, parameters):
         sent[compiled.sql] = arguments(compiled, parameters)
@@ -95,13 +96,13 @@ async def scans_by_hot_statements(url):
 
     def noting_direct(connection, statement, *values, **options):
         sent.update({statement: values} if values else {})
-        return execute(connection, statement, *values, **options)
+        return fetch(connection, statement, *values, **options)
 
     async with ColumnSessionService(url) as service:
         await service.prepare_tables()
         with (
             mock.patch.object(Compiled, "arguments", noting_compiled),
-            mock.patch.object(asyncpg.Connection, "execute", noting_direct),
+            mock.patch.object(asyncpg.Connection, "fetch", noting_direct),
         ):
             await _work(service)
     if url.startswith("sqlite"):
@@ -115,8 +116,8 @@ async def scans_by_hot_statements(url):
         connection = await asyncpg.connect(url)
         lines = [row[0] for text, values in sent.items() for row in await connection.fetch(f"EXPLAIN {text}", *values)]
         await connection.close()
-    # The three tables left out hold a row or two here. The first app's name is one step into an index.
+    # The tables left out hold a row or two here. The first app's name is one step into an index.
     scan = re.compile(
-        r"(SCAN|Seq Scan on) store_(?!upgrade|alembic_version|app_states)(?!sessions USING COVERING INDEX)"
+        r"(SCAN|Seq Scan on) store_(?!upgrade|keys|alembic_version|app_states)(?!sessions USING COVERING INDEX)"
     )
     return len(sent), [line for line in lines if scan.search(line)]

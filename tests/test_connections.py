@@ -14,7 +14,7 @@ from session_store.adk import StaleSessionError
 from session_store.errors import DatabaseError
 from tests.relay import Relay
 from tests.servers import sql, with_driver
-from tests.support import KEY, said, texts
+from tests.support import KEY, asks, reply_to, said, texts
 
 
 async def converse(service, session_id="s1"):
@@ -137,15 +137,18 @@ async def test_round_trips_of_each_operation(postgresql_url):
 
         for _ in ("preparing the statements", "counting"):
             trips = {}
-            session = await counted("create", service.create_session(**KEY))
+            session = await counted("create", service.create_session(**KEY, state={"own": 0, "user:k": 0}))
             await counted("append", service.append_event(session, said("hi")))
             delta = {"own": 1, "user:k": 2, "app:k": 3}
             await counted("append with state", service.append_event(session, Event(state=delta)))
             await counted("batch", service.append_events(session, [said(str(n)) for n in range(20)]))
+            await counted("ask", service.append_event(session, question := asks("q")))
+            await counted("answer", service.append_event(session, Event(author="user", content=reply_to(question))))
             await counted("get", service.get_session(**KEY))
             await counted("list", service.list_sessions(app_name="shop"))
             await counted("delete", service.delete_session(**KEY))
-    assert trips == {"create": 6, "append": 1, "append with state": 1, "batch": 7, "get": 1, "list": 7, "delete": 6}
+    in_one = dict.fromkeys(["create", "append", "append with state", "batch", "ask", "get"], 1)
+    assert trips == in_one | {"answer": 2, "list": 7, "delete": 6}
 
 
 async def test_psycopg_works_through_the_default_statements(postgresql_url):

@@ -64,8 +64,11 @@ class Database:
 
     driver_errors: ClassVar[tuple[type[Exception], ...]] = ()
     transactional_ddl: ClassVar[bool] = True
-    # Whether `write_in_one_statement` is available.
+    # Whether `write_in_one_statement` and `share_commit_of_statement` are available.
     writes_in_one_statement: ClassVar[bool] = False
+
+    # Whether tables may be spread over several servers, which rules some statements out.
+    is_sharded = False
 
     def __init__(self, engine: AsyncEngine, *, owned: bool, schema: str | None) -> None:
         self.engine = engine
@@ -101,6 +104,10 @@ class Database:
     async def write(self, work: Callable[[Transaction], T]) -> T:
         return await self.run(work, Mode.WRITE)
 
+    async def share_commit(self, work: Callable[[Transaction], T]) -> T:
+        """As `write`. Where writers queue anyway, those that wait commit together. Each succeeds or fails alone."""
+        return await self.write(work)
+
     async def run(self, work: Callable[[Transaction], T], mode: Mode) -> T:
         return await self._retrying(lambda engine: self._run_once(engine, work, mode), mode)
 
@@ -125,9 +132,16 @@ class Database:
         """One snapshot. The connection is for results that are too large to fetch at once."""
         await self.connected(lambda connection: work(connection, self._core_transaction(connection)), Mode.READ)
 
-    async def write_in_one_statement(self, sql: str, arguments: Sequence[Any]) -> int:
-        """Commits one statement in one round trip. Returns the number of rows, which is 0 after a duplicate key."""
+    async def write_in_one_statement(self, sql: str, arguments: Sequence[Any]) -> Sequence[Row]:
+        """Commits one statement in one round trip. Returns its rows, and none after a duplicate key."""
         raise NotImplementedError
+
+    async def share_commit_of_statement(self, alone: str, in_company: str, arguments: Sequence[Any]) -> bool:
+        """Whether the statement wrote a row. `alone` must return its rows, and `in_company` must lack a RETURNING."""
+        raise NotImplementedError
+
+    async def look_for_shards(self) -> None:
+        """Sets `is_sharded`."""
 
     @contextlib.contextmanager
     def schema_lock(self, connection: sa.Connection) -> Iterator[None]:
@@ -171,7 +185,7 @@ class Database:
         return await self._connected_once(engine, lambda connection: work(self._core_transaction(connection)), mode)
 
     def _core_transaction(self, connection: sa.Connection) -> Transaction:
-        return CoreTransaction(connection)
+        return CoreTransaction(connection, self.is_sharded)
 
     async def _connected_once(self, engine: sa.Engine, work: Callable[[sa.Connection], T], mode: Mode) -> T:
         # Set while the driver is in autocommit, and a transaction is open only because we sent BEGIN.
@@ -254,6 +268,8 @@ class Database:
                 self._has_written |= mode in WRITING
                 return result
             except self._errors as error:
+                if await self._has_become_sharded(original(error)):
+                    continue
                 retries = retries or Retries(self.reconnect_patience, waits_for_locks=mode is Mode.YIELDING)
                 failure = self._failure(error)
                 holders = await self.lock_holders() if failure is Failure.LOCK_TIMEOUT and mode in SHORT_WAITS else []
@@ -263,6 +279,9 @@ class Database:
                 if holders:
                     self.on_blocked(holders)
             await asyncio.sleep(pause)
+
+    async def _has_become_sharded(self, error: BaseException) -> bool:
+        return False
 
     def _failure(self, error: Exception) -> Failure:
         failure = self._classify(original(error))

@@ -27,7 +27,7 @@ class ForKeys:
 
     def rows(self, tx: Transaction, keys: Sequence[Sequence[Any]]) -> list[Row]:
         """The statement's ORDER BY holds among the rows of one key, and not from key to key."""
-        if keys and self._indexed and tx.dialect.name == "postgresql":
+        if keys and self._indexed and tx.dialect.name == "postgresql" and not tx.is_sharded:
             parts = zip(*dict.fromkeys(map(tuple, keys)), strict=True)
             # `str` would give the name of a member of a `str` enum, not its value.
             texts = ([each if isinstance(each, str) else str(each) for each in part] for part in parts)
@@ -151,13 +151,20 @@ class KeyScan:
         if dialect in MYSQL_DIALECTS:
             # MySQL uses no index for `(a, b) > (x, y)`, so the comparison is spelled out.
             ties = [column == bound for column, bound in zip(columns, bounds, strict=True)]
-            rest = sa.or_(*(sa.and_(*ties[:n], beyond(columns[n], bounds[n])) for n in range(len(columns))))
+            rest = plain_rest = sa.or_(
+                *(sa.and_(*ties[:n], beyond(columns[n], bounds[n])) for n in range(len(columns)))
+            )
         else:
             rest = beyond(sa.tuple_(*columns), sa.tuple_(Unplanned(bounds[0]), *bounds[1:]))
+            plain_rest = beyond(sa.tuple_(*columns), sa.tuple_(*bounds))
         ordered = statement.order_by(*(column.desc() if descending else column for column in columns))
         limit = sa.bindparam("limit", type_=sa.BigInteger)
-        self._first = ordered.limit(Unplanned(limit) if few_rows else limit)
-        self._next = self._first.where(rest)
+        first = ordered.limit(Unplanned(limit) if few_rows else limit)
+        # The first page and the next ones. Citus takes no subquery there, and plans each statement afresh anyway.
+        self._by_sharding = {
+            False: (first, first.where(rest)),
+            True: (ordered.limit(limit), ordered.limit(limit).where(plain_rest)),
+        }
 
     def position_of(self, row: Row) -> list[Any]:
         """The `after` of the page that follows this row. The statement must select the columns under their names."""
@@ -168,4 +175,5 @@ class KeyScan:
     ) -> Sequence[Row]:
         """`after` holds the columns' values in the last row of the page before, or is None for the first page."""
         bounds = dict(zip(self._names, after or (), strict=False))
-        return tx.rows(self._first if after is None else self._next, {**parameters, **bounds, "limit": limit})
+        first, following = self._by_sharding[tx.is_sharded]
+        return tx.rows(first if after is None else following, {**parameters, **bounds, "limit": limit})

@@ -1,6 +1,8 @@
 """PostgreSQL. With asyncpg, statements go straight to the driver, past SQLAlchemy."""
 
+import collections
 import contextlib
+import functools
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -8,10 +10,12 @@ from typing import Any, TypeVar
 
 import asyncpg
 import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncEngine
 
 from session_store.database import postgresql_options
 from session_store.database.base import FOREIGN_KEY_IN_THE_WAY, SHORT_WAITS, TOO_MANY_CONNECTIONS, Database, Mode
 from session_store.database.greenlets import await_, greenlet_spawn
+from session_store.database.groups import Groups
 from session_store.database.jobs import JobLock
 from session_store.database.retries import Disconnected, Failure
 from session_store.database.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
@@ -25,6 +29,13 @@ _BEGIN = {
     Mode.WRITE: "BEGIN ISOLATION LEVEL READ COMMITTED",
     **dict.fromkeys(SHORT_WAITS, f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SHORT_LOCK_WAITS}"),
 }
+_HAS_CITUS = sa.text("SELECT to_regclass('pg_catalog.pg_dist_partition') IS NOT NULL AS found")
+# One connection to each worker, and so one snapshot of it.
+_ON_CITUS = "SET LOCAL citus.max_adaptive_executor_pool_size = 1"
+# What Citus refuses statements with.
+_NOT_SUPPORTED = ("0A000", "XX000")
+# Small enough that the server works on one group while the next is prepared.
+_LARGEST_GROUP = 12
 # The setting exists from PostgreSQL 14 on.
 _NO_IDLE_TIMEOUT = sa.text("SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'idle_session_timeout'")
 _BLOCKERS_OF_DDL = sa.text("""
@@ -109,6 +120,16 @@ class PostgresDatabase(Database):
         take, free = sa.select(sa.func.pg_try_advisory_lock(job)), sa.select(sa.func.pg_advisory_unlock(job))
         return JobLock(take, free, _NO_IDLE_TIMEOUT)
 
+    async def look_for_shards(self) -> None:
+        [citus] = await self.query(_HAS_CITUS)
+        self.is_sharded = citus.found
+
+    async def _has_become_sharded(self, error: BaseException) -> bool:
+        if self.is_sharded or _code(error) not in _NOT_SUPPORTED:
+            return False
+        await self.look_for_shards()
+        return self.is_sharded
+
     async def lock_holders(self) -> list[str]:
         rows = await self.query(_LOCK_HOLDERS, {"schema": self.schema or ""})
         return [f"pid {row.pid} ({row.who}, on {row.tables})" for row in rows]
@@ -125,6 +146,8 @@ class PostgresDatabase(Database):
         super()._begin(connection, mode, by_statement)
         if mode in SHORT_WAITS:
             connection.exec_driver_sql(_SHORT_LOCK_WAITS)
+        if self.is_sharded and mode is Mode.READ:
+            connection.exec_driver_sql(_ON_CITUS)
 
     def _classify(self, error: BaseException) -> Failure:
         return Failure.RACE if _is_outdated_plan(error) else _FAILURES.get(_code(error), Failure.OTHER)
@@ -148,6 +171,10 @@ class AsyncpgDatabase(PostgresDatabase):
     writes_in_one_statement = True
     _limit_on_stalls = ""
 
+    def __init__(self, engine: AsyncEngine, *, owned: bool, schema: str | None) -> None:
+        super().__init__(engine, owned=owned, schema=schema)
+        self._groups = Groups(largest=_LARGEST_GROUP, one_at_a_time=False)
+
     @classmethod
     def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
         return postgresql_options.for_asyncpg(url, options)
@@ -159,9 +186,11 @@ class AsyncpgDatabase(PostgresDatabase):
     async def _run_once(self, engine: sa.Engine, work: Callable[[Transaction], T], mode: Mode) -> T:
         def transact(driver: Any) -> T:
             tx = _AsyncpgTransaction(driver, self.dialect, self._compiled)
+            tx.is_sharded = self.is_sharded
             if mode in (Mode.STATEMENT, Mode.ONE_WRITE):
                 return work(tx)
-            await_(driver.execute(_BEGIN[mode] + self._limit_on_stalls))
+            on_citus = f"; {_ON_CITUS}" if self.is_sharded and mode is Mode.READ else ""
+            await_(driver.execute(_BEGIN[mode] + self._limit_on_stalls + on_citus))
             result = work(tx)
             await_(driver.execute("COMMIT"))
             return result
@@ -187,15 +216,40 @@ class AsyncpgDatabase(PostgresDatabase):
 
         return await greenlet_spawn(borrow)
 
-    async def write_in_one_statement(self, sql: str, arguments: Sequence[Any]) -> int:
-        def send(driver: Any) -> int:
+    async def write_in_one_statement(self, sql: str, arguments: Sequence[Any]) -> Sequence[Row]:
+        def send(driver: Any) -> Sequence[Row]:
             try:
-                status: str = await_(driver.execute(sql, *arguments))
+                rows = await_(driver.fetch(sql, *arguments))
             except asyncpg.UniqueViolationError:
-                return 0
-            return int(status.rpartition(" ")[2])
+                return []
+            return list(map(_row_type(tuple(rows[0].keys()))._make, rows)) if rows else []
 
         return await self._retrying(lambda engine: self._with_driver(engine, send), Mode.WRITE)
+
+    async def share_commit_of_statement(self, alone: str, in_company: str, arguments: Sequence[Any]) -> bool:
+        async def by_itself() -> bool:
+            return bool(await self.write_in_one_statement(alone, arguments))
+
+        async def together(many: list[Sequence[Any]]) -> list[bool]:
+            # asyncpg sends them all at once, and the server runs them as one transaction.
+            sql, numbered = f"{in_company} RETURNING ${len(arguments) + 1}::int", [(*e, n) for n, e in enumerate(many)]
+            try:
+                rows = await self._pools.run(
+                    lambda engine: self._with_driver(engine, lambda driver: await_(driver.fetchmany(sql, numbered)))
+                )
+            except self._errors as error:
+                await self._has_become_sharded(error)
+                raise
+            written = {place for (place,) in rows}
+            return [place in written for place in range(len(many))]
+
+        # Across shards, a shared commit would take two phases.
+        return await (by_itself() if self.is_sharded else self._groups.run(alone, arguments, by_itself, together))
+
+
+@functools.lru_cache(maxsize=16)
+def _row_type(column_names: tuple[str, ...]) -> Any:
+    return collections.namedtuple("Row", column_names, rename=True)
 
 
 def _roll_back(pooled: sa.PoolProxiedConnection) -> bool:
@@ -230,12 +284,11 @@ class _UnnamedStatements:
     async def executemany(self, sql: str, many: Any) -> None:
         await (await self._driver.prepare(sql, name="")).executemany(many)
 
-    async def execute(self, sql: str, *arguments: Any) -> Any:
-        if not arguments:  # asyncpg prepares nothing then.
-            return await self._driver.execute(sql)
-        statement = await self._driver.prepare(sql, name="")
-        await statement.fetch(*arguments)
-        return statement.get_statusmsg()
+    async def fetchmany(self, sql: str, many: Any) -> Any:
+        return await (await self._driver.prepare(sql, name="")).fetchmany(many)
+
+    async def execute(self, sql: str) -> Any:
+        return await self._driver.execute(sql)  # Without arguments, asyncpg prepares nothing.
 
 
 class _AsyncpgTransaction(Transaction):

@@ -18,6 +18,7 @@ from session_store.database import sqlite_read_only
 from session_store.database.base import WRITING, Database, Mode
 from session_store.database.cancelling import with_connection
 from session_store.database.greenlets import await_, greenlet_spawn
+from session_store.database.groups import Groups
 from session_store.database.jobs import JOB_POLL_SECONDS
 from session_store.database.locks import Locks
 from session_store.database.pools import SharedConnection
@@ -29,6 +30,7 @@ logger = logging.getLogger("session_store")
 T = TypeVar("T")
 
 BUSY_TIMEOUT_SECONDS = 30
+_LARGEST_GROUP = 64
 _DATABASE_LIST = sa.text("PRAGMA database_list")
 
 
@@ -41,6 +43,7 @@ class SqliteDatabase(Database):
         super().__init__(engine, owned=owned, schema=schema)
         self._one_connection = isinstance(engine.pool, sa.StaticPool)
         self._turns = Locks()
+        self._groups = Groups(largest=_LARGEST_GROUP, one_at_a_time=True)
         if self._one_connection or _in_memory(engine.url):
             self._pools = SharedConnection(engine, owned=owned)
         elif _can_run_on_its_thread():
@@ -87,6 +90,18 @@ class SqliteDatabase(Database):
                 waiting()
                 await asyncio.sleep(JOB_POLL_SECONDS)
             yield
+
+    async def share_commit(self, work: Callable[[Transaction], T]) -> T:
+        async def together(works: list[Callable[[Transaction], T]]) -> list[T | Exception]:
+            def each(tx: Transaction) -> list[T | Exception]:
+                assert isinstance(tx, _SqliteTransaction)
+                return list(map(tx.alone_in_failing, works))
+
+            return await self._pools.run(lambda engine: self._run_once(engine, each, Mode.WRITE))
+
+        if not _can_run_on_its_thread():
+            return await self.write(work)
+        return await self._groups.run(None, work, lambda: self.write(work), together)
 
     def _turn(self, mode: Mode) -> contextlib.AbstractAsyncContextManager[None]:
         # SQLite waits for its lock by sleeping and trying again, so the writers of one process queue here instead.
@@ -239,6 +254,21 @@ class _SqliteTransaction(Transaction):
     def execute_many(self, statement: Statement, many: Sequence[Parameters]) -> None:
         compiled = self._compile(statement)
         self._connection.executemany(compiled.sql, map(compiled.arguments, many))
+
+    def alone_in_failing(self, work: Callable[[Transaction], T]) -> T | Exception:
+        """Undoes only this work if it raises. After an error of SQLite's, the whole transaction may be gone."""
+        self._connection.execute("SAVEPOINT member")
+        result: T | Exception
+        try:
+            result = work(self)
+        except sqlite3.Error:
+            raise
+        except Exception as error:
+            self._connection.execute("ROLLBACK TO member")
+            self.remembered.clear()
+            result = error
+        self._connection.execute("RELEASE member")
+        return result
 
     def aside(self, size: int, work: Callable[[], T]) -> T:
         return work()  # This is the connection's thread already.

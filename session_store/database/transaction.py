@@ -28,6 +28,7 @@ MYSQL_DIALECTS = ("mysql", "mariadb")
 
 class Transaction:
     dialect: sa.Dialect
+    is_sharded = False
 
     def rows(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> Sequence[Row]:
         raise NotImplementedError
@@ -64,8 +65,9 @@ class Transaction:
 class CoreTransaction(Transaction):
     """Runs statements through SQLAlchemy, with any driver."""
 
-    def __init__(self, connection: sa.Connection) -> None:
+    def __init__(self, connection: sa.Connection, is_sharded: bool = False) -> None:
         self.dialect = connection.dialect
+        self.is_sharded = is_sharded
         self._connection = connection
 
     def rows(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> Sequence[Row]:
@@ -132,8 +134,25 @@ def share_locked(select: Statement) -> Statement:
     return select
 
 
+class _LockTable(sa.Executable, sa.ClauseElement):
+    inherit_cache = False
+
+    def __init__(self, table: sa.Table) -> None:
+        self.table = table
+
+
+@compiles(_LockTable)
+def _compile_lock(element: _LockTable, compiler: SQLCompiler, **kw: Any) -> str:
+    return f"LOCK TABLE {compiler.preparer.format_table(element.table)} IN ACCESS EXCLUSIVE MODE"
+
+
+def lock_out_readers(tx: Transaction, table: sa.Table) -> None:
+    """Waits for every write that has read the table with `share_locked`, and keeps later ones waiting."""
+    tx.execute(_LockTable(table) if tx.dialect.name == "postgresql" else sa.select(table).with_for_update())
+
+
 class DatabaseClock(sa.sql.functions.FunctionElement[float]):
-    """Seconds since the epoch on the database server."""
+    """Seconds since the epoch on the database server, when the statement began."""
 
     type = sa.Double(asdecimal=False)
     inherit_cache = True
@@ -142,6 +161,6 @@ class DatabaseClock(sa.sql.functions.FunctionElement[float]):
 @compiles(DatabaseClock)
 def _compile_clock(element: DatabaseClock, compiler: SQLCompiler, **kw: Any) -> str:
     return {
-        "postgresql": "date_part('epoch', clock_timestamp())",
+        "postgresql": "date_part('epoch', statement_timestamp())",
         "sqlite": "((julianday('now') - 2440587.5) * 86400.0)",
     }.get(compiler.dialect.name, "(UNIX_TIMESTAMP(NOW(6)) + 0e0)")

@@ -56,7 +56,7 @@ def parse_url(given: str | sa.URL) -> sa.URL:
     drivers = _ASYNC_DRIVERS[backend]
     if driver not in drivers and driver not in _SYNC_DRIVERS:
         raise InvalidInputError(f"The database URL names the driver {driver!r}. Leave it out, or use {drivers[0]}.")
-    if "encryption_keys" in url.query:
+    if any(re.search("encryption.?key|store.?key", name, re.IGNORECASE) for name in url.query):
         raise InvalidInputError("Keys do not belong in a URL, which others may see. Set SESSION_STORE_KEYS.")
     if backend == "sqlite" and (url.host or url.username):
         raise InvalidInputError("A SQLite URL has no host. Write sqlite:///relative.db or sqlite:////absolute.db.")

@@ -30,6 +30,10 @@ _KEY_FORM = re.compile(r"[A-Za-z0-9_-]{43}=?")
 _WHERE_KEYS_GO = f"encryption_keys or {KEYS_VARIABLE}"
 
 
+class MissingKeyError(EncryptionError):
+    """The fault is this process's, and not the data's."""
+
+
 class Altered(Exception):
     """A value fails its check. The caller knows where it stands, and says so in an `EncryptionError`."""
 
@@ -94,9 +98,9 @@ class Keys:
             raise Altered
         raise self.lacking([key_id])
 
-    def lacking(self, key_ids: Sequence[str]) -> EncryptionError:
+    def lacking(self, key_ids: Sequence[str]) -> MissingKeyError:
         own = f"only {', '.join(self.by_id)}" if self.by_id else "no keys"
-        return EncryptionError(
+        return MissingKeyError(
             f"The store is encrypted with the key {' or '.join(key_ids)}, and this process has {own}. "
             f"Add that key to {_WHERE_KEYS_GO}."
         )

@@ -287,7 +287,7 @@ async def page_events(
         found: list[NumberedRow] = []
         while True:
             page = scan.page(tx, after, limit + 1, key.where | given | node_parameters(node))
-            rows = reading.decrypted_events(store.codec, key, page)
+            rows = reading.decrypted_aside(tx, store.codec, key, page)
             found += [each for each in rows if route is None or _takes_route(store.codec, each.row, route)]
             if len(rows) <= limit or len(found) > limit:
                 return reading.with_attachments(tx, store.codec, key, found[: limit + 1])

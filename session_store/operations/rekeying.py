@@ -81,7 +81,7 @@ async def rekey(
             still_used = unknown & (await _count(database, steps)).keys()
             if still_used:
                 raise keys.lacking(sorted(still_used))
-        await database.write(lambda tx: key_list.retire_all_but_first(tx, keys))
+        await database.run(lambda tx: key_list.retire_all_but_first(tx, keys), Mode.YIELDING)
         rewritten = await _rewrite_all(database, keys, key, pace, steps.begin("Encrypting"))
     counts = await _count(database, steps)
     if key and not dry_run and counts.keys() <= {key.id}:
@@ -105,7 +105,10 @@ async def _rewrite_all(database: Database, keys: Keys, key: Key, pace: Pace, pro
         keys.accept_clear = True
         *owner_names, last = (column.name for column in kind.key)
         for owner, own in itertools.groupby(rows, lambda row: tuple(getattr(row, name) for name in owner_names)):
-            kind.rewrite(tx, Codec(keys=keys), key, owner, [getattr(row, last) for row in own])
+            try:
+                kind.rewrite(tx, Codec(keys=keys), key, owner, [getattr(row, last) for row in own])
+            except InvalidInputError as error:
+                raise InvalidInputError(f"A value of {owner} is too large once it is encrypted. {error}") from None
 
     rewritten = 0
     async for kind, page in _pages(database):

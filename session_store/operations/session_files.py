@@ -1,5 +1,6 @@
 """Reads our own exports, and the session files of `adk web`, as a stream of things to store."""
 
+import dataclasses
 import itertools
 import json
 import math
@@ -50,6 +51,9 @@ class SessionFile:
         self._stream = stream
         self._name = name
         self._codec = codec
+        # An attachment is a third larger in the file. The row's own size is checked too.
+        room = codec.limits.max_event_bytes * (2 if codec.min_attachment_bytes else 1)
+        self._with_base64 = dataclasses.replace(codec.limits, max_event_bytes=room)
         self._line = 0
 
     def refusal(self, reason: object) -> InvalidInputError:
@@ -152,7 +156,7 @@ class SessionFile:
             try:
                 if isinstance(event, dict) and RECORD in event:
                     break
-                encoded = self._codec.encode_document(flatten(to_document(event), self._codec.limits))
+                encoded = self._codec.encode_document(flatten(to_document(event), self._with_base64))
                 self._codec.check_size(row := encoded.row)
                 if row.id in ids:
                     raise ValueError(f"its id {row.id!r} is used twice")

@@ -210,6 +210,9 @@ class DurableRunner(Runner):
 
         Returns:
             The runs that this call claimed, as they stand afterwards.
+
+        Raises:
+            EncryptionError: This process lacks a key. The run is left for one that has it.
         """
         recovered = await asyncio.shield(asyncio.gather(*await self._start_recoveries()))
         return [run for run in recovered if run]

@@ -14,6 +14,7 @@ from session_store.attempts import Attempt, current
 from session_store.database.base import Mode
 from session_store.database.transaction import Parameters, Row, Statement
 from session_store.errors import DatabaseError, ReplyRefusedError, SessionBusyError, StoreError, UpgradeError
+from session_store.events.encryption import MissingKeyError
 from session_store.runs import leases
 from session_store.storage import runs, turns
 from session_store.storage.keys import SessionKey
@@ -137,8 +138,10 @@ class Scheduler:
             return runs.to_info(claim.run)
         try:
             await self._finish(claim.run, claim.lease, ignore)
-        except Exception:
+        except Exception as error:
             logger.exception("The recovery of run %d of the %s failed.", run.number, key)
+            if isinstance(error, MissingKeyError):
+                raise
         afterwards = await self.store.database.query(runs.FIND, key.where | {"item": run.number})
         return runs.to_info(afterwards[0] if afterwards else claim.run)
 
@@ -201,8 +204,10 @@ class Scheduler:
         elif cut_off or isinstance(error, DatabaseError | UpgradeError):
             # The run itself has not failed, and recovery gets it once the lease has lapsed.
             attempt.lost = True
-        elif isinstance(error, ReplyRefusedError) and attempt.lease.lacks_invocation:
+        elif isinstance(error, ReplyRefusedError | MissingKeyError) and attempt.lease.lacks_invocation:
             await self._release(runs.FORGET, where)
+        elif isinstance(error, MissingKeyError):
+            await self._release(runs.HAND_BACK, where)  # For a replica that has the key.
         else:
             ending = runs.ending(Status.FAILED, type(error).__name__) if error else runs.ending(Status.FINISHED)
             await self._release(runs.END, where | ending)

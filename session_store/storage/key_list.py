@@ -2,12 +2,16 @@
 
 import sqlalchemy as sa
 
-from session_store.database.transaction import Transaction
+from session_store.database.transaction import MYSQL_DIALECTS, Transaction, lock_out_readers, share_locked
 from session_store.errors import EncryptionError, SchemaError
 from session_store.events.encryption import CLEAR, Key, Keys
 from session_store.storage import schema, tables
 
 _ALL = sa.select(tables.keys).order_by(tables.keys.c.id)
+# MySQL locks only rows, and a clear store has none here. There, the rows of another table stand in.
+_ALL_LOCKED = share_locked(
+    sa.select(tables.keys).select_from(tables.revisions.outerjoin(tables.keys, sa.true())).order_by(tables.keys.c.id)
+)
 _FORGET = tables.keys.delete().where(tables.keys.c.id == sa.bindparam("item"))
 _ANY_VALUE = [
     sa.select(table.c.app_name).limit(1)
@@ -15,10 +19,14 @@ _ANY_VALUE = [
 ]
 
 
-def read(tx: Transaction, keys: Keys) -> dict[str, bool]:
-    """Whether each listed key is retired. A row named CLEAR says that an encrypted store may still hold clear text."""
+def read(tx: Transaction, keys: Keys, *, hold: bool = False) -> dict[str, bool]:
+    """Whether each listed key is retired. A row named CLEAR says that an encrypted store may still hold clear text.
+
+    With `hold`, no key is retired before the transaction ends.
+    """
     keys.are_listed = keys.are_listed or schema.is_extended(tx)
-    listed = {row.id: bool(row.retired) for row in tx.rows(_ALL)} if keys.are_listed else {}
+    rows = tx.rows(_ALL_LOCKED if hold and tx.dialect.name in MYSQL_DIALECTS else _ALL) if keys.are_listed else ()
+    listed = {row.id: bool(row.retired) for row in rows if row.id}
     keys.accept_clear = not (keys.first and listed) or CLEAR in listed
     listed.pop(CLEAR, None)
     return listed
@@ -33,9 +41,9 @@ def key_to_write_with(tx: Transaction, keys: Keys) -> Key | None:
 
 
 def _choose(tx: Transaction, keys: Keys) -> Key | None:
-    listed = read(tx, keys)
+    listed = read(tx, keys, hold=True)
     in_use = [key_id for key_id, retired in listed.items() if not retired]
-    if keys.first and keys.first.id not in listed and (not listed or keys.by_id.keys() & listed.keys()):
+    if keys.first and keys.first.id not in listed and (not listed or keys.by_id.keys() & set(in_use)):
         _add(tx, keys, keys.first, is_first=not listed)
         return keys.first
     key = next((key for key in keys.by_id.values() if key.id in in_use), None)
@@ -62,6 +70,7 @@ def require_extended(keys: Keys) -> None:
 def retire_all_but_first(tx: Transaction, keys: Keys) -> None:
     """From now on every process writes with this key, or not at all."""
     assert keys.first
+    lock_out_readers(tx, tables.revisions if tx.dialect.name in MYSQL_DIALECTS else tables.keys)
     listed = read(tx, keys)
     _add(tx, keys, keys.first, is_first=not listed)
     rows = [{"id": id, "retired": int(id != keys.first.id)} for id in sorted({*listed, keys.first.id})]
@@ -69,7 +78,7 @@ def retire_all_but_first(tx: Transaction, keys: Keys) -> None:
 
 
 def require_still_in_use(tx: Transaction, keys: Keys, key: Key) -> None:
-    if read(tx, keys).get(key.id, True):
+    if read(tx, keys, hold=True).get(key.id, True):
         raise EncryptionError(f"Another `rekey` has retired the key {key.id}. Let that one finish.")
 
 

@@ -7,7 +7,7 @@ import functools
 import operator
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -18,7 +18,14 @@ from session_store.events.attachments import NO_ATTACHMENTS, Attachments
 from session_store.events.codec import Codec, EventRow
 from session_store.storage import tables
 from session_store.storage.keys import SessionKey, matching
-from session_store.storage.reading import EVENT_COLUMNS, ITS_EVENTS, THIS_SESSION, decrypted_events, with_attachments
+from session_store.storage.reading import (
+    EVENT_COLUMNS,
+    ITS_EVENTS,
+    THIS_SESSION,
+    decrypted_events,
+    payload_bytes,
+    with_attachments,
+)
 from session_store.storage.records import Revision, StoredSession
 from session_store.storage.state import STATE_TABLES
 
@@ -132,9 +139,4 @@ def load(
 
 
 def bytes_to_decrypt(codec: Codec, rows: Sequence[Row]) -> int:
-    return payload_bytes(rows) if codec.keys.first else 0
-
-
-def payload_bytes(rows: Iterable[Row | EventRow]) -> int:
-    """Roughly, and quickly."""
-    return sum([len(row.content or "") + len(row.output or "") for row in rows])
+    return payload_bytes(rows) + sum([len(row.value or "") for row in rows]) if codec.keys.first else 0

@@ -17,7 +17,7 @@ from session_store.events.attachments import (
     ContentWithAttachments,
     references_in,
 )
-from session_store.events.codec import Codec, EventRow
+from session_store.events.codec import SECRET_COLUMNS, Codec, EventRow
 from session_store.events.state import Scope
 from session_store.storage import attachments, tables
 from session_store.storage.keys import Owner, SessionKey, matching, where
@@ -49,6 +49,7 @@ _EVENT_PAGE = (
     .order_by(_events.seq)
     .limit(Unplanned(sa.bindparam("limit", type_=sa.BigInteger)))
 )
+_payloads_of = operator.attrgetter(*SECRET_COLUMNS)
 _event_columns_of = operator.attrgetter(*EventRow._fields)
 
 
@@ -83,7 +84,16 @@ def with_attachments(
 
 
 def whole_events(tx: Transaction, codec: Codec, key: SessionKey, rows: Iterable[Row]) -> list[NumberedRow]:
-    return with_attachments(tx, codec, key, decrypted_events(codec, key, rows))
+    return with_attachments(tx, codec, key, decrypted_aside(tx, codec, key, list(rows)))
+
+
+def decrypted_aside(tx: Transaction, codec: Codec, key: SessionKey, rows: Sequence[Row]) -> list[NumberedRow]:
+    return tx.aside(payload_bytes(rows) if codec.keys.first else 0, lambda: decrypted_events(codec, key, rows))
+
+
+def payload_bytes(rows: Iterable[Row | EventRow]) -> int:
+    """Roughly, and quickly."""
+    return sum(map(len, filter(None, itertools.chain.from_iterable(map(_payloads_of, rows)))))
 
 
 def event_page(
@@ -91,7 +101,7 @@ def event_page(
 ) -> list[NumberedRow]:
     """Unless `whole`, references stand in place of the attachments."""
     rows = tx.rows(_EVENT_PAGE, key.where | {"after": after, "limit": limit})
-    return whole_events(tx, codec, key, rows) if whole else decrypted_events(codec, key, rows)
+    return whole_events(tx, codec, key, rows) if whole else decrypted_aside(tx, codec, key, rows)
 
 
 def event_at(tx: Transaction, codec: Codec, key: SessionKey, seq: int) -> EventRow:

@@ -17,6 +17,7 @@ from session_store.storage.keys import SessionKey
 from session_store.storage.reading import ITS_EVENTS, event_at
 from session_store.storage.runs import Lease, Status
 
+GUARDED_KINDS = (INPUT, CONFIRMATION)
 _events = tables.events.c
 _LATER_IN_INVOCATION = (
     sa.select(_events.node_path, _events.author, _events.error_code)
@@ -51,7 +52,7 @@ class ReplyGuard:
             ending = runs.ending(Status.FAILED, "It was cut off, and its reply was sent again through a plain Runner")
             self._tx.execute(runs.END, {**runs.held_by(abandoned), **ending})
         for interrupt, reply in guarded:
-            if fault := self._fault(interrupt, reply):
+            if fault := fault_of(interrupt.kind, self._event(interrupt.asked_seq), reply):
                 raise InvalidReplyError(reply["id"], fault)
 
     def invocation_repeated_by(self, replies: Sequence[Document]) -> str | None:
@@ -60,9 +61,7 @@ class ReplyGuard:
 
     def _guarded(self, replies: Sequence[Document]) -> list[tuple[Row, Document]]:
         found = ((interrupts.find(self._tx, self._key, reply["id"]), reply) for reply in replies)
-        return [
-            (interrupt, reply) for interrupt, reply in found if interrupt and interrupt.kind in (INPUT, CONFIRMATION)
-        ]
+        return [(interrupt, reply) for interrupt, reply in found if interrupt and interrupt.kind in GUARDED_KINDS]
 
     def _refuse_repeats(self, guarded: list[tuple[Row, Document]]) -> list[Row]:
         """Returns the abandoned runs whose reply is sent again."""
@@ -115,12 +114,13 @@ class ReplyGuard:
     def _event(self, seq: int) -> Document:
         return self._codec.to_document(event_at(self._tx, self._codec, self._key, seq))
 
-    def _fault(self, interrupt: Row, reply: Document) -> str | None:
-        if interrupt.kind == CONFIRMATION:
-            return adk.confirmation_reply_fault(reply.get("response"))
-        question = self._event(interrupt.asked_seq)
-        arguments = next(call for call in function_calls(question) if call["id"] == reply["id"]).get("args") or {}
-        asked_by_a_node = "interruptId" in arguments
-        if asked_by_a_node or adk.validates_replies_to_a_model(question["node_info"].get("path")):
-            return adk.input_reply_fault(reply.get("response"), arguments.get("response_schema"))
-        return None
+
+def fault_of(kind: str, question: Document, reply: Document) -> str | None:
+    """What ADK would find wrong with the reply, if anything."""
+    if kind == CONFIRMATION:
+        return adk.confirmation_reply_fault(reply.get("response"))
+    arguments = next(call for call in function_calls(question) if call["id"] == reply["id"]).get("args") or {}
+    asked_by_a_node = "interruptId" in arguments
+    if asked_by_a_node or adk.validates_replies_to_a_model(question["node_info"].get("path")):
+        return adk.input_reply_fault(reply.get("response"), arguments.get("response_schema"))
+    return None

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from session_store.database.lookups import ForKeys
 from session_store.database.transaction import Row, Transaction
 from session_store.events.codec import Codec
+from session_store.events.encryption import Key
 from session_store.events.state import Scope, StateChanges, StateEntry
 from session_store.storage import key_list, tables
 from session_store.storage.keys import Owner, matching
@@ -64,12 +65,17 @@ class StateTable:
         ]
 
     def store(self, tx: Transaction, codec: Codec, rows: list[dict[str, Any]]) -> None:
-        """The one door for writing state."""
-        if rows and (key := key_list.key_to_write_with(tx, codec.keys)):
-            for row in rows:
-                owner = [row[name] for name in self.owner_names]
-                row["value"] = codec.encrypt_value(key, owner, row["name"], row["exact_name"], row["value"])
-        tx.upsert(self.table, rows, ("value", "update_time"))
+        if rows:
+            key = key_list.key_to_write_with(tx, codec.keys)
+            size = sum(len(row["value"]) for row in rows) if key else 0
+            tx.upsert(self.table, tx.aside(size, lambda: self.encrypted(codec, key, rows)), ("value", "update_time"))
+
+    def encrypted(self, codec: Codec, key: Key | None, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The one door for writing state. It changes the rows, and returns them."""
+        for row in rows if key else ():
+            owner = [row[name] for name in self.owner_names]
+            row["value"] = codec.encrypt_value(key, owner, row["name"], row["exact_name"], row["value"])
+        return rows
 
 
 # In the order of `Scope`.
@@ -93,7 +99,9 @@ def first_ordinal(scope: Scope, seq: int) -> int:
     return seq * _KEYS_PER_EVENT if scope is Scope.SESSION else time.time_ns()
 
 
-def write_state(tx: Transaction, codec: Codec, key: Sequence[str], deltas: Sequence[Delta]) -> None:
+def changed_rows(key: Sequence[str], deltas: Sequence[Delta]) -> dict[Scope, list[dict[str, Any]]]:
+    """Each key once, with its last value and its first ordinal. Only the scopes that change, in their order."""
+    by_scope = {}
     for scope, table in STATE_TABLES.items():
         latest: dict[str, dict[str, Any]] = {}
         for seq, timestamp, changes in deltas:
@@ -101,4 +109,11 @@ def write_state(tx: Transaction, codec: Codec, key: Sequence[str], deltas: Seque
                 for row in table.rows(key, changes[scope], first_ordinal(scope, seq), timestamp):
                     row["ordinal"] = latest.get(row["name_hash"], row)["ordinal"]
                     latest[row["name_hash"]] = row
-        table.store(tx, codec, [latest[name_hash] for name_hash in sorted(latest)])
+        if latest:
+            by_scope[scope] = [latest[name_hash] for name_hash in sorted(latest)]
+    return by_scope
+
+
+def write_state(tx: Transaction, codec: Codec, key: Sequence[str], deltas: Sequence[Delta]) -> None:
+    for scope, rows in changed_rows(key, deltas).items():
+        STATE_TABLES[scope].store(tx, codec, rows)

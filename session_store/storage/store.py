@@ -22,6 +22,7 @@ from session_store.storage import (
     key_list,
     loading,
     quick_append,
+    quick_create,
     reading,
     schema,
     session_runs,
@@ -66,6 +67,7 @@ class Store:
                 await self._start(await schema.current_revision(self.database))
                 if self.needs_extension and self._create_tables:
                     await schema.upgrade_to_head(self.database)
+                await self.database.look_for_shards()
                 self.codec.keys.are_listed = False
                 await self.database.read(lambda tx: key_list.read(tx, self.codec.keys))
                 self._ready = True
@@ -136,7 +138,8 @@ class Store:
             assert created is not None
             return created
 
-        return await self.write(create)
+        quick = await quick_create.try_create(self.database, self.codec, key, incarnation, now, state)
+        return quick or await self.write(create)
 
     async def load(self, key: SessionKey, selection: Selection) -> StoredSession | None:
         cached = self._cache.get(key) if selection == Selection() else NOTHING_CACHED
@@ -173,15 +176,17 @@ class Store:
         self, key: SessionKey, seen: Revision | Unmarked, events: Sequence[NewEvent], lease: Lease | None = None
     ) -> Appended:
         """With a `lease`, nothing is stored unless it is still held."""
-        if (
-            len(events) == 1
-            and isinstance(seen, Revision)
-            and (reached := await quick_append.try_append(self.database, self.codec, key, seen, events[0], lease))
-        ):
-            return Appended(reached, [0], [0])
-        return await self.write(
-            lambda tx: appending.append(tx, self.codec, key, seen, events, self._quiet_period, lease)
-        )
+        database, codec = self.database, self.codec
+        if database.writes_in_one_statement and isinstance(seen, Revision):
+            reached = await quick_append.try_append(database, codec, key, seen, events, lease, self.guards_replies)
+            if reached:
+                return Appended(reached, list(range(len(events))), list(range(len(events))))
+
+        def append(tx: Transaction) -> Appended:
+            require_settled(read_phase(tx, hold=True))
+            return appending.append(tx, codec, key, seen, events, self._quiet_period, lease)
+
+        return await database.share_commit(append)
 
     async def state_writes_after(self, key: SessionKey, seen: Revision) -> tuple[Revision, Sequence[Event]]:
         """The events after `seen` that only change state, up to the first that does more. And the revision there."""

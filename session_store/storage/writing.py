@@ -14,8 +14,7 @@ from session_store.events.codec import Codec, EventRow
 from session_store.events.state import Scope, StateChanges
 from session_store.storage import attachments, interrupts, key_list, schema, session_runs, tables
 from session_store.storage.keys import Owner, SessionKey, matching, where
-from session_store.storage.loading import payload_bytes
-from session_store.storage.reading import THIS_SESSION
+from session_store.storage.reading import THIS_SESSION, payload_bytes
 from session_store.storage.records import Revision
 from session_store.storage.state import STATE_TABLES, Delta, write_state
 

@@ -142,16 +142,22 @@ async def test_large_values_are_hashed_encrypted_and_decrypted_off_the_event_loo
             monkeypatch.setattr(Key, name, watched(name, getattr(Key, name), 1))
         await service.append_event(session, sends(PDF))
         await service.append_event(session, said("x" * PIECE_BYTES))
+        await service.append_event(session, Event(state={"big": "x" * PIECE_BYTES}))
         assert (await service.get_session(**KEY)).events == session.events
+        assert len((await operations.page_events(service, **KEY)).items) == 3
     assert threads == {"hash": {False}, "encrypt": {False}, "decrypt": {False}}
 
 
-async def test_attachments_count_towards_the_size_of_an_event():
+async def test_attachments_count_towards_the_size_of_an_event(tmp_path):
     async with ColumnSessionService("sqlite://", min_attachment_bytes=10, max_event_bytes=5000) as service:
         session = await service.create_session(**KEY)
         for files in ([a_file(5001)], [a_file(2450), a_file(2451)]):
             with pytest.raises(InvalidInputError, match="max_event_bytes"):
                 await service.append_event(session, sends(*files))
+        await service.append_event(session, sends(a_file(4500)))
+        await operations.export_sessions(service, tmp_path / "export")
+        await service.delete_session(**KEY)
+        assert (await operations.import_sessions(service, tmp_path / "export"))["events"] == 1
 
 
 @pytest.mark.parametrize("size", [0, -1, 1.5, "1", True])

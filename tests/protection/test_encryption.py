@@ -209,8 +209,9 @@ async def test_keys_come_from_the_environment_and_never_from_a_url(sqlite_url, m
     async with service_from_uri(f"store+{sqlite_url}?min_attachment_bytes=1") as service:
         await service.append_event(await service.create_session(**KEY), sends(b"file"))
     assert await sql(sqlite_url, "SELECT key_id FROM store_attachments") == [(id_of(key),)]
-    with pytest.raises(InvalidInputError, match=r"^Keys do not belong in a URL, which others may see\. Set \w+\.$"):
-        service_from_uri(f"{sqlite_url}?encryption_keys={key}")
+    for name in ("encryption_keys", "encryption_key", "SESSION_STORE_KEYS"):
+        with pytest.raises(InvalidInputError, match=r"^Keys do not belong in a URL, which others may see\. Set \w+\.$"):
+            service_from_uri(f"{sqlite_url}?{name}={key}")
 
 
 async def test_the_commands_read_with_the_keys_and_fail_without(filled, tmp_path):

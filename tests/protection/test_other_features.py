@@ -5,7 +5,8 @@ import pytest
 from session_store import ColumnSessionService, DurableRunner, legacy, operations
 from session_store.errors import AlreadyAnsweredError, EncryptionError
 from tests.legacy.support import PICKLED, WITH_JSON, assert_holds, key_of, kind_of, old_rows, restore
-from tests.protection.support import NEW, OLD, SECRET, a_file, id_of, sends
+from tests.protection.support import NEW, OLD, SECRET, a_file, id_of, sends, with_keys
+from tests.runs.support import Gate, asked, crash, durable, held_at, payment, resumes
 from tests.servers import sql
 from tests.support import KEY, ROOT, approval_runner, cli, cli_json, reply_to, run_turn, said
 
@@ -75,3 +76,18 @@ async def test_a_durable_approval_is_listed_guarded_and_replayed(url):
     replayed = await cli("replay", agent, url)
     assert replayed.exit_code == 0 and "same: 1" in replayed.output
     assert await key_ids(url) == [id_of(OLD)]
+
+
+@resumes
+@pytest.mark.parametrize("keys", [[], [NEW]], ids=["none", "wrong"])
+async def test_a_replica_without_the_key_leaves_a_run_to_one_that_has_it(url, service, session, keys):
+    gate = Gate()
+    dying = durable(service, payment(gate))
+    await crash(url, dying, await held_at(gate, dying, (await asked(dying)).reply(True)), gate)
+    async with with_keys(url, *keys) as lacking:
+        replica = durable(lacking, payment(gate))
+        for call in [*(replica.recover() for _ in range(4)), run_turn(replica, KEY, "another message")]:
+            with pytest.raises(EncryptionError, match=id_of(OLD)):
+                await call
+    [run] = await durable(service, payment(gate)).recover()
+    assert (run.status, run.attempts) == ("finished", 2)

@@ -2,11 +2,15 @@ import asyncio
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from session_store import operations
+from session_store.database.large import LARGE_BYTES
 from session_store.errors import EncryptionError
+from session_store.service import store_of
+from session_store.storage.state import Delta, write_state
 from tests.protection.support import (
     NEW,
     OLD,
@@ -68,6 +72,9 @@ async def test_after_rekey_nobody_writes_with_the_old_key(url):
         await operations.rekey(newest)
         with pytest.raises(EncryptionError, match=id_of(NEW)):
             await behind.append_event(session, said("refused"))
+        async with with_keys(url, OTHER, OLD) as stray:
+            with pytest.raises(EncryptionError, match=id_of(NEW)):
+                await stray.append_event(session, said("refused"))
         await both.append_event(session, said("after"))
     async with with_keys(url, NEW) as service:
         assert texts(await service.get_session(**KEY)) == ["before", "before", "after"]
@@ -82,6 +89,27 @@ async def test_without_the_present_key_rekey_changes_nothing(url, keys, status, 
         refused = await cli("rekey", url, **in_env(*keys))
         assert refused.exit_code == status and named in refused.output
         await service.append_event(session, said("goes on"))
+
+
+@pytest.mark.parametrize("before", [[], [OLD]], ids=["clear", "old key"])
+async def test_rekey_waits_for_a_write_that_has_chosen_its_key(url, before):
+    chosen, go_on = threading.Event(), threading.Event()
+    async with with_keys(url, *before) as writer, with_keys(url, NEW, *before) as service:
+        await writer.create_session(**KEY, state={"user:first": 1})
+        store = await store_of(writer)
+
+        def write_slowly(tx):
+            write_state(tx, store.codec, tuple(KEY.values()), [Delta(0, 0, store.codec.encode_initial_state({"k": 2}))])
+            chosen.set()
+            tx.aside(LARGE_BYTES, go_on.wait)
+
+        writing = asyncio.ensure_future(store.write(write_slowly))
+        await asyncio.to_thread(chosen.wait)
+        rekeying = asyncio.ensure_future(operations.rekey(service))
+        await asyncio.wait([rekeying], timeout=0.5)
+        go_on.set()
+        await writing
+        assert (await rekeying)["rows"] == {id_of(NEW): 2}
 
 
 async def test_clear_text_that_turns_up_later_is_refused_until_the_next_rekey(url):
