@@ -27,6 +27,7 @@ from session_store.events.encryption import Keys
 from session_store.events.flatten import DEFAULT_MAX_DEPTH, DEFAULT_MAX_EVENT_BYTES, Limits
 from session_store.events.ids import check_id, is_storable_id
 from session_store.events.state import only_changes_state, without_temp
+from session_store.gauges import StoreGauges
 from session_store.handles import to_session
 from session_store.legacy.bridge import BridgedStore
 from session_store.storage import runs
@@ -100,6 +101,8 @@ class ColumnSessionService(BaseSessionService):
             database, self._codec, create_tables=create_tables, quiet_period=quiet_period, cache_bytes=cache_bytes
         )
         self._handles = Locks()
+        self._gauges = StoreGauges(self._store)
+        self._database_attributes = self._gauges.attributes
         self.db_engine = database.engine
 
     async def prepare_tables(self) -> None:
@@ -226,7 +229,6 @@ class ColumnSessionService(BaseSessionService):
         """
         return await self._store.user_state(app_name, user_id) if await self._may_hold(app_name, user_id) else {}
 
-    @traced("append_event")
     async def append_event(self, session: Session, event: Event) -> Event:
         """Stores an event with its state changes, all or nothing. A partial event is not stored.
 
@@ -244,7 +246,8 @@ class ColumnSessionService(BaseSessionService):
             DuplicateEventError: The session has a different event with this id.
             ReplyRefusedError: The event answers an interrupt wrongly, or a second time.
         """
-        await self._append(session, [event])
+        if not event.partial:  # A stream's many partial events would drown the times of real appends.
+            await self._append_one(session, [event])
         return event
 
     @traced("append_events")
@@ -266,7 +269,8 @@ class ColumnSessionService(BaseSessionService):
 
     async def close(self) -> None:
         """Closes the connections. The service opens new ones if it is used again."""
-        await self._store.close()
+        async with self._gauges.paused():
+            await self._store.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -291,6 +295,8 @@ class ColumnSessionService(BaseSessionService):
             await self._handles.run_to_its_end(key, lambda: self._commit(session, key, whole, drafts, attempt))
             if attempt:
                 await attempt.confirm_lease()
+
+    _append_one = traced("append_event")(_append)
 
     async def _append_in_run(
         self, session: Session, key: SessionKey, encoded: list[NewEvent], attempt: Attempt

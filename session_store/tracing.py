@@ -1,37 +1,51 @@
-"""One OpenTelemetry span for each operation. Spans carry ids, and never a payload or an error's message."""
+"""A span and a measured time for each operation. Spans carry ids, and never a payload or an error's message."""
 
 import contextlib
 import functools
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from opentelemetry import trace
 
+from session_store import metrics
 from session_store.events.ids import is_storable_id
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_NOT_TRACING = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
 
 
 def traced(name: str) -> Callable[[Callable[P, Awaitable[T]]], Callable[P, Coroutine[Any, Any, T]]]:
     """Decorates a method of the service, or a function that takes the service first."""
 
     def decorate(operation: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
-        @functools.wraps(operation)
-        async def in_span(*arguments: P.args, **keywords: P.kwargs) -> T:
-            provider = trace.get_tracer_provider()
-            if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
-                return await operation(*arguments, **keywords)
-            with _span(provider, name, _attributes(arguments, keywords)):
-                return await operation(*arguments, **keywords)
+        named: metrics.Attributes = {"db.operation.name": name}
 
-        return in_span
+        @functools.wraps(operation)
+        async def observed(*arguments: P.args, **keywords: P.kwargs) -> T:
+            service = arguments[0] if arguments else keywords.get("service")
+            database: metrics.Attributes = getattr(service, "_database_attributes", {})
+            attributes, provider, started = database | named, trace.get_tracer_provider(), time.perf_counter()
+            try:
+                if isinstance(provider, _NOT_TRACING):
+                    return await operation(*arguments, **keywords)
+                with _span(provider, name, attributes | _ids(arguments, keywords)):
+                    return await operation(*arguments, **keywords)
+            except BaseException as error:
+                attributes |= metrics.error_attributes(error)
+                metrics.count_if_refusal(error, database)
+                raise
+            finally:
+                metrics.instruments.duration.record(time.perf_counter() - started, attributes)
+
+        return observed
 
     return decorate
 
 
 @contextlib.contextmanager
-def _span(provider: trace.TracerProvider, name: str, attributes: dict[str, str]) -> Iterator[None]:
+def _span(provider: trace.TracerProvider, name: str, attributes: metrics.Attributes) -> Iterator[None]:
     with _tracer(provider).start_as_current_span(
         f"session_store.{name}",
         kind=trace.SpanKind.CLIENT,
@@ -42,7 +56,7 @@ def _span(provider: trace.TracerProvider, name: str, attributes: dict[str, str])
         try:
             yield
         except Exception as error:
-            span.set_attribute("error.type", type(error).__name__)
+            span.set_attributes(metrics.error_attributes(error))
             span.set_status(trace.StatusCode.ERROR)
             raise
 
@@ -52,11 +66,9 @@ def _tracer(provider: trace.TracerProvider) -> trace.Tracer:
     return provider.get_tracer("session_store")
 
 
-def _attributes(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, str]:
-    service, session, *_ = *arguments, None, None
-    service, session = keywords.get("service", service), keywords.get("session", session)
+def _ids(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> metrics.Attributes:
+    session = keywords.get("session", arguments[1] if len(arguments) > 1 else None)
     found: dict[str, Any] = {
-        "db.system.name": getattr(getattr(service, "db_engine", None), "name", None),
         "session_store.app_name": keywords.get("app_name", getattr(session, "app_name", None)),
         "session.id": keywords.get("session_id", getattr(session, "id", None)),
     }

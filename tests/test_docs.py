@@ -7,11 +7,9 @@ import sys
 
 import click
 import pytest
-from google.adk.events import Event
 
 from session_store.cli import main
-from tests.servers import sql
-from tests.support import KEY, ROOT, approval_runner, run_turn
+from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = {name: main.get_command(None, name) for name in main.list_commands(None)}
@@ -34,17 +32,6 @@ def test_a_python_example_runs(code, tmp_path):
     run = ["-m", "pytest", "-k", "output_for or routed_approval or not TestMyService"] if is_test else []
     done = subprocess.run([sys.executable, *run, file.name], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-
-
-async def test_the_sql_recipes_answer(url, service, session):
-    await run_turn(approval_runner(service), KEY, "1200")
-    await service.append_event(await service.get_session(**KEY), Event(error_code="Boom", node_path="w@1/pay@1"))
-    routes, failing, approvals = [await sql(url, block.values[0]) for block in blocks("sql")]
-    assert [(path, route.strip(), times) for path, route, times in routes] == [
-        ("purchase_approval@1/check_amount@1", '"large"', 1)
-    ]
-    assert failing == [("w@1/pay@1", "Boom", 1)]
-    assert [row[:2] for row in approvals] == [("purchase_approval@1/ask_manager@1", "input")]
 
 
 def parse(line):

@@ -11,7 +11,7 @@ from tests.support import ROOT
 PACKAGE = ROOT / "session_store"
 HELPERS = {"adk", "errors", "bundled", "terminal", "infinity", "pacing", "progress"}
 CORE = {"events", "database", "storage"}
-SERVICE = {"service", "handles", "tracing", "attempts"}
+SERVICE = {"service", "handles", "tracing", "metrics", "gauges", "attempts"}
 # What each part may import, besides itself and the helpers.
 MAY_IMPORT = {
     **{helper: set() for helper in HELPERS},
@@ -20,7 +20,9 @@ MAY_IMPORT = {
     "storage": {"events", "database"},
     "legacy": CORE,
     "handles": {"events", "storage"},
-    "tracing": {"events"},
+    "metrics": {"database"},
+    "gauges": {"database", "storage", "metrics"},
+    "tracing": {"events", "metrics"},
     "attempts": {"storage"},
     "runs": CORE | SERVICE | {"operations"},
     "service": CORE | SERVICE | {"legacy"},

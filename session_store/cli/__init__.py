@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from session_store.cli import check, compat, demo, keys, operations, replay, upgrade
+from session_store.cli import check, compat, demo, keys, operations, replay, stats, upgrade
 from session_store.cli.output import printable
 from session_store.errors import InvalidInputError, StoreError
 
@@ -22,6 +22,7 @@ _COMMANDS = [
     operations.runs_command,
     operations.sessions_command,
     operations.show_command,
+    stats.stats_command,
     operations.prune_command,
     operations.erase_user_command,
     operations.reindex_command,

@@ -178,6 +178,9 @@ class Database:
         """False if connecting would create the database. A command must not do that for a mistyped name."""
         return True
 
+    def pools_in_use(self) -> dict[str, sa.Pool]:
+        return self._pools.in_use()
+
     async def close(self) -> None:
         await self._pools.close()
 

@@ -78,6 +78,12 @@ class Pools(ForkAware):
                     await engine.dispose()
                     self._engine_is_free |= engine is self._engine
 
+    def in_use(self) -> dict[str, sa.Pool]:
+        """From any thread. The pools of the callers' loops are numbered from 1."""
+        with self._guard:
+            pools = {str(number): each.engine.pool for number, each in enumerate(self._by_loop.values(), 1)}
+            return pools | ({"background": self._in_background.pool} if self._in_background else {})
+
     def _is_ours(self, engine: AsyncEngine) -> bool:
         return self._owned or engine is not self._engine
 
@@ -124,6 +130,9 @@ class SharedConnection(Pools):
             raise DatabaseError("A SQLite database in memory does not survive a fork. Use a file.")
         self._used = True
         return await work(self._engine.sync_engine)
+
+    def in_use(self) -> dict[str, sa.Pool]:
+        return {}
 
     async def close(self) -> None:
         if self._owned and not self._left_in_the_parent:

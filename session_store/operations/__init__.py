@@ -4,6 +4,7 @@ from session_store.operations.dismissing import dismiss_interrupt
 from session_store.operations.exporting import export_sessions
 from session_store.operations.importing import import_sessions
 from session_store.operations.interrupts import Interrupt, count_interrupts, get_interrupt, list_interrupts
+from session_store.operations.measuring import stats
 from session_store.operations.paging import Page, StoredEvent, page_events, page_sessions
 from session_store.operations.reindexing import reindex_interrupts
 from session_store.operations.rekeying import rekey
@@ -30,4 +31,5 @@ __all__ = [
     "prune",
     "reindex_interrupts",
     "rekey",
+    "stats",
 ]

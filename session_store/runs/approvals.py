@@ -11,8 +11,8 @@ from fastapi.responses import JSONResponse
 from google.adk.runners import Runner
 from pydantic import BaseModel
 
-from session_store import adk
-from session_store.errors import InvalidInputError
+from session_store import adk, metrics
+from session_store.errors import AlreadyAnsweredError, InvalidInputError
 from session_store.events.interrupts import AUTH, CONFIRMATION, INPUT
 from session_store.operations.interrupts import Interrupt, list_interrupts
 from session_store.operations.paging import DEFAULT_PAGE_SIZE
@@ -87,7 +87,10 @@ def approvals_router(runner: Runner) -> APIRouter:
         missing = refusal(404, "not_found", f"The {key} has no interrupt {answer.id!r}.")
         if interrupt is None:
             known = await store.browse(lambda tx: interrupts.find(tx, key, answer.id))
-            return refusal(409, "already_answered", f"Interrupt {answer.id!r} is no longer open.") if known else missing
+            if not known:
+                return missing
+            metrics.count_if_refusal(AlreadyAnsweredError(answer.id, None), metrics.database_attributes(store.database))
+            return refusal(409, "already_answered", f"Interrupt {answer.id!r} is no longer open.")
         if interrupt.kind not in (INPUT, CONFIRMATION):
             # The reply guards cover no other kind, so a second click would run it twice.
             return refusal(422, "invalid_input", f"Send the reply to an interrupt of kind {interrupt.kind!r} to /run.")

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from google.adk.events.event import Event
 
+from session_store import metrics
 from session_store.attempts import Attempt, current
 from session_store.database.base import Mode
 from session_store.database.transaction import Parameters, Row, Statement
@@ -77,9 +78,7 @@ class Scheduler:
         queued: Lease | None = None
         try:
             while not (job.abort_signal and job.abort_signal.is_set() and queued):
-                outcome, lease, front = await self.store.database.write(
-                    lambda tx: turns.take(tx, self.store.codec, job.request)
-                )
+                outcome, lease, front = await self._take_turn(job.request)
                 queued = None if outcome is Outcome.GRANTED else lease
                 if outcome is Outcome.GRANTED:
                     return lease
@@ -89,7 +88,9 @@ class Scheduler:
                     await job.find_session()
                     continue
                 if outcome is Outcome.BUSY or (outcome is Outcome.QUEUED and time.monotonic() >= deadline):
-                    raise SessionBusyError(job.request.key.session_id, _RETRY_AFTER_SECONDS)
+                    busy = SessionBusyError(job.request.key.session_id, _RETRY_AFTER_SECONDS)
+                    metrics.count_if_refusal(busy, metrics.database_attributes(self.store.database))
+                    raise busy
                 assert lease and front
                 with leases.renewed(self.store.database, lease, lambda row: None):
                     if outcome is Outcome.QUEUED:
@@ -105,6 +106,13 @@ class Scheduler:
         finally:
             if queued:
                 await self._release(runs.FORGET, queued.where)
+
+    async def _take_turn(self, request: Request) -> turns.Turn:
+        try:
+            return await self.store.database.write(lambda tx: turns.take(tx, self.store.codec, request))
+        except ReplyRefusedError as error:
+            metrics.count_if_refusal(error, metrics.database_attributes(self.store.database))
+            raise
 
     async def _while_others_are_ahead(self, lease: Lease, deadline: float, abort_signal: asyncio.Event | None) -> None:
         """Polls without a lock, and holds no connection in between."""

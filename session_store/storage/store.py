@@ -79,6 +79,11 @@ class Store:
             schema.require(self.database, revision, tables.OLDEST_USABLE_REVISION)
 
     @property
+    def is_ready(self) -> bool:
+        """From its first use until `close`."""
+        return self._ready
+
+    @property
     def needs_extension(self) -> bool:
         return bool(self.codec.keys.first or self.codec.min_attachment_bytes)
 
