@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from session_store import ColumnSessionService
 from tests import servers
+from tests.citus import clusters
 from tests.released import source
 from tests.support import KEY
 
@@ -59,6 +60,26 @@ def postgresql_url(postgresql_server):
 def mysql_url(mysql_server):
     with servers.new_database(mysql_server) as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def citus_server():
+    if not (url := os.environ.get("TEST_CITUS_URL")):
+        pytest.skip("needs a Citus coordinator with two or more workers in TEST_CITUS_URL")
+    return url
+
+
+@pytest.fixture(scope="session")
+def sharded_store(citus_server):
+    with clusters.new_sharded_store(citus_server) as url:
+        yield url
+
+
+@pytest.fixture
+def citus_url(sharded_store):
+    """Not an empty database, but an empty store whose tables are sharded. A new one would take seconds."""
+    clusters.empty(sharded_store)
+    return sharded_store
 
 
 @pytest.fixture(params=DATABASES)

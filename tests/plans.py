@@ -86,8 +86,9 @@ async def _work(service):
     await service.delete_session(**key)
 
 
-async def scans_by_hot_statements(url):
-    """The number of statements, and the lines of their plans that read a whole table of sessions' data."""
+@contextlib.contextmanager
+def noting_statements():
+    """Yields the last arguments of each statement that is sent meanwhile, by its text."""
     sent, arguments, fetch = {}, Compiled.arguments, asyncpg.Connection.fetch
 
     def noting_compiled(compiled, parameters):
@@ -98,12 +99,18 @@ async def scans_by_hot_statements(url):
         sent.update({statement: values} if values else {})
         return fetch(connection, statement, *values, **options)
 
+    with (
+        mock.patch.object(Compiled, "arguments", noting_compiled),
+        mock.patch.object(asyncpg.Connection, "fetch", noting_direct),
+    ):
+        yield sent
+
+
+async def scans_by_hot_statements(url):
+    """The number of statements, and the lines of their plans that read a whole table of sessions' data."""
     async with ColumnSessionService(url) as service:
         await service.prepare_tables()
-        with (
-            mock.patch.object(Compiled, "arguments", noting_compiled),
-            mock.patch.object(asyncpg.Connection, "fetch", noting_direct),
-        ):
+        with noting_statements() as sent:
             await _work(service)
     if url.startswith("sqlite"):
         with contextlib.closing(sqlite3.connect(sa.make_url(url).database)) as connection:

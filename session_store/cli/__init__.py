@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from session_store.cli import check, compat, demo, keys, operations, replay, upgrade
+from session_store.cli import check, compat, demo, distribute, keys, operations, replay, upgrade
 from session_store.cli.output import printable
 from session_store.errors import InvalidInputError, StoreError
 
@@ -27,6 +27,7 @@ _COMMANDS = [
     operations.reindex_command,
     keys.new_key_command,
     keys.rekey_command,
+    distribute.distribute_command,
     operations.export_command,
     operations.import_command,
     replay.replay_command,

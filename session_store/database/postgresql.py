@@ -34,6 +34,11 @@ _HAS_CITUS = sa.text("SELECT to_regclass('pg_catalog.pg_dist_partition') IS NOT 
 _ON_CITUS = "SET LOCAL citus.max_adaptive_executor_pool_size = 1"
 # What Citus refuses statements with.
 _NOT_SUPPORTED = ("0A000", "XX000")
+# Citus translates no message, and gives these no code.
+_SHARD_OUT_OF_REACH = re.compile(
+    "failure on connection marked as essential|could not make changes to shard"
+    "|could not find valid entry for shard|shard for the given value does not exist"
+)
 # Small enough that the server works on one group while the next is prepared.
 _LARGEST_GROUP = 12
 # The setting exists from PostgreSQL 14 on.
@@ -79,11 +84,22 @@ def _code(error: BaseException) -> str:
     return getattr(error, "sqlstate", None) or next(by_message, "")
 
 
+def _raised_in(error: BaseException) -> str | None:
+    """The function of the server that raised the error."""
+    by_asyncpg = (getattr(each, "server_source_function", None) for each in (error, error.__cause__))
+    return getattr(getattr(error, "diag", None), "source_function", None) or next(filter(None, by_asyncpg), None)
+
+
 def _is_outdated_plan(error: BaseException) -> bool:
     """After an ALTER TABLE. Its code is a general one, and its message may be translated."""
-    in_psycopg = getattr(getattr(error, "diag", None), "source_function", None)
     by_asyncpg = (isinstance(each, asyncpg.InvalidCachedStatementError) for each in (error, error.__cause__))
-    return in_psycopg == "RevalidateCachedQuery" or any(by_asyncpg)
+    return _raised_in(error) == "RevalidateCachedQuery" or any(by_asyncpg)
+
+
+def _is_worker_out_of_reach(error: BaseException) -> bool:
+    """A Citus worker is down, or a shard has just moved. Citus passes on libpq's own errors with a general code."""
+    from_libpq = _code(error) == "XX000" and _raised_in(error) == "ReportResultError"
+    return from_libpq or _code(error) == "08006" or bool(_SHARD_OUT_OF_REACH.search(str(error)))
 
 
 class PostgresDatabase(Database):
@@ -150,6 +166,8 @@ class PostgresDatabase(Database):
             connection.exec_driver_sql(_ON_CITUS)
 
     def _classify(self, error: BaseException) -> Failure:
+        if self.is_sharded and _is_worker_out_of_reach(error):
+            return Failure.UNAVAILABLE
         return Failure.RACE if _is_outdated_plan(error) else _FAILURES.get(_code(error), Failure.OTHER)
 
     def _remedy(self, error: BaseException) -> str:

@@ -4,13 +4,14 @@ import functools
 import pytest
 
 from tests import servers
+from tests.citus import clusters
 from tests.conftest import DATABASES
 
 
 @contextlib.contextmanager
-def databases_by_name(server_url):
+def databases_by_name(server_url, new_database=servers.new_database):
     with contextlib.ExitStack() as stack:
-        yield functools.cache(lambda name: stack.enter_context(servers.new_database(server_url)))
+        yield functools.cache(lambda name: stack.enter_context(new_database(server_url)))
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +33,12 @@ def shared_postgresql(postgresql_server):
 @pytest.fixture(scope="session")
 def shared_mysql(mysql_server):
     with databases_by_name(mysql_server) as url_of:
+        yield url_of
+
+
+@pytest.fixture(scope="session")
+def shared_citus(citus_server):
+    with databases_by_name(citus_server, clusters.new_sharded_store) as url_of:
         yield url_of
 
 
