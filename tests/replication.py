@@ -3,10 +3,15 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import signal
 import time
 
 from tests.servers import LocalPostgres, sql
+
+
+def copy_as_standby(primary, server):
+    server.run("pg_basebackup", "-D", "data", "-d", primary.url, "-R", "-N", "-c", "fast")
 
 
 class Standby(LocalPostgres):
@@ -15,7 +20,7 @@ class Standby(LocalPostgres):
         self._primary = primary
 
     def initialise(self):
-        self.run("pg_basebackup", "-D", "data", "-d", self._primary.url, "-R", "-N", "-c", "fast")
+        copy_as_standby(self._primary, self)
 
 
 async def until(condition, seconds=60):
@@ -33,6 +38,7 @@ class Cluster:
     async def make_synchronous(self):
         await sql(self.primary.url, "ALTER SYSTEM SET synchronous_standby_names = '*'", "SELECT pg_reload_conf()")
         await until(lambda: sql(self.primary.url, "SELECT 1 FROM pg_stat_replication WHERE sync_state = 'sync'"))
+        await self.caught_up()
 
     async def caught_up(self):
         [(position,)] = await sql(self.primary.url, "SELECT pg_current_wal_flush_lsn()::text")
@@ -67,6 +73,13 @@ class Cluster:
                 os.kill(pid, signal.SIGKILL)
         self.primary.stop = lambda: None
         await self.promote()
+
+    async def replace_the_dead(self):
+        """A new standby in the place of the primary that was killed."""
+        del self.standby.stop
+        shutil.rmtree(self.standby.folder / "data")
+        await asyncio.to_thread(copy_as_standby, self.primary, self.standby)
+        await asyncio.to_thread(self.standby.start)
 
     async def cut_replication(self):
         await self.caught_up()

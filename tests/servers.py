@@ -41,6 +41,21 @@ async def sql(url, *statements, **parameters):
         await engine.dispose()
 
 
+async def end_connections(url):
+    """Every other connection to that database, from the server's side."""
+    if url.startswith("postgresql"):
+        others = "datname = current_database() AND pid <> pg_backend_pid()"
+        await sql(url, f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}")
+    elif url.startswith("mysql"):
+        others = "SELECT id FROM information_schema.processlist WHERE db = DATABASE() AND id <> CONNECTION_ID()"
+        engine = create_async_engine(with_driver(url))
+        async with engine.connect() as connection:
+            for (id,) in await connection.exec_driver_sql(others):
+                with contextlib.suppress(sa.exc.DBAPIError):  # It ended by itself.
+                    await connection.exec_driver_sql(f"KILL {id}")
+        await engine.dispose()
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -36,7 +36,7 @@ _ON_CITUS = "SET LOCAL citus.max_adaptive_executor_pool_size = 1"
 _NOT_SUPPORTED = ("0A000", "XX000")
 # Citus translates no message, and gives these no code.
 _SHARD_OUT_OF_REACH = re.compile(
-    "failure on connection marked as essential|could not make changes to shard"
+    "failure on connection marked as essential|could not commit transaction for shard"
     "|could not find valid entry for shard|shard for the given value does not exist"
 )
 # Small enough that the server works on one group while the next is prepared.

@@ -18,7 +18,7 @@ from google.genai import types
 from session_store import ColumnSessionService, DurableRunner, adk, idempotency_key
 from session_store.operations import list_interrupts
 from tests.conftest import DATABASES
-from tests.servers import free_port, sql
+from tests.servers import end_connections, free_port, sql
 
 pytestmark = [
     pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals"),
@@ -110,13 +110,7 @@ class Chaos:
             os.kill(process.pid, signal.SIGCONT)
 
     async def end_connections(self, rng):
-        if self.url.startswith("postgresql"):
-            others = "datname = current_database() AND pid <> pg_backend_pid()"
-            await sql(self.url, f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}")
-        elif self.url.startswith("mysql"):
-            for (id,) in await sql(self.url, "SELECT id FROM information_schema.processlist WHERE db = DATABASE()"):
-                with contextlib.suppress(Exception):  # It ended by itself.
-                    await sql(self.url, f"KILL {id}")
+        await end_connections(self.url)
 
     async def strike_until(self, done):
         rng = random.Random(self.seed)
