@@ -7,11 +7,12 @@ import sqlalchemy as sa
 
 from session_store.database.transaction import Transaction
 
-_IN_POSTGRESQL = sa.text("SELECT pg_total_relation_size(to_regclass(:name)) AS bytes")
+_THE_TABLE = "to_regclass(concat_ws('.', quote_ident(:schema), CAST(:name AS text)))"
+_IN_POSTGRESQL = sa.text(f"SELECT pg_total_relation_size({_THE_TABLE}) AS bytes")
 # Citus refuses to measure a table that it does not manage.
-_IN_CITUS = sa.text("""
-    SELECT citus_total_relation_size(logicalrelid) AS bytes FROM pg_dist_partition
-    WHERE logicalrelid = to_regclass(:name)""")
+_IN_CITUS = sa.text(
+    f"SELECT citus_total_relation_size(logicalrelid) AS bytes FROM pg_dist_partition WHERE logicalrelid = {_THE_TABLE}"
+)
 _IN_MYSQL = sa.text("""
     SELECT data_length + index_length AS bytes FROM information_schema.tables
     WHERE table_schema = DATABASE() AND table_name = :name""")
@@ -21,14 +22,14 @@ _IN_SQLITE = sa.text("""
     FROM sqlite_master part WHERE tbl_name = :name""")
 
 
-def table_bytes(tx: Transaction, prefix: str, names: Sequence[str]) -> dict[str, int]:
+def table_bytes(tx: Transaction, schema: str | None, names: Sequence[str]) -> dict[str, int]:
     """With indexes and free space, for those of the tables that exist. Empty if SQLite was built without `dbstat`."""
     if tx.dialect.name == "sqlite" and not tx.rows(_SQLITE_CAN_TELL)[0].found:
         return {}
     statement = {"sqlite": _IN_SQLITE, "postgresql": _IN_POSTGRESQL}.get(tx.dialect.name, _IN_MYSQL)
     sizes = {}
     for name in names:
-        table = {"name": prefix + name}
+        table = {"schema": schema, "name": name}
         row = (tx.is_sharded and tx.first(_IN_CITUS, table)) or tx.first(statement, table)
         if row and row.bytes is not None:
             sizes[name] = int(row.bytes)

@@ -46,7 +46,7 @@ async def stats(service: ColumnSessionService, *, largest: int = 10) -> dict[str
 
     def read(tx: Transaction) -> dict[str, Any]:
         of_sessions = [tables.events, tables.session_states, *[tables.attachments] * schema.is_extended(tx)]
-        on_disk = table_bytes(tx, store.database.prefix, schema.TABLE_NAMES)
+        on_disk = table_bytes(tx, store.database.schema, schema.TABLE_NAMES)
         backlog = read_backlog(tx)
         return {
             "tables": dict(Counter(on_disk).most_common()),

@@ -9,6 +9,7 @@ import weakref
 
 import pytest
 import sqlalchemy as sa
+from fastapi import FastAPI
 from google.adk.events import Event
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
@@ -18,11 +19,13 @@ from session_store import ColumnSessionService, adk, gauges, metrics
 from session_store.database.connect import open_database
 from session_store.errors import AlreadyAnsweredError, DuplicateEventError, InvalidReplyError, SessionBusyError
 from session_store.operations import dismiss_interrupt
+from session_store.runs import approvals_router
 from session_store.storage import backlog
 from tests import plans
 from tests.legacy.support import kind_of
 from tests.relay import Relay
-from tests.runs.support import Gate, asked, crash, durable, held_at, payment
+from tests.runs.support import WHERE, Gate, asked, crash, durable, held_at, payment
+from tests.runs.test_http import client
 from tests.servers import sql, with_driver
 from tests.support import KEY, ROOT, asks, reply_to, run_turn, said
 
@@ -117,6 +120,18 @@ async def test_a_durable_runs_refusals_count_once_and_its_crash_shows(reader, ur
     assert (found.by(OPEN, KIND)["input"], found.by(ABANDONED)) == (0, {(): 0})
     await crash(url, runner, turn, gate)
     assert (await collect(reader)).by(ABANDONED) == {(): 1}
+
+
+async def test_the_approvals_api_counts_a_late_answer(reader):
+    async with ColumnSessionService("sqlite://") as service:
+        await service.create_session(**KEY)
+        runner, app = durable(service, payment(Gate())), FastAPI()
+        app.include_router(approvals_router(runner))
+        answer = WHERE | {"id": (await asked(runner)).id, "response": True}
+        async with client(app) as server:
+            assert [(await server.post("/approvals/answer", json=answer)).status_code for _ in range(2)] == [200, 409]
+        found = await collect(reader)
+    assert (found.by(REFUSED, "session_store.reason"), found.by(OPEN, KIND)["input"]) == ({"already_answered": 1}, 0)
 
 
 @pytest.mark.parametrize(

@@ -122,11 +122,26 @@ async def test_only_a_run_whose_lease_has_lapsed_is_abandoned(url, service, sess
 @pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
 async def test_a_schema_is_measured_and_not_its_neighbour(postgresql_url, driver):
     url = postgresql_url.replace("postgresql:", f"postgresql+{driver}:")
-    async with ColumnSessionService(url, schema="My Schema") as ours, ColumnSessionService(url) as neighbour:
+    async with ColumnSessionService(url, schema="My 100% Schema") as ours, ColumnSessionService(url) as neighbour:
         await fill(ours)
         filled, empty = await stats(ours), await stats(neighbour)
     assert filled["tables"]["store_events"] > 400_000 > empty["tables"]["store_events"]
     assert (len(filled["largest_sessions"]), empty["apps"]) == (3, [])
+
+
+async def test_a_sharded_store_gives_the_same_report(citus_server):
+    schema = f"stats_{uuid.uuid4().hex[:8]}"
+    try:
+        async with ColumnSessionService(citus_server, schema=schema, min_attachment_bytes=1000) as service:
+            await fill(service)
+            before = await stats(service)
+            assert (await cli("distribute", citus_server, "--schema", schema)).exit_code == 0
+            after = await stats(service)
+    finally:
+        await sql(citus_server, f"DROP SCHEMA IF EXISTS {schema} CASCADE")
+    assert (after["apps"], after["largest_sessions"]) == (before["apps"], before["largest_sessions"])
+    assert sorted(after["tables"]) == sorted(TABLE_NAMES)
+    assert after["tables"]["store_attachments"] > before["tables"]["store_attachments"] > 200_000
 
 
 async def test_sqlite_without_dbstat_and_a_question_from_the_distant_past(sqlite_url, monkeypatch):
