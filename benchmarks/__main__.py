@@ -8,7 +8,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from benchmarks import growth, protection, release, replaying, report, speed, upgrading
+from benchmarks import bloat, growth, protection, release, replaying, report, sharding, speed, upgrading
 from tests import servers
 
 PARTS = {
@@ -17,6 +17,8 @@ PARTS = {
     "protection": protection.run,
     "upgrade": upgrading.run,
     "growth": growth.run,
+    "bloat": bloat.run,
+    "citus": sharding.run,
     "stalls": upgrading.stalls,
     "downtime": upgrading.downtime,
     "replay": replaying.run,

@@ -51,6 +51,16 @@ async def ten_node_turn(contender, durable=False):
     return await milliseconds(turns(), len(sessions))
 
 
+async def turn_on_a_new_session(contender):
+    runner = Runner(app_name="bench", node=ten_nodes(), session_service=contender.service)
+
+    async def turns():
+        for _ in range(10):
+            await run_turn(runner, key_of(await contender.service.create_session(app_name="bench", user_id="u")), "go")
+
+    return await milliseconds(turns(), 10)
+
+
 async def durable_turn(contenders, rounds):
     """Our `DurableRunner` beside ADK's `Runner` on its own service, which has no such thing."""
     both = {name: contenders[name] for name in (peers.OURS, peers.ADK)}
@@ -141,6 +151,7 @@ async def run(kind, server_url, rounds):
         yield "One append", await interleaved(one_append, contenders, rounds)
         yield "32 sessions appending at once, per event", await interleaved(many_sessions, contenders, rounds)
         yield "A 10-node turn", await interleaved(ten_node_turn, contenders | in_memory, rounds)
+        yield "A 10-node turn, with creating its session", await interleaved(turn_on_a_new_session, with_state, rounds)
         yield DURABLE_TURN, await durable_turn(contenders, rounds)
         first, again = await loads(contenders, rounds)
         yield "First load of 1,000 events", first

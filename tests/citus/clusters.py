@@ -11,6 +11,7 @@ from session_store.storage import sharding, tables
 from tests.servers import sql
 from tests.support import cli
 
+SHARDED_STORES = set()
 _WORKERS = "SELECT nodename, nodeport FROM pg_dist_node WHERE groupid > 0 AND noderole = 'primary' ORDER BY nodeid"
 
 
@@ -61,6 +62,7 @@ async def distribute(url):
 def new_sharded_store(server_url):
     with new_database(server_url) as (url, _):
         asyncio.run(distribute(url))
+        SHARDED_STORES.add(url)
         yield url
 
 

@@ -13,6 +13,7 @@ from google.adk.events import Event, EventActions
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from session_store import ColumnSessionService
+from tests.citus import clusters
 from tests.servers import sql, with_driver
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -27,6 +28,8 @@ def kind_of(url):
 
 async def restore(name, url):
     """Loads a fixture's dump, and returns its truth."""
+    if url in clusters.SHARDED_STORES:
+        pytest.skip("ADK's own tables never stand beside a sharded store")
     dump = (FIXTURES / name / "dump.sql").read_bytes()
     if kind_of(url) == "sqlite":
         with closing(sqlite3.connect(sa.make_url(url).database)) as connection:

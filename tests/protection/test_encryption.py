@@ -7,6 +7,7 @@ from session_store import ColumnSessionService, operations
 from session_store.errors import EncryptionError, InvalidInputError, SchemaError
 from session_store.registration import service_from_uri
 from session_store.testing.checks.fields import VARIANTS, EventSampler
+from tests.citus.clusters import SHARDED_STORES
 from tests.protection.support import NEW, OLD, OTHER, SECRET, a_file, dump, id_of, in_env, sends, shows, with_keys
 from tests.servers import sql
 from tests.support import KEY, alembic, asks, cli, cli_json, said, texts
@@ -78,8 +79,14 @@ async def filled(url):
     return url
 
 
+def start_at(url, revision):
+    if revision != "head" and url in SHARDED_STORES:
+        pytest.skip("a sharded store has the newest tables")
+    assert alembic(url, "upgrade", revision).returncode == 0
+
+
 def moved(table, column, source, target):
-    value = f"SELECT v FROM (SELECT {column} AS v FROM {table} WHERE {source}) t"
+    value = f"SELECT v FROM (SELECT {column} AS v FROM {table} WHERE {source} LIMIT 1) t"
     return f"UPDATE {table} SET {column} = ({value}) WHERE {target}"
 
 
@@ -148,7 +155,7 @@ async def test_a_process_that_lacks_the_key_hears_its_id_and_writes_nothing(fill
 
 @pytest.mark.parametrize("revision", ["0002", "head"])
 async def test_a_running_process_without_keys_stops_writing_once_another_has_used_one(url, revision):
-    assert alembic(url, "upgrade", revision).returncode == 0
+    start_at(url, revision)
     async with with_keys(url) as clear, with_keys(url, NEW) as keyed:
         session = await clear.create_session(**KEY, state={"user:n": 1})
         await clear.append_event(session, said("before"))
@@ -165,7 +172,7 @@ async def test_a_running_process_without_keys_stops_writing_once_another_has_use
 
 @pytest.mark.parametrize("option", [{"encryption_keys": [NEW]}, {"min_attachment_bytes": 1}], ids=["keys", "files"])
 async def test_on_the_last_releases_tables_the_error_names_the_command(url, option):
-    assert alembic(url, "upgrade", "0002").returncode == 0
+    start_at(url, "0002")
     async with with_keys(url) as plain, ColumnSessionService(url, create_tables=False, **option) as service:
         session = await plain.create_session(**KEY)
         for call in (service.prepare_tables(), service.append_event(session, sends(b"file"))):

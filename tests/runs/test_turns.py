@@ -122,7 +122,9 @@ def test_the_blocking_run_finishes_though_its_caller_stops_early(url):
     runner = durable(service, payment(Gate()), auto_create_session=True)
     with contextlib.closing(runner.run(**WHERE, new_message=types.UserContent("go"))) as events:
         assert next(events).output == "reserved"
-    assert asyncio.run(sql(url, "SELECT status FROM store_runs, store_interrupts")) == [("finished",)]
+    assert asyncio.run(sql(url, "SELECT status FROM store_runs JOIN store_interrupts USING (session_id)")) == [
+        ("finished",)
+    ]
 
 
 @pytest.mark.parametrize("how", ["abort_signal", "cancel", "cancel on another replica"])
