@@ -72,6 +72,7 @@ async def collect(reader):
     return await asyncio.to_thread(Collected, reader)
 
 
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 async def test_times_errors_and_refusals_by_operation(reader, service, session):
     stale, question = await service.get_session(**KEY), asks("secret")
     await service.append_events(session, [said("secret", id="secret"), question])

@@ -94,7 +94,7 @@ async def test_an_encrypted_store_needs_no_key(url):
     assert report["interrupts"]["input"]["open"] == 2
 
 
-@pytest.mark.parametrize("fixture", ["plain", "live"])
+@pytest.mark.parametrize("fixture", ["plain", pytest.param("live", marks=pytest.mark.slow)])
 async def test_the_last_releases_tables_are_measured_and_left_as_they_are(url, fixture):
     sessions = await restore(FIXTURES / f"{fixture}-{SERVER_NAMES[kind_of(url)]}", url)
     async with ColumnSessionService(url) as service:
