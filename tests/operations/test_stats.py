@@ -11,6 +11,7 @@ from session_store.database import sizes
 from session_store.errors import InvalidInputError
 from session_store.operations import stats
 from session_store.storage.schema import TABLE_NAMES
+from tests.citus.clusters import SHARDED_STORES
 from tests.legacy.support import kind_of, restore
 from tests.protection.support import OLD, a_file, sends, with_keys
 from tests.released.content import FIXTURES, SERVER_NAMES
@@ -56,6 +57,8 @@ async def only_reading(url):
 
 
 async def test_a_reader_gets_sizes_by_table_app_and_session(url):
+    if url in SHARDED_STORES:
+        pytest.skip("the shared sharded store keeps the free space of earlier tests")
     async with ColumnSessionService(url, min_attachment_bytes=1000) as service:
         await fill(service)
     if kind_of(url) == "mysql":
