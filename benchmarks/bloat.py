@@ -1,9 +1,8 @@
-"""The size of the indexes of `store_sessions` over ten minutes of appends, with autovacuum at work."""
+"""The size of the indexes of `store_sessions` over half an hour of appends, with autovacuum at work."""
 
 import asyncio
 import contextlib
 import itertools
-import time
 
 from benchmarks import peers
 from benchmarks.workload import new_session
@@ -11,7 +10,7 @@ from session_store import ColumnSessionService
 from tests.servers import sql
 from tests.support import said
 
-ACTIVE_SESSIONS, APPENDS_PER_SECOND, MINUTES = 1000, 200, 10
+ACTIVE_SESSIONS, APPENDS_PER_SECOND, MINUTES = 1000, 100, 30
 TUNING = "ALTER TABLE store_sessions SET (autovacuum_vacuum_scale_factor = 0.02)"
 # The number of idle sessions, and the statements that set the table up.
 STORES = {"1,000 sessions": (0, []), "100,000 sessions": (99_000, []), "100,000 sessions, tuned": (99_000, [TUNING])}
@@ -21,13 +20,14 @@ async def append_steadily(service):
     sessions = [await new_session(service, f"u{number}") for number in range(ACTIVE_SESSIONS)]
 
     async def forever():
-        started, in_turn = time.monotonic(), itertools.cycle(sessions)
-        for done in itertools.count(0, 10):
-            await asyncio.sleep(started + done / APPENDS_PER_SECOND - time.monotonic())
+        in_turn = itertools.cycle(sessions)
+        while True:
+            pause = asyncio.ensure_future(asyncio.sleep(10 / APPENDS_PER_SECOND))
             now = list(itertools.islice(in_turn, 10))
             await asyncio.gather(*(service.append_event(session, said("hello")) for session in now))
             for session in now:
                 session.events.clear()
+            await pause
 
     return forever
 
@@ -48,9 +48,9 @@ async def run(kind, server_url, rounds):
                 FROM generate_series(1, {idle}) AS i"""
             await sql(url, idle_sessions, "VACUUM ANALYZE", *settings)
         writing = asyncio.gather(*(writer() for writer in writers))
-        for minute in range(MINUTES + 1):
+        for minute in range(0, MINUTES + 1, 5):
             yield f"kB after {minute} minutes", {name: await kilobytes(url) for name, url in urls.items()}
-            await asyncio.wait([writing], timeout=60 if minute < MINUTES else 0)
+            await asyncio.wait([writing], timeout=5 * 60 if minute < MINUTES else 0)
             assert not writing.done(), writing.result()
         writing.cancel()
         await asyncio.gather(writing, return_exceptions=True)

@@ -1,14 +1,15 @@
 """The commands for encryption keys. No key is ever an argument."""
 
+import os
 import sys
 from typing import Any
 
 import click
 
-from session_store.cli.operations import _on_store as on_store
 from session_store.cli.options import database_url
 from session_store.cli.output import json_option, say, say_json, say_table
 from session_store.cli.progress import shown_progress
+from session_store.cli.store import on_store
 
 
 @click.command("new-key")
@@ -37,17 +38,14 @@ def rekey_command(url: str, as_json: bool, dry_run: bool, **options: Any) -> Non
 
     Example: session-store rekey sqlite:///sessions.db
     """
-    from session_store.service import store_of
-    from session_store.storage import schema
-
-    async def work(service: Any, operations: Any) -> Any:
-        store = await store_of(service)
-        if store.needs_extension and not dry_run:
-            await schema.upgrade_to_head(store.database)
-        return await operations.rekey(service, dry_run=dry_run, progress=progress, **options)
+    from session_store.events.encryption import KEYS_VARIABLE
 
     with shown_progress() as progress:
-        report = on_store(url, work)
+        report = on_store(
+            url,
+            lambda service, operations: operations.rekey(service, dry_run=dry_run, progress=progress, **options),
+            extend=not dry_run and bool(os.environ.get(KEYS_VARIABLE, "").strip()),
+        )
     is_unfinished = not dry_run and bool(report["rows"].keys() - {report["key"]})
     if as_json:
         say_json(report)

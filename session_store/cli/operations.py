@@ -1,14 +1,13 @@
 """The commands that read and keep a store."""
 
-import asyncio
 import dataclasses
 import datetime
 import json
 import re
 import sys
 import time
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,6 +15,7 @@ from session_store.cli.artifacts import artifact_service_option
 from session_store.cli.options import database_url, database_url_and_file
 from session_store.cli.output import credentials_option, json_option, say, say_json, say_table
 from session_store.cli.progress import shown_progress
+from session_store.cli.store import on_store
 from session_store.cli.upgrade import force_timezone_option, set_aside_option, timezone_option
 from session_store.errors import StoreError
 from session_store.terminal import as_time, shortened
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from session_store import ColumnSessionService
     from session_store.operations import Interrupt
 
-T = TypeVar("T")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _MESSAGE_CHARACTERS = 80
 _RUN_STATUSES = ["waiting", "running", "abandoned", "finished", "failed", "cancelled", "given_up"]
@@ -52,27 +51,6 @@ def _session_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 app_option = click.option("--app", "app_name", metavar="NAME", help="Only this app.")
 user_option = click.option("--user", "user_id", metavar="ID", help="Only this user.")
-
-
-def _on_store(url: str, work: Callable[["ColumnSessionService", Any], Awaitable[T]], *, create: bool = False) -> T:
-    """`work` gets the service and the `operations` package, which takes seconds to import."""
-    from session_store import ColumnSessionService, operations
-    from session_store.database.connect import opened
-    from session_store.events.flatten import WIDEST_LIMITS
-
-    # The commands must take whatever a store has stored, and do not know which limits it was given.
-    limits = dataclasses.asdict(WIDEST_LIMITS)
-
-    async def run() -> T:
-        async with (
-            opened(url, create=create) as database,
-            ColumnSessionService(
-                db_engine=database.engine, schema=database.schema, create_tables=create, **limits
-            ) as service,
-        ):
-            return await work(service, operations)
-
-    return asyncio.run(run())
 
 
 def _say_page(headings: list[str], rows: list[list[Any]], next_cursor: str | None) -> None:
@@ -114,10 +92,10 @@ def pending_command(url: str, count: bool, show_credentials: bool, as_json: bool
     """
     if count:
         del filters["limit"], filters["cursor"]
-        total = _on_store(url, lambda service, operations: operations.count_interrupts(service, **filters))
+        total = on_store(url, lambda service, operations: operations.count_interrupts(service, **filters))
         _say_counts({"count": total}, str(total), as_json)
         return
-    page = _on_store(url, lambda service, operations: operations.list_interrupts(service, **filters))
+    page = on_store(url, lambda service, operations: operations.list_interrupts(service, **filters))
     items: list[Any] = page.items if show_credentials else list(map(_masked, page.items))
     if as_json:
         say_json({"interrupts": list(map(dataclasses.asdict, items)), "next_cursor": page.next_cursor})
@@ -157,7 +135,7 @@ def dismiss_command(url: str, reason: str | None, show_credentials: bool, as_jso
     Example: session-store dismiss --app shop --user alice --session 42 --interrupt ask-1 sqlite:///sessions.db
     """
     options |= {"reason": reason} if reason else {}
-    dismissed = _on_store(url, lambda service, operations: operations.dismiss_interrupt(service, **options))
+    dismissed = on_store(url, lambda service, operations: operations.dismiss_interrupt(service, **options))
     if as_json:
         say_json(dataclasses.asdict(dismissed if show_credentials else _masked(dismissed)))
     else:
@@ -179,7 +157,7 @@ def runs_command(url: str, as_json: bool, **filters: Any) -> None:
 
     Example: session-store runs --app shop --status abandoned sqlite:///sessions.db
     """
-    page = _on_store(url, lambda service, operations: operations.list_runs(service, **filters))
+    page = on_store(url, lambda service, operations: operations.list_runs(service, **filters))
     if as_json:
         say_json({"runs": list(map(dataclasses.asdict, page.items)), "next_cursor": page.next_cursor})
         return
@@ -220,7 +198,7 @@ def sessions_command(
     for name, age in (("updated_after", newer_than), ("updated_before", older_than)):
         options[name] = None if age is None else time.time() - age.total_seconds()
     options |= {"newest_first": not oldest_first, "with_state": False}
-    page = _on_store(url, lambda service, operations: operations.page_sessions(service, **options))
+    page = on_store(url, lambda service, operations: operations.page_sessions(service, **options))
     if as_json:
         sessions = [session.model_dump(exclude={"state", "events"}) for session in page.items]
         say_json({"sessions": sessions, "next_cursor": page.next_cursor})
@@ -248,7 +226,7 @@ def show_command(url: str, full: bool, show_credentials: bool, as_json: bool, **
         session = await service.get_session(**key)  # type: ignore[arg-type]
         return session, {each.id for each in waiting.items}, list(filter(was_cut_off, reversed(runs.items)))
 
-    session, waiting, cut_off = _on_store(url, read)
+    session, waiting, cut_off = on_store(url, read)
     if session is None:
         raise StoreError("There is no such session. `session-store sessions URL` lists them.")
     if as_json:
@@ -275,7 +253,7 @@ def prune_command(url: str, as_json: bool, **options: Any) -> None:
     Example: session-store prune --older-than 90d --dry-run sqlite:///sessions.db
     """
     with shown_progress(name_steps=False) as progress:
-        counts = _on_store(url, lambda service, operations: operations.prune(service, progress=progress, **options))
+        counts = on_store(url, lambda service, operations: operations.prune(service, progress=progress, **options))
     verb = "Would delete" if options["dry_run"] else "Deleted"
     spared = "Spared {waiting} that wait on an interrupt, and {became_active} that became active."
     spared += " Spared {unfinished} with an unfinished run." if "unfinished" in counts else ""
@@ -297,7 +275,7 @@ def erase_user_command(url: str, yes: bool, as_json: bool, **options: Any) -> No
     """
     if not yes:
         click.confirm(f"Erase everything of the user {options['user_id']!r}?", abort=True, err=True)
-    erased = _on_store(url, lambda service, operations: operations.erase_user(service, **options))
+    erased = on_store(url, lambda service, operations: operations.erase_user(service, **options))
     if options["artifact_service"] is None:
         sentence = "Erased {sessions} sessions, and the user's state. Files stay without --artifact-service-uri."
         _say_counts({"sessions": erased}, sentence, as_json)
@@ -315,7 +293,7 @@ def reindex_command(url: str, as_json: bool, **options: Any) -> None:
 
     Example: session-store reindex sqlite:///sessions.db
     """
-    counts = _on_store(url, lambda service, operations: operations.reindex_interrupts(service, **options))
+    counts = on_store(url, lambda service, operations: operations.reindex_interrupts(service, **options))
     _say_counts(counts, "Read {sessions} sessions, and repaired the index of {repaired}.", as_json)
 
 
@@ -338,7 +316,7 @@ def export_command(url: str, file: str, as_json: bool, **options: Any) -> None:
     target = sys.stdout.buffer if file == "-" else file
     with shown_progress(name_steps=False) as progress:
         options["progress"] = progress
-        counts = _on_store(url, lambda service, operations: operations.export_sessions(service, target, **options))
+        counts = on_store(url, lambda service, operations: operations.export_sessions(service, target, **options))
     sentence = "Exported {sessions} sessions with {events} events. It is clear text, and can hold credentials."
     sentence += " Left out {set_aside} rows that cannot be read." if "set_aside" in counts else ""
     _say_counts(counts, sentence, as_json and file != "-", err=file == "-")
@@ -356,7 +334,7 @@ def import_command(url: str, file: str, as_json: bool) -> None:
     """
     source = sys.stdin.buffer if file == "-" else file
     with shown_progress(name_steps=False) as progress:
-        counts = _on_store(
+        counts = on_store(
             url, lambda service, operations: operations.import_sessions(service, source, progress=progress), create=True
         )
     _say_counts(counts, "Imported {sessions} new sessions and {events} new events.", as_json)

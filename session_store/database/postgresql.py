@@ -30,8 +30,8 @@ _BEGIN = {
     **dict.fromkeys(SHORT_WAITS, f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SHORT_LOCK_WAITS}"),
 }
 _HAS_CITUS = sa.text("SELECT to_regclass('pg_catalog.pg_dist_partition') IS NOT NULL AS found")
-# One connection to each worker, and so one snapshot of it.
-_ON_CITUS = "SET LOCAL citus.max_adaptive_executor_pool_size = 1"
+# One connection to each worker. A read then has one snapshot of it, and a write sees all that it has written there.
+_ON_CITUS = "SET LOCAL citus.multi_shard_modify_mode = 'sequential'"
 # What Citus refuses statements with.
 _NOT_SUPPORTED = ("0A000", "XX000")
 # Citus translates no message, and gives these no code.
@@ -162,7 +162,7 @@ class PostgresDatabase(Database):
         super()._begin(connection, mode, by_statement)
         if mode in SHORT_WAITS:
             connection.exec_driver_sql(_SHORT_LOCK_WAITS)
-        if self.is_sharded and mode is Mode.READ:
+        if self.is_sharded and mode in (Mode.READ, Mode.WRITE, *SHORT_WAITS):
             connection.exec_driver_sql(_ON_CITUS)
 
     def _classify(self, error: BaseException) -> Failure:
@@ -207,7 +207,7 @@ class AsyncpgDatabase(PostgresDatabase):
             tx.is_sharded = self.is_sharded
             if mode in (Mode.STATEMENT, Mode.ONE_WRITE):
                 return work(tx)
-            on_citus = f"; {_ON_CITUS}" if self.is_sharded and mode is Mode.READ else ""
+            on_citus = f"; {_ON_CITUS}" if self.is_sharded else ""
             await_(driver.execute(_BEGIN[mode] + self._limit_on_stalls + on_citus))
             result = work(tx)
             await_(driver.execute("COMMIT"))

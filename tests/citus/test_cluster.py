@@ -10,9 +10,11 @@ import sqlalchemy as sa
 from google.adk.sessions.base_session_service import GetSessionConfig
 
 from session_store import ColumnSessionService
+from session_store.operations import erase_user
 from session_store.storage import sharding, tables
 from tests import plans
 from tests.citus import clusters
+from tests.protection.support import NEW, with_keys
 from tests.servers import sql
 from tests.support import KEY, asks, cli, said, texts
 from tests.test_failover import Writers
@@ -172,3 +174,13 @@ async def test_a_worker_is_added_and_shards_move_under_writers(with_a_spare_work
         await sql(url, "SELECT rebalance_table_shards(rebalance_strategy => 'by_shard_count')")
     on_the_spare = "SELECT 1 FROM citus_shards WHERE table_name = 'store_events'::regclass AND nodeport = :port"
     assert await sql(url, on_the_spare, port=sa.make_url(spare).port)
+
+
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
+async def test_a_transaction_that_reads_every_shard_may_then_write_shared_state(citus_url, driver):
+    """Citus opens more connections to a worker when it is slow. This setting makes it do so every time."""
+    url = citus_url.replace("://", f"+{driver}://") + "?options=-c%20citus.force_max_query_parallelization%3Don"
+    async with with_keys(url, NEW) as service:
+        session = await service.create_session(**KEY, state={"user:k": 1, "k": 2})
+        assert (await service.get_session(**KEY)).state == session.state == {"user:k": 1, "k": 2}
+        assert await erase_user(service, user_id=KEY["user_id"]) == 1
