@@ -71,6 +71,21 @@ async def test_catching_base_exception_runs_past_a_pause(caught, goes_on):
     assert bool(steps) == goes_on
 
 
+@pytest.mark.parametrize(("caught", "goes_on"), [(BaseException, True), (Exception, False)])
+async def test_catching_base_exception_runs_past_a_timeout(caught, goes_on):
+    steps = []
+
+    @node(timeout=0.05)
+    async def pays():
+        with contextlib.suppress(caught):
+            await asyncio.Event().wait()
+        steps.append("paid")
+
+    with contextlib.suppress(Exception):
+        await run_chain(pays)
+    assert bool(steps) == goes_on
+
+
 @pytest.mark.parametrize(("route", "expected"), [("known", []), (DEFAULT_ROUTE, ["child"])])
 async def test_an_unmatched_route_ends_without_an_error(route, expected):
     def routes():

@@ -59,22 +59,121 @@ async def agent(ctx, event_queue, e):
     await ctx.get_invocation_context()._enqueue_event(e)  # ! enqueue-event
     await event_queue.enqueue_event(e)
 """,
+    "histories that are made up": """
+def build(e):
+    session = Session(id="s", app_name="a", user_id="u")
+    session.events.append(e)
+def shorten(session: Session, summaries):
+    session.events = []
+    session.events.extend(summaries)
+def shorten_in_a_run(ctx, summaries):
+    ctx.session.events = []
+    ctx.session.events.extend(summaries)  # ! events-append
+async def test_history(ctx, e):
+    ctx.session.events.append(e)
+    def tool(tool_context):
+        tool_context.session.events.append(e)  # ! events-append
+@pytest.fixture()
+def history(session, e):
+    session.events.append(e)
+class Cached(OurSessionService):
+    async def append_event(self, session, event):
+        session.events.append(event)
+""",
     "handlers": """
-try: work()
-except: pass  # ! swallowed-interrupt
-try: work()
-except (OSError, BaseException) as e: raise ValueError from e  # ! swallowed-interrupt
-try: work()
-except BaseException:  # ! swallowed-interrupt
-    def later(): raise
-with contextlib.suppress(BaseException): work()  # ! swallowed-interrupt
-try: work()
-except Exception: pass
-try: work()
-except: log(); raise
-try: work()
-except BaseException as e:
-    if not isinstance(e, Exception): raise e
+async def pays(ctx, queue):
+    try: await ctx.run_node(a)
+    except: pass  # ! swallowed-interrupt
+    try: await ctx.run_node(a)
+    except (OSError, BaseException) as e: raise ValueError from e  # ! swallowed-interrupt
+    try: await ctx.run_node(a)
+    except BaseException:  # ! swallowed-interrupt
+        def later(): raise
+    with contextlib.suppress(BaseException): await ctx.run_node(a)  # ! swallowed-interrupt
+    try: await ctx.run_node(a)
+    except asyncio.CancelledError: raise
+    except: pass  # ! swallowed-interrupt
+    try: await ctx.run_node(a)
+    except (NodeInterruptedError, asyncio.CancelledError): raise
+    except: pass
+    try: await ctx.run_node(a)
+    except Exception: pass
+    try: await ctx.run_node(a)
+    except: log(); raise
+    try: await ctx.run_node(a)
+    except BaseException as e:
+        if not isinstance(e, Exception): raise e
+    try: await ctx.run_node(a)
+    except BaseException as e: await queue.put(e)
+Workflow(name="w", edges=[("START", node(pays, rerun_on_resume=True))])
+""",
+    "what a handler is around": """
+async def asks(c): await c.run_node(a)
+async def sleeps(ctx): await asyncio.sleep(1); await sleeps(ctx)
+@node(rerun_on_resume=True)
+async def pays(ctx, child, client):
+    try: score = float(ctx.state["score"]); log(ctx)
+    except: pass
+    with contextlib.suppress(BaseException): log(ctx)
+    try:
+        async def later(): await ctx.run_node(a)
+    except: pass
+    try: log(ctx); await client.get(ctx.state["url"])
+    except: pass  # ! swallowed-cancellation
+    try: await ctx.save_artifact("a", part)
+    except: pass  # ! swallowed-cancellation
+    try: await sleeps(ctx)
+    except: pass  # ! swallowed-cancellation
+    try: await asks(ctx)
+    except: pass  # ! swallowed-interrupt
+    try: await later()
+    except: pass  # ! swallowed-interrupt
+    try: await imported(context=ctx)
+    except: pass  # ! swallowed-interrupt
+    try:
+        async for event in child.run_async(ctx): yield event
+    except: pass  # ! swallowed-interrupt
+    calls = []
+    calls.append(ctx.run_node(a))
+    try: await asyncio.gather(*calls)
+    except: pass  # ! swallowed-interrupt
+""",
+    "edges": """
+Workflow(name="w", edges=[
+    ("START", p),
+    Edge(from_node=p, to_node=a, route="a"),  # ! no-default-route
+    Edge(from_node=p, to_node=b, route=["b", "c"]),
+    Edge(from_node=q, to_node=a, route="a"), (q, {DEFAULT_ROUTE: b}),
+    Edge(from_node=r, to_node=a, route="a"), Edge(from_node=r, to_node=b),
+    Edge(from_node=s, to_node=a, route=None),
+])
+def grown():
+    edges = [Edge(from_node=p, to_node=a, route="a")]
+    edges.append(Edge(from_node=p, to_node=b, route=DEFAULT_ROUTE))
+    edges += [Edge(from_node=q, to_node=n, route=n.name) for n in nodes]  # ! no-default-route
+    return Workflow(name="w", edges=edges)
+def nested():
+    inner = Workflow(name="i", edges=[Edge(from_node=p, to_node=a, route=DEFAULT_ROUTE)])
+    edge = Edge(from_node=p, to_node=inner, route=0)  # ! no-default-route
+    edges = [edge]
+    return Workflow(name="w", edges=[("START", inner), *edges])
+""",
+    "other names": """
+from functools import partial
+from google.adk.agents import loop_agent
+Again = loop_agent.LoopAgent
+Once: type = Again
+Both, Flow = agents.ParallelAgent, Workflow
+Thrice = partial(Again, max_iterations=3)
+Again(name="a")  # ! deprecated-agent
+Once(name="a")  # ! deprecated-agent
+Both(name="a")  # ! deprecated-agent
+Thrice(name="a")  # ! deprecated-agent
+class Mine(Once): pass  # ! deprecated-agent
+Flow(name="w", edges=[(p, {"a": a})])  # ! no-default-route
+one = other; other = one.next
+one()
+def calls(agent: Again): agent()
 """,
     "routes": """
 named = {"a": a}  # ! no-default-route
@@ -169,7 +268,7 @@ def test_the_same_names_without_adk_give_no_finding(report):
 
 
 def test_a_tool_needs_no_import_to_be_adk_code(report):
-    source = "def tool(tool_context):\n    try: work()\n    except: pass\n"
+    source = "async def tool(tool_context):\n    try: await work(tool_context)\n    except: pass\n"
     assert found_in(report("scan", source, name="tools.py")) == [(3, "swallowed-interrupt")]
 
 
@@ -188,7 +287,26 @@ def test_a_folder_is_read_and_never_run(run, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("content", [b"def (:", b"x = '\xff'", b"x\0", b"x = " + b"-" * 100_000 + b"1"], ids=len)
+UNPARSABLE = [b"def (:", b"x = '\xff'", b"x\0", b"x = " + b"-" * 100_000 + b"1", b"from {{ name }} import a"]
+
+
+@pytest.mark.parametrize("content", [*UNPARSABLE, b"type Row = dict[str, int]"], ids=len)
+def test_a_file_without_adk_code_need_not_parse(run, tmp_path, content):
+    (tmp_path / "a.py").write_bytes(content)
+    result = run("scan", tmp_path)
+    assert (result.exit_code, result.stdout) == (0, "Scanned 1 file, 0 with ADK code: 0 errors, 0 warnings.\n")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(b"import google.adk\n" + content for content in UNPARSABLE),
+        b"from google import (\n  genai,\n  adk)\ndef (:",
+        b"def tool(tool_context:",
+        "import google.adk".encode("utf-16"),
+    ],
+    ids=len,
+)
 def test_a_file_that_cannot_be_parsed_fails_and_the_rest_is_scanned(run, tmp_path, content):
     (tmp_path / "a.py").write_bytes(content)
     (tmp_path / "b.py").write_text(IMPORTS + "Repeat()")

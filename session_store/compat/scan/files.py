@@ -2,13 +2,14 @@
 
 import ast
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from session_store.compat.scan.rules import matches
-from session_store.compat.scan.source import Source
+from session_store.compat.scan.source import Source, mentions_adk
 from session_store.errors import InvalidInputError
 
 MAX_SOURCE_BYTES = 2**24
@@ -48,12 +49,20 @@ def _python_files(path: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in names if name.endswith(".py"))
 
 
-def _parse(path: Path) -> Source:
+def _parse(path: Path) -> Source | None:
+    """Returns None for a file without ADK code, even if this Python cannot parse it."""
     if path.stat().st_size > MAX_SOURCE_BYTES:
         raise ValueError(f"it is larger than {MAX_SOURCE_BYTES >> 20} MiB")
-    with warnings.catch_warnings(action="ignore"):
-        # Given bytes, the parser honours a BOM or a coding line, as Python would.
-        return Source(ast.parse(path.read_bytes()))
+    content = path.read_bytes()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            # Given bytes, the parser honours a BOM or a coding line, as Python would.
+            source = Source(ast.parse(content))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        if mentions_adk(content):
+            raise
+        return None
+    return source if source.is_adk_code else None
 
 
 def scan(paths: Iterable[Path]) -> ScanReport:
@@ -64,8 +73,7 @@ def scan(paths: Iterable[Path]) -> ScanReport:
     findings: set[SourceFinding] = set()
     for path in files:
         try:
-            source = _parse(path)
-            if source.is_adk_code:
+            if source := _parse(path):
                 adk_files += 1
                 findings |= {
                     SourceFinding(str(path), line, rule.label, rule.severity, rule.message, rule.remedy)
@@ -74,7 +82,9 @@ def scan(paths: Iterable[Path]) -> ScanReport:
         except (SyntaxError, ValueError, OSError, RecursionError, MemoryError) as error:
             cause = getattr(error, "msg", None) or getattr(error, "strerror", None) or str(error)
             message = f"Not scanned: {cause or 'it is nested too deeply'}."
-            remedy = "Fix the file, or scan with the Python version that it was written for."
+            remedy = "Fix the file. If it needs a later Python than {}.{}, scan with that one.".format(
+                *sys.version_info
+            )
             line = getattr(error, "lineno", None) or 1
             findings.add(SourceFinding(str(path), line, "unreadable", "error", message, remedy))
     return ScanReport(len(files), adk_files, sorted(findings))

@@ -5,7 +5,9 @@ import enum
 from collections.abc import Iterator
 from typing import Literal
 
-from session_store.compat.scan.source import Function, Source, keyword, last_name
+from session_store.compat.scan.handlers import Swallowed, swallowed_by
+from session_store.compat.scan.routes import routes_without_default
+from session_store.compat.scan.source import Function, Source, last_name
 
 
 class Rule(enum.Enum):
@@ -29,11 +31,17 @@ class Rule(enum.Enum):
         "This also catches the BaseException with which ADK interrupts a node for input, and cancellation.",
         "Catch Exception instead, or end the handler with a bare raise.",
     )
+    SWALLOWED_CANCELLATION = (
+        "swallowed-cancellation",
+        "warning",
+        "This also catches cancellation, with which ADK stops a node that has timed out.",
+        "Catch Exception instead, or end the handler with a bare raise.",
+    )
     NO_DEFAULT_ROUTE = (
         "no-default-route",
         "warning",
-        "A route that is not in this map ends the branch without an error.",
-        "Add a DEFAULT_ROUTE entry.",
+        "A route that is not listed here ends the branch without an error.",
+        "Add an entry or an edge for DEFAULT_ROUTE.",
     )
     RUN_NODE_WITHOUT_RERUN = (
         "run-node-without-rerun",
@@ -83,7 +91,10 @@ _RULE_BY_CLASS = {
     **dict.fromkeys(["SequentialAgent", "ParallelAgent", "LoopAgent"], Rule.DEPRECATED_AGENT),
     **dict.fromkeys(["McpToolset", "MCPToolset"], Rule.MCP_EXTRA),
 }
-_CONTEXT_NAMES = ("ctx", "context")
+_RULE_BY_SWALLOWED = {
+    Swallowed.INTERRUPT: Rule.SWALLOWED_INTERRUPT,
+    Swallowed.CANCELLATION: Rule.SWALLOWED_CANCELLATION,
+}
 
 
 def matches(source: Source) -> Iterator[tuple[int, Rule]]:
@@ -91,28 +102,26 @@ def matches(source: Source) -> Iterator[tuple[int, Rule]]:
     for node in source.nodes:
         if isinstance(node, ast.Call):
             yield from ((node.lineno, rule) for rule in _call_rules(source, node))
-            yield from ((line, Rule.NO_DEFAULT_ROUTE) for line in _maps_without_default(source, node))
+            yield from ((line, Rule.NO_DEFAULT_ROUTE) for line in routes_without_default(source, node))
         elif isinstance(node, ast.ClassDef):
             yield from _class_matches(source, node)
         elif isinstance(node, ast.AugAssign) and _is_session_events(source, node.target):
             yield node.lineno, Rule.EVENTS_APPEND
-        elif isinstance(node, ast.ExceptHandler) and _swallows_interrupt(node):
-            yield node.lineno, Rule.SWALLOWED_INTERRUPT
+        elif isinstance(node, ast.ExceptHandler | ast.With) and (swallowed := swallowed_by(source, node)):
+            yield node.lineno, _RULE_BY_SWALLOWED[swallowed]
 
 
 def _call_rules(source: Source, call: ast.Call) -> Iterator[Rule]:
     if rule := _RULE_BY_CLASS.get(source.adk_name(call.func)):
         yield rule
-    if source.dotted(call.func) == "contextlib.suppress" and "BaseException" in map(last_name, call.args):
-        yield Rule.SWALLOWED_INTERRUPT
     if not isinstance(call.func, ast.Attribute):
         return
     method, receiver = call.func.attr, call.func.value
     if method in ("append", "extend", "insert") and _is_session_events(source, receiver):
         yield Rule.EVENTS_APPEND
-    if method in ("enqueue_event", "_enqueue_event") and _is_context(source, receiver):
+    if method in ("enqueue_event", "_enqueue_event") and source.is_context(receiver):
         yield Rule.ENQUEUE_EVENT
-    if method == "run_node" and _is_context(source, receiver):
+    if method == "run_node" and source.is_context(receiver):
         if _is_in_task(source, call):
             yield Rule.RUN_NODE_IN_TASK
         if _caller_lacks_rerun(source, call, receiver):
@@ -133,14 +142,9 @@ def _class_matches(source: Source, cls: ast.ClassDef) -> Iterator[tuple[int, Rul
                 yield method.lineno, Rule.RUN_ASYNC_IMPL
 
 
-def _is_context(source: Source, node: ast.AST) -> bool:
-    named = (last_name(v.func if isinstance(v, ast.Call) else v) for v in (node, *source.values(node)))
-    return source.is_adk(node, "Context", by_name=any(name.endswith(_CONTEXT_NAMES) for name in named))
-
-
 def _is_session(source: Source, node: ast.AST) -> bool:
     if isinstance(node, ast.Attribute) and last_name(node.value) != "self":
-        return node.attr == "session" and _is_context(source, node.value)
+        return node.attr == "session" and source.is_context(node.value)
     # Covers `await service.get_session()` and `ctx.session`, whatever the variable is called.
     values = (value.value if isinstance(value, ast.Await) else value for value in source.values(node))
     named = (last_name(value.func if isinstance(value, ast.Call) else value) for value in (node, *values))
@@ -148,31 +152,39 @@ def _is_session(source: Source, node: ast.AST) -> bool:
 
 
 def _is_session_events(source: Source, node: ast.AST) -> bool:
-    if not any(
-        isinstance(value, ast.Attribute) and value.attr == "events" and _is_session(source, value.value)
-        for value in source.values(node)
-    ):
+    """Whether this is a session's list of events, at a place where an event that is added to it is lost."""
+    lists = [value for value in source.values(node) if isinstance(value, ast.Attribute) and value.attr == "events"]
+    sessions = [events.value for events in lists if _is_session(source, events.value)]
+    if all(_is_built_here(source, session) for session in sessions):
         return False
-    # A session service is meant to append to that list.
+    # A session service is meant to append to that list, and a test does so to make up a history.
     classes = (ancestor for ancestor in source.ancestors(node) if isinstance(ancestor, ast.ClassDef))
-    return not any(base.endswith("SessionService") for cls in classes for base in source.adk_bases(cls))
+    names = (name for cls in classes for name in (*source.adk_bases(cls), *map(last_name, cls.bases)))
+    return not any(name.endswith("SessionService") for name in names) and not _is_in_test(source, node)
 
 
-def _swallows_interrupt(handler: ast.ExceptHandler) -> bool:
-    caught = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
-    if handler.type is not None and "BaseException" not in map(last_name, caught):
+def _is_built_here(source: Source, session: ast.AST) -> bool:
+    """Whether the code makes the session or its list itself, and so does not expect a service to store it."""
+    values = source.values(session)
+    if all(isinstance(value, ast.Call) and source.adk_name(value.func) == "Session" for value in values):
+        return True
+    if any(isinstance(value, ast.Attribute) for value in values):
         return False
-    unvisited: list[ast.AST] = list(handler.body)
-    while unvisited:
-        node = unvisited.pop()
-        if isinstance(node, ast.Raise):
-            # `raise e.with_traceback(...)` raises the same exception.
-            raised = getattr(node.exc.func, "value", node.exc) if isinstance(node.exc, ast.Call) else node.exc
-            if raised is None or last_name(raised) == handler.name:
-                return False
-        elif not isinstance(node, Function | ast.ExceptHandler):
-            unvisited += ast.iter_child_nodes(node)
-    return True
+    function = source.function_of(session)
+    holders = (source.parents[use] for use in source.uses[last_name(session)] if source.function_of(use) is function)
+    return any(isinstance(h, ast.Attribute) and h.attr == "events" and _is_replaced(source, h) for h in holders)
+
+
+def _is_replaced(source: Source, attribute: ast.Attribute) -> bool:
+    return isinstance(attribute.ctx, ast.Store) and not isinstance(source.parents[attribute], ast.AugAssign)
+
+
+def _is_in_test(source: Source, node: ast.AST) -> bool:
+    function = source.function_of(node)
+    return function is not None and (
+        function.name.startswith(("test_", "setUp", "asyncSetUp"))
+        or any(last_name(getattr(decorator, "func", decorator)) == "fixture" for decorator in function.decorator_list)
+    )
 
 
 def _is_in_task(source: Source, call: ast.Call) -> bool:
@@ -238,29 +250,3 @@ def _function_lacks_rerun(source: Source, function: Function) -> bool:
         getattr(source.parents.get(holder), "arg", None) == "tools" for _, holder in holders
     )
     return not is_helper and not is_tool
-
-
-def _maps_without_default(source: Source, call: ast.Call) -> Iterator[int]:
-    edges = keyword(call, "edges")
-    if edges is None or source.adk_name(call.func) != "Workflow":
-        return
-
-    def is_default(route: ast.AST | None) -> bool:
-        # The key None stands for `**more` in a dict, which may hold a default route.
-        return route is None or any(
-            (source.adk_name(value) or last_name(value)) == "DEFAULT_ROUTE"
-            or getattr(value, "value", None) == "__DEFAULT__"
-            for value in source.values(route)
-        )
-
-    maps: list[tuple[str, ast.Dict]] = []
-    with_default = set()
-    parts = [part for value in source.values(edges) for part in ast.walk(value)]
-    for item in (value for part in parts for value in source.values(part)):
-        if isinstance(item, ast.Tuple):
-            for origin, element in zip(item.elts, item.elts[1:], strict=False):
-                maps += [(ast.dump(origin), m) for m in source.values(element) if isinstance(m, ast.Dict)]
-        elif isinstance(item, ast.Call) and (route := keyword(item, "route")) and is_default(route):
-            with_default.add(ast.dump(keyword(item, "from_node") or item))
-    with_default |= {origin for origin, routes in maps if any(map(is_default, routes.keys))}
-    yield from (routes.lineno for origin, routes in maps if origin not in with_default)

@@ -1,6 +1,7 @@
 """Answers questions about the names in one Python file, from its syntax alone."""
 
 import ast
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -8,6 +9,14 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 _ADK = "google.adk."
 # ADK passes its context to tools and callbacks by these names, so their files need not import it.
 _INJECTED = {"tool_context", "callback_context"}
+_CONTEXT_NAMES = ("ctx", "context")
+_ADK_IN_TEXT = re.compile(rb"google\.adk\b|from google import[\s(\w,]{1,200}\badk\b|\b(tool|callback)_context\b")
+
+
+def mentions_adk(content: bytes) -> bool:
+    """Stands in for `Source.is_adk_code` when a file cannot be parsed."""
+    # Without its zero bytes, ASCII text in UTF-16 is found too.
+    return _ADK_IN_TEXT.search(content.replace(b"\0", b"")) is not None
 
 
 def last_name(node: ast.AST | None) -> str:
@@ -29,6 +38,7 @@ class Source:
         self._bindings: dict[ast.AST, dict[str, list[str | ast.AST]]] = defaultdict(lambda: defaultdict(list))
         self._annotations: set[ast.AST] = set()
         self._has_star_import = False
+        self._additions: dict[str, list[tuple[ast.Name, ast.expr]]] = defaultdict(list)
         self.uses: dict[str, list[ast.expr]] = defaultdict(list)
         self.is_adk_code = False
         for node in self.nodes:
@@ -40,6 +50,11 @@ class Source:
                 self._has_star_import |= imports_adk and name == "*"
             if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
                 self.uses[node.id].append(node)
+            match node:
+                case ast.AugAssign(ast.Name() as target, ast.Add(), added) | ast.Call(
+                    ast.Attribute(ast.Name() as target, "append" | "extend" | "insert"), [*_, added]
+                ):
+                    self._additions[target.id].append((target, added))
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self.parents:
@@ -60,16 +75,29 @@ class Source:
         assigned = (meaning for meaning in self.meanings(node) if isinstance(meaning, ast.expr))
         return [value for value in assigned if value not in self._annotations] or [node]
 
-    def dotted(self, node: ast.AST | None) -> str:
-        """The full name of something imported, whatever its alias. Otherwise empty."""
-        if isinstance(node, ast.Attribute):
-            return (base := self.dotted(node.value)) and f"{base}.{node.attr}"
+    def additions(self, node: ast.AST) -> list[ast.expr]:
+        """What `append`, `extend`, `insert` and `+=` add to the list with this name."""
         if not isinstance(node, ast.Name):
+            return []
+        return [added for target, added in self._additions[node.id] if self.meanings(target) == self.meanings(node)]
+
+    def dotted(self, node: ast.AST | None, followed: set[ast.AST] | None = None) -> str:
+        """The full name of something imported, through `as`, assignments and `functools.partial`. Otherwise empty."""
+        followed = set() if followed is None else followed
+        if node is None or node in followed:
             return ""
+        followed.add(node)
+        if isinstance(node, ast.Call):
+            is_partial = node.args and self.dotted(node.func, followed) == "functools.partial"
+            return self.dotted(node.args[0], followed) if is_partial else ""
+        if isinstance(node, ast.Attribute) and last_name(node.value) != "self":
+            return (base := self.dotted(node.value, followed)) and f"{base}.{node.attr}"
         meanings = self.meanings(node)
-        if not meanings and self._has_star_import:
+        if not meanings and self._has_star_import and isinstance(node, ast.Name):
             return _ADK + node.id
-        return next((meaning for meaning in meanings if isinstance(meaning, str)), "")
+        imported = (meaning for meaning in meanings if isinstance(meaning, str))
+        assigned = (self.dotted(value, followed) for value in self.values(node))
+        return next(imported, "") or next(filter(None, assigned), "")
 
     def adk_name(self, node: ast.AST | None) -> str:
         """The last part of the name of something imported from ADK. Otherwise empty."""
@@ -97,6 +125,13 @@ class Source:
                 classes.append(meaning.func)
         return any(self.adk_name(cls).endswith(type_suffix) for cls in classes) if classes else by_name
 
+    def is_context(self, node: ast.AST) -> bool:
+        named = (last_name(v.func if isinstance(v, ast.Call) else v) for v in (node, *self.values(node)))
+        return self.is_adk(node, "Context", by_name=any(name.endswith(_CONTEXT_NAMES) for name in named))
+
+    def function_of(self, node: ast.AST) -> Function | None:
+        return next((scope for scope in self._scopes(node) if isinstance(scope, Function)), None)
+
     def _scopes(self, node: ast.AST) -> Iterator[ast.AST]:
         return (a for a in self.ancestors(node) if isinstance(a, Function | ast.Lambda | ast.ClassDef | ast.Module))
 
@@ -123,6 +158,8 @@ class Source:
                 yield from ((name, part) for part in (annotation, value) if part)
             case ast.Assign([ast.Attribute(ast.Name("self"), name)], value):
                 yield f"self.{name}", value
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+                yield from ((t.id, value) for t, value in zip(targets, values, strict=True) if isinstance(t, ast.Name))
             case ast.Assign(targets, value):
                 yield from ((target.id, value) for target in targets if isinstance(target, ast.Name))
             case ast.withitem(value, ast.Name(name)):
