@@ -15,9 +15,12 @@ def is_storable_id(value: object) -> bool:
 
 def check_id(field: str, value: object) -> None:
     if not is_storable_id(value):
+        remedy = (
+            "Use a shorter or a plainer id" if isinstance(value, str) else f"It is {type(value).__name__}: give a str"
+        )
         raise InvalidInputError(
             f"{field} must be text of at most {MAX_ID_BYTES} bytes in UTF-8 (128 characters of any script), "
-            "without NUL or half a surrogate pair. Use a shorter or a plainer id."
+            f"without NUL or half a surrogate pair. {remedy}."
         )
 
 

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
+from google.adk.events.event import Event
+
 from session_store.errors import InvalidInputError
 from session_store.events import foreign
 from session_store.events.codec import Codec, NewEvent
@@ -26,7 +28,12 @@ from session_store.storage.state import STATE_TABLES
 MAX_JSON_CHARACTERS = 2**30
 # For events in a file that gives no time at all: 2000-01-01. It is fixed, so that each import stores the same.
 _UNKNOWN_TIME = 946_684_800.0
+_KEY_FIELDS = ("appName", "userId", "id")
 _SCOPE_BY_RECORD = {"app_state": Scope.APP, "user_state": Scope.USER}
+
+
+class _Refusal(InvalidInputError):
+    """Its message already names the place in the file."""
 
 
 class FileState(NamedTuple):
@@ -58,7 +65,7 @@ class SessionFile:
 
     def refusal(self, reason: object) -> InvalidInputError:
         place = f"{self._name}, line {self._line}" if self._line else self._name
-        return InvalidInputError(f"{place}: {str(reason).rstrip('.')}. Nothing was imported.")
+        return _Refusal(f"{place}: {str(reason).rstrip('.')}. Nothing was imported.")
 
     def __iter__(self) -> Iterator[FileState | FileSession]:
         """Each session's events must be read to their end before the next item."""
@@ -72,6 +79,8 @@ class SessionFile:
                 else:
                     for session in value if isinstance(value, list) else [value]:
                         yield from self._foreign(session)
+            except _Refusal:
+                raise
             except KeyError as missing:
                 raise self.refusal(f"{missing} is missing") from None
             except (ValueError, TypeError, AttributeError, OverflowError) as error:
@@ -127,18 +136,27 @@ class SessionFile:
                 "this is an export inside a JSON array. Import it as it was written, a record on each line"
             )
         fields = {name.replace("_", "").lower(): value for name, value in session.items() if value is not None}
-        key = SessionKey(fields["appname"], fields.get("userid"), fields.get("id"))  # type: ignore[arg-type]
-        updated = foreign.to_seconds(fields.get("lastupdatetime")) or None
-        places, moment = itertools.count(1), updated or _UNKNOWN_TIME
-        events = fields.get("events", [])
-        rows = list(
-            self._rows(iter(events), len(events), lambda e: foreign.to_document(e, f"imported-{next(places)}", moment))
-        )
-        updated = rows[-1].row.timestamp if rows else _time(updated or time.time())
-        state = fields.get("state", {})
+        for name in _KEY_FIELDS:
+            if fields.get(name.lower(), "") == "":
+                raise ValueError(f'the session\'s {name} is missing. Add one, as in "{name}": "example"')
+        key = SessionKey(*(fields[name.lower()] for name in _KEY_FIELDS))
+        given = foreign.to_seconds(fields.get("lastupdatetime"))
+        places, moment = itertools.count(1), _time(given or _UNKNOWN_TIME)
+        if not isinstance(events := fields.get("events", []), list):
+            raise ValueError("events is not a JSON array")
+
+        def to_document(event: Any) -> Document:
+            return _spell_out_shorthands(foreign.to_document(event, f"imported-{next(places)}", moment))
+
+        rows = list(self._rows(iter(events), len(events), to_document))
+        # State is never dated by the clock, or a repeated import would undo what has been set since.
+        state_time = rows[-1].row.timestamp if rows else moment
+        updated = state_time if rows or given else time.time()
+        if not isinstance(state := fields.get("state", {}), dict):
+            raise ValueError("state is not a JSON object")
         for scope in Scope.APP, Scope.USER:
-            yield self._state(scope, STATE_TABLES[scope].owner_of(key), state, [updated] * len(state))
-        own = self._state(Scope.SESSION, key, state, [updated] * len(state))
+            yield self._state(scope, STATE_TABLES[scope].owner_of(key), state, [state_time] * len(state))
+        own = self._state(Scope.SESSION, key, state, [state_time] * len(state))
         yield FileSession(key, rows[0].row.timestamp if rows else updated, updated, own, iter(rows))
 
     def _state(self, scope: Scope, owner: Owner, state: Any, times: list[Any]) -> FileState:
@@ -166,6 +184,18 @@ class SessionFile:
             yield encoded
         if len(ids) != count:
             raise self.refusal(f"the export is cut off: a session has {len(ids)} of its {count} events")
+
+
+def _spell_out_shorthands(document: Document) -> Document:
+    """ADK also loads `message`, `state` and `node_path`, which stand for other fields of an event."""
+    if "message" in document:
+        if "content" in document:
+            raise ValueError("it has both a message and content; keep one")
+        document["content"] = flatten(Event.model_validate({"message": document.pop("message")}))["content"]
+    for shorthand, field, name in ("state", "actions", "state_delta"), ("node_path", "node_info", "path"):
+        if shorthand in document:
+            document[field] = {**document.get(field, {}), name: document.pop(shorthand)}
+    return document
 
 
 def _parsed(text: str) -> Any:

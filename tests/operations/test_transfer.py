@@ -3,9 +3,11 @@
 import io
 import json
 import os
+import re
 
 import pytest
 from google.adk.events import Event
+from google.adk.sessions import Session
 from google.genai import types
 
 from session_store import ColumnSessionService
@@ -156,6 +158,51 @@ async def test_an_event_without_a_time_takes_its_sessions_or_a_fixed_one(service
     file = session_file({"author": "user"}, {"timestamp": 1e9}, lastUpdateTime=updated)
     for _ in range(2):
         assert [event.timestamp for event in (await imported(service, file)).events] == [expected, 1e9]
+
+
+async def test_a_recording_without_times_loads_as_in_adk_and_can_be_imported_again(sqlite_url, tmp_path):
+    events = [
+        {"id": "e-1", "author": "user", "invocationId": "i-1", "nodeInfo": {"path": ""}, "message": "go"},
+        {"id": "e-2", "state": {"camelKey": 1}, "route": "a", "node_path": "w@1", "actions": {"escalate": True}},
+        {"id": "e-3", "output": 0, "finishReason": "STOP", "nodeInfo": {"path": "w@1", "outputFor": ["w@1"]}},
+    ]
+    recording = {"appName": "shop", "userId": "alice", "id": "s1", "events": events}
+    (file := tmp_path / "go.json").write_text(json.dumps(recording, indent=2))
+    assert await cli_json("import", sqlite_url, file) == {"sessions": 1, "events": 3}
+    assert await cli_json("import", sqlite_url, file) == {"sessions": 0, "events": 0}
+    async with ColumnSessionService(sqlite_url) as service:
+        ours, adks = await service.get_session(**KEY), Session.model_validate(recording)
+    assert [e.model_dump(exclude={"timestamp"}) for e in ours.events] == [
+        e.model_dump(exclude={"timestamp"}) for e in adks.events
+    ]
+
+
+async def test_a_file_without_any_time_does_not_undo_later_state(service):
+    file = session_file(lastUpdateTime=None, state={"user:plan": "free"})
+    await service.append_event(await imported(service, file), Event(state={"user:plan": "paid"}))
+    assert (await imported(service, file)).state == {"user:plan": "paid"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"id": None}, "the session's id is missing"),
+        ({"id": ""}, "the session's id is missing"),
+        ({"userId": None}, "the session's userId is missing"),
+        ({"appName": None}, "the session's appName is missing"),
+        ({"userId": 7}, "user_id must be text .* It is int"),
+        ({"state": 7}, "state is not a JSON object"),
+        ({"events": {"id": "e"}}, "events is not a JSON array"),
+        ({"events": [{"id": 7}]}, "event 1 of the session: The event's id must be text .* It is int"),
+        ({"events": [{"timestamp": "noon"}]}, "event 1 of the session: the time 'noon'"),
+        ({"events": [{"message": "a", "content": {}}]}, "event 1 of the session: it has both a message and content"),
+    ],
+)
+async def test_a_faulty_session_file_gets_its_cause_once(sqlite_url, fields, cause):
+    result = await cli("import", sqlite_url, "-", input=json.dumps(session_file(**fields)))
+    assert result.exit_code == 2
+    assert re.match(f"Error: The input, line 1: {cause}", result.output)
+    assert result.output.count("Nothing was imported") == 1
 
 
 async def test_an_old_file_leaves_migrated_and_own_state_in_place(url, service):
