@@ -54,6 +54,8 @@ def check_command(service: str, url: str, patterns: tuple[str, ...], strict: boo
             f"{totals['failed_required']} required and {totals['failed_advisable']} advisable failed, "
             f"{totals['skipped']} skipped"
         )
+        if totals["blocked"]:
+            say(f"Blocked by the failure above: {totals['blocked']} more. Mend it, and run the checks again.")
         for note in report.left_behind:
             say(f"Left behind: {note}")
     if not report.ok:
@@ -61,6 +63,8 @@ def check_command(service: str, url: str, patterns: tuple[str, ...], strict: boo
 
 
 def _say_result(result: "CheckResult") -> None:
+    if result.status == "blocked":
+        return
     failure = "FAIL" if result.level == "required" else "WARN"
     label = {"passed": "ok", "skipped": "skip", "failed": failure}[result.status]
     say(f"{label:<5} {result.name}" + (f" ({result.level})" if result.status == "failed" else ""))

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from google.adk.events import Event
 from google.adk.sessions import InMemorySessionService
+from google.adk.sessions.base_session_service import GetSessionConfig
+from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from sqlalchemy import make_url
 
 from session_store import ColumnSessionService
@@ -192,6 +194,36 @@ class StuckAfterCancellation(ColumnSessionService):
 
     async def append_event(self, session, event):
         return await self._alone(functools.partial(super().append_event, session, event))
+
+
+class StaleWhenNew(SqliteSessionService):
+    async def create_session(self, **arguments):
+        session = await super().create_session(**arguments)
+        session.last_update_time -= 1
+        return session
+
+
+class StaleAfterAnAppend(ColumnSessionService):
+    async def append_event(self, session, event):
+        return await super().append_event(session.model_copy(deep=True), event)
+
+
+class StaleWhenLoaded(SqliteSessionService):
+    async def get_session(self, **arguments):
+        session = await super().get_session(**arguments)
+        if session:
+            session.last_update_time -= 1
+        return session
+
+
+class LoadsNoEvents(ColumnSessionService):
+    async def get_session(self, config=None, **key):
+        return await super().get_session(**key, config=GetSessionConfig(num_recent_events=0))
+
+
+class CannotDelete(SqliteSessionService):
+    async def delete_session(self, **key):
+        raise NotImplementedError
 
 
 class StartsAlone(ColumnSessionService):

@@ -1,3 +1,4 @@
+import functools
 import json
 import sqlite3
 import subprocess
@@ -11,8 +12,10 @@ from google.adk.sessions import InMemorySessionService
 
 from session_store import ColumnSessionService
 from session_store.cli import main
+from session_store.testing import ConformanceSuite
 from session_store.testing.running.run_check import run_on_own_loop
 from tests import servers
+from tests.kit import faulty
 
 OURS = "session_store:ColumnSessionService"
 SECRET_URL = "postgresql://app:s3cr%40t@127.0.0.1/app"
@@ -57,6 +60,50 @@ def test_an_advisable_failure_counts_only_when_strict(shared_sqlite_url, flags, 
     assert (report["passed"], report["failed_required"], report["failed_advisable"]) == (2, 0, 1)
     [failure] = [entry for entry in report["checks"] if entry["status"] == "failed"]
     assert (failure["name"], failure["level"]) == ("contract.list_order", "advisable")
+
+
+@pytest.mark.parametrize(
+    ("service", "cause"),
+    [
+        ("StaleWhenNew", "an append to the session that create_session returned raised"),
+        ("StaleAfterAnAppend", "a second append to the same session object raised"),
+        ("StaleWhenLoaded", "an append to the session that get_session returned raised"),
+        ("LoadsNoEvents", "after two appends, the number of events is 0, not 2"),
+    ],
+)
+def test_a_fault_in_the_first_steps_is_the_one_failure(sqlite_url, service, cause):
+    only = "--only=contract.generated_ids", "--only=contract.append_after_*", "--only=writes.stale_handle"
+    result = check(f"tests.kit.faulty:{service}", sqlite_url, *only, "--json")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["failed_required"], report["failed_advisable"]) == (1, 1, 0)
+    passed, failed, blocked, *_ = report["checks"]
+    assert (passed["status"], failed["name"]) == ("passed", "contract.first_steps")
+    assert failed["detail"].startswith(cause)
+    assert (blocked["status"], blocked["effect"]) == ("blocked", None)
+
+
+def test_blocked_checks_are_counted_and_not_listed(sqlite_url):
+    result = check("tests.kit.faulty:StaleWhenNew", sqlite_url, "--only=startup.processes_*", "--only=fields")
+    assert result.stdout.startswith("FAIL  contract.first_steps (required)\n")
+    assert result.output.count("What users would see") == 1
+    assert "Blocked by the failure above: 3 more." in result.stdout
+
+
+def test_a_clean_up_that_always_fails_is_explained_once(sqlite_url):
+    result = check("tests.kit.faulty:CannotDelete", sqlite_url, "--only=contract.list_*", "--only=fields")
+    assert result.stdout.count("NotImplementedError") == 1
+    assert "Left behind: data of 4 more checks" in result.stdout
+
+
+def test_a_suite_fails_once_for_a_fault_in_the_first_steps(sqlite_url):
+    suite = type("Suite", (ConformanceSuite,), {})()
+    open_service = functools.partial(faulty.StaleWhenNew, sqlite_url)
+    # The repeat stands for a plugin that runs failed tests again.
+    for _ in range(2):
+        with pytest.raises(pytest.fail.Exception, match=r"contract\.first_steps, required: an append"):
+            suite.test_conformance("writes.equal_timestamps", open_service)
+        with pytest.raises(pytest.skip.Exception, match=r"blocked by contract\.first_steps"):
+            suite.test_conformance("resume.output", open_service)
 
 
 def test_it_removes_what_it_wrote_and_nothing_else(sqlite_url):
@@ -116,7 +163,7 @@ def test_reports_show_no_password_and_no_terminal_escape(flags):
     only = "--only", "contract.flush", "--only", "restart.chat_history"
     result = check(f"{__name__}:FailsToAppend", SECRET_URL, *only, *flags)
     assert result.exit_code == 1
-    assert result.output.count("lost postgresql://app:***@127.0.0.1/app, password ***") == 2
+    assert result.output.count("lost postgresql://app:***@127.0.0.1/app, password ***") == 1
     assert "s3cr" not in result.output
     assert "\x1b" not in result.output
 

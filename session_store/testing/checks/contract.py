@@ -1,7 +1,9 @@
 """Checks of what `BaseSessionService` promises."""
 
 import asyncio
+import contextlib
 import time
+from collections.abc import Iterator
 
 import google.adk.sessions
 from google.adk.sessions import BaseSessionService, Session
@@ -17,6 +19,7 @@ from session_store.testing.support.expectations import (
     expect_error,
 )
 from session_store.testing.support.probe import USER, Probe, key_of
+from session_store.testing.support.services import KitUsageError, describe_error
 
 # ADK releases without a StaleSessionError class also raise a plain ValueError for a missing session.
 MISSING_ERROR: type[Exception] = ValueError if StaleSessionError is ValueError else SessionNotFoundError
@@ -27,6 +30,33 @@ contract = CheckGroup("contract")
 async def _listed(probe: Probe, **arguments: str | None) -> list[Session]:
     service = await probe.service()
     return (await service.list_sessions(app_name=probe.app, **arguments)).sessions
+
+
+@contextlib.contextmanager
+def _step(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (CheckFailed, KitUsageError):
+        raise
+    except Exception as error:
+        raise CheckFailed(f"{what} raised {describe_error(error)}") from error
+
+
+@contract.required("first_steps", "an ordinary conversation fails at that step")
+async def first_steps(probe: Probe) -> None:
+    """The steps that nearly every other check takes on its way. It compares no field, as other checks do that."""
+    await probe.service()
+    with _step("create_session"):
+        session = await probe.create()
+    with _step("an append to the session that create_session returned"):
+        await probe.append(session, event())
+    with _step("a second append to the same session object"):
+        await probe.append(session, event())
+    with _step("get_session"):
+        session = await probe.reload(session)
+    expect("after two appends, the number of events", len(session.events), 2)
+    with _step("an append to the session that get_session returned"):
+        await probe.append(session, event())
 
 
 @contract.required("create_and_get", "a conversation cannot be started or found again")

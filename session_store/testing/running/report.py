@@ -15,7 +15,15 @@ import google.adk
 
 from session_store.errors import StoreError
 from session_store.testing.processes.launcher import PROCESS_SECONDS, ensure_sendable
-from session_store.testing.running.run_check import CHECKS, CheckResult, Status, T, run_check, run_on_own_loop
+from session_store.testing.running.run_check import (
+    CHECKS,
+    FIRST_STEPS,
+    CheckResult,
+    Status,
+    T,
+    run_check,
+    run_on_own_loop,
+)
 from session_store.testing.support.check import Check, Level
 from session_store.testing.support.probe import APP_PREFIX, USER, new_app_name
 from session_store.testing.support.services import (
@@ -25,6 +33,8 @@ from session_store.testing.support.services import (
     opened_service,
     without_passwords,
 )
+
+_MOST_CLEANUP_NOTES = 3
 
 
 def _open(target: str, url: str) -> Any:
@@ -87,6 +97,8 @@ class CheckReport:
     @property
     def left_behind(self) -> list[str]:
         notes = [result.cleanup_error for result in self.results if result.cleanup_error]
+        if len(notes) > _MOST_CLEANUP_NOTES:
+            notes[1:] = [f"data of {len(notes) - 1} more checks, under app names that start with {APP_PREFIX}"]
         if not self.removes_shared_state:
             notes.append(
                 f"blank app and user state under app names that start with {APP_PREFIX}, "
@@ -102,6 +114,7 @@ class CheckReport:
             "failed_required": self.count("failed", "required"),
             "failed_advisable": self.count("failed", "advisable"),
             "skipped": self.count("skipped"),
+            "blocked": self.count("blocked"),
             "left_behind": self.left_behind,
             "checks": [dataclasses.asdict(result) for result in self.results],
         }
@@ -134,13 +147,23 @@ def check_service(
 ) -> CheckReport:
     ensure_sendable(open_service)
     removes_shared_state = _run_or_give_up(_can_delete_apps(open_service), open_service)
-    results: list[CheckResult] = []
+    results: dict[str, CheckResult] = {}
+    first_steps = functools.cache(lambda: run_check(FIRST_STEPS, open_service))
+
+    def add(result: CheckResult) -> None:
+        if result.name not in results:
+            results[result.name] = result
+            on_result(result)
+
     for check in checks:
-        result = run_check(check, open_service)
+        result = first_steps() if check is FIRST_STEPS else run_check(check, open_service)
         # If the first check does not pass, see whether the service works at all, and stop with one error if not.
         # Trying that beforehand would create the tables, and the first check needs an empty database.
         if result.status != "passed" and not results:
             _run_or_give_up(_list_no_sessions(open_service), open_service)
-        results.append(result)
-        on_result(result)
-    return CheckReport(results, strict, removes_shared_state)
+        if result.status == "failed" and first_steps().status == "failed":
+            # The cause comes first, and is reported even if it was not selected.
+            add(first_steps())
+            result = result.blocked()
+        add(result)
+    return CheckReport(list(results.values()), strict, removes_shared_state)

@@ -30,7 +30,7 @@ from session_store.testing.support.services import (
     without_passwords,
 )
 
-Status = Literal["passed", "failed", "skipped"]
+Status = Literal["passed", "failed", "skipped", "blocked"]
 T = TypeVar("T")
 
 # Start-up comes first, while the database may still be empty.
@@ -38,6 +38,8 @@ CONFORMANCE_CHECKS: list[Check] = [*startup, *contract, *resume, *fields, *value
 SCENARIOS = {scenario.name: scenario for scenario in (*WORKFLOW_SCENARIOS, *AGENT_SCENARIOS)}
 RESTART_CHECKS = [scenario.as_check() for scenario in SCENARIOS.values()]
 CHECKS = {check.name: check for check in (*CONFORMANCE_CHECKS, *RESTART_CHECKS)}
+# If this one fails, most others fail with it, and what they say of their own subject cannot be trusted.
+FIRST_STEPS = CHECKS["contract.first_steps"]
 
 # Longer than the limit of one process, so that the report names the process that hangs.
 _CHECK_SECONDS = 3 * PROCESS_SECONDS
@@ -55,6 +57,10 @@ class CheckResult:
     @property
     def explanation(self) -> str:
         return f"{self.detail}. What users would see: {self.effect}."
+
+    def blocked(self) -> "CheckResult":
+        """This failure, put down to that of `FIRST_STEPS`."""
+        return dataclasses.replace(self, status="blocked", detail=f"blocked by {FIRST_STEPS.name}", effect=None)
 
 
 @dataclasses.dataclass(frozen=True)

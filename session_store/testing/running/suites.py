@@ -3,9 +3,12 @@
 import warnings
 from typing import Any, ClassVar
 
-from session_store.testing.running.run_check import CHECKS, CONFORMANCE_CHECKS, RESTART_CHECKS, run_check
+from session_store.testing.running.run_check import CHECKS, CONFORMANCE_CHECKS, FIRST_STEPS, RESTART_CHECKS, run_check
 from session_store.testing.support.check import Check
 from session_store.testing.support.services import KitUsageError, OpenService
+
+# For each suite whose service fails the first steps, the one check whose test says so.
+_reporters: dict[type, str] = {}
 
 
 class _Suite:
@@ -23,12 +26,19 @@ class _Suite:
         # No failure has a traceback: it would show the fixture, and with it the database's password.
         try:
             result = run_check(check, open_service)
+            needs_a_cause = result.status == "failed" and check is not FIRST_STEPS
+            first_steps = run_check(FIRST_STEPS, open_service) if needs_a_cause else result
         except KitUsageError as error:
             raise pytest.fail.Exception(f"open_service: {error}", pytrace=False) from None
         if result.cleanup_error:
             warnings.warn(result.cleanup_error, stacklevel=1)
         if result.status == "skipped":
             pytest.skip(str(result.detail))
+        if first_steps.status == "failed":
+            # One test fails whichever were selected, so that skips cannot make a broken service look sound.
+            if _reporters.setdefault(type(self), check.name) != check.name and check is not FIRST_STEPS:
+                pytest.skip(f"blocked by {FIRST_STEPS.name}")
+            pytest.fail(f"{FIRST_STEPS.name}, required: {first_steps.explanation}", pytrace=False)
         if result.status == "failed" and (self.strict or result.level == "required"):
             pytest.fail(f"{result.level}: {result.explanation}", pytrace=False)
         if result.status == "failed":
