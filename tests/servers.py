@@ -224,10 +224,10 @@ def docker_answers():
 
 def container(kind):
     if kind == "postgresql":
-        from testcontainers.postgres import PostgresContainer
+        from testcontainers.community.postgres import PostgresContainer
 
         return PostgresContainer("postgres:17", driver=None)
-    from testcontainers.mysql import MySqlContainer
+    from testcontainers.community.mysql import MySqlContainer
 
     return MySqlContainer("mariadb:11.4", username="root").with_command("--max-allowed-packet=256M")
 
