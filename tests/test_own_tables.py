@@ -6,9 +6,11 @@ import pytest
 import sqlalchemy as sa
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
+from click.testing import CliRunner
 from google.adk.events import Event
 
 from session_store import demo, own_tables
+from session_store.cli import main
 from session_store.errors import InvalidInputError
 from tests.support import KEY, ROOT, approval_runner, reply_to, run_turn, said
 
@@ -42,6 +44,19 @@ async def test_a_1x_service_resumes_a_workflow_only_with_the_new_columns(sqlite_
     assert [(e.id, e.content, e.actions) for e in reread] == [(e.id, e.content, e.actions) for e in old_events]
     assert migrate(engine, "downgrade") == columns[: -len(own_tables.COLUMNS)]
     engine.dispose()
+
+
+def open_example(url):
+    return example["WorkflowSessionService"](sa.create_engine(url, poolclass=sa.NullPool))
+
+
+def test_the_example_passes_the_checks_that_the_manual_names(sqlite_url):
+    service = open_example(sqlite_url)
+    for table in example["TABLES"]:
+        service.run(table)
+    migrate(service.engine, "upgrade")
+    done = CliRunner().invoke(main, ["check", f"{__name__}:open_example", sqlite_url, "--only=resume", "--only=fields"])
+    assert done.exit_code == 0, done.output
 
 
 @pytest.mark.parametrize("stored", [(), ("content", "author"), ("actions", "id", "timestamp")])
