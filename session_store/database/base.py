@@ -64,9 +64,6 @@ class Database:
 
     driver_errors: ClassVar[tuple[type[Exception], ...]] = ()
     transactional_ddl: ClassVar[bool] = True
-    # Whether `write_in_one_statement` and `share_commit_of_statement` are available.
-    writes_in_one_statement: ClassVar[bool] = False
-
     # Whether tables may be spread over several servers, which rules some statements out.
     is_sharded = False
 
@@ -131,6 +128,11 @@ class Database:
     async def long_read(self, work: Callable[[sa.Connection, Transaction], None]) -> None:
         """One snapshot. The connection is for results that are too large to fetch at once."""
         await self.connected(lambda connection: work(connection, self._core_transaction(connection)), Mode.READ)
+
+    @property
+    def writes_in_one_statement(self) -> bool:
+        """Whether to use `write_in_one_statement` and `share_commit_of_statement`."""
+        return False
 
     async def write_in_one_statement(self, sql: str, arguments: Sequence[Any]) -> Sequence[Row]:
         """Commits one statement in one round trip. Returns its rows, and none after a duplicate key."""

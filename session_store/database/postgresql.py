@@ -186,7 +186,6 @@ class PostgresDatabase(Database):
 
 class AsyncpgDatabase(PostgresDatabase):
     driver_errors = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
-    writes_in_one_statement = True
     _limit_on_stalls = ""
 
     def __init__(self, engine: AsyncEngine, *, owned: bool, schema: str | None) -> None:
@@ -234,6 +233,11 @@ class AsyncpgDatabase(PostgresDatabase):
 
         return await greenlet_spawn(borrow)
 
+    @property
+    def writes_in_one_statement(self) -> bool:
+        """Citus would commit it in two phases, which a worker's crash can leave hidden for a minute."""
+        return not self.is_sharded
+
     async def write_in_one_statement(self, sql: str, arguments: Sequence[Any]) -> Sequence[Row]:
         def send(driver: Any) -> Sequence[Row]:
             try:
@@ -261,8 +265,7 @@ class AsyncpgDatabase(PostgresDatabase):
             written = {place for (place,) in rows}
             return [place in written for place in range(len(many))]
 
-        # Across shards, a shared commit would take two phases.
-        return await (by_itself() if self.is_sharded else self._groups.run(alone, arguments, by_itself, together))
+        return await self._groups.run(alone, arguments, by_itself, together)
 
 
 @functools.lru_cache(maxsize=16)

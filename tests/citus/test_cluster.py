@@ -15,8 +15,9 @@ from session_store.storage import sharding, tables
 from tests import plans
 from tests.citus import clusters
 from tests.protection.support import NEW, with_keys
+from tests.runs.support import Gate, asked, durable, payment
 from tests.servers import sql
-from tests.support import KEY, asks, cli, said, texts
+from tests.support import KEY, asks, cli, run_turn, said, texts
 from tests.test_failover import Writers
 
 
@@ -150,16 +151,31 @@ async def test_an_append_and_a_load_each_go_to_one_shard(citus_url):
             await service.get_session(**KEY, config=GetSessionConfig(num_recent_events=1))
 
         statements = await shards_of_each_statement(citus_url, ordinary)
-        [its_shard] = statements[0][1]
-        assert statements == [(1, {its_shard})] * 4
+        assert {tasks for tasks, _ in statements} == {1}
+        assert len(set().union(*(shards for _, shards in statements))) == 1
         listing = await shards_of_each_statement(citus_url, lambda: service.list_sessions(app_name=KEY["app_name"]))
         assert max(tasks for tasks, _ in listing) == 6
+
+
+async def test_only_shared_state_takes_a_commit_in_two_phases(citus_url):
+    async def two_phase_commits():
+        return set(await sql(citus_url, "SELECT gid FROM pg_dist_transaction"))
+
+    async with ColumnSessionService(citus_url) as service, durable(service, payment(Gate())) as runner:
+        before = await two_phase_commits()
+        await service.create_session(**KEY, state={"k": 1})
+        await run_turn(runner, KEY, (await asked(runner)).reply(True))
+        session = await service.get_session(**KEY)
+        await service.append_events(session, [said("a", state={"k": 2}), said("b")])
+        assert await two_phase_commits() - before == set()
+        await service.append_event(session, said("shared", state={"user:k": 1}))
+        assert await two_phase_commits() - before
 
 
 async def test_calls_wait_for_a_worker_that_is_killed_and_nothing_is_lost(database):
     await clusters.distribute(database)
     async with writing(database) as writers:
-        for worker in await clusters.workers_of(database) * 3:
+        for worker in await clusters.workers_of(database) * 10:
             # When one of its processes dies of SIGKILL, PostgreSQL ends all others and recovers from its log.
             with pytest.raises((sa.exc.DBAPIError, OSError, asyncpg.PostgresError)):
                 await sql(worker, "COPY (SELECT) TO PROGRAM 'kill -9 $PPID'")
