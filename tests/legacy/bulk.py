@@ -71,3 +71,18 @@ async def fill(url, events, *, app="bulk", per_session=50, per_user=1):
         ]
         await insert("events", rows)
     await engine.dispose()
+
+
+async def repeat(url, times):
+    """Makes `times` of every user, with all of their sessions and events. Returns the number of events."""
+    numbers = f"WITH RECURSIVE copies(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < {times - 1})"
+    engine = create_async_engine(with_driver(url))
+    async with engine.begin() as connection:
+        for table in ("user_states", "sessions", "events"):
+            names = (await connection.execute(sa.text(f"SELECT * FROM {table} LIMIT 0"))).keys()
+            renamed = ("user_id", "id") if table == "events" else ("user_id",)
+            values = ", ".join(f"{name} || '-' || n" if name in renamed else f'"{name}"' for name in names)
+            await connection.execute(sa.text(f"INSERT INTO {table} {numbers} SELECT {values} FROM copies, {table}"))
+        events = await connection.scalar(sa.text("SELECT count(*) FROM events"))
+    await engine.dispose()
+    return events

@@ -59,6 +59,8 @@ def _list_batch(tx: Transaction, after: int) -> int | None:
 class Sqlite(Dialect):
     name = "sqlite"
     batches_at_once = 1
+    # More would hold the only write lock nearly all the time, and starve the old application.
+    most_jobs_by_default = 2
     lists_event_keys = True
     # Whole rows, which may be large.
     fingerprints_at_once = 200

@@ -2,9 +2,8 @@
 
 import asyncio
 import functools
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
@@ -12,7 +11,9 @@ from session_store.database.base import Database
 from session_store.database.lookups import KeyScan
 from session_store.events.state import Scope
 from session_store.legacy.adk_tables.statements import as_session_key, owner_of
+from session_store.legacy.steps import survey
 from session_store.legacy.steps.reports import Progress
+from session_store.legacy.steps.workers import Worker
 from session_store.legacy.sync import ledger
 from session_store.legacy.sync.ledger import UpgradeContext
 from session_store.storage import reading, tables
@@ -21,15 +22,27 @@ from session_store.storage.state import STATE_TABLES
 
 T = TypeVar("T")
 SESSIONS_AT_ONCE = 64
-OWNERS_AT_ONCE = 64
+OWNERS_AT_ONCE = 256
+_EVENTS_IN_A_BATCH = 1500
+_FEWEST_SESSIONS, _MOST_SESSIONS = 16, 256
 _OUR_KEY = as_session_key(reading.SESSION_KEY)
 
 
+class Crew(NamedTuple):
+    """How a pass over all sessions is shared out."""
+
+    workers: Sequence[Worker] = ()
+    sessions_at_once: int = SESSIONS_AT_ONCE
+
+
+ALONE = Crew()
+
+
 async def old_sessions(
-    database: Database, context: UpgradeContext, under: Owner = ()
+    database: Database, context: UpgradeContext, under: Owner = (), at_once: int = SESSIONS_AT_ONCE
 ) -> AsyncIterator[list[SessionKey]]:
     """The sessions in ADK's tables: all, or those `under` an app or a user."""
-    async for page in database.pages(context.old.scans[len(under)], SESSIONS_AT_ONCE, where(under)):
+    async for page in database.pages(context.old.scans[len(under)], at_once, where(under)):
         yield [SessionKey.of(row) for row in page]
 
 
@@ -40,11 +53,11 @@ def _link_scan(depth: int, dialect: str, few_rows: bool) -> KeyScan:
 
 
 async def vanished_sessions(
-    database: Database, context: UpgradeContext, under: Owner = ()
+    database: Database, context: UpgradeContext, under: Owner = (), at_once: int = SESSIONS_AT_ONCE
 ) -> AsyncIterator[list[SessionKey]]:
     """The sessions that were copied, and that ADK's tables no longer have."""
     scan = _link_scan(len(under), context.layout.dialect.name, few_rows=names_a_user(under))
-    async for page in database.pages(scan, SESSIONS_AT_ONCE, where(under)):
+    async for page in database.pages(scan, at_once, where(under)):
         keys = [SessionKey.of(row) for row in page]
         present = await database.read(functools.partial(context.old.read_sessions, keys=keys, lock=False))
         if gone := [key for key in keys if key not in present]:
@@ -54,28 +67,46 @@ async def vanished_sessions(
 async def each_batch(
     context: UpgradeContext,
     batches: AsyncIterator[list[SessionKey]],
-    work: Callable[[list[SessionKey]], Coroutine[Any, Any, None]],
+    work: Callable[[list[SessionKey], Worker | None], Awaitable[None]],
     progress: Progress | None,
+    workers: Sequence[Worker] = (),
 ) -> None:
-    """Runs `work` on each batch, on as many at once as suits the database."""
-    running: deque[tuple[asyncio.Task[None], int]] = deque()
+    """Runs `work` on each batch: in each worker, and with None here, on as many at once as suits the database."""
+    turn = asyncio.Lock()
+    starting: set[asyncio.Task[Any] | None] = set()
 
-    async def wait_until_fewer_than(count: int) -> None:
-        while len(running) >= count:
-            await running[0][0]
-            _, sessions = running.popleft()
+    async def take_batches(worker: Worker | None) -> None:
+        if worker and not await worker.is_usable():
+            return
+        starting.discard(asyncio.current_task())
+        while True:
+            async with turn:
+                keys = await anext(batches, None)
+            if keys is None:
+                return
+            await work(keys, worker)
             if progress:
-                progress.advance(sessions)
+                progress.advance(len(keys))
 
+    here = [None] * context.layout.dialect.batches_at_once
+    tasks = [asyncio.create_task(take_batches(worker)) for worker in (*workers, *here)]
+    starting.update(tasks[: len(workers)])
     try:
-        async for keys in batches:
-            running.append((asyncio.create_task(work(keys)), len(keys)))
-            await wait_until_fewer_than(context.layout.dialect.batches_at_once)
-        await wait_until_fewer_than(1)
+        running = set(tasks)
+        while running - starting:  # A worker that is still starting at the end is not waited for.
+            ended, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+            for task in ended:
+                task.result()
     finally:
-        for task, _ in running:
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*(task for task, _ in running), return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def sessions_at_once(database: Database, context: UpgradeContext) -> int:
+    """Short sessions go in larger batches, which saves round trips. Long ones in smaller, for even shares."""
+    sessions, events = [await survey.count(database, table) for table in (context.old.sessions, context.old.events)]
+    return min(max(_EVENTS_IN_A_BATCH * sessions // max(events, 1), _FEWEST_SESSIONS), _MOST_SESSIONS)
 
 
 async def our_sessions(database: Database) -> AsyncIterator[list[SessionKey]]:

@@ -40,6 +40,7 @@ async def upgrade(
     recopy: bool = False,
     progress: OnProgress | None = None,
     max_events_per_second: float | None = None,
+    jobs: int | None = None,
 ) -> Report:
     """Creates the store's tables, copies ADK's into them, and then does what `finish` does.
 
@@ -55,12 +56,15 @@ async def upgrade(
         recopy: Copy the sessions that differ afresh. They lose the fields that only 2.x has.
         progress: Called with the name of the current step, how much of it is done, and its total.
         max_events_per_second: A limit on the copy and the verification. It does not hold behind the fence.
+        jobs: How many processes copy and verify, this one included. By default one for each core, up to 4 (2 on
+            SQLite), and one alone for fewer than 20,000 events or with a rate limit.
 
     Returns:
         The report. If its `ok` is false, it names the rows that keep the upgrade from finishing.
 
     Raises:
-        InvalidInputError: The URL, the time zone or the release is not valid, or `recopy` is given with `live`.
+        InvalidInputError: The URL, the time zone, the release or `jobs` is not valid, `recopy` is given with `live`,
+            or several jobs with a rate limit.
         UpgradeError: The old times contradict the zone, an earlier copy used another, a key column is not text, a
             rollback is unfinished, the store already has sessions of its own, or another SDK's tables rule it out.
         SchemaError: The store's tables are newer than this package.
@@ -74,6 +78,8 @@ async def upgrade(
             recopy=recopy,
             force_timezone=force_timezone,
             max_events_per_second=max_events_per_second,
+            jobs=jobs,
+            url=url,
         )
         return await job.upgrade(lambda: schema.upgrade_to_head(database), live, legacy_timezone, adk_version)
 
@@ -85,6 +91,7 @@ async def finish(
     recopy: bool = False,
     progress: OnProgress | None = None,
     max_events_per_second: float | None = None,
+    jobs: int | None = None,
 ) -> Report:
     """Copies what is left, fences ADK's tables, verifies, and turns the bridge off.
 
@@ -94,19 +101,27 @@ async def finish(
         recopy: Copy the sessions that differ afresh. They lose the fields that only 2.x has.
         progress: Called with the name of the current step, how much of it is done, and its total.
         max_events_per_second: A limit on the copy and the verification. It does not hold behind the fence.
+        jobs: How many processes copy and verify, this one included. By default one for each core, up to 4 (2 on
+            SQLite), and one alone for fewer than 20,000 events or with a rate limit.
 
     Returns:
         The report. If its `ok` is false, the phase is unchanged and the fence is lifted.
 
     Raises:
-        InvalidInputError: The URL is not valid.
+        InvalidInputError: The URL or `jobs` is not valid, or several jobs are given with a rate limit.
         UpgradeError: ADK's tables are missing, or the upgrade has not begun or was rolled back.
         SchemaError: The store's tables are newer than this package.
         DatabaseError: The database cannot be reached, or refuses a statement.
     """
     async with opened_beside_adk(url) as database:
         return await Job(
-            database, progress, set_aside=set_aside, recopy=recopy, max_events_per_second=max_events_per_second
+            database,
+            progress,
+            set_aside=set_aside,
+            recopy=recopy,
+            max_events_per_second=max_events_per_second,
+            jobs=jobs,
+            url=url,
         ).finish()
 
 

@@ -7,6 +7,8 @@ from session_store.database.transaction import Transaction
 from session_store.events.state import Scope
 from session_store.legacy.adk_tables.statements import OldEvent, in_batches
 from session_store.legacy.steps.batches import (
+    ALONE,
+    Crew,
     each_batch,
     in_chunks,
     old_sessions,
@@ -15,6 +17,7 @@ from session_store.legacy.steps.batches import (
 )
 from session_store.legacy.steps.changes import Changed
 from session_store.legacy.steps.reports import Findings, Progress
+from session_store.legacy.steps.workers import Worker
 from session_store.legacy.sync import ledger, pull, states
 from session_store.legacy.sync.ledger import Problem, UpgradeContext
 from session_store.pacing import Pace
@@ -31,6 +34,7 @@ class Copier:
         set_aside: bool = False,
         guard: Callable[[Transaction], None] | None = None,
         pace: Pace | None = None,
+        crew: Crew = ALONE,
     ) -> None:
         """`guard` runs first in each write, and may raise. The bridge uses it to notice a change of phase."""
         self._guard = guard
@@ -38,6 +42,7 @@ class Copier:
         self._context = context
         self._set_aside = set_aside
         self.pace = pace or Pace()
+        self.crew = crew
         self.events = 0
         self.problems = Findings()
         self.sharing: dict[Owner, Owner] = {}
@@ -50,15 +55,27 @@ class Copier:
                 await self._shared(scope, owners)
 
     async def changed(self, changed: Changed, progress: Progress) -> None:
-        await each_batch(self._context, in_chunks(changed.sessions), self.some, progress)
+        await each_batch(self._context, in_chunks(changed.sessions), self._batch, progress, self.crew.workers)
         for scope, owners in changed.owners.items():
             async for some in in_chunks(owners):
                 await self._shared(scope, some)
 
     async def sessions(self, under: Owner, progress: Progress | None = None) -> None:
-        async for keys in vanished_sessions(self._database, self._context, under):
+        database, context, (workers, at_once) = self._database, self._context, self.crew
+        async for keys in vanished_sessions(database, context, under, at_once):
             await self.some(keys)
-        await each_batch(self._context, old_sessions(self._database, self._context, under), self.some, progress)
+        await each_batch(context, old_sessions(database, context, under, at_once), self._batch, progress, workers)
+
+    async def _batch(self, keys: list[SessionKey], worker: Worker | None) -> None:
+        if worker is None:
+            await self.some(keys)
+        else:
+            outcome = await worker.run("copy and set aside" if self._set_aside else "copy", self._context, keys)
+            self.events += outcome.events
+            self._note(outcome.problems)
+
+    def _note(self, problems: list[Problem]) -> None:
+        self.problems.add(problems)
 
     async def some(self, keys: Sequence[SessionKey], *, afresh: bool = False) -> None:
         def plan(tx: Transaction) -> list[pull.Plan]:
@@ -83,12 +100,13 @@ class Copier:
             if self._guard:
                 self._guard(tx)
             locked = pull.read_pairs(tx, self._context, list(plans), lock=True)
-            return pull.apply(tx, self._context.codec, steps, locked, set_aside=self._set_aside, replays=replays)
+            with self._context.layout.dialect.bulk_writes(tx) as bulk:
+                return pull.apply(bulk, self._context.codec, steps, locked, set_aside=self._set_aside, replays=replays)
 
         applied = await self._database.run(apply, Mode.YIELDING)
         await self.pace.after(applied.events)
         self.events += applied.events
-        self.problems.add(applied.blocking)
+        self._note(applied.blocking)
         blocked = {problem.key[:3] for problem in applied.blocking}
         for key, pair in applied.pairs.items():
             if pair:
@@ -109,9 +127,9 @@ class Copier:
 
         def copy(tx: Transaction) -> None:
             old = states.read_shared(tx, self._context, scope, differing, lock=True).states
-            states.copy_in(
-                tx, self._context.codec, scope, old, states.read_ours(tx, self._context.codec, scope, list(old))
-            )
+            ours = states.read_ours(tx, self._context.codec, scope, list(old))
+            with self._context.layout.dialect.bulk_writes(tx) as bulk:
+                states.copy_in(bulk, self._context.codec, scope, old, ours)
             if self._set_aside:
                 ledger.set_aside(tx, problems)
 

@@ -27,7 +27,7 @@ class Finishing:
         self._suspects: set[int] = set()
 
     def _verifier(self) -> Verifier:
-        return Verifier(self._database, self._context, settled=False, pace=self._copier.pace)
+        return Verifier(self._database, self._context, settled=False, pace=self._copier.pace, crew=self._copier.crew)
 
     async def _changed(self) -> Changed:
         self._suspects |= await self._watch.look()

@@ -13,7 +13,8 @@ from session_store.legacy.adk_tables import fence, times
 from session_store.legacy.adk_tables.encode import parse_version
 from session_store.legacy.adk_tables.layouts import METADATA_TABLE, TABLE_NAMES, Layout, find_layout, require_text_keys
 from session_store.legacy.preflight import Command, Finding
-from session_store.legacy.steps import indexing, origin, placing, rollback, status, survey, zones
+from session_store.legacy.steps import indexing, origin, placing, rollback, status, survey, workers, zones
+from session_store.legacy.steps.batches import Crew, sessions_at_once
 from session_store.legacy.steps.copy import Copier
 from session_store.legacy.steps.finishing import Finishing
 from session_store.legacy.steps.reports import OnProgress, Progress, Report
@@ -21,7 +22,7 @@ from session_store.legacy.steps.verify import Verifier
 from session_store.legacy.sync import ledger
 from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
 from session_store.pacing import Pace
-from session_store.storage import schema, tables
+from session_store.storage import key_list, schema, tables
 from session_store.storage.phases import SETTLED_PHASES, Phase
 
 
@@ -37,7 +38,10 @@ class Job:
         recopy: bool = False,
         force_timezone: bool = False,
         max_events_per_second: float | None = None,
+        jobs: int | None = 1,
+        url: str = "",
     ) -> None:
+        """Worker processes connect to `url`. None for `jobs` chooses their number."""
         self._database = database
         self._codec = Codec(keys=Keys.parse(None))
         self._progress = Progress(progress)
@@ -45,6 +49,9 @@ class Job:
         self._recopy = recopy
         self._force_timezone = force_timezone
         self._pace = Pace(max_events_per_second)
+        self._jobs = workers.checked_jobs(jobs, rate_limited=max_events_per_second is not None)
+        self._url = url
+        self._workers: list[workers.Worker] = []
         self._warnings: list[Finding] = []
         database.on_blocked = self._progress.blocked_by
 
@@ -57,6 +64,12 @@ class Job:
         async with self._database.exclusive_job(
             place, lambda: self._progress.begin("Waiting for another run").advance(0)
         ):
+            yield
+
+    @contextlib.asynccontextmanager
+    async def _with_workers(self, layout: Layout) -> AsyncIterator[None]:
+        """Entered early, so that they import ADK during the preflight and the indexing."""
+        async with workers.started(self._url, self._database, layout, self._jobs) as self._workers:
             yield
 
     async def _started(self) -> tuple[Layout, UpgradeRecord]:
@@ -94,7 +107,7 @@ class Job:
                 record.phase.value if record else None,
                 notes=["There are no ADK tables here.", "The store's tables are ready."],
             )
-        async with self.alone():
+        async with self.alone(), contextlib.AsyncExitStack() as stack:
             layout, before = await find_layout(database), await survey.current_record(database)
             if layout is None or (before and before.phase in SETTLED_PHASES):
                 if layout and before:
@@ -102,6 +115,7 @@ class Job:
                 await run_revisions()
                 return await self._already_finished(layout, before)
             record = await self._starting_record(layout, before, timezone, adk_version)
+            await stack.enter_async_context(self._with_workers(layout))
             await self._preflight(layout, record, Command.UPGRADE_LIVE if live else Command.UPGRADE)
             context = UpgradeContext(layout, record, self._codec)
             overruled = self._force_timezone or zones.was_accepted(before, record.timezone)
@@ -177,7 +191,11 @@ class Job:
         return await find_layout(self._database) or layout, record
 
     async def _copy(self, context: UpgradeContext) -> Copier:
-        copier = Copier(self._database, context, set_aside=self._set_aside, pace=self._pace)
+        if self._codec.keys.first:
+            # Listed first, or one batch could take another's encrypted rows for clear text that was there before.
+            await self._database.run(lambda tx: key_list.key_to_write_with(tx, self._codec.keys), Mode.YIELDING)
+        crew = Crew(self._workers, await sessions_at_once(self._database, context))
+        copier = Copier(self._database, context, set_aside=self._set_aside, pace=self._pace, crew=crew)
         await copier.everything(await self._step("Copying", context.old.sessions))
         return copier
 
@@ -216,8 +234,9 @@ class Job:
                 return await self._already_finished(layout, record)
             if record.phase not in (Phase.COPYING, Phase.LIVE):
                 raise UpgradeError("The upgrade was rolled back. Run `session-store upgrade URL` to begin again.")
-            await self._preflight(layout, record, Command.UPGRADE)
-            return await self._finish(layout, record)
+            async with self._with_workers(layout):
+                await self._preflight(layout, record, Command.UPGRADE)
+                return await self._finish(layout, record)
 
     async def _finish(self, layout: Layout, record: UpgradeRecord) -> Report:
         database, report = self._database, Report()

@@ -20,7 +20,7 @@ from session_store.progress import OnProgress, logged_progress
 from session_store.storage import schema, tables
 
 _FLAGS = ("live", "set-aside", "recopy", "force", "force-timezone")
-_VALUES = ("url", "schema", "legacy-timezone", "adk-version", "max-events-per-second")
+_VALUES = ("url", "schema", "legacy-timezone", "adk-version", "max-events-per-second", "jobs")
 _AFTER_THE_DDL = "-- This is the DDL alone. To copy, fence and verify ADK's tables, run: session-store upgrade URL"
 _AN_UNFINISHED_RUN = sa.select(tables.runs.c.number).where(tables.runs.c.end_time.is_(None)).limit(1)
 
@@ -68,6 +68,13 @@ def _rate(options: dict[str, Any]) -> float | None:
         return float(options["max-events-per-second"]) if "max-events-per-second" in options else None
     except ValueError:
         raise InvalidInputError("-x max-events-per-second takes a number.") from None
+
+
+def _jobs(options: dict[str, Any]) -> int | None:
+    try:
+        return int(options["jobs"]) if "jobs" in options else None
+    except ValueError:
+        raise InvalidInputError("-x jobs takes a whole number.") from None
 
 
 def _steps(context: Any, heads: tuple[str, ...]) -> list[RevisionStep]:
@@ -118,6 +125,8 @@ async def _run(context: Any, url: str, options: dict[str, Any], progress: OnProg
             recopy=options.get("recopy", False),
             force_timezone=options.get("force-timezone", False),
             max_events_per_second=_rate(options),
+            jobs=_jobs(options),
+            url=url,
         )
         target = context.get_revision_argument() if upgrading else None
         if any(target in (revision, (revision,)) for revision in (tables.OLDEST_USABLE_REVISION, tables.HEAD_REVISION)):

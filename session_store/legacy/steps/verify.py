@@ -15,6 +15,8 @@ from session_store.legacy.adk_tables import decode, encode, times
 from session_store.legacy.adk_tables.decode import OldRow
 from session_store.legacy.adk_tables.statements import OldEvent, event_key_of, in_batches
 from session_store.legacy.steps.batches import (
+    ALONE,
+    Crew,
     each_batch,
     in_chunks,
     old_sessions,
@@ -24,6 +26,7 @@ from session_store.legacy.steps.batches import (
 from session_store.legacy.steps.changes import Changed, bucket_of
 from session_store.legacy.steps.reports import Findings, Progress
 from session_store.legacy.steps.totals import differing_totals
+from session_store.legacy.steps.workers import Outcome, Worker
 from session_store.legacy.sync import ledger, pull, states
 from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
 from session_store.pacing import Pace
@@ -37,25 +40,40 @@ _WIDEST_OFFSET_SECONDS = 15 * 3600
 class Verifier:
     """With `settled` the upgrade has finished, and what the service has written since is not a difference."""
 
-    def __init__(self, database: Database, context: UpgradeContext, *, settled: bool, pace: Pace | None = None) -> None:
+    def __init__(
+        self,
+        database: Database,
+        context: UpgradeContext,
+        *,
+        settled: bool,
+        pace: Pace | None = None,
+        crew: Crew = ALONE,
+    ) -> None:
+        assert not (settled and crew.workers)
         self._database = database
         self._context = context
         self._settled = settled
         self._pace = pace or Pace()
+        self._crew = crew
         self._events_compared = 0
         self.differences = Findings()
         # The buckets of all the differences, of which `differences` names only the first.
         self.suspects: set[int] = set()
 
     async def everything(self, progress: Progress) -> None:
-        await each_batch(self._context, old_sessions(self._database, self._context), self._compare_sessions, progress)
-        await each_batch(self._context, vanished_sessions(self._database, self._context), self._compare_sessions, None)
+        database, context, (workers, at_once) = self._database, self._context, self._crew
+        await each_batch(
+            context, old_sessions(database, context, (), at_once), self._compare_sessions, progress, workers
+        )
+        await each_batch(context, vanished_sessions(database, context, (), at_once), self._compare_sessions, None)
         for scope in self._context.old.shared:
             async for owners in shared_owners(self._database, self._context, scope):
                 await self._compare_shared(scope, owners)
 
     async def changed(self, changed: Changed, progress: Progress) -> None:
-        await each_batch(self._context, in_chunks(changed.sessions), self._compare_sessions, progress)
+        await each_batch(
+            self._context, in_chunks(changed.sessions), self._compare_sessions, progress, self._crew.workers
+        )
         for scope, owners in changed.owners.items():
             async for some in in_chunks(owners):
                 await self._compare_shared(scope, some)
@@ -73,10 +91,15 @@ class Verifier:
         self.differences.add(problems)
         self.suspects |= {bucket_of(problem.key[:3]) for problem in problems}
 
-    async def _compare_sessions(self, keys: list[SessionKey]) -> None:
-        self._note(await self._database.read(functools.partial(self.sessions, keys=keys)))
+    async def _compare_sessions(self, keys: list[SessionKey], worker: Worker | None) -> None:
+        outcome = await (worker.run("verify", self._context, keys) if worker else self.compare(keys))
+        self._note(outcome.problems)
+        await self._pace.after(outcome.events)
+
+    async def compare(self, keys: list[SessionKey]) -> Outcome:
+        problems = await self._database.read(functools.partial(self.sessions, keys=keys))
         compared, self._events_compared = self._events_compared, 0
-        await self._pace.after(compared)
+        return Outcome(compared, problems)
 
     async def _compare_shared(self, scope: Scope, owners: list[Owner]) -> None:
         self._note(await self._database.read(functools.partial(self._shared, scope=scope, owners=owners)))

@@ -40,6 +40,7 @@ class UpgradeContext:
     def __init__(self, layout: Layout, record: UpgradeRecord, codec: Codec) -> None:
         self.layout = layout
         self.codec = codec
+        self.record = record
         self.phase = record.phase
         self.old = _old_tables(layout, bool(record.keys_listed))
         self.zone: datetime.tzinfo = times.zone_named(record.timezone)
