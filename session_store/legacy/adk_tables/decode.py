@@ -13,10 +13,11 @@ from session_store.legacy.adk_tables.layouts import TOOL_IDS, V0_FLAGS, V0_JSON,
 from session_store.legacy.adk_tables.pickles import read_actions, written_since_2_9
 
 OldRow = Mapping[str, Any]
+_FIELD_BY_JSON_COLUMN = [(name, name.removesuffix("_json")) for name in (*V0_JSON, TOOL_IDS)]
 
 
 def _json(column: str, stored: Any) -> Any:
-    if not isinstance(stored, str | bytes):
+    if not isinstance(stored, (str, bytes)):
         return stored
     try:
         value = loads(stored)
@@ -46,9 +47,11 @@ def _is_pickled(row: OldRow) -> bool:
 
 
 def _pickle_of(row: OldRow) -> bytes:
-    if not isinstance(row["actions"], bytes | memoryview):
+    if type(actions := row["actions"]) is bytes:
+        return actions
+    if not isinstance(actions, bytes | memoryview):
         raise ValueError("its actions are not a pickle")
-    return bytes(row["actions"])
+    return bytes(actions)
 
 
 def is_from_go(row: OldRow) -> bool:
@@ -63,7 +66,7 @@ def is_from_go(row: OldRow) -> bool:
 
 def _counts_milliseconds(document: Document) -> bool:
     moment = document.get("timestamp")
-    return isinstance(moment, int | float) and foreign.to_seconds(moment) < moment
+    return isinstance(moment, (int, float)) and foreign.to_seconds(moment) < moment
 
 
 def is_from_typescript(row: OldRow) -> bool:
@@ -102,16 +105,18 @@ def to_document(row: OldRow, epoch: float | None) -> Document:
 
 
 def _from_columns(row: OldRow) -> Document:
-    if is_from_go(row):
+    actions = _pickle_of(row)
+    if actions.startswith(b"{") and is_from_go(row):
         raise ValueError("its actions are JSON, as ADK's Go SDK writes them, which this package cannot read")
-    document: Document = {"actions": read_actions(_pickle_of(row))}
+    document: Document = {"actions": read_actions(actions)}
+    stored = row.get
     for name in V0_TEXT:
-        if row.get(name) is not None:
-            document[name] = _text(row[name])
+        if (value := stored(name)) is not None:
+            document[name] = _text(value)
     for name in V0_FLAGS:
-        if row.get(name) is not None:
-            document[name] = bool(row[name])
-    for name in (*V0_JSON, TOOL_IDS):
-        if row.get(name) and (value := _json(name, row[name])) is not None:
-            document[name.removesuffix("_json")] = value
+        if (value := stored(name)) is not None:
+            document[name] = bool(value)
+    for name, field in _FIELD_BY_JSON_COLUMN:
+        if (value := stored(name)) and (value := _json(name, value)) is not None:
+            document[field] = value
     return document

@@ -56,6 +56,8 @@ def storable(value: Any) -> Any:
 
 def alike(one: Any, other: Any) -> bool:
     """Equal but for what `jsonb` changes: the order of keys, and a whole float into an integer."""
+    if type(one) is str:
+        return type(other) is str and one == other
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(map(alike, one.values(), map(other.get, one)))
     if isinstance(one, list) and isinstance(other, list):

@@ -117,9 +117,9 @@ def _refuse_huge_memo(data: bytes) -> None:
     while True:
         skipped = _HARMLESS.match(data, stream.tell())
         stream.seek(skipped.end() if skipped else stream.tell())
-        opcode, argument, _ = next(pickletools.genops(stream))
-        if opcode.name == "STOP":
+        if data.startswith(pickle.STOP, stream.tell()):
             return
+        opcode, argument, _ = next(pickletools.genops(stream))
         if opcode.name.endswith("PUT") and isinstance(argument, int) and argument > len(data):
             raise ValueError("a memo index is out of range")
 

@@ -1,7 +1,7 @@
 """The statements on ADK's own tables, for one layout."""
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -36,6 +36,8 @@ class OldEvent(NamedTuple):
     id: str
     stored_time: Any
     size: int
+    # How many events its session had, if that is known.
+    session_length: int | None = None
 
 
 class OldSharedState(NamedTuple):
@@ -68,6 +70,12 @@ def in_batches(events: Iterable[OldEvent]) -> Iterator[list[OldEvent]]:
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def whole_sessions_among(events: Sequence[OldEvent]) -> dict[SessionKey, int]:
+    """The length of each session that has all of its events here. Reading it whole saves a lookup for each event."""
+    counts = Counter([event.key for event in events])
+    return {event.key: counts[event.key] for event in events if event.session_length == counts[event.key]}
 
 
 def _table(name: str, key: Sequence[str], others: Sequence[str]) -> sa.Table:
@@ -163,6 +171,10 @@ class OldTables:
         source, owner = (source, owner) if dialect.case_blind_keys else (self.events, self.event_owner)
         select = sa.select(*as_session_key(owner), *whole).select_from(source)
         self.whole_events = select
+        listing, listed_owner = self._events_by_session()
+        self._rows_of_sessions = ForKeys(
+            sa.select(*as_session_key(listed_owner), *whole).select_from(listing), *listed_owner, indexed=self.indexed
+        )
         key = [*self.event_owner, self.events.c.id]
         self._rows = (
             ForUniqueKeys(select, *key, index=event_key)
@@ -216,14 +228,20 @@ class OldTables:
 
     def outlines(self, tx: Transaction, keys: Sequence[SessionKey]) -> dict[Owner, list[OldEvent]]:
         """Each session's events in stored order."""
-        wanted: dict[Owner, SessionKey] = {key: key for key in keys}
+        found: dict[Owner, list[Row]] = defaultdict(list)
+        for row in self._outlines.rows(tx, keys):
+            found[row[:3]].append(row)
         events: dict[Owner, list[OldEvent]] = defaultdict(list)
-        for row in sorted(self._outlines.rows(tx, keys), key=self.layout.dialect.stored_order):
-            if key := wanted.get((row.app_name, row.user_id, row.session_id)):
-                events[key].append(OldEvent(key, row.id, row.timestamp, row.size))
+        for key in keys:
+            rows = sorted(found.get(key, ()), key=self.layout.dialect.stored_order)
+            events[key] = [OldEvent._make((key, *row[3:6], len(rows))) for row in rows]
         return events
 
     def rows(self, tx: Transaction, events: Sequence[OldEvent]) -> dict[EventKey, dict[str, Any]]:
         """The whole rows of these events."""
-        found = self._rows.rows(tx, [(*event.key, event.id) for event in events])
-        return {event_key_of(row): {name: getattr(row, name) for name in self._names} for row in found}
+        whole, names = whole_sessions_among(events), self._names
+        found = self._rows_of_sessions.rows(tx, list(whole))
+        found += self._rows.rows(tx, [(*event.key, event.id) for event in events if event.key not in whole])
+        by_key = {row[:4]: row for row in found}
+        wanted = [(*event.key, event.id) for event in events]
+        return {key: dict(zip(names, by_key[key][3:], strict=True)) for key in wanted if key in by_key}

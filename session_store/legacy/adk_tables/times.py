@@ -41,7 +41,7 @@ def offset_name(seconds: float) -> str:
 def possible_epochs(stored: Any, zone: datetime.tzinfo) -> tuple[float, ...]:
     """The epochs that a stored time can mean: two when daylight saving ends, none if it is not a time."""
     try:
-        if isinstance(stored, int | float):
+        if isinstance(stored, (int, float)):
             return (float(to_seconds(stored)),) if math.isfinite(stored) else ()
         moment = datetime.datetime.fromisoformat(stored) if isinstance(stored, str) else stored
         if moment.tzinfo is not None:

@@ -1,6 +1,5 @@
 """What the rest of `legacy` may ask of a database, with the answer that suits most."""
 
-import contextlib
 import datetime
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -9,7 +8,7 @@ import sqlalchemy as sa
 
 from session_store.database.base import Database, Mode
 from session_store.database.lookups import KeyScan
-from session_store.database.transaction import Row, Statement, Transaction
+from session_store.database.transaction import Row, Statement
 
 # At most 128 characters, which is MySQL's limit.
 FENCE_MESSAGE = (
@@ -32,10 +31,6 @@ class Dialect:
     # With two, the server works on one batch while Python decodes the other.
     batches_at_once: ClassVar[int] = 2
     most_jobs_by_default: ClassVar[int] = 4
-
-    def bulk_writes(self, tx: Transaction) -> contextlib.AbstractContextManager[Transaction]:
-        """The same transaction, in the form that is quickest for many rows."""
-        return contextlib.nullcontext(tx)
 
     def lock_phase(self, connection: sa.Connection, prefix: str) -> None:
         """Waits for every write that has read the phase, where updating the phase's row does not already do so."""

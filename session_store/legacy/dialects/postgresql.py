@@ -1,14 +1,12 @@
 """ADK's tables on PostgreSQL."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
 from session_store.database.base import Database, Mode
-from session_store.database.transaction import Row, Transaction
-from session_store.legacy.dialects.arrays import ArrayWrites
+from session_store.database.transaction import Row
 from session_store.legacy.dialects.base import (
     FENCE_MESSAGE,
     INDEX_COLUMNS,
@@ -71,12 +69,6 @@ class Postgres(Dialect):
     name = "postgresql"
     open_fence = sa.text("SELECT set_config('session_store.through_fence', 'on', true)")
     count_everything = sa.text(f"{_NO_TIMEOUTS.format('true')}, set_config('row_security', 'off', true) AS unfiltered")
-
-    @contextlib.contextmanager
-    def bulk_writes(self, tx: Transaction) -> Iterator[Transaction]:
-        bulk = ArrayWrites(tx)
-        yield bulk
-        bulk.flush()
 
     def schema_of(self, connection: sa.Connection, prefix: str, table: str) -> str | None:
         schema: str | None = connection.scalar(_SCHEMA_OF, {"name": prefix + table})

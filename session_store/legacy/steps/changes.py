@@ -13,7 +13,6 @@ from session_store.database.base import Database
 from session_store.database.lookups import KeyScan
 from session_store.events.state import Scope
 from session_store.legacy.adk_tables.layouts import SESSION_KEY
-from session_store.legacy.adk_tables.statements import owner_of
 from session_store.legacy.steps.batches import shared_owners
 from session_store.legacy.sync.ledger import LINK_KEY, UpgradeContext
 from session_store.storage import reading, tables
@@ -56,7 +55,7 @@ class Watch:
             scan = dialect.fingerprints(table if joined is None else joined, table, owner)
             async for page in self._database.pages(scan, dialect.fingerprints_at_once):
                 for row in page:
-                    sums[hash(owner_of(row, names)) % _BUCKETS] += hash((number, row))
+                    sums[hash(row[: len(names)]) % _BUCKETS] += hash((number, row))
         before, self._sums = self._sums, sums
         return {bucket for bucket, (one, other) in enumerate(zip(before, sums, strict=False)) if one != other}
 

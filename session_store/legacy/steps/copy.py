@@ -100,8 +100,7 @@ class Copier:
             if self._guard:
                 self._guard(tx)
             locked = pull.read_pairs(tx, self._context, list(plans), lock=True)
-            with self._context.layout.dialect.bulk_writes(tx) as bulk:
-                return pull.apply(bulk, self._context.codec, steps, locked, set_aside=self._set_aside, replays=replays)
+            return pull.apply(tx, self._context.codec, steps, locked, set_aside=self._set_aside, replays=replays)
 
         applied = await self._database.run(apply, Mode.YIELDING)
         await self.pace.after(applied.events)
@@ -128,8 +127,7 @@ class Copier:
         def copy(tx: Transaction) -> None:
             old = states.read_shared(tx, self._context, scope, differing, lock=True).states
             ours = states.read_ours(tx, self._context.codec, scope, list(old))
-            with self._context.layout.dialect.bulk_writes(tx) as bulk:
-                states.copy_in(bulk, self._context.codec, scope, old, ours)
+            states.copy_in(tx, self._context.codec, scope, old, ours)
             if self._set_aside:
                 ledger.set_aside(tx, problems)
 

@@ -2,10 +2,15 @@
 
 import datetime
 import functools
+import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import sqlalchemy as sa
+
 from session_store.database.base import Database
+from session_store.database.lookups import ForKeys
 from session_store.database.transaction import Transaction
 from session_store.events.codec import EventRow
 from session_store.events.documents import Document
@@ -13,7 +18,13 @@ from session_store.events.jsontext import canonical
 from session_store.events.state import Scope
 from session_store.legacy.adk_tables import decode, encode, times
 from session_store.legacy.adk_tables.decode import OldRow
-from session_store.legacy.adk_tables.statements import OldEvent, event_key_of, in_batches
+from session_store.legacy.adk_tables.statements import (
+    EventKey,
+    OldEvent,
+    event_key_of,
+    in_batches,
+    whole_sessions_among,
+)
 from session_store.legacy.steps.batches import (
     ALONE,
     Crew,
@@ -30,11 +41,13 @@ from session_store.legacy.steps.workers import Outcome, Worker
 from session_store.legacy.sync import ledger, pull, states
 from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
 from session_store.pacing import Pace
+from session_store.storage import tables
 from session_store.storage.keys import Owner, SessionKey
-from session_store.storage.reading import events_by_id
+from session_store.storage.reading import EVENT_COLUMNS, EVENT_OWNER, events_by_id, whole_events
 
 # A row's time column may be in any zone.
 _WIDEST_OFFSET_SECONDS = 15 * 3600
+_OUR_EVENTS = ForKeys(sa.select(*EVENT_OWNER, tables.events.c.seq, *EVENT_COLUMNS), *EVENT_OWNER)
 
 
 class Verifier:
@@ -128,8 +141,7 @@ class Verifier:
         self._events_compared += len(events)
         for batch in in_batches(events):
             old_rows = self._context.old.rows(tx, batch)
-            copies = events_by_id(tx, self._context.codec, [(*event.key, event.id) for event in batch])
-            ours = {id: row for id, (_, row) in copies.items()}
+            ours = self._copies(tx, batch, our_ids)
             for id, old in old_rows.items():
                 try:
                     if reason := self._event(old, ours.get(id), mirrors.get(id)):
@@ -138,6 +150,20 @@ class Verifier:
                     (found if id in ours else unreadable).append(Problem("events", id, str(error)))
         found += self._states(tx, Scope.SESSION, "sessions", old_states)
         return found + ledger.still_blocking(tx, unreadable)
+
+    def _copies(
+        self, tx: Transaction, events: list[OldEvent], our_ids: dict[Owner, dict[str, int]]
+    ) -> dict[EventKey, EventRow]:
+        """Ours is read whole only if it has no further events, whose size would be unknown."""
+        codec, whole = self._context.codec, whole_sessions_among(events)
+        for event in events:
+            if event.key in whole and (event.id not in (ids := our_ids[event.key]) or len(ids) > whole[event.key]):
+                del whole[event.key]
+        by_id = events_by_id(tx, codec, [(*event.key, event.id) for event in events if event.key not in whole])
+        copies = {id: row for id, (_, row) in by_id.items()}
+        for key, rows in itertools.groupby(_OUR_EVENTS.rows(tx, list(whole)), operator.itemgetter(slice(3))):
+            copies |= {(*key, row.id): row for _, row in whole_events(tx, codec, SessionKey(*key), rows)}
+        return copies
 
     def _sequence(
         self, key: SessionKey, pair: pull.SessionPair, ours: dict[str, int], old: set[str]

@@ -98,7 +98,7 @@ def our_event_ids(tx: Transaction, keys: Sequence[SessionKey]) -> dict[Owner, di
     """For each session, the sequence number of each event id."""
     ids: dict[Owner, dict[str, int]] = defaultdict(dict)
     for row in _OUR_IDS.rows(tx, keys):
-        ids[row.app_name, row.user_id, row.session_id][row.id] = row.seq
+        ids[row[:3]][row.id] = row.seq
     return ids
 
 
