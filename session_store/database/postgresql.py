@@ -1,6 +1,7 @@
 """PostgreSQL. With asyncpg, statements go straight to the driver, past SQLAlchemy."""
 
 import contextlib
+import operator
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -42,6 +43,10 @@ _LOCK_HOLDERS = sa.text("""
       AND (nspname = :schema OR :schema = '' AND nspname <> 'pg_catalog' AND pg_table_is_visible(relation))
       AND coalesce(xact_start, '-infinity') < clock_timestamp() - interval '1 second'
     GROUP BY pid, who, xact_start ORDER BY xact_start, pid LIMIT 10""")
+_TAKES_COPY = sa.text("""
+    SELECT 1 AS found FROM pg_class WHERE NOT relrowsecurity AND NOT relhasrules AND relkind IN ('r', 'p')
+      AND oid = to_regclass(concat_ws('.', quote_ident(:schema), quote_ident(:name)))""")
+_FEWEST_ROWS_TO_COPY = 100
 # Any constant would do: "store_dl" in ASCII.
 _SCHEMA_LOCK = 0x73746F72655F646C
 _ROLLBACK_TIMEOUT_SECONDS = 2
@@ -158,7 +163,7 @@ class AsyncpgDatabase(PostgresDatabase):
 
     async def _run_once(self, engine: sa.Engine, work: Callable[[Transaction], T], mode: Mode) -> T:
         def transact(driver: Any) -> T:
-            tx = _AsyncpgTransaction(driver, self.dialect, self._compiled)
+            tx = _AsyncpgTransaction(driver, self.dialect, self._compiled, self.schema)
             if mode in (Mode.STATEMENT, Mode.ONE_WRITE):
                 return work(tx)
             await_(driver.execute(_BEGIN[mode] + self._limit_on_stalls))
@@ -239,10 +244,13 @@ class _UnnamedStatements:
 
 
 class _AsyncpgTransaction(Transaction):
-    def __init__(self, driver: Any, dialect: sa.Dialect, compile: Callable[[Statement], Compiled]) -> None:
+    def __init__(
+        self, driver: Any, dialect: sa.Dialect, compile: Callable[[Statement], Compiled], schema: str | None
+    ) -> None:
         self.dialect = dialect
         self._driver = driver
         self._compile = compile
+        self._schema = schema
 
     def rows(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> Sequence[Row]:
         compiled = self._compile(statement)
@@ -256,3 +264,14 @@ class _AsyncpgTransaction(Transaction):
         if many:
             compiled = self._compile(statement)
             await_(self._driver.executemany(compiled.sql, map(compiled.arguments, many)))
+
+    def insert(self, table: sa.Table, rows: Sequence[Parameters]) -> None:
+        """Many rows go by COPY, but for row-level security, which refuses it, and rules, which it ignores."""
+        may_copy = len(rows) >= _FEWEST_ROWS_TO_COPY and not isinstance(self._driver, _UnnamedStatements)
+        if may_copy and self.first(_TAKES_COPY, {"schema": self._schema, "name": table.name}):
+            columns = table.c.keys()
+            records = map(operator.itemgetter(*columns), rows)
+            copy = self._driver.copy_records_to_table
+            await_(copy(table.name, schema_name=self._schema, columns=columns, records=records))
+        else:
+            super().insert(table, rows)
