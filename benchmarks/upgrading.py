@@ -28,26 +28,41 @@ async def pickled_tables(kind, url, events):
     await sql(url, "ANALYZE")
 
 
+async def repeated_fixture(kind, url, events):
+    """What a real release wrote: sessions of about five events, with state, tool calls and credentials."""
+    truth = await restore(NEWEST_PICKLED[kind], url)
+    await bulk.repeat(url, round(events / sum(len(session["events"]) for session in truth["sessions"])))
+    await sql(url, "ANALYZE")
+
+
 async def command(*arguments):
     await asyncio.to_thread(subprocess.run, arguments, check=True, capture_output=True)
 
 
 async def run(kind, server_url, rounds):
-    async def ours(source):
-        await command(*COMMAND, "upgrade", source)
+    async def ours(source, options):
+        await command(*COMMAND, "upgrade", *options, source)
 
-    async def adks(source):
-        async with peers.empty_database(server_url) as target:
-            migrate = ["migrate", "session", "--source_db_url", source, "--dest_db_url", target]
-            await command(sys.executable, "-m", "google.adk.cli", *migrate)
-            assert await sql(target, "SELECT count(*) FROM events") == [(50_000,)]
+    async def adks(source, target):
+        migrate = ["migrate", "session", "--source_db_url", source, "--dest_db_url", target]
+        await command(sys.executable, "-m", "google.adk.cli", *migrate)
 
-    times = {}
-    for name, upgrade in ((peers.OURS, ours), (peers.ADK, adks)):
-        async with peers.empty_database(server_url) as source:
-            await pickled_tables(kind, source, 50_000)
-            times[name] = await milliseconds(upgrade(source))
-    yield "Upgrading 50,000 pickled events", times
+    zone = ["--legacy-timezone", "Asia/Jakarta"] if kind == "sqlite" else []
+    for work, fill, events, options in (
+        ("Upgrading 50,000 pickled events", pickled_tables, 50_000, []),
+        ("Upgrading a fixture repeated to 56,000 events", repeated_fixture, 56_000, zone),
+    ):
+        async with peers.empty_database(server_url) as source, peers.empty_database(server_url) as target:
+            await fill(kind, source, events)
+            # ADK's migration goes first, because it leaves its source as it was.
+            theirs = await milliseconds(adks(source, target))
+            times = {peers.OURS: await milliseconds(ours(source, options)), peers.ADK: theirs}
+            counted = [
+                await sql(url, f"SELECT count(*) FROM {table}")
+                for url, table in ((source, "events"), (source, "store_events"), (target, "events"))
+            ]
+            assert counted[0] == counted[1] == counted[2], counted
+        yield work, times
 
     async with peers.empty_database(server_url) as url, DatabaseSessionService(with_driver(url)) as old:
         await old.prepare_tables()

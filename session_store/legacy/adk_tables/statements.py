@@ -72,6 +72,11 @@ def in_batches(events: Iterable[OldEvent]) -> Iterator[list[OldEvent]]:
         yield batch
 
 
+def are_few(events: Sequence[OldEvent]) -> bool:
+    """Whether their rows may all be in memory at once."""
+    return len(events) <= 4 * _EVENTS_AT_ONCE and sum(event.size for event in events) <= _BYTES_AT_ONCE
+
+
 def whole_sessions_among(events: Sequence[OldEvent]) -> dict[SessionKey, int]:
     """The length of each session that has all of its events here. Reading it whole saves a lookup for each event."""
     counts = Counter([event.key for event in events])

@@ -66,8 +66,8 @@ async def vanished_sessions(
 
 async def each_batch(
     context: UpgradeContext,
-    batches: AsyncIterator[list[SessionKey]],
-    work: Callable[[list[SessionKey], Worker | None], Awaitable[None]],
+    batches: AsyncIterator[list[T]],
+    work: Callable[[list[T], Worker | None], Awaitable[None]],
     progress: Progress | None,
     workers: Sequence[Worker] = (),
 ) -> None:

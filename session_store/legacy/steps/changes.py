@@ -4,7 +4,11 @@ A look sums up a fingerprint of every row, whoever wrote it and how. The sums ar
 of sessions and owners, so memory does not grow with the tables. A bucket that differs is checked whole.
 """
 
-from collections.abc import Iterator
+import array
+import asyncio
+import functools
+import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -14,17 +18,21 @@ from session_store.database.lookups import KeyScan
 from session_store.events.state import Scope
 from session_store.legacy.adk_tables.layouts import SESSION_KEY
 from session_store.legacy.steps.batches import shared_owners
+from session_store.legacy.steps.workers import Request, Worker
 from session_store.legacy.sync.ledger import LINK_KEY, UpgradeContext
 from session_store.storage import reading, tables
 from session_store.storage.keys import Owner, SessionKey
 from session_store.storage.state import STATE_TABLES
 
 _BUCKETS = 2**18
+_LOW_BITS = 2**63 - 1
 _ROWS_AT_ONCE = 2000
 
 
+@functools.lru_cache(maxsize=1024)
 def bucket_of(owner: Owner) -> int:
-    return hash(tuple(owner)) % _BUCKETS
+    """The same in every process."""
+    return zlib.crc32(ascii(tuple(owner)).encode()) % _BUCKETS
 
 
 class Changed(NamedTuple):
@@ -41,25 +49,40 @@ class _Source(NamedTuple):
 
 
 class Watch:
-    def __init__(self, database: Database, context: UpgradeContext) -> None:
+    def __init__(self, database: Database, context: UpgradeContext, workers: Sequence[Worker] = ()) -> None:
         self._database = database
         self._context = context
-        self._sums: list[int] = []
+        # Python's hashes differ between processes, so the one that takes the first look at a side takes them all.
+        self._worker = next((worker for worker in workers if worker.has_started), None)
+        self._sums: dict[str, Sequence[int]] = {}
 
     async def look(self) -> set[int]:
         """The buckets that differ from the look before."""
-        dialect, sums = self._context.layout.dialect, [0] * _BUCKETS
-        for number, (table, owner_columns, joined) in enumerate(self._sources()):
-            names = SESSION_KEY[: len(owner_columns)]
-            owner = [column.label(name) for column, name in zip(owner_columns, names, strict=True)]
+        if self._worker is None:
+            return await self._look("old", self._old_sources()) | await self.look_at_ours()
+        ours = asyncio.ensure_future(self._worker.run(self._context, Request("look")))
+        try:
+            return await self._look("old", self._old_sources()) | set(await ours)
+        finally:
+            ours.cancel()
+            await asyncio.gather(ours, return_exceptions=True)
+
+    async def look_at_ours(self) -> set[int]:
+        return await self._look("ours", self._our_sources())
+
+    async def _look(self, side: str, sources: Iterator[_Source]) -> set[int]:
+        dialect, sums = self._context.layout.dialect, array.array("q", [0]) * _BUCKETS
+        for number, (table, owner_columns, joined) in enumerate(sources):
+            owner = [column.label(name) for column, name in zip(owner_columns, SESSION_KEY, strict=False)]
             scan = dialect.fingerprints(table if joined is None else joined, table, owner)
             async for page in self._database.pages(scan, dialect.fingerprints_at_once):
                 for row in page:
-                    sums[hash(row[: len(names)]) % _BUCKETS] += hash((number, row))
-        before, self._sums = self._sums, sums
+                    bucket = bucket_of(row[: len(owner)])
+                    sums[bucket] = (sums[bucket] + hash((number, row))) & _LOW_BITS
+        before, self._sums[side] = self._sums.get(side, ()), sums
         return {bucket for bucket, (one, other) in enumerate(zip(before, sums, strict=False)) if one != other}
 
-    def _sources(self) -> Iterator[_Source]:
+    def _old_sources(self) -> Iterator[_Source]:
         old = self._context.old
         yield _Source(old.sessions, old.session_key)
         if old.layout.dialect.case_blind_keys:  # An event may spell its session's key in another way.
@@ -68,6 +91,8 @@ class Watch:
             yield _Source(old.events, old.event_owner)
         for state in old.shared.values():
             yield _Source(state.table, list(state.table.primary_key))
+
+    def _our_sources(self) -> Iterator[_Source]:
         yield _Source(tables.sessions, reading.SESSION_KEY)
         for table in (tables.events, tables.legacy_sessions, tables.legacy_mirrors):
             yield _Source(table, [table.c[name] for name in SESSION_KEY])

@@ -1,6 +1,7 @@
 """One pass of the copy over every session and all shared state, in short transactions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
 
 from session_store.database.base import Database, Mode
 from session_store.database.transaction import Transaction
@@ -17,7 +18,7 @@ from session_store.legacy.steps.batches import (
 )
 from session_store.legacy.steps.changes import Changed
 from session_store.legacy.steps.reports import Findings, Progress
-from session_store.legacy.steps.workers import Worker
+from session_store.legacy.steps.workers import Outcome, Request, Worker
 from session_store.legacy.sync import ledger, pull, states
 from session_store.legacy.sync.ledger import Problem, UpgradeContext
 from session_store.pacing import Pace
@@ -51,49 +52,60 @@ class Copier:
         self.problems = Findings()
         await self.sessions((), progress)
         for scope in self._context.old.shared:
-            async for owners in shared_owners(self._database, self._context, scope):
-                await self._shared(scope, owners)
+            await self._each(scope, shared_owners(self._database, self._context, scope))
 
     async def changed(self, changed: Changed, progress: Progress) -> None:
-        await each_batch(self._context, in_chunks(changed.sessions), self._batch, progress, self.crew.workers)
+        await self._each(Scope.SESSION, in_chunks(changed.sessions), progress)
         for scope, owners in changed.owners.items():
-            async for some in in_chunks(owners):
-                await self._shared(scope, some)
+            await self._each(scope, in_chunks(owners))
 
     async def sessions(self, under: Owner, progress: Progress | None = None) -> None:
-        database, context, (workers, at_once) = self._database, self._context, self.crew
+        database, context, at_once = self._database, self._context, self.crew.sessions_at_once
         async for keys in vanished_sessions(database, context, under, at_once):
             await self.some(keys)
-        await each_batch(context, old_sessions(database, context, under, at_once), self._batch, progress, workers)
-
-    async def _batch(self, keys: list[SessionKey], worker: Worker | None) -> None:
-        if worker is None:
-            await self.some(keys)
-        else:
-            outcome = await worker.run("copy and set aside" if self._set_aside else "copy", self._context, keys)
-            self.events += outcome.events
-            self._note(outcome.problems)
-
-    def _note(self, problems: list[Problem]) -> None:
-        self.problems.add(problems)
+        await self._each(Scope.SESSION, old_sessions(database, context, under, at_once), progress)
 
     async def some(self, keys: Sequence[SessionKey], *, afresh: bool = False) -> None:
+        self._note(await self._sessions(keys, afresh=afresh))
+
+    async def _each(self, scope: Scope, batches: AsyncIterator[list[Any]], progress: Progress | None = None) -> None:
+        async def copy(keys: list[Any], worker: Worker | None) -> None:
+            request = Request("copy", keys, scope, self._set_aside)
+            self._note(await (worker.run(self._context, request) if worker else self.batch(request)))
+
+        await each_batch(self._context, batches, copy, progress, self.crew.workers)
+
+    def _note(self, outcome: Outcome) -> None:
+        self.events += outcome.events
+        self.problems.add(outcome.problems)
+        self.sharing.update(outcome.sharing)
+
+    async def batch(self, request: Request) -> Outcome:
+        if request.scope is Scope.SESSION:
+            return await self._sessions(request.keys)
+        return await self._shared(request.scope, request.keys)
+
+    async def _sessions(self, keys: Sequence[SessionKey], *, afresh: bool = False) -> Outcome:
         def plan(tx: Transaction) -> list[pull.Plan]:
             return pull.make_plans(tx, self._context, pull.read_pairs(tx, self._context, keys, lock=False), afresh)
 
         plans = {plan.key: plan for plan in await self._database.read(plan)}
         replays: Replays = {}
+        problems: list[Problem] = []
+        copied = 0
         if without_events := {key: plan for key, plan in plans.items() if not plan.missing}:
-            await self._step(without_events, [], replays)
+            problems += (await self._step(without_events, [], replays)).blocking
         for batch in in_batches(event for plan in list(plans.values()) for event in plan.missing):
             events = [event for event in batch if event.key in plans]
-            for overtaken in await self._step({event.key: plans[event.key] for event in events}, events, replays):
+            applied = await self._step({event.key: plans[event.key] for event in events}, events, replays)
+            problems += applied.blocking
+            copied += applied.events
+            for overtaken in [key for key, pair in applied.pairs.items() if pair is None]:
                 del plans[overtaken]
+        return Outcome(problems, copied)
 
-    async def _step(
-        self, plans: dict[SessionKey, pull.Plan], events: list[OldEvent], replays: Replays
-    ) -> list[SessionKey]:
-        """Copies one batch. Returns the sessions that it skipped, because they changed since their plans."""
+    async def _step(self, plans: dict[SessionKey, pull.Plan], events: list[OldEvent], replays: Replays) -> pull.Applied:
+        """Copies one batch of events in one transaction."""
         steps = await self._database.read(lambda tx: pull.decode_events(tx, self._context, plans, events))
 
         def apply(tx: Transaction) -> pull.Applied:
@@ -104,17 +116,15 @@ class Copier:
 
         applied = await self._database.run(apply, Mode.YIELDING)
         await self.pace.after(applied.events)
-        self.events += applied.events
-        self._note(applied.blocking)
         blocked = {problem.key[:3] for problem in applied.blocking}
         for key, pair in applied.pairs.items():
             if pair:
                 plan = plans[key]
                 plan.pair, plan.start_over = pair, pair.link is None
                 plan.blocked |= key in blocked
-        return [key for key, pair in applied.pairs.items() if pair is None]
+        return applied
 
-    async def _shared(self, scope: Scope, owners: list[Owner]) -> None:
+    async def _shared(self, scope: Scope, owners: Sequence[Owner]) -> Outcome:
         def outdated(tx: Transaction) -> tuple[list[Owner], list[Problem], dict[Owner, Owner]]:
             old, problems, sharing = states.read_shared(tx, self._context, scope, owners, lock=False)
             ours = states.read_ours(tx, self._context.codec, scope, list(old))
@@ -122,7 +132,6 @@ class Copier:
             return differing, ledger.still_blocking(tx, problems), sharing
 
         differing, problems, sharing = await self._database.read(outdated)
-        self.sharing.update(sharing)
 
         def copy(tx: Transaction) -> None:
             old = states.read_shared(tx, self._context, scope, differing, lock=True).states
@@ -133,5 +142,4 @@ class Copier:
 
         if differing or problems:
             await self._database.run(copy, Mode.YIELDING)
-        if not self._set_aside:
-            self.problems.add(problems)
+        return Outcome([] if self._set_aside else problems, sharing=sharing)

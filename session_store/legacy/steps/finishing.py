@@ -22,7 +22,7 @@ class Finishing:
         self._context = context
         self._copier = copier
         self._progress = progress
-        self._watch = Watch(database, context)
+        self._watch = Watch(database, context, copier.crew.workers)
         # Buckets with a difference. Before the fence, that may be a write that has not been copied yet.
         self._suspects: set[int] = set()
 

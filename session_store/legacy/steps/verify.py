@@ -4,7 +4,7 @@ import datetime
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -37,7 +37,7 @@ from session_store.legacy.steps.batches import (
 from session_store.legacy.steps.changes import Changed, bucket_of
 from session_store.legacy.steps.reports import Findings, Progress
 from session_store.legacy.steps.totals import differing_totals
-from session_store.legacy.steps.workers import Outcome, Worker
+from session_store.legacy.steps.workers import Outcome, Request, Worker
 from session_store.legacy.sync import ledger, pull, states
 from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
 from session_store.pacing import Pace
@@ -74,22 +74,16 @@ class Verifier:
         self.suspects: set[int] = set()
 
     async def everything(self, progress: Progress) -> None:
-        database, context, (workers, at_once) = self._database, self._context, self._crew
-        await each_batch(
-            context, old_sessions(database, context, (), at_once), self._compare_sessions, progress, workers
-        )
-        await each_batch(context, vanished_sessions(database, context, (), at_once), self._compare_sessions, None)
-        for scope in self._context.old.shared:
-            async for owners in shared_owners(self._database, self._context, scope):
-                await self._compare_shared(scope, owners)
+        database, context, at_once = self._database, self._context, self._crew.sessions_at_once
+        await self._each(Scope.SESSION, old_sessions(database, context, (), at_once), progress)
+        await self._each(Scope.SESSION, vanished_sessions(database, context, (), at_once))
+        for scope in context.old.shared:
+            await self._each(scope, shared_owners(database, context, scope))
 
     async def changed(self, changed: Changed, progress: Progress) -> None:
-        await each_batch(
-            self._context, in_chunks(changed.sessions), self._compare_sessions, progress, self._crew.workers
-        )
+        await self._each(Scope.SESSION, in_chunks(changed.sessions), progress)
         for scope, owners in changed.owners.items():
-            async for some in in_chunks(owners):
-                await self._compare_shared(scope, some)
+            await self._each(scope, in_chunks(owners))
 
     async def totals(self) -> None:
         """Last, for rows that neither the copy nor the comparison has seen."""
@@ -104,18 +98,22 @@ class Verifier:
         self.differences.add(problems)
         self.suspects |= {bucket_of(problem.key[:3]) for problem in problems}
 
-    async def _compare_sessions(self, keys: list[SessionKey], worker: Worker | None) -> None:
-        outcome = await (worker.run("verify", self._context, keys) if worker else self.compare(keys))
-        self._note(outcome.problems)
-        await self._pace.after(outcome.events)
+    async def _each(self, scope: Scope, batches: AsyncIterator[list[Any]], progress: Progress | None = None) -> None:
+        async def compare(keys: list[Any], worker: Worker | None) -> None:
+            request = Request("verify", keys, scope)
+            outcome: Outcome = await (worker.run(self._context, request) if worker else self.batch(request))
+            self._note(outcome.problems)
+            if scope is Scope.SESSION:
+                await self._pace.after(outcome.events)
 
-    async def compare(self, keys: list[SessionKey]) -> Outcome:
-        problems = await self._database.read(functools.partial(self.sessions, keys=keys))
+        await each_batch(self._context, batches, compare, progress, self._crew.workers)
+
+    async def batch(self, request: Request) -> Outcome:
+        if request.scope is not Scope.SESSION:
+            return Outcome(await self._database.read(lambda tx: self._shared(tx, request.scope, request.keys)))
+        problems = await self._database.read(functools.partial(self.sessions, keys=request.keys))
         compared, self._events_compared = self._events_compared, 0
-        return Outcome(compared, problems)
-
-    async def _compare_shared(self, scope: Scope, owners: list[Owner]) -> None:
-        self._note(await self._database.read(functools.partial(self._shared, scope=scope, owners=owners)))
+        return Outcome(problems, compared)
 
     def sessions(self, tx: Transaction, keys: Sequence[SessionKey]) -> list[Problem]:
         pairs = pull.read_pairs(tx, self._context, keys, lock=False)
@@ -197,7 +195,7 @@ class Verifier:
         sides = [context.codec.to_document(row) | {"node_path": row.node_path} for row in (copy, ours)]
         return _named_difference(sides[0], sides[1], lambda one, other: canonical(one) == canonical(other))
 
-    def _shared(self, tx: Transaction, scope: Scope, owners: list[Owner]) -> list[Problem]:
+    def _shared(self, tx: Transaction, scope: Scope, owners: Sequence[Owner]) -> list[Problem]:
         old, unreadable, _ = states.read_shared(tx, self._context, scope, owners, lock=False)
         return [
             *self._states(tx, scope, self._context.old.shared[scope].name, old),

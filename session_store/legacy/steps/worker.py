@@ -17,10 +17,11 @@ from session_store.errors import StoreError, UpgradeError
 from session_store.events.codec import Codec
 from session_store.events.encryption import Keys
 from session_store.legacy.adk_tables.layouts import Layout, find_layout
+from session_store.legacy.steps.changes import Watch
 from session_store.legacy.steps.copy import Copier
 from session_store.legacy.steps.verify import Verifier
 from session_store.legacy.steps.workers import GREETING, Outcome, Request
-from session_store.legacy.sync.ledger import Problem, UpgradeContext
+from session_store.legacy.sync.ledger import UpgradeContext
 
 Send = Callable[[str, Any], None]
 
@@ -32,15 +33,6 @@ class _ToTheCommand(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._send("log", (record.levelno, record.getMessage()))
-
-
-class _Collecting(Copier):
-    """Keeps every problem of its batch, where a report names only the first, so that the command can count them."""
-
-    found: list[Problem]
-
-    def _note(self, problems: list[Problem]) -> None:
-        self.found += problems
 
 
 def _listen(inbox: "queue.SimpleQueue[Any]") -> None:
@@ -58,35 +50,34 @@ async def _layout(database: Database) -> Layout:
     raise UpgradeError(f"A worker process finds none of ADK's tables in {database.name}. Repeat with --jobs 1.")
 
 
-async def _work(database: Database, context: UpgradeContext, request: Request) -> Outcome:
-    context.codec.keys.accept_clear = request.accept_clear
+async def _work(database: Database, context: UpgradeContext, watch: Watch, request: Request) -> Outcome | set[int]:
+    if request.task == "look":
+        return await watch.look_at_ours()
     if request.task == "verify":
-        return await Verifier(database, context, settled=False).compare(request.keys)
-    copier = _Collecting(database, context, set_aside=request.task == "copy and set aside")
-    copier.found = []
-    await copier.some(request.keys)
-    return Outcome(copier.events, copier.found)
+        return await Verifier(database, context, settled=False).batch(request)
+    return await Copier(database, context, set_aside=request.set_aside).batch(request)
 
 
 async def _serve(inbox: "queue.SimpleQueue[Any]", send: Send) -> None:
     try:
         url, schema = inbox.get()
-        database, codec, context = open_database(url, schema=schema), Codec(keys=Keys.parse(None)), None
+        database, codec = open_database(url, schema=schema), Codec(keys=Keys.parse(None))
         database.on_blocked = lambda holders: send("blocked", holders)
         await _layout(database)
         send("done", None)
+        request, record, codec.keys.accept_clear = await asyncio.to_thread(inbox.get)
+        # The layout is read again, because the command has indexed the events meanwhile.
+        context = UpgradeContext(await _layout(database), record, codec)
+        watch = Watch(database, context)
         while True:
-            request: Request = await asyncio.to_thread(inbox.get)
-            # The layout is read again, because the command has indexed the events meanwhile.
-            context = context or UpgradeContext(await _layout(database), request.record, codec)
-            send("done", await _work(database, context, request))
+            send("done", await _work(database, context, watch, request))
+            request, _, codec.keys.accept_clear = await asyncio.to_thread(inbox.get)
     except StoreError as error:
         send("error", error)
 
 
 def main() -> None:
     gc.freeze()
-    gc.set_threshold(50_000)
     pipe, guard = os.fdopen(os.dup(1), "wb"), threading.Lock()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
@@ -108,7 +99,3 @@ def main() -> None:
         sys.excepthook(*sys.exc_info())
     finally:
         os._exit(1)  # A driver's thread would keep the process alive.
-
-
-if __name__ == "__main__":
-    main()

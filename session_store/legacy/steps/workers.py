@@ -11,7 +11,7 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple
 
@@ -19,33 +19,39 @@ import sqlalchemy as sa
 
 from session_store.database.base import Database
 from session_store.errors import InvalidInputError, StoreError, UpgradeError
+from session_store.events.state import Scope
 from session_store.legacy.adk_tables.layouts import Layout
 from session_store.legacy.steps import survey
-from session_store.legacy.sync.ledger import Problem, UpgradeContext, UpgradeRecord
-from session_store.storage.keys import SessionKey
+from session_store.legacy.sync.ledger import Problem, UpgradeContext
+from session_store.storage.keys import Owner
 
 logger = logging.getLogger("session_store")
 
 # What a worker prints before its first message. An import may have printed something else.
 GREETING = b"session-store worker\n"
 MOST_JOBS = 64
+# The collector would walk the heap of ADK's import, and each batch of rows, again and again.
+_PROGRAM = "import gc; gc.set_threshold(50_000); from session_store.legacy.steps.worker import main; main()"
 # A smaller copy is over before a worker has imported ADK.
 _FEWEST_EVENTS = 20_000
-_EVENTS = sa.select(sa.literal_column("1")).select_from(sa.Table("events", sa.MetaData()))
-
-Task = Literal["copy", "copy and set aside", "verify"]
+_EVENTS: sa.Select[Any] = sa.select(sa.literal_column("1")).select_from(sa.Table("events", sa.MetaData()))
 
 
 class Request(NamedTuple):
-    task: Task
-    keys: list[SessionKey]
-    record: UpgradeRecord
-    accept_clear: bool
+    """Work for a worker. `keys` are those of sessions, or of the owners of state in `scope`."""
+
+    task: Literal["copy", "verify", "look"]
+    keys: Sequence[Any] = ()
+    scope: Scope = Scope.SESSION
+    set_aside: bool = False
 
 
 class Outcome(NamedTuple):
-    events: int
+    """What came of one batch."""
+
     problems: list[Problem]
+    events: int = 0
+    sharing: Mapping[Owner, Owner] = {}
 
 
 class Worker:
@@ -54,7 +60,7 @@ class Worker:
         # It imports what this process would, and nothing else from the current folder.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "session_store.legacy.steps.worker"],
+            [sys.executable, "-P", "-c", _PROGRAM],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=environment,
@@ -78,10 +84,13 @@ class Worker:
         """Waits until it has started, or failed to."""
         return await asyncio.shield(self._started)
 
-    async def run(self, task: Task, context: UpgradeContext, keys: list[SessionKey]) -> Outcome:
-        """One at a time."""
-        outcome: Outcome = await self._ask(Request(task, keys, context.record, context.codec.keys.accept_clear))
-        return outcome
+    @property
+    def has_started(self) -> bool:
+        return self._started.done() and self._started.result()
+
+    async def run(self, context: UpgradeContext, request: Request) -> Any:
+        """One at a time. Returns an `Outcome`, or the buckets of a look."""
+        return await self._ask((request, context.record, context.codec.keys.accept_clear))
 
     async def _ask(self, message: object) -> Any:
         kind, value = await asyncio.wrap_future(self._thread.submit(self._exchange, message))

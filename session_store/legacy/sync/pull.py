@@ -19,7 +19,7 @@ from session_store.events.codec import Codec, NewEvent
 from session_store.events.documents import Document
 from session_store.events.state import Scope
 from session_store.legacy.adk_tables import decode, times
-from session_store.legacy.adk_tables.statements import OldEvent, OldSession, in_batches
+from session_store.legacy.adk_tables.statements import OldEvent, OldSession, are_few, in_batches
 from session_store.legacy.sync import ledger, states
 from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
 from session_store.storage import tables, writing
@@ -62,6 +62,8 @@ class Plan:
     start_over: bool
     missing: list[OldEvent] = field(default_factory=list)
     epochs: dict[str, float | None] = field(default_factory=dict)
+    # Old rows by id that had to be read for their times, and were few enough to keep for the decoding.
+    rows: dict[str, decode.OldRow] = field(default_factory=dict)
     # Events after an unreadable one wait, so that they keep their order if it is repaired.
     blocked: bool = False
 
@@ -149,9 +151,12 @@ def _put_in_order(tx: Transaction, context: UpgradeContext, plans: list[Plan]) -
     by_time = not context.layout.dialect.stored_order_is_exact
     # The payload may hold the exact time, or show that its writer used UTC.
     if context.zone is not datetime.UTC or (context.layout.has_event_data and by_time):
+        keeping = {plan.key: plan.rows for plan in plans} if are_few(events) else {}
         for batch in in_batches(events):
             for (*key, id), row in context.old.rows(tx, batch).items():
                 possible[SessionKey(*key), id] = decode.possible_times(row, context.zone)
+                if keeping:
+                    keeping[SessionKey(*key)][id] = row
     for plan in plans:
         not_before = _creation_epoch(plan.pair) if plan.start_over else plan.pair.update_time
         epochs = times.resolve([possible[plan.key, event.id] for event in plan.missing], not_before)
@@ -169,11 +174,11 @@ def decode_events(
     tx: Transaction, context: UpgradeContext, plans: dict[SessionKey, Plan], events: Sequence[OldEvent]
 ) -> list[Step]:
     """One step for each plan, with those of `events` that are its own."""
-    rows = context.old.rows(tx, events)
+    rows = context.old.rows(tx, [event for event in events if event.id not in plans[event.key].rows])
     steps = {key: Step(plan, []) for key, plan in plans.items()}
     for event in events:
         key, id = event.key, event.id
-        if row := rows.get((*key, id)):
+        if row := plans[key].rows.get(id) or rows.get((*key, id)):
             try:
                 steps[key].rows.append(context.copy_of(row, plans[key].epochs[id]))
             except ValueError as error:
