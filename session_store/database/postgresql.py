@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import operator
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +12,7 @@ import asyncpg
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from session_store.database import postgresql_options
+from session_store.database import postgresql_bulk, postgresql_options
 from session_store.database.base import FOREIGN_KEY_IN_THE_WAY, SHORT_WAITS, TOO_MANY_CONNECTIONS, Database, Mode
 from session_store.database.greenlets import await_, greenlet_spawn
 from session_store.database.groups import Groups
@@ -54,10 +53,6 @@ _LOCK_HOLDERS = sa.text("""
       AND (nspname = :schema OR :schema = '' AND nspname <> 'pg_catalog' AND pg_table_is_visible(relation))
       AND coalesce(xact_start, '-infinity') < clock_timestamp() - interval '1 second'
     GROUP BY pid, who, xact_start ORDER BY xact_start, pid LIMIT 10""")
-_TAKES_COPY = sa.text("""
-    SELECT 1 AS found FROM pg_class WHERE NOT relrowsecurity AND NOT relhasrules AND relkind IN ('r', 'p')
-      AND oid = to_regclass(concat_ws('.', quote_ident(:schema), quote_ident(:name)))""")
-_FEWEST_ROWS_TO_COPY = 100
 # Any constant would do: "store_dl" in ASCII.
 _SCHEMA_LOCK = 0x73746F72655F646C
 _ROLLBACK_TIMEOUT_SECONDS = 2
@@ -319,12 +314,10 @@ class _AsyncpgTransaction(Transaction):
             await_(self._driver.executemany(compiled.sql, map(compiled.arguments, many)))
 
     def insert(self, table: sa.Table, rows: Sequence[Parameters]) -> None:
-        """Many rows go by COPY, but for row-level security, which refuses it, and rules, which it ignores."""
-        may_copy = len(rows) >= _FEWEST_ROWS_TO_COPY and not isinstance(self._driver, _UnnamedStatements)
-        if may_copy and self.first(_TAKES_COPY, {"schema": self._schema, "name": table.name}):
-            columns = table.c.keys()
-            records = map(operator.itemgetter(*columns), rows)
-            copy = self._driver.copy_records_to_table
-            await_(copy(table.name, schema_name=self._schema, columns=columns, records=records))
-        else:
+        is_plain = not isinstance(self._driver, _UnnamedStatements)
+        if not (is_plain and postgresql_bulk.copy(self, self._driver, self._schema, table, rows)):
             super().insert(table, rows)
+
+    def upsert(self, table: sa.Table, rows: Sequence[Parameters], update: tuple[str, ...]) -> None:
+        if not postgresql_bulk.upsert(self, table, rows, update):
+            super().upsert(table, rows, update)

@@ -67,6 +67,18 @@ def track(tx: Transaction, key: SessionKey, events: NumberedEvents, check_reply:
             _write(tx, key, asked_by(seq, event.row, signals))
 
 
+def track_new_sessions(tx: Transaction, sessions: Mapping[SessionKey, NumberedEvents]) -> None:
+    """As `track`, for the first events of many sessions, in one statement."""
+    rows = []
+    for key, events in sessions.items():
+        replay = Replay()
+        for seq, event in events:
+            if event.signals:
+                replay.add(seq, event.row, event.signals)
+        rows += _rows(key, {id_hash: entry_in(replay.now, id_hash) for id_hash in differing({}, replay.now)})
+    tx.upsert(tables.interrupts, rows, Entry._fields)
+
+
 def track_with_rewinds(
     tx: Transaction,
     codec: Codec,
@@ -132,5 +144,8 @@ def _bring_up_to_date(
 
 def _write(tx: Transaction, key: SessionKey, entries: Mapping[str, Entry | None]) -> None:
     tx.execute_many(_FORGET, [key.where | {"item": id_hash} for id_hash, entry in entries.items() if entry is None])
-    rows = [{**key._asdict(), "id_hash": id_hash, **entry._asdict()} for id_hash, entry in entries.items() if entry]
-    tx.upsert(tables.interrupts, rows, Entry._fields)
+    tx.upsert(tables.interrupts, _rows(key, entries), Entry._fields)
+
+
+def _rows(key: SessionKey, entries: Mapping[str, Entry | None]) -> list[dict[str, object]]:
+    return [{**key._asdict(), "id_hash": id_hash, **entry._asdict()} for id_hash, entry in entries.items() if entry]

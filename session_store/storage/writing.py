@@ -101,13 +101,17 @@ def insert_events(
     # A session's batches follow one another, so the others are complete.
     for key in replays.keys() - events.keys():
         del replays[key]
+    from_the_start = {}
     for key, numbered in events.items():
         if any(event.signals and event.signals.rewinds_before for _, event in numbered):
             head, earlier = lock_head(tx, key), replays.pop(key, None)
             assert head is not None
             replays[key] = interrupts.track_with_rewinds(tx, codec, key, numbered, check_reply, head.revision, earlier)
+        elif numbered and numbered[0][0] == 1 and not check_reply:
+            from_the_start[key] = numbered
         else:
             interrupts.track(tx, key, numbered, check_reply)
+    interrupts.track_new_sessions(tx, from_the_start)
 
 
 def _insert_rows(tx: Transaction, codec: Codec, events: Mapping[SessionKey, interrupts.NumberedEvents]) -> None:

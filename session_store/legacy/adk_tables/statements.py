@@ -100,11 +100,15 @@ class OldStateTable:
         columns = list(self.table.primary_key)
         select = sa.select(*columns, layout.dialect.unparsed(self.table.c.state).label("state"))
         self._by_owner = {False: ForKeys(select, *columns), True: ForKeys(select.with_for_update(), *columns)}
+        self._owners = ForKeys(sa.select(*columns), *columns)
         self.scan = KeyScan(sa.select(*columns), columns, layout.dialect.name)
         self.update = self.table.update().where(matching(*columns)).values(**_NEW_STATE)
 
     def owner_of_session(self, key: SessionKey) -> Owner:
         return key[: len(self.owner_names)]
+
+    def with_a_row(self, tx: Transaction, owners: Sequence[Owner]) -> set[Owner]:
+        return set(map(tuple, self._owners.rows(tx, owners)))
 
     def read(self, tx: Transaction, owners: Sequence[Owner], *, lock: bool = False) -> dict[Owner, OldSharedState]:
         """Owners without a row are left out."""

@@ -155,6 +155,10 @@ class Dialect:
         select = sa.select(*owner, sa.func.count().label("row_count"), summed).select_from(source)
         return KeyScan(select.group_by(*(column.element for column in owner)), owner, self.name)
 
+    def write_mark(self, connection: sa.Connection) -> object:
+        """Two marks are equal only if no row of the database changed between them."""
+        return object()
+
     def _fingerprint_of_row(self, table: sa.Table) -> sa.ColumnElement[Any]:
         raise NotImplementedError
 

@@ -20,6 +20,7 @@ from session_store.legacy.dialects.base import FENCE_MESSAGE, INDEX_COLUMNS, Col
 from session_store.storage import tables
 
 _TRIGGERS = sa.text("SELECT name FROM sqlite_master WHERE type = 'trigger' AND tbl_name = :name")
+_WRITES_SEEN = sa.text("SELECT data_version, total_changes() FROM pragma_data_version")
 _KEYS = tables.legacy_event_keys.name
 _KEY_NAMES = INDEX_COLUMNS.split(", ")
 _ROWS_AT_ONCE = 4000
@@ -107,6 +108,10 @@ class Sqlite(Dialect):
         place: sa.Label[Any] = sa.literal_column(f"{table.name}.rowid").label("place")
         values = [self.unparsed(column).label(f"value_{number}") for number, column in enumerate(table.c)]
         return KeyScan(sa.select(*owner, place, *values).select_from(source), [place], self.name)
+
+    def write_mark(self, connection: sa.Connection) -> object:
+        """SQLite counts for each connection: the commits of all others, and the rows that it changed itself."""
+        return connection.connection.driver_connection, tuple(connection.execute(_WRITES_SEEN).one())
 
     def unparsed(self, column: sa.Column[Any]) -> sa.ColumnElement[Any]:
         return sa.cast(column, sa.LargeBinary)

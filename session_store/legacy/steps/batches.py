@@ -129,7 +129,13 @@ async def shared_owners(
     if dialect.case_blind_keys:
         # Users whose names differ only by case have sessions of their own, but one row of state.
         sources.append([tables.sessions.c[name] for name in old.owner_names])
-    ours = [KeyScan(sa.select(*columns).distinct(), columns, dialect.name) for columns in sources]
-    for scan in (old.scan, *ours):
-        async for page in database.pages(scan, at_once):
-            yield [owner_of(row, old.owner_names) for row in page]
+    async for page in database.pages(old.scan, at_once):
+        yield [owner_of(row, old.owner_names) for row in page]
+    for columns in sources:
+        async for page in database.pages(KeyScan(sa.select(*columns).distinct(), columns, dialect.name), at_once):
+            owners = [owner_of(row, old.owner_names) for row in page]
+            if not dialect.case_blind_keys:
+                seen = await database.read(functools.partial(old.with_a_row, owners=owners))
+                owners = [owner for owner in owners if owner not in seen]
+            if owners:
+                yield owners

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from session_store.database.base import Database
+from session_store.database.base import Database, Mode
 from session_store.database.lookups import KeyScan
 from session_store.events.state import Scope
 from session_store.legacy.adk_tables.layouts import SESSION_KEY
@@ -55,9 +55,14 @@ class Watch:
         # Python's hashes differ between processes, so the one that takes the first look at a side takes them all.
         self._worker = next((worker for worker in workers if worker.has_started), None)
         self._sums: dict[str, Sequence[int]] = {}
+        self._mark: object = None
 
     async def look(self) -> set[int]:
         """The buckets that differ from the look before."""
+        before = self._mark
+        self._mark = await self._database.connected(self._context.layout.dialect.write_mark, Mode.STATEMENT)
+        if self._mark == before:
+            return set()
         if self._worker is None:
             return await self._look("old", self._old_sources()) | await self.look_at_ours()
         ours = asyncio.ensure_future(self._worker.run(self._context, Request("look")))
@@ -80,6 +85,8 @@ class Watch:
                     bucket = bucket_of(row[: len(owner)])
                     sums[bucket] = (sums[bucket] + hash((number, row))) & _LOW_BITS
         before, self._sums[side] = self._sums.get(side, ()), sums
+        if before == sums:
+            return set()
         return {bucket for bucket, (one, other) in enumerate(zip(before, sums, strict=False)) if one != other}
 
     def _old_sources(self) -> Iterator[_Source]:

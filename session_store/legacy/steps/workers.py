@@ -73,7 +73,8 @@ class Worker:
         assert self._process.stdout
         lines = self._process.stdout
         try:
-            await asyncio.wrap_future(self._thread.submit(any, (line.endswith(GREETING) for line in lines)))
+            if not await asyncio.wrap_future(self._thread.submit(any, (line.endswith(GREETING) for line in lines))):
+                raise UpgradeError("It ended while it was loading its modules.")
             await self._ask((url, self._database.schema))
         except StoreError as error:
             logger.warning("A worker process did not start, so the upgrade goes on without it. %s", error)
