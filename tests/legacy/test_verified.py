@@ -11,6 +11,7 @@ from session_store.events.codec import Codec
 from session_store.legacy.adk_tables import decode, fence
 from session_store.legacy.adk_tables.layouts import find_layout
 from session_store.legacy.steps import survey, verify
+from session_store.legacy.steps.changes import Watch
 from session_store.legacy.steps.totals import differing_totals
 from session_store.legacy.sync.ledger import UpgradeContext
 from session_store.pacing import Pace
@@ -92,6 +93,27 @@ async def test_behind_the_fence_only_what_changed_is_decoded(url, truth, just_be
     assert (await legacy.upgrade(url)).ok
     assert "late" in decoded
     assert len(set(decoded)) <= len(session["events"]) + 1 + 50  # Another session may share its bucket.
+
+
+async def test_sqlite_is_looked_at_again_only_after_a_write_on_any_connection(sqlite_url, monkeypatch):
+    await restore(WITH_JSON["sqlite"], sqlite_url)
+    await legacy.upgrade(sqlite_url, live=True)
+    async with opened(sqlite_url) as database:
+        context = UpgradeContext(await find_layout(database), await survey.current_record(database), Codec())
+        watch = Watch(database, context)
+        await watch.look()
+        await database.write(lambda tx: tx.execute(sa.text("UPDATE store_events SET author = 'this connection'")))
+        assert await watch.look()
+        await sql(sqlite_url, "UPDATE store_events SET author = 'another'")
+        assert await watch.look()
+        monkeypatch.setattr(database, "pages", None)
+        assert await watch.look() == set()
+
+
+async def test_a_user_whom_only_the_store_has_is_a_difference(url, truth):
+    await legacy.upgrade(url, live=True)
+    await sql(url, "DELETE FROM user_states")
+    assert {row.table for row in (await legacy.verify(url)).differences.rows} == {"user_states"}
 
 
 async def test_sessions_that_the_copy_and_the_comparison_both_miss_show_in_the_totals(url, truth, monkeypatch):
