@@ -11,6 +11,7 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 from session_store import ColumnSessionService, legacy, operations
 from session_store.adk import SessionNotFoundError, StaleSessionError
 from session_store.database.base import Database
+from session_store.database.transaction import Transaction
 from session_store.errors import DatabaseError
 from session_store.legacy.bridge import BridgedStore
 from tests import replication
@@ -121,7 +122,7 @@ async def test_a_load_of_the_last_events_fetches_as_many_rows_from_a_long_sessio
     await legacy.upgrade(url, live=True)
     fetched, run = [], Database.run
 
-    class Counting:
+    class Counting(Transaction):
         def __init__(self, tx):
             self.tx, self.dialect = tx, tx.dialect
 
@@ -129,9 +130,6 @@ async def test_a_load_of_the_last_events_fetches_as_many_rows_from_a_long_sessio
             rows = self.tx.rows(*arguments)
             fetched[-1] += len(rows)
             return rows
-
-        def first(self, *arguments):
-            return next(iter(self.rows(*arguments)), None)
 
     async with ColumnSessionService(url) as new:
         sessions = [(await new.list_sessions(app_name=f"with-{events}")).sessions[0] for events in (10, 300)]
