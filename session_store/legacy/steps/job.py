@@ -68,7 +68,7 @@ class Job:
 
     @contextlib.asynccontextmanager
     async def _with_workers(self, layout: Layout) -> AsyncIterator[None]:
-        """Entered early, so that they import ADK during the preflight and the indexing."""
+        """Entered right after the preflight, so that they import ADK while the tables and the index are made."""
         async with workers.started(self._url, self._database, layout, self._jobs) as self._workers:
             yield
 
@@ -115,8 +115,8 @@ class Job:
                 await run_revisions()
                 return await self._already_finished(layout, before)
             record = await self._starting_record(layout, before, timezone, adk_version)
-            await stack.enter_async_context(self._with_workers(layout))
             await self._preflight(layout, record, Command.UPGRADE_LIVE if live else Command.UPGRADE)
+            await stack.enter_async_context(self._with_workers(layout))
             context = UpgradeContext(layout, record, self._codec)
             overruled = self._force_timezone or zones.was_accepted(before, record.timezone)
             notes = await origin.check_writer(database, context, live=live)
@@ -234,8 +234,8 @@ class Job:
                 return await self._already_finished(layout, record)
             if record.phase not in (Phase.COPYING, Phase.LIVE):
                 raise UpgradeError("The upgrade was rolled back. Run `session-store upgrade URL` to begin again.")
+            await self._preflight(layout, record, Command.UPGRADE)
             async with self._with_workers(layout):
-                await self._preflight(layout, record, Command.UPGRADE)
                 return await self._finish(layout, record)
 
     async def _finish(self, layout: Layout, record: UpgradeRecord) -> Report:
