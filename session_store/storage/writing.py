@@ -107,7 +107,7 @@ def insert_events(
             head, earlier = lock_head(tx, key), replays.pop(key, None)
             assert head is not None
             replays[key] = interrupts.track_with_rewinds(tx, codec, key, numbered, check_reply, head.revision, earlier)
-        elif numbered and numbered[0][0] == 1 and not check_reply:
+        elif len(events) > 1 and numbered and numbered[0][0] == 1 and not check_reply:
             from_the_start[key] = numbered
         else:
             interrupts.track(tx, key, numbered, check_reply)
