@@ -12,7 +12,7 @@ import asyncpg
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from session_store.database import postgresql_options
+from session_store.database import postgresql_bulk, postgresql_options
 from session_store.database.base import FOREIGN_KEY_IN_THE_WAY, SHORT_WAITS, TOO_MANY_CONNECTIONS, Database, Mode
 from session_store.database.greenlets import await_, greenlet_spawn
 from session_store.database.groups import Groups
@@ -202,7 +202,7 @@ class AsyncpgDatabase(PostgresDatabase):
 
     async def _run_once(self, engine: sa.Engine, work: Callable[[Transaction], T], mode: Mode) -> T:
         def transact(driver: Any) -> T:
-            tx = _AsyncpgTransaction(driver, self.dialect, self._compiled)
+            tx = _AsyncpgTransaction(driver, self.dialect, self._compiled, self.schema)
             tx.is_sharded = self.is_sharded
             if mode in (Mode.STATEMENT, Mode.ONE_WRITE):
                 return work(tx)
@@ -313,10 +313,13 @@ class _UnnamedStatements:
 
 
 class _AsyncpgTransaction(Transaction):
-    def __init__(self, driver: Any, dialect: sa.Dialect, compile: Callable[[Statement], Compiled]) -> None:
+    def __init__(
+        self, driver: Any, dialect: sa.Dialect, compile: Callable[[Statement], Compiled], schema: str | None
+    ) -> None:
         self.dialect = dialect
         self._driver = driver
         self._compile = compile
+        self._schema = schema
 
     def rows(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> Sequence[Row]:
         compiled = self._compile(statement)
@@ -330,3 +333,12 @@ class _AsyncpgTransaction(Transaction):
         if many:
             compiled = self._compile(statement)
             await_(self._driver.executemany(compiled.sql, map(compiled.arguments, many)))
+
+    def insert(self, table: sa.Table, rows: Sequence[Parameters]) -> None:
+        is_plain = not isinstance(self._driver, _UnnamedStatements)
+        if not (is_plain and postgresql_bulk.copy(self, self._driver, self._schema, table, rows)):
+            super().insert(table, rows)
+
+    def upsert(self, table: sa.Table, rows: Sequence[Parameters], update: tuple[str, ...]) -> None:
+        if not postgresql_bulk.upsert(self, table, rows, update):
+            super().upsert(table, rows, update)

@@ -30,6 +30,7 @@ class Dialect:
     name: ClassVar[str]
     # With two, the server works on one batch while Python decodes the other.
     batches_at_once: ClassVar[int] = 2
+    most_jobs_by_default: ClassVar[int] = 4
 
     def lock_phase(self, connection: sa.Connection, prefix: str) -> None:
         """Waits for every write that has read the phase, where updating the phase's row does not already do so."""
@@ -153,6 +154,10 @@ class Dialect:
         summed = sa.func.sum(self._fingerprint_of_row(table)).label("fingerprint")
         select = sa.select(*owner, sa.func.count().label("row_count"), summed).select_from(source)
         return KeyScan(select.group_by(*(column.element for column in owner)), owner, self.name)
+
+    def write_mark(self, connection: sa.Connection) -> object:
+        """Two marks are equal only if no row of the database changed between them."""
+        return object()
 
     def _fingerprint_of_row(self, table: sa.Table) -> sa.ColumnElement[Any]:
         raise NotImplementedError

@@ -22,12 +22,12 @@ class Finishing:
         self._context = context
         self._copier = copier
         self._progress = progress
-        self._watch = Watch(database, context)
+        self._watch = Watch(database, context, copier.crew.workers)
         # Buckets with a difference. Before the fence, that may be a write that has not been copied yet.
         self._suspects: set[int] = set()
 
     def _verifier(self) -> Verifier:
-        return Verifier(self._database, self._context, settled=False, pace=self._copier.pace)
+        return Verifier(self._database, self._context, settled=False, pace=self._copier.pace, crew=self._copier.crew)
 
     async def _changed(self) -> Changed:
         self._suspects |= await self._watch.look()

@@ -2,10 +2,15 @@
 
 import datetime
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+import operator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
+import sqlalchemy as sa
+
 from session_store.database.base import Database
+from session_store.database.lookups import ForKeys
 from session_store.database.transaction import Transaction
 from session_store.events.codec import EventRow
 from session_store.events.documents import Document
@@ -13,8 +18,16 @@ from session_store.events.jsontext import canonical
 from session_store.events.state import Scope
 from session_store.legacy.adk_tables import decode, encode, times
 from session_store.legacy.adk_tables.decode import OldRow
-from session_store.legacy.adk_tables.statements import OldEvent, event_key_of, in_batches
+from session_store.legacy.adk_tables.statements import (
+    EventKey,
+    OldEvent,
+    event_key_of,
+    in_batches,
+    whole_sessions_among,
+)
 from session_store.legacy.steps.batches import (
+    ALONE,
+    Crew,
     each_batch,
     in_chunks,
     old_sessions,
@@ -24,41 +37,53 @@ from session_store.legacy.steps.batches import (
 from session_store.legacy.steps.changes import Changed, bucket_of
 from session_store.legacy.steps.reports import Findings, Progress
 from session_store.legacy.steps.totals import differing_totals
+from session_store.legacy.steps.workers import Outcome, Request, Worker
 from session_store.legacy.sync import ledger, pull, states
 from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
 from session_store.pacing import Pace
+from session_store.storage import tables
 from session_store.storage.keys import Owner, SessionKey
-from session_store.storage.reading import events_by_id
+from session_store.storage.reading import EVENT_COLUMNS, EVENT_OWNER, events_by_id, whole_events
 
 # A row's time column may be in any zone.
 _WIDEST_OFFSET_SECONDS = 15 * 3600
+_OUR_EVENTS = ForKeys(sa.select(*EVENT_OWNER, tables.events.c.seq, *EVENT_COLUMNS), *EVENT_OWNER)
 
 
 class Verifier:
     """With `settled` the upgrade has finished, and what the service has written since is not a difference."""
 
-    def __init__(self, database: Database, context: UpgradeContext, *, settled: bool, pace: Pace | None = None) -> None:
+    def __init__(
+        self,
+        database: Database,
+        context: UpgradeContext,
+        *,
+        settled: bool,
+        pace: Pace | None = None,
+        crew: Crew = ALONE,
+    ) -> None:
+        assert not (settled and crew.workers)
         self._database = database
         self._context = context
         self._settled = settled
         self._pace = pace or Pace()
+        self._crew = crew
         self._events_compared = 0
         self.differences = Findings()
         # The buckets of all the differences, of which `differences` names only the first.
         self.suspects: set[int] = set()
 
     async def everything(self, progress: Progress) -> None:
-        await each_batch(self._context, old_sessions(self._database, self._context), self._compare_sessions, progress)
-        await each_batch(self._context, vanished_sessions(self._database, self._context), self._compare_sessions, None)
-        for scope in self._context.old.shared:
-            async for owners in shared_owners(self._database, self._context, scope):
-                await self._compare_shared(scope, owners)
+        database, context, at_once = self._database, self._context, self._crew.sessions_at_once
+        await self._each(Scope.SESSION, old_sessions(database, context, (), at_once), progress)
+        await self._each(Scope.SESSION, vanished_sessions(database, context, (), at_once))
+        for scope in context.old.shared:
+            await self._each(scope, shared_owners(database, context, scope))
 
     async def changed(self, changed: Changed, progress: Progress) -> None:
-        await each_batch(self._context, in_chunks(changed.sessions), self._compare_sessions, progress)
+        await self._each(Scope.SESSION, in_chunks(changed.sessions), progress)
         for scope, owners in changed.owners.items():
-            async for some in in_chunks(owners):
-                await self._compare_shared(scope, some)
+            await self._each(scope, in_chunks(owners))
 
     async def totals(self) -> None:
         """Last, for rows that neither the copy nor the comparison has seen."""
@@ -73,13 +98,22 @@ class Verifier:
         self.differences.add(problems)
         self.suspects |= {bucket_of(problem.key[:3]) for problem in problems}
 
-    async def _compare_sessions(self, keys: list[SessionKey]) -> None:
-        self._note(await self._database.read(functools.partial(self.sessions, keys=keys)))
-        compared, self._events_compared = self._events_compared, 0
-        await self._pace.after(compared)
+    async def _each(self, scope: Scope, batches: AsyncIterator[list[Any]], progress: Progress | None = None) -> None:
+        async def compare(keys: list[Any], worker: Worker | None) -> None:
+            request = Request("verify", keys, scope)
+            outcome: Outcome = await (worker.run(self._context, request) if worker else self.batch(request))
+            self._note(outcome.problems)
+            if scope is Scope.SESSION:
+                await self._pace.after(outcome.events)
 
-    async def _compare_shared(self, scope: Scope, owners: list[Owner]) -> None:
-        self._note(await self._database.read(functools.partial(self._shared, scope=scope, owners=owners)))
+        await each_batch(self._context, batches, compare, progress, self._crew.workers)
+
+    async def batch(self, request: Request) -> Outcome:
+        if request.scope is not Scope.SESSION:
+            return Outcome(await self._database.read(lambda tx: self._shared(tx, request.scope, request.keys)))
+        problems = await self._database.read(functools.partial(self.sessions, keys=request.keys))
+        compared, self._events_compared = self._events_compared, 0
+        return Outcome(problems, compared)
 
     def sessions(self, tx: Transaction, keys: Sequence[SessionKey]) -> list[Problem]:
         pairs = pull.read_pairs(tx, self._context, keys, lock=False)
@@ -105,8 +139,7 @@ class Verifier:
         self._events_compared += len(events)
         for batch in in_batches(events):
             old_rows = self._context.old.rows(tx, batch)
-            copies = events_by_id(tx, self._context.codec, [(*event.key, event.id) for event in batch])
-            ours = {id: row for id, (_, row) in copies.items()}
+            ours = self._copies(tx, batch, our_ids)
             for id, old in old_rows.items():
                 try:
                     if reason := self._event(old, ours.get(id), mirrors.get(id)):
@@ -115,6 +148,20 @@ class Verifier:
                     (found if id in ours else unreadable).append(Problem("events", id, str(error)))
         found += self._states(tx, Scope.SESSION, "sessions", old_states)
         return found + ledger.still_blocking(tx, unreadable)
+
+    def _copies(
+        self, tx: Transaction, events: list[OldEvent], our_ids: dict[Owner, dict[str, int]]
+    ) -> dict[EventKey, EventRow]:
+        """Ours is read whole only if it has no further events, whose size would be unknown."""
+        codec, whole = self._context.codec, whole_sessions_among(events)
+        for event in events:
+            if event.key in whole and (event.id not in (ids := our_ids[event.key]) or len(ids) > whole[event.key]):
+                del whole[event.key]
+        by_id = events_by_id(tx, codec, [(*event.key, event.id) for event in events if event.key not in whole])
+        copies = {id: row for id, (_, row) in by_id.items()}
+        for key, rows in itertools.groupby(_OUR_EVENTS.rows(tx, list(whole)), operator.itemgetter(slice(3))):
+            copies |= {(*key, row.id): row for _, row in whole_events(tx, codec, SessionKey(*key), rows)}
+        return copies
 
     def _sequence(
         self, key: SessionKey, pair: pull.SessionPair, ours: dict[str, int], old: set[str]
@@ -148,7 +195,7 @@ class Verifier:
         sides = [context.codec.to_document(row) | {"node_path": row.node_path} for row in (copy, ours)]
         return _named_difference(sides[0], sides[1], lambda one, other: canonical(one) == canonical(other))
 
-    def _shared(self, tx: Transaction, scope: Scope, owners: list[Owner]) -> list[Problem]:
+    def _shared(self, tx: Transaction, scope: Scope, owners: Sequence[Owner]) -> list[Problem]:
         old, unreadable, _ = states.read_shared(tx, self._context, scope, owners, lock=False)
         return [
             *self._states(tx, scope, self._context.old.shared[scope].name, old),
