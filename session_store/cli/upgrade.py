@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -16,6 +16,8 @@ from session_store.cli.progress import shown_progress
 # Each command imports `legacy` when it runs: that loads ADK, which `--help` should not wait for.
 if TYPE_CHECKING:
     from session_store.legacy import Report
+
+_Command = Callable[..., Coroutine[Any, Any, "Report"]]
 
 timezone_option = click.option(
     "--legacy-timezone", metavar="ZONE", help="The time zone of the processes that wrote the old rows. Default: UTC."
@@ -42,7 +44,7 @@ recopy_option = click.option(
 
 @contextlib.contextmanager
 def _seldom_collecting() -> Iterator[None]:
-    """The collector would walk the heap of ADK's import, and each batch of rows, again and again."""
+    """The garbage collector would walk each batch of rows, and ADK's modules as they load, again and again."""
     before = gc.get_threshold()
     gc.set_threshold(50_000)
     try:
@@ -51,12 +53,11 @@ def _seldom_collecting() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
-def _run(command: str, url: str, as_json: bool, **options: Any) -> "Report":
-    with _seldom_collecting(), shown_progress() as progress:
-        from session_store import legacy
-
-        gc.freeze()
-        report: Report = asyncio.run(getattr(legacy, command)(url, progress=progress, **options))
+def _run(command: _Command, url: str, as_json: bool, **options: Any) -> "Report":
+    # ADK's import leaves a large heap, which the collector would walk again and again during a copy.
+    gc.freeze()
+    with shown_progress() as progress:
+        report = asyncio.run(command(url, progress=progress, **options))
     if as_json:
         say_json(report.to_dict())
     else:
@@ -65,7 +66,7 @@ def _run(command: str, url: str, as_json: bool, **options: Any) -> "Report":
     return report
 
 
-def _run_or_fail(command: str, url: str, **options: Any) -> None:
+def _run_or_fail(command: _Command, url: str, **options: Any) -> None:
     if not _run(command, url, **options).ok:
         sys.exit(1)
 
@@ -79,7 +80,9 @@ def status_command(url: str, **options: Any) -> None:
 
     Example: session-store status postgresql://dba@localhost/agents
     """
-    _run("status", url, **options)
+    from session_store import legacy
+
+    _run(legacy.status, url, **options)
 
 
 @click.command("upgrade")
@@ -94,6 +97,7 @@ def status_command(url: str, **options: Any) -> None:
 @jobs_option
 @click.option("--sql", is_flag=True, help="Print the statements for review, and change nothing.")
 @json_option
+@_seldom_collecting()
 def upgrade_command(url: str, sql: bool, **options: Any) -> None:
     """Create the store's tables, copy ADK's into them, fence those, and verify.
 
@@ -101,12 +105,14 @@ def upgrade_command(url: str, sql: bool, **options: Any) -> None:
 
     Example: session-store upgrade --legacy-timezone Europe/Berlin postgresql://dba@localhost/agents
     """
+    from session_store import legacy
+
     if sql:
         from session_store.legacy.steps.review import statements_for
 
         click.echo(statements_for(url, live=options["live"]), nl=False)
     else:
-        _run_or_fail("upgrade", url, **options)
+        _run_or_fail(legacy.upgrade, url, **options)
 
 
 @click.command("finish")
@@ -116,23 +122,29 @@ def upgrade_command(url: str, sql: bool, **options: Any) -> None:
 @rate_option
 @jobs_option
 @json_option
+@_seldom_collecting()
 def finish_command(url: str, **options: Any) -> None:
     """End a live upgrade: catch up, fence ADK's tables, verify, turn the bridge off.
 
     Example: session-store finish postgresql://dba@localhost/agents
     """
-    _run_or_fail("finish", url, **options)
+    from session_store import legacy
+
+    _run_or_fail(legacy.finish, url, **options)
 
 
 @click.command("verify")
 @database_url
 @json_option
+@_seldom_collecting()
 def verify_command(url: str, **options: Any) -> None:
     """Compare ADK's tables with the store's, event by event and state by state.
 
     Example: session-store verify postgresql://dba@localhost/agents
     """
-    _run_or_fail("verify", url, **options)
+    from session_store import legacy
+
+    _run_or_fail(legacy.verify, url, **options)
 
 
 @click.command("rollback")
@@ -145,7 +157,9 @@ def rollback_command(url: str, **options: Any) -> None:
 
     Example: session-store rollback --adk-version 1.16 postgresql://dba@localhost/agents
     """
-    _run_or_fail("rollback", url, **options)
+    from session_store import legacy
+
+    _run_or_fail(legacy.rollback, url, **options)
 
 
 @click.command("drop-legacy")
@@ -157,9 +171,9 @@ def drop_legacy_command(url: str, yes: bool, **options: Any) -> None:
 
     Example: session-store drop-legacy postgresql://dba@localhost/agents
     """
-    if not yes:
-        from session_store import legacy
+    from session_store import legacy
 
+    if not yes:
         with shown_progress() as progress:
             report = asyncio.run(legacy.status(url, progress=progress))
         if report.phase == "finished":
@@ -167,4 +181,4 @@ def drop_legacy_command(url: str, yes: bool, **options: Any) -> None:
             click.echo("\n".join(report.lines()), err=True)
         question = "Drop ADK's tables, with their orphans, rows set aside and your own columns? There is no way back"
         click.confirm(question, abort=True, err=True)
-    _run_or_fail("drop_legacy", url, **options)
+    _run_or_fail(legacy.drop_legacy, url, **options)
