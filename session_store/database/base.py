@@ -53,6 +53,7 @@ WRITING = (Mode.WRITE, Mode.ONE_WRITE, *SHORT_WAITS)
 _REMEDIES = {
     Failure.LOCK_TIMEOUT: "Another transaction holds a lock. End it, and try again.",
     Failure.READ_ONLY: "The server is read-only. Name the primary in the URL, or all hosts of the cluster.",
+    Failure.NO_TABLE: "If it is one of the store's, run `session-store upgrade URL`.",
 }
 
 
@@ -80,6 +81,8 @@ class Database:
         self._has_connected = self._has_written = False
         # Told who is in the way, each time that a yielding write has to try again.
         self.on_blocked: Callable[[list[str]], None] = lambda holders: None
+        # Called before the one further attempt of work that named a missing table.
+        self.on_missing_table: Callable[[], None] = lambda: None
         self._pools = Pools(engine, owned=owned)
         self._errors: tuple[type[Exception], ...] = (sa.exc.SQLAlchemyError, OSError, Disconnected, CannotConnect)
         self._errors += (self.dialect.loaded_dbapi.Error, *self.driver_errors)
@@ -283,6 +286,8 @@ class Database:
                     raise DatabaseError(self._message(error) + held_by) from error
                 if holders:
                     self.on_blocked(holders)
+                if failure is Failure.NO_TABLE:
+                    self.on_missing_table()
             await asyncio.sleep(pause)
 
     async def _has_become_sharded(self, error: BaseException) -> bool:

@@ -24,6 +24,7 @@ _FAILURES = {
     **dict.fromkeys((1040, 1053, 1203, 1226), Failure.UNAVAILABLE),
     **dict.fromkeys((1792, 1836), Failure.READ_ONLY),
     **dict.fromkeys((1044, 1045, 1049), Failure.DENIED),
+    1146: Failure.NO_TABLE,
     1927: Failure.DISCONNECT,
 }
 _LONG_TRANSACTIONS = sa.text("""

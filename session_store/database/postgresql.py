@@ -69,6 +69,7 @@ _FAILURES = {
     **dict.fromkeys(("57P01", "57P02", "57P05", "25P03"), Failure.DISCONNECT),
     **dict.fromkeys(("53300", "57P03"), Failure.UNAVAILABLE),
     "25006": Failure.READ_ONLY,
+    "42P01": Failure.NO_TABLE,
     **dict.fromkeys(("28000", "28P01", "3D000"), Failure.DENIED),
 }
 # libpq reports no code for a connection that the server refuses, only its message.
@@ -242,7 +243,7 @@ class AsyncpgDatabase(PostgresDatabase):
         def send(driver: Any) -> Sequence[Row]:
             try:
                 rows = await_(driver.fetch(sql, *arguments))
-            except asyncpg.UniqueViolationError:
+            except (asyncpg.UniqueViolationError, asyncpg.UndefinedTableError):
                 return []
             return list(map(_row_type(tuple(rows[0].keys()))._make, rows)) if rows else []
 

@@ -176,6 +176,8 @@ class SqliteDatabase(Database):
             return Failure.DISCONNECT  # It was closed for a fork.
         if getattr(error, "sqlite_errorname", "").startswith("SQLITE_CANTOPEN"):
             return Failure.DENIED
+        if str(error).startswith("no such table"):
+            return Failure.NO_TABLE
         return Failure.LOCK_TIMEOUT if _is_busy(error) else Failure.OTHER
 
     def _remedy(self, error: BaseException) -> str:

@@ -32,6 +32,11 @@ def read(tx: Transaction, keys: Keys, *, hold: bool = False) -> dict[str, bool]:
     return listed
 
 
+def look_for_the_table_again(keys: Keys) -> None:
+    """At the next read. A downgrade drops it under a running service."""
+    keys.are_listed = False
+
+
 def key_to_write_with(tx: Transaction, keys: Keys) -> Key | None:
     """None in a clear store. Lists a key at its first use, and raises if this process lacks the store's keys."""
     if keys not in tx.remembered:

@@ -57,6 +57,7 @@ class Store:
         self.guards_replies = quiet_period is not None
         self._ready = self._is_extended = False
         self._starting = Locks()
+        database.on_missing_table = functools.partial(key_list.look_for_the_table_again, codec.keys)
 
     async def prepare(self) -> None:
         """Checks the tables, or creates them, once."""
@@ -68,7 +69,7 @@ class Store:
                 if self.needs_extension and self._create_tables:
                     await schema.upgrade_to_head(self.database)
                 await self.database.look_for_shards()
-                self.codec.keys.are_listed = False
+                key_list.look_for_the_table_again(self.codec.keys)
                 await self.database.read(lambda tx: key_list.read(tx, self.codec.keys))
                 self._ready = True
 

@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from session_store import ColumnSessionService, legacy
-from session_store.errors import SchemaError
+from session_store.errors import DatabaseError, SchemaError
 from session_store.storage import tables
 from tests import servers
 from tests.conftest import needing_a_server
@@ -112,6 +112,29 @@ async def test_the_way_back_to_the_last_release_keeps_sessions_and_waits_for_run
     where = ["--app", KEY["app_name"], "--user", KEY["user_id"], "--session", KEY["session_id"]]
     shown = source.run(released_source, "-m", "session_store", "show", sqlite_url, *where)
     assert "goes on" in shown
+
+
+@pytest.mark.parametrize("first", ["append", "appends at once", "create"])
+async def test_a_running_service_goes_on_after_a_downgrade_and_a_durable_runner_names_the_remedy(url, first):
+    async with ColumnSessionService(url) as service:
+        runner = durable(service, payment(Gate()), auto_create_session=True)
+        await asked(runner)
+        sessions = [await service.create_session(app_name="shop", user_id="bob") for _ in range(3)]
+        assert (await asyncio.to_thread(alembic, url, "downgrade", "0002")).returncode == 0
+        steps = {
+            "append": lambda: service.append_event(sessions[0], said("hi")),
+            "appends at once": lambda: asyncio.gather(*(service.append_event(each, said("hi")) for each in sessions)),
+            "create": lambda: service.create_session(app_name="shop", user_id="carol", state={"k": 1}),
+            "delete": lambda: service.delete_session(**KEY),
+        }
+        for step in (steps.pop(first), *steps.values()):
+            await step()
+        assert texts(await service.get_session(app_name="shop", user_id="bob", session_id=sessions[0].id)) == ["hi"] * 2
+        listed = (await service.list_sessions(app_name="shop")).sessions
+        assert sorted(each.user_id for each in listed) == ["bob", "bob", "bob", "carol"]
+        with pytest.raises(DatabaseError, match="session-store upgrade"):
+            await asked(runner)
+    assert tables.keys.name not in await table_names(url)
 
 
 async def assert_pays_after_a_crash(service_url, direct_url):
