@@ -46,7 +46,9 @@ async def fill(url, service, sessions):
 async def _statistics(url, query):
     """On PostgreSQL, where a connection reports its counts as it closes."""
     others = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
-    while await sql(url, f"{others} AND backend_type = 'client backend'"):
+    # On Citus the nodes keep connections to each other, to look for deadlocks.
+    clients = "backend_type = 'client backend' AND NOT starts_with(application_name, 'citus_internal')"
+    while await sql(url, f"{others} AND {clients}"):
         await asyncio.sleep(0.02)
     return await sql(url, query)
 
