@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 import uuid
 
 import pytest
@@ -101,6 +102,12 @@ async def test_services_of_one_process_set_up_at_once(url):
     services = [ColumnSessionService(url) for _ in range(4)]
     await asyncio.gather(*(each.create_session(app_name="a", user_id="u", state={"app:k": 1}) for each in services))
     assert len((await services[0].list_sessions(app_name="a")).sessions) == 4
+
+
+async def test_a_start_with_nothing_to_migrate_does_not_import_alembic(url, session, monkeypatch):
+    monkeypatch.setitem(sys.modules, "alembic", None)
+    async with ColumnSessionService(url) as service:
+        assert (await service.get_session(**KEY)).id == session.id
 
 
 async def test_an_applications_own_sessions_table_is_left_alone(url):

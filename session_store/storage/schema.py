@@ -109,10 +109,11 @@ async def under_schema_lock(database: Database, work: Callable[[sa.Connection], 
 
 
 async def upgrade_to_head(database: Database) -> None:
-    from alembic import command
-
     if await current_revision(database) == tables.HEAD_REVISION:
         return
+    # Most starts have nothing to migrate, and the import would hold up their event loop.
+    from alembic import command
+
     async with _alembic_in_use.held():
         await under_schema_lock(
             database,
