@@ -15,6 +15,7 @@ PARTS = {
     "speed": speed.run,
     "durable": speed.durable,
     "protection": protection.run,
+    "keys": protection.cost_of_keys,
     "upgrade": upgrading.run,
     "growth": growth.run,
     "bloat": bloat.run,

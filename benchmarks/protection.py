@@ -72,12 +72,27 @@ async def with_images(contender, distinct):
     return session, (await speed.bytes_on_disk(contender.url) - before) / (distinct * IMAGE_BYTES)
 
 
-async def run(kind, server_url, rounds):
-    async with speed.opened(openers(), server_url) as contenders:
-        yield "One append", await interleaved(speed.one_append, contenders, 2 * rounds)
+async def appends_and_loads(chosen, server_url, rounds):
+    async with speed.opened(chosen, server_url) as contenders:
+        appends = await interleaved(speed.one_append, contenders, 2 * rounds)
         first, again = await speed.loads(contenders, 2 * rounds)
-        yield "First load of 1,000 events", first
-        yield "Loading them again after another's append", again
+    return {
+        "One append": appends,
+        "First load of 1,000 events": first,
+        "Loading them again after another's append": again,
+    }
+
+
+async def cost_of_keys(kind, server_url, rounds):
+    """Without the slow peers, so that there is time for the many rounds that a small difference needs."""
+    pair = {name: openers()[name] for name in (peers.OURS, peers.ENCRYPTED)}
+    for row in (await appends_and_loads(pair, server_url, 5 * rounds)).items():
+        yield row
+
+
+async def run(kind, server_url, rounds):
+    for row in (await appends_and_loads(openers(), server_url, rounds)).items():
+        yield row
     async with speed.opened(openers(min_attachment_bytes=2**16), server_url) as contenders:
         stored = {name: await with_images(contender, IMAGES) for name, contender in contenders.items()}
         sessions = {contenders[name].url: session for name, (session, _) in stored.items()}
