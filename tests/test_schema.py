@@ -106,7 +106,8 @@ async def test_services_of_one_process_set_up_at_once(url):
 
 async def test_a_start_with_nothing_to_migrate_does_not_import_alembic(url, session, monkeypatch):
     monkeypatch.setitem(sys.modules, "alembic", None)
-    async with ColumnSessionService(url) as service:
+    # With attachments or keys, a start looks for revisions that it may need.
+    async with ColumnSessionService(url, min_attachment_bytes=2**16) as service:
         assert (await service.get_session(**KEY)).id == session.id
 
 
