@@ -1,11 +1,12 @@
 import contextlib
+import gc
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from session_store import ColumnSessionService
-from tests import servers
+from tests import servers, short_run
 from tests.citus import clusters
 from tests.released import source
 from tests.support import KEY
@@ -22,6 +23,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 DATABASES = os.environ.get("TEST_DATABASES", "sqlite,postgresql,mysql").split(",")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--short", action="store_true", help="run most tests on PostgreSQL alone, not on each database")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--short"):
+        repeats = short_run.repeats_among(items)
+        config.hook.pytest_deselected(items=list(repeats))
+        items[:] = [item for item in items if item not in repeats]
+
+
+def pytest_collection_finish():
+    # ADK and the collected tests live to the end, so the garbage collector need not walk them again and again.
+    gc.freeze()
 
 
 @contextlib.contextmanager
