@@ -1,6 +1,6 @@
 from alembic import context
 
-from session_store.storage.schema import run_revisions
+from session_store.storage.schema.revisions import run_revisions
 
 given = context.config.attributes
 if "connection" in given:

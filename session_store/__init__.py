@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from session_store.registration import register, service_from_uri
     from session_store.runs.idempotency import idempotency_key
     from session_store.runs.runner import DurableRunner
     from session_store.service import ColumnSessionService
-    from session_store.storage.runs import RunInfo
+    from session_store.serving.registration import register, service_from_uri
+    from session_store.storage.runs.run_rows import RunInfo
 
 __all__ = ["ColumnSessionService", "DurableRunner", "RunInfo", "idempotency_key", "register", "service_from_uri"]
 
@@ -17,10 +17,10 @@ __all__ = ["ColumnSessionService", "DurableRunner", "RunInfo", "idempotency_key"
 _MODULE_BY_NAME = {
     "ColumnSessionService": "service",
     "DurableRunner": "runs.runner",
-    "RunInfo": "storage.runs",
+    "RunInfo": "storage.runs.run_rows",
     "idempotency_key": "runs.idempotency",
-    "register": "registration",
-    "service_from_uri": "registration",
+    "register": "serving.registration",
+    "service_from_uri": "serving.registration",
 }
 
 

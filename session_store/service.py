@@ -1,4 +1,4 @@
-"""ADK's session service contract. No SQL stands here."""
+"""ADK's session service contract. No SQL stands here, and no rule about runs."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -16,28 +16,27 @@ from sqlalchemy import URL
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from session_store import adk
-from session_store.attempts import Attempt, attempt_on
 from session_store.database.connect import open_database
-from session_store.database.large import aside
-from session_store.database.locks import Locks
 from session_store.database.retries import DEFAULT_RECONNECT_PATIENCE
-from session_store.errors import InvalidInputError, StoreError
-from session_store.events.codec import Codec, Draft, NewEvent
-from session_store.events.encryption import Keys
+from session_store.database.tasks.large import aside
+from session_store.database.tasks.locks import Locks
+from session_store.errors import InvalidInputError
+from session_store.events.codec import Codec, Draft
+from session_store.events.encryption import Keyring
 from session_store.events.flatten import DEFAULT_MAX_DEPTH, DEFAULT_MAX_EVENT_BYTES, Limits
 from session_store.events.ids import check_id, is_storable_id
-from session_store.events.state import only_changes_state, without_temp
-from session_store.gauges import StoreGauges
-from session_store.handles import to_session
+from session_store.events.state import without_temp
 from session_store.legacy.bridge import BridgedStore
-from session_store.storage import runs
-from session_store.storage.cache import DEFAULT_CACHE_BYTES
-from session_store.storage.keys import SessionKey
-from session_store.storage.loading import Selection
-from session_store.storage.reading import payload_bytes
-from session_store.storage.records import Appended, Revision, Unmarked
+from session_store.run_seam import run_on
+from session_store.storage.owners import SessionKey
+from session_store.storage.sessions.cache import DEFAULT_CACHE_BYTES
+from session_store.storage.sessions.handles import to_session, version_of
+from session_store.storage.sessions.loading import Selection
+from session_store.storage.sessions.reading import payload_bytes
+from session_store.storage.sessions.records import SessionVersion
 from session_store.storage.store import Store
-from session_store.tracing import traced
+from session_store.telemetry.gauges import StoreGauges
+from session_store.telemetry.tracing import traced
 
 DEFAULT_REPLY_QUIET_PERIOD = 60.0
 # A long conversation of plain text is built sooner than a thread would pay off.
@@ -54,7 +53,7 @@ class ColumnSessionService(BaseSessionService):
         db_url: A SQLAlchemy URL. It may leave out the async driver.
         db_engine: The caller's own engine, in place of `db_url`. `close` leaves it open.
         schema: The PostgreSQL schema of the tables.
-        create_tables: Whether to set up an empty database on first use.
+        create_tables: Whether the first use sets up the tables, or migrates those of an earlier release.
         max_event_bytes: The largest event, or initial state, as stored.
         max_depth: The deepest nesting of an event or a state, at most 400.
         cache_bytes: Memory for the rows of recently loaded sessions. 0 turns the cache off.
@@ -93,7 +92,7 @@ class ColumnSessionService(BaseSessionService):
         adk.require_marker()
         if guard_replies:
             adk.reply_validator()
-        self._codec = Codec(Limits(max_event_bytes, max_depth), Keys.parse(encryption_keys), min_attachment_bytes)
+        self._codec = Codec(Limits(max_event_bytes, max_depth), Keyring.parse(encryption_keys), min_attachment_bytes)
         database = open_database(db_url, db_engine, schema, **engine_kwargs)
         database.reconnect_patience = reconnect_patience
         quiet_period = reply_quiet_period if guard_replies else None
@@ -112,7 +111,7 @@ class ColumnSessionService(BaseSessionService):
             SchemaError: The tables are missing or outdated, and the service may not set them up.
             UpgradeError: ADK's own tables hold sessions that have not been upgraded.
         """
-        await (self._store.prepare_extended if self._store.needs_extension else self._store.prepare)()
+        await self._store.prepare()
 
     @traced("create_session")
     async def create_session(
@@ -141,7 +140,9 @@ class ColumnSessionService(BaseSessionService):
         key = _checked_key(app_name, user_id, session_id or adk_uuid.new_uuid())
         changes = self._codec.encode_initial_state(state or {})
         await self._store.prepare()
-        return to_session(self._codec, await self._store.create(key, adk_time.get_time(), changes))
+        return to_session(
+            self._codec, await self._store.create(key, SessionVersion.new(), adk_time.get_time(), changes)
+        )
 
     @traced("get_session")
     async def get_session(
@@ -173,9 +174,8 @@ class ColumnSessionService(BaseSessionService):
             return None
         size = payload_bytes([each.row for each in stored.events])
         session = await aside(size // _DECODED_FASTER_BY, lambda: to_session(self._codec, stored))
-        if (attempt := attempt_on(self._store, key)) and attempt.recovers:
-            _hide_outside_writes(session, attempt.recovers)
-            await attempt.confirm_lease()
+        if run := run_on(self._store, key):
+            await run.after_load(session)
         return session
 
     @traced("list_sessions")
@@ -289,47 +289,19 @@ class ColumnSessionService(BaseSessionService):
             key = _checked_key(session.app_name, session.user_id, session.id)
             # Copied before the first await, because the caller's nodes may go on changing what an event holds.
             drafts = [self._codec.draft(event) for event in whole]
-            if (attempt := attempt_on(self._store, key)) and not attempt.may_write:
-                raise runs.lost(key)
             await self._store.prepare()
-            await self._handles.run_to_its_end(key, lambda: self._commit(session, key, whole, drafts, attempt))
-            if attempt:
-                await attempt.confirm_lease()
+            await self._handles.run_to_its_end(key, lambda: self._commit(session, key, whole, drafts))
 
     _append_one = traced("append_event")(_append)
 
-    async def _append_in_run(
-        self, session: Session, key: SessionKey, encoded: list[NewEvent], attempt: Attempt
-    ) -> Appended:
-        """Where others have only changed the state, the run's handle takes those changes, and the run goes on."""
-        while True:
-            seen = _position_of(session)
-            try:
-                appended = await self._store.append(key, seen, encoded, attempt.lease)
-                attempt.lease.lacks_invocation = False
-                return appended
-            except adk.StaleSessionError as error:
-                # Before ADK 2.7 that class is ValueError, which some of our own errors are too.
-                if isinstance(error, StoreError) or not isinstance(seen, Revision):
-                    raise
-                reached, missed = await self._store.state_writes_after(key, seen)
-                if not missed:
-                    raise
-            # The handle does not get the events: ADK would take one by "user" for the end of the user's reply.
-            for event in missed:
-                session.state.update(event.actions.state_delta)
-            adk.set_marker(session, reached.marker())
-
-    async def _commit(
-        self, session: Session, key: SessionKey, events: list[Event], drafts: list[Draft], attempt: Attempt | None
-    ) -> None:
+    async def _commit(self, session: Session, key: SessionKey, events: list[Event], drafts: list[Draft]) -> None:
         size = sum([draft.attachment_bytes for draft in drafts])
         encoded = await aside(size, lambda: list(map(self._codec.encode_draft, drafts)))
-        if attempt:
-            appended = await self._append_in_run(session, key, encoded, attempt)
+        if run := run_on(self._store, key):
+            appended = await run.append(session, encoded)
         else:
-            appended = await self._store.append(key, _position_of(session), encoded)
-        adk.set_marker(session, appended.revision.marker())
+            appended = await self._store.append(key, version_of(session), encoded)
+        adk.set_marker(session, appended.version.marker())
         unseen = set(appended.unseen)
         for place, event in enumerate(events):
             if place in unseen:
@@ -350,19 +322,6 @@ async def store_of(service: ColumnSessionService) -> Store:
     store = unprepared_store_of(service)
     await store.prepare()
     return store
-
-
-def _position_of(session: Session) -> Revision | Unmarked:
-    return Revision.from_marker(adk.marker_of(session)) or Unmarked(
-        frozenset(event.id for event in session.events), session.last_update_time
-    )
-
-
-def _hide_outside_writes(session: Session, invocation_id: str) -> None:
-    """For a run that is recovered: its first attempt took such changes of state without their events too."""
-    start = next((place for place, e in enumerate(session.events) if e.invocation_id == invocation_id), 0)
-    later = session.events[start:]
-    session.events[start:] = [e for e in later if e.invocation_id == invocation_id or not only_changes_state(e)]
 
 
 def _checked_key(app_name: str, user_id: str, session_id: str) -> SessionKey:

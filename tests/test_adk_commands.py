@@ -10,7 +10,8 @@ import urllib.request
 
 import pytest
 
-from session_store import demo, service_from_uri
+from session_store import service_from_uri
+from session_store.cli import demo_workflow
 from session_store.errors import InvalidInputError
 from tests.servers import free_port, sql, wait_for_port
 from tests.support import ROOT, cli
@@ -57,7 +58,9 @@ def test_a_pause_over_http_survives_a_restart_of_the_server(url, agents, tmp_pat
     with adk_server("api_server", agents, url, log) as post:
         answer = {"id": question["id"], "name": question["name"], "response": {"approved": True}}
         assert post("/run", turn({"functionResponse": answer}))[-1]["output"] == {"paid": 1200}
-    assert [line[4:] for line in log.read_text().splitlines() if line.startswith("ran ")] == demo.EXPECTED_NODES
+    assert [
+        line[4:] for line in log.read_text().splitlines() if line.startswith("ran ")
+    ] == demo_workflow.EXPECTED_NODES
 
 
 @pytest.mark.parametrize("in_url", [True, False], ids=["services.yaml", "services.py"])

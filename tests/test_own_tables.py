@@ -9,8 +9,8 @@ from alembic.operations import Operations
 from click.testing import CliRunner
 from google.adk.events import Event
 
-from session_store import demo, own_tables
-from session_store.cli import main
+from session_store import own_tables
+from session_store.cli import demo_workflow, main
 from session_store.errors import InvalidInputError
 from tests.support import KEY, ROOT, approval_runner, reply_to, run_turn, said
 
@@ -35,11 +35,14 @@ async def test_a_1x_service_resumes_a_workflow_only_with_the_new_columns(sqlite_
     before, after = example["ChatSessionService"], example["WorkflowSessionService"]
     for table in example["TABLES"]:
         before(engine).run(table)
-    assert await approve_across_a_restart(before, engine, KEY, capsys) != demo.EXPECTED_NODES
+    assert await approve_across_a_restart(before, engine, KEY, capsys) != demo_workflow.EXPECTED_NODES
     old_events = (await before(engine).get_session(**KEY)).events
 
     columns = migrate(engine, "upgrade")
-    assert await approve_across_a_restart(after, engine, KEY | {"session_id": "s2"}, capsys) == demo.EXPECTED_NODES
+    assert (
+        await approve_across_a_restart(after, engine, KEY | {"session_id": "s2"}, capsys)
+        == demo_workflow.EXPECTED_NODES
+    )
     reread = (await after(engine).get_session(**KEY)).events
     assert [(e.id, e.content, e.actions) for e in reread] == [(e.id, e.content, e.actions) for e in old_events]
     assert migrate(engine, "downgrade") == columns[: -len(own_tables.COLUMNS)]

@@ -7,11 +7,14 @@ import pytest
 import sqlalchemy.util
 from google.adk.events import Event
 from google.adk.sessions import BaseSessionService, Session
+from google.adk.tools.function_tool import FunctionTool
 from google.adk.workflow.utils import _rehydration_utils as resuming
-from pydantic import BaseModel
+from pydantic import BaseModel, PrivateAttr
 
 from session_store import ColumnSessionService, adk
-from session_store.database import greenlets, sqlite
+from session_store.adk import execution
+from session_store.database.sqlite import file
+from session_store.database.tasks import greenlets
 from session_store.errors import DependencyError
 from session_store.events import hydrate
 from tests.support import KEY, said, texts
@@ -19,9 +22,11 @@ from tests.support import KEY, said, texts
 CHECKED_ONCE = [
     adk.require_marker,
     adk.reply_validator,
-    sqlite._can_run_on_its_thread,
+    file._can_run_on_its_thread,
     hydrate._pydantic_is_as_expected,
     hydrate._model_reader,
+    hydrate._event_reader,
+    execution.require_as_expected,
 ]
 
 
@@ -85,8 +90,8 @@ async def test_a_resent_event_needs_no_private_method_of_the_base_service(servic
 async def test_sqlite_works_through_the_public_api_of_a_changed_aiosqlite(sqlite_url, monkeypatch, caplog):
     with monkeypatch.context() as renamed:  # Only for the check: aiosqlite itself still needs the name.
         renamed.delattr(aiosqlite.Connection, "_execute")
-        assert not sqlite._can_run_on_its_thread()
-    monkeypatch.delattr(sqlite, "_on_its_thread")
+        assert not file._can_run_on_its_thread()
+    monkeypatch.delattr(file, "_on_its_thread")
     await assert_works(sqlite_url)
     assert caplog.text.count("has changed inside") == 1
 
@@ -113,3 +118,58 @@ def test_either_of_sqlalchemys_names_for_waiting_is_enough(monkeypatch, kept, go
         chosen = importlib.reload(greenlets).await_
     importlib.reload(greenlets)
     assert chosen is found
+
+
+def test_a_marker_that_copies_lose_is_refused(sqlite_url, monkeypatch):
+    monkeypatch.setattr(Session, "model_copy", lambda session: Session(**dict(session)))
+    with pytest.raises(DependencyError, match="a copy of a handle loses it"):
+        ColumnSessionService(sqlite_url)
+
+
+def test_an_event_with_a_private_attribute_is_built_by_pydantic(monkeypatch):
+    class WithPrivate(Event):
+        _seen: list = PrivateAttr(default_factory=list)
+
+    # Pydantic keeps the name of the hook that it wraps, so the name alone does not show the change.
+    monkeypatch.setattr(WithPrivate.model_post_init, "__qualname__", "Event.model_post_init")
+    monkeypatch.setattr(hydrate, "Event", WithPrivate)
+    assert hydrate.build_event({"id": "e", "timestamp": 1.0, "author": "a"})._seen == []
+
+
+def test_a_known_hook_that_begins_to_change_events_is_not_skipped(monkeypatch, caplog):
+    class Stamping(Event):
+        def model_post_init(self, context):
+            self.branch = "stamped"
+
+        model_post_init.__qualname__ = "Event.model_post_init"
+
+    monkeypatch.setattr(hydrate, "Event", Stamping)
+    assert hydrate.build_event({"id": "e", "timestamp": 1.0, "author": "a"}).branch == "stamped"
+    assert "builds its events in a new way" in caplog.text
+
+
+async def calls_its_function_directly(tool, *, args, tool_context):
+    return tool.func()
+
+
+async def never_waits(barrier, key):
+    pass
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda patch: patch.setattr(FunctionTool, "run_async", calls_its_function_directly),
+        lambda patch: patch.setattr(execution, "AGENT_BODY", "_no_longer_called"),
+        lambda patch: patch.setattr(execution, "with_function", lambda node, function: node),
+        lambda patch: patch.setattr(execution, "_TOOLS_THAT_RUN_A_NODE", ("NodeTool",)),
+        lambda patch: patch.setattr(execution.class_that_orders_resumed_nodes(), "wait", never_waits),
+    ],
+    ids=["tool", "agent", "node", "sub-agent", "order of resumed nodes"],
+)
+def test_a_change_in_how_adk_runs_things_is_noticed(monkeypatch, change):
+    execution.require_as_expected()
+    execution.require_as_expected.cache_clear()
+    change(monkeypatch)
+    with pytest.raises(DependencyError, match="how it calls tools and nodes"):
+        execution.require_as_expected()

@@ -8,10 +8,11 @@ import threading
 import pytest
 from google.adk.events import Event
 
-from session_store import ColumnSessionService, operations, progress
+from session_store import ColumnSessionService, operations
+from session_store.database.pacing import Pace
 from session_store.errors import InvalidInputError
-from session_store.pacing import Pace
-from session_store.progress import Progress, ProgressLog
+from session_store.telemetry import progress
+from session_store.telemetry.progress import Progress, ProgressLog
 from tests.legacy.support import WITH_JSON, restore
 from tests.support import cli
 

@@ -9,7 +9,8 @@ from google.adk.sessions.database_session_service import DatabaseSessionService
 
 from session_store import ColumnSessionService, operations
 from session_store.errors import AlreadyAnsweredError
-from session_store.storage import interrupts, reading, writing
+from session_store.storage.interrupts import index
+from session_store.storage.sessions import reading, writing
 from tests.servers import sql, with_driver
 from tests.support import KEY, asks, cli, reply_to
 
@@ -42,9 +43,9 @@ async def assert_indexed(url, turns):
 @pytest.fixture
 def work(monkeypatch):
     """Counts the events that are replayed, and the rows of the index that are written."""
-    counts, add, write = collections.Counter(), interrupts.Replay.add, interrupts._write
-    monkeypatch.setattr(interrupts.Replay, "add", lambda *given: counts.update(events=1) or add(*given))
-    monkeypatch.setattr(interrupts, "_write", lambda *given: counts.update(rows=len(given[-1])) or write(*given))
+    counts, add, write = collections.Counter(), index.History.add, index._write
+    monkeypatch.setattr(index.History, "add", lambda *given: counts.update(events=1) or add(*given))
+    monkeypatch.setattr(index, "_write", lambda *given: counts.update(rows=len(given[-1])) or write(*given))
     return counts
 
 

@@ -13,7 +13,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from session_store import ColumnSessionService
 from session_store.errors import SchemaError
 from session_store.storage import tables
-from session_store.storage.schema import alembic_config
+from session_store.storage.schema.revisions import alembic_config
 from tests.servers import sql, with_driver
 from tests.support import KEY, alembic, said, texts
 
@@ -62,11 +62,20 @@ async def test_without_create_tables_an_empty_database_stays_empty(url):
 async def test_an_older_schema_names_the_command_and_works_after_it(url, service, session):
     await service.append_event(session, said("kept"))
     await on_connection(url, lambda connection: command.downgrade(alembic_config(connection=connection), "0001"))
-    async with ColumnSessionService(url) as restarted:
+    async with ColumnSessionService(url, create_tables=False) as restarted:
         with pytest.raises(SchemaError, match=r"revision 0001, which is older.*alembic upgrade head"):
             await restarted.get_session(**KEY)
         await on_connection(url, lambda connection: command.upgrade(alembic_config(connection=connection), "head"))
         assert texts(await restarted.get_session(**KEY)) == ["kept"]
+
+
+@pytest.mark.parametrize("revision", ["0001", "0002", "0003"])
+async def test_the_start_migrates_an_older_schema(url, service, session, revision):
+    await service.append_event(session, said("kept"))
+    await on_connection(url, lambda connection: command.downgrade(alembic_config(connection=connection), revision))
+    async with ColumnSessionService(url) as restarted:
+        assert texts(await restarted.get_session(**KEY)) == ["kept"]
+    assert await sql(url, f"SELECT version_num FROM {tables.VERSION_TABLE}") == [(tables.HEAD_REVISION,)]
 
 
 async def test_a_newer_schema_asks_for_a_newer_package(url, session):

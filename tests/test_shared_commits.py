@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from google.adk.events import Event
 
 from session_store import ColumnSessionService, adk
-from session_store.database.groups import Groups
+from session_store.database.tasks.groups import Groups
 from session_store.errors import DuplicateEventError, InvalidReplyError
 from tests.relay import Relay
 from tests.servers import sql

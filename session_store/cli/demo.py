@@ -16,7 +16,7 @@ def demo_command(url: str | None) -> None:
 
     Example: session-store demo postgresql://localhost/scratch
     """
-    from session_store.demo import EXPECTED_NODES, run_demo
+    from session_store.cli.demo_workflow import EXPECTED_NODES, run_demo
 
     with tempfile.TemporaryDirectory() as folder:
         result = run_demo(url or f"sqlite:///{folder}/demo.db", say)

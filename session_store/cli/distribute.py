@@ -19,10 +19,11 @@ def distribute_command(url: str, only_print: bool) -> None:
     Example: session-store distribute postgresql://dba@coordinator/agents --sql
     """
     from session_store.database.connect import opened
-    from session_store.storage import sharding
+    from session_store.storage.schema import revisions, sharding
 
     async def run() -> None:
         async with opened(url) as database:
+            await revisions.require_current(database)
             transactions = await sharding.steps(database)
             if only_print:
                 for statements in transactions:

@@ -1,6 +1,5 @@
 """The commands for encryption keys. No key is ever an argument."""
 
-import os
 import sys
 from typing import Any
 
@@ -18,11 +17,11 @@ def new_key_command() -> None:
 
     Example: session-store new-key
     """
-    from session_store.events.encryption import Keys, new_key
+    from session_store.events.encryption import Keyring, new_key
 
     key = new_key()
     click.echo(key)
-    [key_id] = Keys.parse([key]).by_id
+    [key_id] = Keyring.parse([key]).by_id
     click.echo(f"Its id is {key_id}. Keep the key in a secret store: without it, the data is lost.", err=True)
 
 
@@ -38,13 +37,11 @@ def rekey_command(url: str, as_json: bool, dry_run: bool, **options: Any) -> Non
 
     Example: session-store rekey sqlite:///sessions.db
     """
-    from session_store.events.encryption import KEYS_VARIABLE
 
     with shown_progress() as progress:
         report = on_store(
             url,
             lambda service, operations: operations.rekey(service, dry_run=dry_run, progress=progress, **options),
-            extend=not dry_run and bool(os.environ.get(KEYS_VARIABLE, "").strip()),
         )
     is_unfinished = not dry_run and bool(report["rows"].keys() - {report["key"]})
     if as_json:

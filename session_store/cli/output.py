@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from session_store.infinity import finite
+from session_store.events.infinity import finite
 from session_store.terminal import printable as printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from session_store.progress import OnProgress, logged_progress
+from session_store.telemetry.progress import OnProgress, logged_progress
 from session_store.terminal import printable
 
 

@@ -11,17 +11,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def on_store(
-    url: str, work: Callable[["ColumnSessionService", Any], Awaitable[T]], *, create: bool = False, extend: bool = False
-) -> T:
+def on_store(url: str, work: Callable[["ColumnSessionService", Any], Awaitable[T]], *, create: bool = False) -> T:
     """`work` gets the service and the `operations` package, which takes seconds to import.
 
-    `create` sets up an empty database. `extend` only adds the newest tables to a store that exists.
+    `create` sets up an empty database.
     """
     from session_store import ColumnSessionService, operations
     from session_store.database.connect import opened
     from session_store.events.flatten import WIDEST_LIMITS
-    from session_store.storage import schema
 
     # The commands must take whatever a store has stored, and do not know which limits it was given.
     limits = dataclasses.asdict(WIDEST_LIMITS)
@@ -33,8 +30,6 @@ def on_store(
                 db_engine=database.engine, schema=database.schema, create_tables=create, **limits
             ) as service,
         ):
-            if extend and await schema.current_revision(database):
-                await schema.upgrade_to_head(database)
             return await work(service, operations)
 
     return asyncio.run(run())

@@ -12,7 +12,7 @@ from session_store.events.flatten import WIDEST_LIMITS
 from session_store.events.interrupts import signals_of
 from session_store.events.jsontext import dumps
 from session_store.operations.masking import masked
-from session_store.storage.runs import RunInfo, Status
+from session_store.storage.runs.run_rows import RunInfo, Status
 from session_store.terminal import as_time, shortened
 
 _VALUE_CHARACTERS = 200

@@ -10,12 +10,12 @@ from typing import Any, ClassVar, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from session_store.database import jobs
-from session_store.database.cancelling import with_connection
-from session_store.database.greenlets import greenlet_spawn
+from session_store.database import command_lock
 from session_store.database.lookups import KeyScan
 from session_store.database.pools import Pools
 from session_store.database.retries import DEFAULT_RECONNECT_PATIENCE, CannotConnect, Disconnected, Failure, Retries
+from session_store.database.tasks.cancelling import with_connection
+from session_store.database.tasks.greenlets import greenlet_spawn
 from session_store.database.transaction import (
     NO_PARAMETERS,
     Compiled,
@@ -81,8 +81,6 @@ class Database:
         self._has_connected = self._has_written = False
         # Told who is in the way, each time that a yielding write has to try again.
         self.on_blocked: Callable[[list[str]], None] = lambda holders: None
-        # Called before the one further attempt of work that named a missing table.
-        self.on_missing_table: Callable[[], None] = lambda: None
         self._pools = Pools(engine, owned=owned)
         self._errors: tuple[type[Exception], ...] = (sa.exc.SQLAlchemyError, OSError, Disconnected, CannotConnect)
         self._errors += (self.dialect.loaded_dbapi.Error, *self.driver_errors)
@@ -137,8 +135,8 @@ class Database:
         """Whether to use `write_in_one_statement` and `share_commit_of_statement`."""
         return False
 
-    async def write_in_one_statement(self, sql: str, arguments: Sequence[Any]) -> Sequence[Row]:
-        """Commits one statement in one round trip. Returns its rows, and none after a duplicate key."""
+    async def write_in_one_statement(self, sql: str, arguments: Sequence[Any]) -> bool:
+        """Commits one statement in one round trip. False if it returned no row, or met a duplicate key."""
         raise NotImplementedError
 
     async def share_commit_of_statement(self, alone: str, in_company: str, arguments: Sequence[Any]) -> bool:
@@ -159,10 +157,10 @@ class Database:
         lock = self._job_lock(place)
         # A job has its `Database` to itself, so the connection is one of the caller's own loop.
         connection = await self._retrying(lambda engine: greenlet_spawn(self._connect, engine.connect), Mode.STATEMENT)
-        async with jobs.holding(connection, lock, waiting):
+        async with command_lock.holding(connection, lock, waiting):
             yield
 
-    def _job_lock(self, place: str | None) -> jobs.JobLock:
+    def _job_lock(self, place: str | None) -> command_lock.JobLock:
         raise NotImplementedError
 
     async def lock_holders(self) -> list[str]:
@@ -286,8 +284,6 @@ class Database:
                     raise DatabaseError(self._message(error) + held_by) from error
                 if holders:
                     self.on_blocked(holders)
-                if failure is Failure.NO_TABLE:
-                    self.on_missing_table()
             await asyncio.sleep(pause)
 
     async def _has_become_sharded(self, error: BaseException) -> bool:

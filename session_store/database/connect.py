@@ -71,15 +71,15 @@ def _create_engine(url: sa.URL, given: dict[str, Any]) -> AsyncEngine:
 
 def _kind(backend: str, driver: str) -> type[Database]:
     if backend == "sqlite":
-        from session_store.database.sqlite import SqliteDatabase
+        from session_store.database.sqlite.file import SqliteDatabase
 
         return SqliteDatabase
     if backend == "postgresql":
-        from session_store.database.postgresql import AsyncpgDatabase, PostgresDatabase
+        from session_store.database.postgresql.server import AsyncpgDatabase, PostgresDatabase
 
         return AsyncpgDatabase if driver == "asyncpg" else PostgresDatabase
     if backend in ("mysql", "mariadb"):
-        from session_store.database.mysql import MySqlDatabase
+        from session_store.database.mysql.server import MySqlDatabase
 
         return MySqlDatabase
     raise InvalidInputError(f"{backend} is not supported. Use SQLite, PostgreSQL, MySQL or MariaDB.")

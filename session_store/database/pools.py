@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from session_store.database.background import background
-from session_store.database.forks import ForkAware, never_free
+from session_store.database.tasks.background import background
+from session_store.database.tasks.forks import ForkAware, never_free
 from session_store.errors import DatabaseError
 
 T = TypeVar("T")

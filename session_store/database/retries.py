@@ -21,7 +21,6 @@ class Failure(enum.Enum):
     READ_ONLY = enum.auto()
     # The server refuses the user, the password or the database's name.
     DENIED = enum.auto()
-    # A downgrade may have dropped a table that the work can do without.
     NO_TABLE = enum.auto()
     OTHER = enum.auto()
 
@@ -49,8 +48,6 @@ class Retries:
             self._quick += 1
             return random.uniform(0, 0.002 * self._quick)
         self._slow += 1
-        if failure is Failure.NO_TABLE:
-            return 0 if self._slow == 1 else None
         if failure is Failure.LOCK_TIMEOUT:
             return self._within(self._lock_patience, min(0.2 * self._slow, 2))
         if failure in (Failure.UNAVAILABLE, Failure.DISCONNECT):

@@ -14,8 +14,8 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
-from session_store.database.greenlets import await_
-from session_store.database.large import LARGE_BYTES, aside
+from session_store.database.tasks.greenlets import await_
+from session_store.database.tasks.large import LARGE_BYTES, aside
 
 T = TypeVar("T")
 Parameters = Mapping[str, Any]

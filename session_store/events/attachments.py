@@ -22,21 +22,6 @@ NO_ATTACHMENTS: Attachments = {}
 REFERENCE_START = '"data":{"attachment":"'
 
 
-class ContentWithAttachments(str):
-    """The text of a row's `content`, carrying the bytes that it refers to."""
-
-    attachments: Attachments
-
-    def __new__(cls, text: str, attachments: Attachments = NO_ATTACHMENTS) -> "ContentWithAttachments":
-        content = super().__new__(cls, text)
-        content.attachments = attachments
-        return content
-
-
-def attachments_of(content: str | None) -> Attachments:
-    return content.attachments if type(content) is ContentWithAttachments else NO_ATTACHMENTS
-
-
 def numbering_large_data(holder: Any, min_bytes: int, taken: list[bytes]) -> Any:
     """A copy of a `Content` in which each large blob has its place in `taken` for its data. That spares the base64."""
 
@@ -71,8 +56,11 @@ def with_data(holder: Any, change: Callable[[Any], Any]) -> Any:
     return holder | {"parts": list(map(changed, parts))} if isinstance(parts, list) else holder
 
 
-def detach(content: Document, min_bytes: int) -> str:
-    """The text to store. The data of a blob may be bytes, or base64 as in a copied or an imported event."""
+def detach(content: Document, min_bytes: int) -> tuple[str, Attachments]:
+    """The text to store, and the bytes that it refers to.
+
+    The data of a blob may be bytes, or base64 as in a copied or an imported event.
+    """
     found: dict[str, bytes] = {}
 
     def reference(data: Any) -> Any:
@@ -82,8 +70,7 @@ def detach(content: Document, min_bytes: int) -> str:
         found[digest := hashlib.sha256(raw).hexdigest()] = raw
         return {"attachment": digest, "size": len(raw)}
 
-    text = dumps(with_data(content, reference))
-    return ContentWithAttachments(text, found) if found else text
+    return dumps(with_data(content, reference)), found
 
 
 def _decoded(text: str) -> bytes | None:
@@ -110,8 +97,7 @@ def references_in(content: str) -> dict[str, int]:
     return sizes
 
 
-def attach(content: ContentWithAttachments, form: Callable[[bytes], Any]) -> Document:
+def attach(content: str, found: Attachments, form: Callable[[bytes], Any]) -> Document:
     """The content's document, with each attachment in this form."""
-    found = content.attachments
     document: Document = with_data(loads(content), lambda d: form(found[d["attachment"]]) if type(d) is dict else d)
     return document

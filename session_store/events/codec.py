@@ -9,9 +9,9 @@ from google.adk.events.event import Event
 
 from session_store.errors import InvalidInputError
 from session_store.events import attachments
-from session_store.events.attachments import ContentWithAttachments, attachments_of
+from session_store.events.attachments import NO_ATTACHMENTS, Attachments
 from session_store.events.documents import Document, check_document, event_to_document
-from session_store.events.encryption import ENCRYPTED_START, Altered, Key, Keys, altered
+from session_store.events.encryption import ENCRYPTED_START, Altered, EncryptionKey, Keyring, altered
 from session_store.events.flatten import DEFAULT_LIMITS, Limits, flatten_state
 from session_store.events.hydrate import build_event
 from session_store.events.ids import hash_of
@@ -24,7 +24,7 @@ _OUTSIDE_A_NODE = {"path": ""}
 
 
 class EventRow(NamedTuple):
-    """The columns of `store_events` after its key. JSON columns hold their text."""
+    """The columns of `store_events` after its key, and the event's attachments. JSON columns hold their text."""
 
     id: str
     invocation_id: str
@@ -42,11 +42,14 @@ class EventRow(NamedTuple):
     error_code: str | None
     error_message: str | None
     overflow: str | None
+    # The bytes that `content` refers to. They have a table of their own.
+    attachments: Attachments = NO_ATTACHMENTS
 
     def texts(self) -> list[str]:
         return [value for value in self if isinstance(value, str)]
 
 
+COLUMN_NAMES = EventRow._fields[:-1]
 SECRET_COLUMNS = ("output", "content", "actions", "error_message", "overflow")
 _SECRET = [(EventRow._fields.index(name), name) for name in SECRET_COLUMNS]
 _AS_DIGITS = {
@@ -56,7 +59,7 @@ _IF_EMPTY = {"actions": None, "error_message": ""}
 
 
 class Draft(NamedTuple):
-    """An event as it was when its append was called. What is left to do takes time only for attachments."""
+    """An event as it was when its append was called. Encoding it takes long only if it has attachments."""
 
     document: Document
     attachment_bytes: int
@@ -89,12 +92,12 @@ class Codec:
     """
 
     def __init__(
-        self, limits: Limits = DEFAULT_LIMITS, keys: Keys | None = None, min_attachment_bytes: int | None = None
+        self, limits: Limits = DEFAULT_LIMITS, keyring: Keyring | None = None, min_attachment_bytes: int | None = None
     ) -> None:
         if min_attachment_bytes is not None and not (type(min_attachment_bytes) is int and min_attachment_bytes > 0):
             raise InvalidInputError("min_attachment_bytes must be a positive whole number, or None.")
         self.limits = limits
-        self.keys = keys or Keys()
+        self.keyring = keyring or Keyring()
         self.min_attachment_bytes = min_attachment_bytes
 
     def encode_event(self, event: Event) -> NewEvent:
@@ -126,11 +129,11 @@ class Codec:
         return NewEvent(self.to_row(document), signals_of(document), {})
 
     def check_size(self, row: EventRow) -> None:
-        self.limits.check_size(row.texts(), sum(map(len, attachments_of(row.content).values())))
+        self.limits.check_size(row.texts(), sum(map(len, row.attachments.values())))
 
     def fingerprint(self, row: EventRow) -> bytes:
         """What a session's checksum covers. With keys it leaves secrets out, or it would confirm a guess."""
-        if self.keys.first:
+        if self.keyring.first:
             return f"{row.timestamp + 0.0!r} {row.id} {sum(map(len, row.texts()))}".encode()
         return "\0".join([repr(row.timestamp + 0.0), *row.texts()]).encode()
 
@@ -141,6 +144,7 @@ class Codec:
         route = actions.pop("route", None)
         node_info = rest.pop("node_info", None)
         path = node_info.get("path") if node_info else None
+        content, attached = self._stored_content(rest.pop("content", None))
         return EventRow(
             id=rest.pop("id"),
             invocation_id=_take_text(rest, "invocation_id") or "",
@@ -152,18 +156,19 @@ class Codec:
             output=_take_json(rest, "output"),
             route=None if route is None else dumps(route),
             isolation_scope=_take_text(rest, "isolation_scope"),
-            content=self._content_text(rest.pop("content", None)),
+            content=content,
             actions=dumps(actions) if actions else None,
             long_running_tool_ids=_take_json(rest, "long_running_tool_ids"),
             error_code=_take_text(rest, "error_code"),
             error_message=_take_text(rest, "error_message"),
             overflow=dumps(rest) if rest else None,
+            attachments=attached,
         )
 
-    def _content_text(self, content: Document | None) -> str | None:
-        if content is None:
-            return None
-        return attachments.detach(content, self.min_attachment_bytes) if self.min_attachment_bytes else dumps(content)
+    def _stored_content(self, content: Document | None) -> tuple[str | None, Attachments]:
+        if content is not None and self.min_attachment_bytes:
+            return attachments.detach(content, self.min_attachment_bytes)
+        return None if content is None else dumps(content), NO_ATTACHMENTS
 
     def to_document(self, row: EventRow, attachment_form: Callable[[bytes], Any] = attachments.as_text) -> Document:
         actions = loads(row.actions) if row.actions else {}
@@ -175,10 +180,9 @@ class Codec:
             "actions": actions,
             "node_info": loads(row.node_info) if row.node_info else {"path": ""},
         }
-        if type(content := row.content) is str:
-            document["content"] = loads(content)
-        elif isinstance(content, ContentWithAttachments):
-            document["content"] = attachments.attach(content, attachment_form)
+        if (content := row.content) is not None:
+            attached = row.attachments
+            document["content"] = attachments.attach(content, attached, attachment_form) if attached else loads(content)
         if row.output is not None:
             document["output"] = loads(row.output)
         if row.route is not None:
@@ -200,10 +204,10 @@ class Codec:
     def to_event(self, row: EventRow) -> Event:
         return build_event(self.to_document(row, bytes))
 
-    def encrypt_row(self, key: Key | None, owner: Sequence[str], seq: int, row: EventRow) -> EventRow:
+    def encrypt_row(self, key: EncryptionKey | None, owner: Sequence[str], seq: int, row: EventRow) -> EventRow:
         """The row as the database holds it."""
         if key is None:
-            return row._replace(content=str(row.content)) if attachments_of(row.content) else row
+            return row
         if row.content is None and row.actions is None:
             row = row._replace(actions="")  # One of the two always shows that a row is encrypted.
         place, values = _place_of_event(owner, seq, row), list(row)
@@ -214,10 +218,10 @@ class Codec:
 
     def decrypt_row(self, owner: Sequence[str], seq: int, row: EventRow) -> EventRow:
         if not (row.content or row.actions or "").startswith(ENCRYPTED_START):
-            if self.keys.first:
+            if self.keyring.first:
                 self._check_clear_row(owner, seq, row)
             return row
-        place, values, decrypt = _place_of_event(owner, seq, row), list(row), self.keys.decrypt_text
+        place, values, decrypt = _place_of_event(owner, seq, row), list(row), self.keyring.decrypt_text
         try:
             for position, name in _SECRET:
                 if (text := values[position]) is not None:
@@ -229,7 +233,7 @@ class Codec:
     def _check_clear_row(self, owner: Sequence[str], seq: int, row: EventRow) -> None:
         if any(text and text.startswith(ENCRYPTED_START) for text in (row.output, row.actions, row.overflow)):
             raise altered(f"Event {seq} of {owner}")
-        self.keys.require_clear_allowed(f"Event {seq} of {owner}")
+        self.keyring.require_clear_allowed(f"Event {seq} of {owner}")
 
     def route_of(self, row: EventRow) -> Any:
         return None if row.route is None else loads(row.route)
@@ -270,19 +274,19 @@ class Codec:
         return {prefix + self.state_name(row): loads(self.decrypt_value(owner, row)) for row in rows}
 
     def encrypt_value(
-        self, key: Key | None, owner: Sequence[str], name: str, exact_name: str | None, value: str
+        self, key: EncryptionKey | None, owner: Sequence[str], name: str, exact_name: str | None, value: str
     ) -> str:
         return key.encrypt_text(value, _place_of_value(owner, name, exact_name)) if key else value
 
     def decrypt_value(self, owner: Sequence[str], row: StateRow) -> str:
         is_encrypted = row.value.startswith(ENCRYPTED_START)
-        if not is_encrypted and self.keys.accept_clear:
+        if not is_encrypted and self.keyring.accept_clear:
             return row.value
         with contextlib.suppress(Altered):
-            return self.keys.decrypt_text(row.value, _place_of_value(owner, row.name, row.exact_name))
+            return self.keyring.decrypt_text(row.value, _place_of_value(owner, row.name, row.exact_name))
         what = f"The state key {row.name!r} of {owner}"
         if not is_encrypted:
-            self.keys.require_clear_allowed(what)
+            self.keyring.require_clear_allowed(what)
         raise altered(what)
 
     def state_name(self, row: StateRow) -> str:

@@ -38,7 +38,7 @@ class Altered(Exception):
     """A value fails its check. The caller knows where it stands, and says so in an `EncryptionError`."""
 
 
-class Key:
+class EncryptionKey:
     """`place` says where a value is stored. It decrypts only with the same place."""
 
     def __init__(self, secret: bytes) -> None:
@@ -68,10 +68,10 @@ class Key:
         return hmac.digest(self._for_names, text.encode(), "sha256").hex()
 
 
-class Keys:
+class Keyring:
     """The keys of one service or command, if any, and what it has learned from the store's list of keys."""
 
-    def __init__(self, keys: Sequence[Key] = ()) -> None:
+    def __init__(self, keys: Sequence[EncryptionKey] = ()) -> None:
         self.by_id = {key.id: key for key in keys}
         self._decrypt_by_start = {key.start: key.cipher.decrypt for key in keys}
         self.first = keys[0] if keys else None
@@ -79,11 +79,9 @@ class Keys:
         self.writing = self.first
         # False once the store is known to be wholly encrypted.
         self.accept_clear = True
-        # Whether the store is known to have the list, which came with an Alembic revision.
-        self.are_listed = False
 
     @classmethod
-    def parse(cls, given: Sequence[str | bytes] | str | None) -> "Keys":
+    def parse(cls, given: Sequence[str | bytes] | str | None) -> "Keyring":
         """None stands for the environment's keys. Errors quote nothing."""
         source = "encryption_keys"
         if given is None:
@@ -91,7 +89,7 @@ class Keys:
         listed = given.split(",") if isinstance(given, str) else given
         return cls([_key(text, f"Key {number} of {source}") for number, text in enumerate(listed, start=1)])
 
-    def get(self, key_id: str) -> Key:
+    def get(self, key_id: str) -> EncryptionKey:
         if key := self.by_id.get(key_id):
             return key
         if not re.fullmatch(f"[0-9a-f]{{{KEY_ID_LENGTH}}}", key_id):
@@ -139,8 +137,8 @@ def new_key() -> str:
     return base64.urlsafe_b64encode(os.urandom(32)).decode()
 
 
-def _key(given: object, what: str) -> Key:
+def _key(given: object, what: str) -> EncryptionKey:
     text = given.decode("latin-1") if isinstance(given, bytes) else given
     if not isinstance(text, str) or not _KEY_FORM.fullmatch(text := text.strip()):
         raise InvalidInputError(f"{what} is not 32 bytes in URL-safe base64. `session-store new-key` makes one.")
-    return Key(base64.urlsafe_b64decode(text.rstrip("=") + "="))
+    return EncryptionKey(base64.urlsafe_b64decode(text.rstrip("=") + "="))

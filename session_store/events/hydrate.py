@@ -5,6 +5,7 @@ whose values already have their fields' types is therefore assembled directly. A
 """
 
 import binascii
+import contextlib
 import copy
 import functools
 import logging
@@ -38,10 +39,23 @@ class _NeedsValidation(Exception):
 def build_event(document: dict[str, Any]) -> Event:
     """Raises ValueError, naming fields but no values. The event may share parts of `document`."""
     try:
-        event: Event = _model_reader(Event)(document)
+        event: Event = _event_reader()(document)
     except (_NeedsValidation, KeyError, ValueError):
         return _validated(document)
     return event
+
+
+@functools.cache
+def _event_reader() -> _Reader:
+    """Direct assembly skips ADK's hooks, so it is used only if it builds a sample just as Pydantic does."""
+    parts = [{"text": "text"}, {"function_call": {"id": "call", "name": "tool", "args": {"a": 1}}}]
+    sample = {"id": "id", "timestamp": 1.0, "author": "author", "content": {"role": "model", "parts": parts}}
+    sample |= {"actions": {"state_delta": {"key": 1}}, "node_info": {"path": "node@1"}, "output": 0}
+    with contextlib.suppress(_NeedsValidation):
+        if _model_reader(Event)(copy.deepcopy(sample)) == Event.model_validate(sample):
+            return _model_reader(Event)
+        logger.warning("ADK builds its events in a new way, so sessions load more slowly. Upgrade adk-session-store.")
+    return _refuse
 
 
 def _validated(document: dict[str, Any]) -> Event:
@@ -152,13 +166,14 @@ def _pydantic_is_as_expected() -> bool:
 
 
 def _has_active_hooks(model: type[BaseModel]) -> bool:
-    """Whether validation could change a well-typed document. A hook that is new or renamed counts as active."""
+    """Whether validation could change a well-typed document, or add to it. A hook that is new or renamed counts as active."""
     declared = model.__pydantic_decorators__
     validators: list[Any] = [*declared.model_validators.values(), *declared.field_validators.values()]
     hooks = [validator.func for validator in validators]
     hooks += [model.__init__] if model.__pydantic_custom_init__ else []
     hooks += [model.model_post_init] if model.__pydantic_post_init__ else []
-    return model.model_config.get("extra") == "allow" or any(h.__qualname__ not in INERT_MODEL_HOOKS for h in hooks)
+    holds_more_than_fields = model.model_config.get("extra") == "allow" or bool(model.__private_attributes__)
+    return holds_more_than_fields or any(h.__qualname__ not in INERT_MODEL_HOOKS for h in hooks)
 
 
 @functools.cache

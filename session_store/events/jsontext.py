@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
-from session_store.infinity import finite
+from session_store.events.infinity import finite
 
 _NOT_FOR_TEXT_COLUMNS = re.compile("[\0\ud800-\udfff]")
 

@@ -5,13 +5,12 @@ A stamp covers the arguments as Pydantic dumps them, where a set is a list in th
 
 from typing import Any
 
+from session_store.adk import STAMPS_KEY
 from session_store.events.jsontext import canonical
-
-_STAMPS = "__adk_internal_fc_hmac"
 
 
 def has_stamps(custom_metadata: Any) -> bool:
-    return isinstance(custom_metadata, dict) and _STAMPS in custom_metadata
+    return isinstance(custom_metadata, dict) and STAMPS_KEY in custom_metadata
 
 
 def in_any_order(arguments: Any) -> Any:

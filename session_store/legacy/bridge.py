@@ -1,43 +1,37 @@
-"""The one seam between the service and ADK's tables.
+"""The one seam between the store and ADK's tables."""
 
-Each operation first tries our tables alone, and takes the bridge only if the phase turns out to be `live`. So a
-running service follows `finish` and `rollback` without a restart, and pays nothing once the upgrade is over.
-"""
-
-import functools
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any, TypeVar
 
+from session_store.database.base import Database
+from session_store.database.pacing import Pace
 from session_store.database.transaction import Transaction
 from session_store.errors import DatabaseError, UpgradeError
-from session_store.events.codec import NewEvent
-from session_store.events.state import Scope, StateChanges
+from session_store.events.codec import Codec, NewEvent
+from session_store.events.state import StateChanges
 from session_store.legacy.adk_tables import fence
 from session_store.legacy.adk_tables.layouts import Layout, find_layout
 from session_store.legacy.reading import is_not_upgraded, read_everything
 from session_store.legacy.steps import survey
 from session_store.legacy.steps.batches import old_sessions
 from session_store.legacy.steps.copy import Copier
-from session_store.legacy.sync import current, erasing, ledger, live, pull
+from session_store.legacy.sync import current, ledger, live, pull
+from session_store.legacy.sync.erasing import EraserAfterAnUpgrade
 from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
-from session_store.pacing import Pace
-from session_store.progress import Progress
-from session_store.storage import reading, session_runs, writing
-from session_store.storage.keys import Owner, SessionKey
-from session_store.storage.loading import Selection
-from session_store.storage.phases import Phase, UnfinishedUpgradeError, read_phase
-from session_store.storage.records import Appended, Revision, SessionHead, StoredSession, Unmarked
-from session_store.storage.runs import Lease
-from session_store.storage.store import Store
+from session_store.storage.owners import Owner, SessionKey
+from session_store.storage.phases import Phase, read_phase
+from session_store.storage.runs.run_rows import Lease
+from session_store.storage.schema import revisions
+from session_store.storage.sessions.deleting import Eraser
+from session_store.storage.sessions.loading import Selection
+from session_store.storage.sessions.records import Appended, SessionVersion, StoredSession, Unmarked
+from session_store.storage.store import BridgeIsOff, Store
 from session_store.storage.whole import ReadOptions, SharedState, WholeSession
+from session_store.telemetry.progress import Progress
 
 logger = logging.getLogger("session_store")
 T = TypeVar("T")
-
-
-class _LeftLive(Exception):
-    """The bridge was turned off since the last operation."""
 
 
 class _NeedsLayout(Exception):
@@ -47,122 +41,84 @@ class _NeedsLayout(Exception):
 class BridgedStore(Store):
     """A store that also works while the bridge is on, and whose deletions reach ADK's tables in every phase."""
 
-    _layout: Layout | None = None
-    _was_live = False
+    def __init__(self, database: Database, codec: Codec, **options: Any) -> None:
+        super().__init__(database, codec, **options)
+        self._bridge: _Bridge = _Bridge(database, codec, self.quiet_period)
 
-    async def _start(self, revision: str | None) -> None:
+    async def _start(self) -> None:
         layout = await find_layout(self.database)
         if layout and await survey.current_record(self.database) is None:
-            await self._refuse_to_start_empty(layout, revision)
-        await super()._start(revision)
+            await self._refuse_to_start_empty(layout)
+        await super()._start()
 
-    async def _refuse_to_start_empty(self, layout: Layout, revision: str | None) -> None:
+    async def _refuse_to_start_empty(self, layout: Layout) -> None:
         if await survey.old_holds_data(self.database, UpgradeContext(layout, UpgradeRecord(Phase.COPYING), self.codec)):
             message = (
                 f"{self.database.name} has sessions in ADK's own tables, which this service would not see. "
                 "Run `session-store upgrade URL` first, with --live if 1.x keeps running."
             )
-            if revision is None or not await survey.ours_holds_data(self.database):
+            has_tables = await revisions.current_revision(self.database) is not None
+            if not has_tables or not await survey.ours_holds_data(self.database):
                 raise UpgradeError(message)
             logger.warning(message)
 
     async def not_upgraded(self, options: ReadOptions) -> AsyncGenerator[SharedState | WholeSession, None] | None:
         return read_everything(self.database, options) if await is_not_upgraded(self.database) else None
 
-    async def browse(self, work: Callable[[Transaction], T], under: Owner | None = None) -> T:
-        """While the bridge is on, this pulls the sessions `under` first. Others are as they were last pulled."""
-
-        async def bridged() -> T:
-            if under and len(under) == len(SessionKey._fields):
-                return await self._read_session(SessionKey(*under), lambda tx, context: work(tx))
-            if under:
-                await self._pull_under(under)
-            return await self._live(lambda tx, context: work(tx), write=False)
-
-        return await self._either(lambda: self.read(work), bridged)
-
-    async def catch_up(self, under: Owner, pace: Pace, progress: Progress) -> None:
-        await self._either(self.require_settled, lambda: self._pull_under(under, pace, progress))
-
-    async def create(self, key: SessionKey, now: float, state: StateChanges) -> StoredSession:
-        incarnation = writing.new_incarnation()
-        return await self._either(
-            lambda: Store.create(self, key, now, state),
-            lambda: self._live(lambda tx, context: live.create(tx, context, key, incarnation, now, state)),
-        )
-
-    async def load(self, key: SessionKey, selection: Selection) -> StoredSession | None:
-        return await self._either(
-            lambda: Store.load(self, key, selection),
-            lambda: self._read_session(key, lambda tx, context: live.load(tx, context, key, selection)),
-        )
-
-    async def list(self, app_name: str, user_id: str | None) -> Sequence[StoredSession]:
-        async def bridged() -> Sequence[StoredSession]:
-            await self._pull_under((app_name,) if user_id is None else (app_name, user_id))
-            return await self._live(lambda tx, context: live.list_sessions(tx, context, app_name, user_id), write=False)
-
-        return await self._either(lambda: Store.list(self, app_name, user_id), bridged)
-
-    async def user_state(self, app_name: str, user_id: str) -> dict[str, Any]:
-        return await self._either(
-            lambda: Store.user_state(self, app_name, user_id),
-            lambda: self._live(lambda tx, context: live.user_state(tx, context, app_name, user_id), write=False),
-        )
-
-    async def append(
-        self, key: SessionKey, seen: Revision | Unmarked, events: Sequence[NewEvent], lease: Lease | None = None
-    ) -> Appended:
-        return await self._either(
-            lambda: Store.append(self, key, seen, events, lease),
-            lambda: self._live(
-                lambda tx, context: live.append(tx, context, key, seen, events, self._quiet_period, lease)
-            ),
-        )
-
-    async def _delete_rows(self, keys: Sequence[SessionKey]) -> None:
-        def delete(tx: Transaction, context: UpgradeContext | None) -> None:
-            for key in keys:
-                erasing.delete_session(tx, context, key)
-
-        await self._in_every_phase(delete)
-
-    async def delete_unchanged(self, heads: Sequence[SessionHead]) -> Sequence[SessionHead]:
-        return await self._in_every_phase(functools.partial(erasing.delete_unchanged, heads=heads))
-
-    async def apps_with_users(self) -> Sequence[str]:
-        def read(tx: Transaction, context: UpgradeContext | None) -> Sequence[str]:
-            old = [context.old.sessions, context.old.shared[Scope.USER].table] if context else []
-            with_users = (*session_runs.tables_with_users(tx), *old)
-            return sorted({app for table in with_users for app in reading.app_names(tx, table)})
-
-        return await self._in_every_phase(read)
-
     async def _erase_sessions(self, under: Owner) -> int:
         erased = await super()._erase_sessions(under)
         # Then the sessions that were never copied.
-        if context := await self._in_every_phase(lambda tx, context: context):
+        if context := await self._bridge.in_every_phase(lambda tx, context: context):
             async for found in old_sessions(self.database, context, under):
                 # A case-blind collation also finds other spellings, which belong to somebody else.
                 keys = [key for key in found if key[: len(under)] == under]
-                await self._delete_rows(keys)
+                await self.delete(*keys)
                 erased += len(keys)
         return erased
 
-    async def _erase_the_rest(self, under: Owner) -> int:
-        return await self._in_every_phase(functools.partial(erasing.erase_the_rest, under=under))
+    async def _erasing(self, work: Callable[[Eraser], T]) -> T:
+        return await self._bridge.in_every_phase(lambda tx, context: work(EraserAfterAnUpgrade(tx, context)))
 
-    async def _either(self, direct: Callable[[], Awaitable[T]], bridged: Callable[[], Awaitable[T]]) -> T:
-        """Goes the way that worked last time, and switches if the phase has changed."""
-        while True:
-            try:
-                return await (bridged if self._was_live else direct)()
-            except _LeftLive:
-                self._was_live = False
-            except UnfinishedUpgradeError as unfinished:
-                if unfinished.phase is not Phase.LIVE:
-                    raise
-                self._was_live = True
+
+class _Bridge:
+    """The store's operations while 1.x shares the sessions. Each raises `BridgeIsOff` once that has ended."""
+
+    def __init__(self, database: Database, codec: Codec, quiet_period: float | None) -> None:
+        self.database, self.codec, self._quiet_period = database, codec, quiet_period
+        self._layout: Layout | None = None
+
+    async def browse(self, work: Callable[[Transaction], T], under: Owner | None = None) -> T:
+        """Pulls the sessions `under` first. Others are as they were last pulled."""
+        if under and len(under) == len(SessionKey._fields):
+            return await self._read_session(SessionKey(*under), lambda tx, context: work(tx))
+        if under:
+            await self.catch_up(under)
+        return await self._live(lambda tx, context: work(tx), write=False)
+
+    async def catch_up(self, under: Owner, pace: Pace | None = None, progress: Progress | None = None) -> None:
+        context = await self._live(lambda tx, context: context, write=False)
+        copier = Copier(self.database, context, guard=_require_live, pace=pace)
+        await copier.sessions(under, progress.begin("Copying what 1.x wrote") if progress else None)
+
+    async def create(self, key: SessionKey, first: SessionVersion, now: float, state: StateChanges) -> StoredSession:
+        return await self._live(lambda tx, context: live.create(tx, context, key, first, now, state))
+
+    async def load(self, key: SessionKey, selection: Selection) -> StoredSession | None:
+        return await self._read_session(key, lambda tx, context: live.load(tx, context, key, selection))
+
+    async def list(self, app_name: str, user_id: str | None) -> Sequence[StoredSession]:
+        await self.catch_up((app_name,) if user_id is None else (app_name, user_id))
+        return await self._live(lambda tx, context: live.list_sessions(tx, context, app_name, user_id), write=False)
+
+    async def user_state(self, app_name: str, user_id: str) -> dict[str, Any]:
+        return await self._live(lambda tx, context: live.user_state(tx, context, app_name, user_id), write=False)
+
+    async def append(
+        self, key: SessionKey, seen: SessionVersion | Unmarked, events: Sequence[NewEvent], lease: Lease | None = None
+    ) -> Appended:
+        return await self._live(
+            lambda tx, context: live.append(tx, context, key, seen, events, self._quiet_period, lease)
+        )
 
     async def _known_layout(self) -> Layout | None:
         self._layout = self._layout or await find_layout(self.database)
@@ -175,7 +131,7 @@ class BridgedStore(Store):
         def while_live(tx: Transaction) -> T:
             record = ledger.read_record(tx, hold=write)
             if record is None or record.phase is not Phase.LIVE:
-                raise _LeftLive
+                raise BridgeIsOff
             if layout is None:
                 raise UpgradeError(
                     "The bridge is on, but ADK's tables are gone or hidden from this role. Restore them."
@@ -201,12 +157,7 @@ class BridgedStore(Store):
         found = await self._live(if_current, write=False)
         return found[0] if found else await self._live(after_pulling)
 
-    async def _pull_under(self, under: Owner, pace: Pace | None = None, progress: Progress | None = None) -> None:
-        context = await self._live(lambda tx, context: context, write=False)
-        copier = Copier(self.database, context, guard=_require_live, pace=pace)
-        await copier.sessions(under, progress.begin("Copying what 1.x wrote") if progress else None)
-
-    async def _in_every_phase(self, work: Callable[[Transaction, UpgradeContext | None], T]) -> T:
+    async def in_every_phase(self, work: Callable[[Transaction, UpgradeContext | None], T]) -> T:
         """Runs a write that may pass the fence. It gets no context if ADK's tables are not part of an upgrade."""
         layout, inspected = self._layout, False
 
@@ -232,4 +183,4 @@ class BridgedStore(Store):
 
 def _require_live(tx: Transaction) -> None:
     if read_phase(tx, hold=True) != Phase.LIVE:
-        raise _LeftLive
+        raise BridgeIsOff

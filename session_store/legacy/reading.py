@@ -32,10 +32,10 @@ from session_store.legacy.steps import survey, zones
 from session_store.legacy.steps.reports import Findings
 from session_store.legacy.sync import states
 from session_store.legacy.sync.ledger import Problem, UpgradeContext, UpgradeRecord
-from session_store.storage import schema
-from session_store.storage.keys import Owner, SessionKey
+from session_store.storage.owners import Owner, SessionKey
 from session_store.storage.phases import Phase
-from session_store.storage.state import STATE_TABLES
+from session_store.storage.schema import revisions
+from session_store.storage.sessions.state import STATE_TABLES
 from session_store.storage.whole import ReadOptions, SharedState, WholeSession
 
 logger = logging.getLogger("session_store")
@@ -47,7 +47,7 @@ async def is_not_upgraded(database: Database) -> bool:
     """Whether ADK's tables are the place to read: they are there, no upgrade has begun, and ours hold nothing."""
     if await find_layout(database) is None or await survey.current_record(database):
         return False
-    return await schema.current_revision(database) is None or not await survey.ours_holds_data(database)
+    return await revisions.current_revision(database) is None or not await survey.ours_holds_data(database)
 
 
 async def read_sessions(database: Database, options: ReadOptions) -> AsyncGenerator[Session, None]:

@@ -10,7 +10,7 @@ from session_store.operations.reindexing import reindex_interrupts
 from session_store.operations.rekeying import rekey
 from session_store.operations.retention import Erased, erase_user, prune
 from session_store.operations.runs import list_runs
-from session_store.storage.runs import RunInfo
+from session_store.storage.runs.run_rows import RunInfo
 
 __all__ = [
     "Erased",

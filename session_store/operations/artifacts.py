@@ -14,9 +14,9 @@ from google.adk.artifacts.in_memory_artifact_service import InMemoryArtifactServ
 from google.adk.errors.input_validation_error import InputValidationError
 
 from session_store.errors import InvalidInputError, StoreError
-from session_store.storage import reading
-from session_store.storage.keys import SessionKey
-from session_store.storage.records import SessionHead
+from session_store.storage.owners import SessionKey
+from session_store.storage.sessions import reading
+from session_store.storage.sessions.records import SessionHead
 from session_store.storage.store import Store
 
 logger = logging.getLogger("session_store")

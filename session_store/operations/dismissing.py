@@ -10,10 +10,11 @@ from session_store.events.interrupts import DISMISSAL_KEY
 from session_store.operations import paging
 from session_store.operations.interrupts import ANSWERED, DISMISSED, Interrupt, read_interrupt
 from session_store.service import ColumnSessionService, store_of
-from session_store.storage import appending, interrupts, reading, session_runs, writing
-from session_store.storage.keys import SessionKey
-from session_store.storage.records import SessionHead
-from session_store.tracing import traced
+from session_store.storage.interrupts import index
+from session_store.storage.owners import SessionKey
+from session_store.storage.runs import run_rows
+from session_store.storage.sessions import appending, reading, writing
+from session_store.telemetry.tracing import traced
 
 _RETRY_SECONDS = 1.0
 
@@ -64,13 +65,13 @@ async def dismiss_interrupt(
             return interrupt
         if interrupt.status == ANSWERED:
             raise AlreadyAnsweredError(interrupt_id, None)
-        if session_runs.unfinished(tx, SessionHead(key, head.revision, head.update_time)):
+        if run_rows.unfinished(tx, key):
             raise SessionBusyError(session_id, _RETRY_SECONDS)
-        entry = interrupts.find(tx, key, interrupt_id)
+        entry = index.find(tx, key, interrupt_id)
         assert entry is not None
         question = codec.to_event(reading.event_at(tx, codec, key, entry.asked_seq))
         dismissal = codec.encode_event(_dismissal(interrupt, question, reason))
-        appending.append(tx, codec, key, head.revision, [dismissal], quiet_period=None, lease=None)
+        appending.append(tx, codec, key, head.version, [dismissal], quiet_period=None, lease=None)
         dismissed = read_interrupt(tx, codec, key, interrupt_id)
         assert dismissed is not None
         return dismissed

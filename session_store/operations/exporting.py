@@ -20,16 +20,16 @@ from session_store.events.codec import Codec
 from session_store.events.jsontext import dumps
 from session_store.events.state import Scope
 from session_store.operations import paging
-from session_store.progress import OnProgress, Progress
 from session_store.service import ColumnSessionService, unprepared_store_of
 from session_store.storage import tables
-from session_store.storage.keys import Owner, SessionKey
-from session_store.storage.reading import HEADS, SESSION_KEY, all_events
-from session_store.storage.state import STATE_TABLES
+from session_store.storage.owners import Owner, SessionKey
+from session_store.storage.sessions.reading import HEADS, SESSION_KEY, all_events
+from session_store.storage.sessions.state import STATE_TABLES
 from session_store.storage.store import Store
 from session_store.storage.whole import ReadOptions, SharedState, WholeSession
+from session_store.telemetry.progress import OnProgress, Progress
+from session_store.telemetry.tracing import traced
 from session_store.terminal import printable
-from session_store.tracing import traced
 
 logger = logging.getLogger("session_store")
 RECORD = "session_store_record"

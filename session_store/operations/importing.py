@@ -14,19 +14,19 @@ import sqlalchemy as sa
 
 from session_store.database.transaction import Transaction
 from session_store.errors import InvalidInputError
-from session_store.events.attachments import attachments_of
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.ids import hash_of
 from session_store.events.state import Scope
 from session_store.operations.session_files import FileSession, FileState, SessionFile
-from session_store.progress import OnProgress, Progress
 from session_store.service import ColumnSessionService, store_of
-from session_store.storage import reading, tables, writing
-from session_store.storage.interrupts import Replays
-from session_store.storage.keys import where
-from session_store.storage.records import Revision
-from session_store.storage.state import STATE_TABLES, first_ordinal
-from session_store.tracing import traced
+from session_store.storage import tables
+from session_store.storage.interrupts.index import Histories
+from session_store.storage.owners import where
+from session_store.storage.sessions import reading, writing
+from session_store.storage.sessions.records import SessionVersion
+from session_store.storage.sessions.state import STATE_TABLES, first_ordinal
+from session_store.telemetry.progress import OnProgress, Progress
+from session_store.telemetry.tracing import traced
 
 _CHARACTERS_AT_ONCE = 8 * 2**20
 _KEY_TIMES = {
@@ -69,7 +69,7 @@ async def import_sessions(
         codec = store.codec
         file = SessionFile(stream, str(source) if isinstance(source, str | os.PathLike) else "The input", codec)
         seen = set()
-        replays: Replays = {}
+        histories: Histories = {}
         step = Progress(progress).begin("Checking")
         for item in file:
             if isinstance(item, FileSession):
@@ -87,7 +87,7 @@ async def import_sessions(
                 continue
             for batch in _in_batches(item):
                 created, events = await store.write(
-                    functools.partial(_store, codec=codec, batch=batch, replays=replays)
+                    functools.partial(_store, codec=codec, batch=batch, histories=histories)
                 )
                 counts["sessions"] += created
                 counts["events"] += events
@@ -119,7 +119,7 @@ def _in_batches(session: FileSession) -> Iterator[_Batch]:
             yield _Batch(session, before, events, is_last=False)
             before, size, events = before + len(events), 0, []
         events.append(event)
-        size += sum(map(len, [*event.row.texts(), *attachments_of(event.row.content).values()]))
+        size += sum(map(len, [*event.row.texts(), *event.row.attachments.values()]))
     yield _Batch(session, before, events, is_last=True)
 
 
@@ -135,23 +135,23 @@ def _compare(tx: Transaction, codec: Codec, batch: _Batch) -> None:
             )
 
 
-def _store(tx: Transaction, codec: Codec, batch: _Batch, replays: Replays) -> tuple[bool, int]:
+def _store(tx: Transaction, codec: Codec, batch: _Batch, histories: Histories) -> tuple[bool, int]:
     """Returns whether the session was created, and how many events were new."""
-    session, fresh = batch.session, Revision(writing.new_incarnation(), 0)
+    session, fresh = batch.session, SessionVersion.new()
     key = session.key
     tx.upsert(tables.sessions, [writing.session_row(key, fresh, session.create_time, session.update_time)], ())
     head = writing.lock_head(tx, key)
-    if head is None or head.revision.seq < batch.events_before:
+    if head is None or head.version.seq < batch.events_before:
         raise InvalidInputError(f"The {key} was deleted during the import. Run the import again.")
-    created = head.revision == fresh
+    created = head.version == fresh
     if not created:
         _compare(tx, codec, batch)
-    if new := batch.events[head.revision.seq - batch.events_before :]:
-        revision = head.revision.after(codec, (event.row for event in new))
+    if new := batch.events[head.version.seq - batch.events_before :]:
+        version = head.version.after(codec, (event.row for event in new))
         updated = session.update_time if batch.is_last else new[-1].row.timestamp
-        row = writing.session_row(key, revision, session.create_time, updated)
+        row = writing.session_row(key, version, session.create_time, updated)
         tx.upsert(tables.sessions, [row], writing.ADVANCING)
-        writing.insert_events(tx, codec, {key: list(enumerate(new, start=head.revision.seq + 1))}, replays=replays)
+        writing.insert_events(tx, codec, {key: list(enumerate(new, start=head.version.seq + 1))}, histories=histories)
     if batch.is_last and (created or new):
         _store_state(tx, codec, session.state)
     return created, len(new)

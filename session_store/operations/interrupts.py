@@ -29,10 +29,10 @@ from session_store.operations import paging
 from session_store.operations.paging import DEFAULT_PAGE_SIZE, Page
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import tables
-from session_store.storage.interrupts import OPEN
-from session_store.storage.keys import SessionKey, matching
-from session_store.storage.reading import events_by_seq
-from session_store.tracing import traced
+from session_store.storage.interrupts.history import OPEN
+from session_store.storage.owners import SessionKey, matching
+from session_store.storage.sessions.reading import events_by_seq
+from session_store.telemetry.tracing import traced
 
 ANSWERED, DISMISSED = "answered", "dismissed"
 _c = tables.interrupts.c

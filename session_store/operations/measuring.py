@@ -11,10 +11,11 @@ from session_store.database.sizes import table_bytes, value_bytes
 from session_store.database.transaction import Statement, Transaction
 from session_store.errors import InvalidInputError
 from session_store.service import ColumnSessionService, store_of
-from session_store.storage import schema, tables
+from session_store.storage import tables
 from session_store.storage.backlog import Backlog, read_backlog
-from session_store.storage.keys import SessionKey
-from session_store.tracing import traced
+from session_store.storage.owners import SessionKey
+from session_store.storage.schema import revisions
+from session_store.telemetry.tracing import traced
 
 MAX_LARGEST = 10_000
 _SIZES = ("events", "bytes", "attachment_bytes")
@@ -45,8 +46,8 @@ async def stats(service: ColumnSessionService, *, largest: int = 10) -> dict[str
     store = await store_of(service)
 
     def read(tx: Transaction) -> dict[str, Any]:
-        of_sessions = [tables.events, tables.session_states, *[tables.attachments] * schema.is_extended(tx)]
-        on_disk = table_bytes(tx, store.database.schema, schema.TABLE_NAMES)
+        of_sessions = [tables.events, tables.session_states, tables.attachments]
+        on_disk = table_bytes(tx, store.database.schema, revisions.TABLE_NAMES)
         backlog = read_backlog(tx)
         return {
             "tables": dict(Counter(on_disk).most_common()),

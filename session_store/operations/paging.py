@@ -18,13 +18,14 @@ from session_store.errors import InvalidInputError
 from session_store.events.codec import Codec, EventRow
 from session_store.events.ids import check_id, is_storable_id
 from session_store.events.jsontext import dumps, for_text_column
-from session_store.handles import to_event, to_session
 from session_store.service import ColumnSessionService, store_of
-from session_store.storage import reading, tables
-from session_store.storage.keys import SessionKey, matching
-from session_store.storage.records import NumberedRow, SessionHead, StoredSession
-from session_store.storage.state import STATE_TABLES
-from session_store.tracing import traced
+from session_store.storage import tables
+from session_store.storage.owners import SessionKey, matching
+from session_store.storage.sessions import reading
+from session_store.storage.sessions.handles import to_event, to_session
+from session_store.storage.sessions.records import NumberedRow, SessionHead, StoredSession
+from session_store.storage.sessions.state import STATE_TABLES
+from session_store.telemetry.tracing import traced
 
 T = TypeVar("T")
 DEFAULT_PAGE_SIZE = 100

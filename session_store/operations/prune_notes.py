@@ -12,8 +12,8 @@ from typing import NamedTuple
 from google.genai import types
 
 from session_store.operations.artifacts import USER_PREFIX, Files, failing_as, logger
-from session_store.storage.keys import SessionKey
-from session_store.storage.records import Revision, SessionHead
+from session_store.storage.owners import SessionKey
+from session_store.storage.sessions.records import SessionHead, SessionVersion
 
 _APP, _USER = "session-store", "unfinished-prunes"
 
@@ -21,7 +21,7 @@ _APP, _USER = "session-store", "unfinished-prunes"
 class Note(NamedTuple):
     name: str
     key: SessionKey
-    revision: Revision
+    version: SessionVersion
 
 
 class Notes:
@@ -35,8 +35,8 @@ class Notes:
         self._prefix = f"{USER_PREFIX}{uuid.uuid5(uuid.NAMESPACE_URL, address).hex}-"
 
     async def write(self, head: SessionHead) -> Note:
-        note = Note(self._prefix + uuid.uuid4().hex, head.key, head.revision)
-        text = types.Part(text=json.dumps([note.key, note.revision]))
+        note = Note(self._prefix + uuid.uuid4().hex, head.key, head.version)
+        text = types.Part(text=json.dumps([note.key, note.version]))
         with failing_as(f"save the note that precedes deleting {head.key}"):
             await self._service.save_artifact(app_name=_APP, user_id=_USER, filename=note.name, artifact=text)
         return note
@@ -50,8 +50,8 @@ class Notes:
                 # One without text was being removed.
                 part = await self._service.load_artifact(app_name=_APP, user_id=_USER, filename=name)
                 if text := part and (part.text or (part.inline_data and part.inline_data.data)):
-                    key, revision = json.loads(text)
-                    notes.append(Note(name, SessionKey(*key), Revision(*revision)))
+                    key, version = json.loads(text)
+                    notes.append(Note(name, SessionKey(*key), SessionVersion(*version)))
         if others := len(names) - len(ours):
             logger.warning(
                 "The artifact service has notes on %d sessions from an unfinished prune of another database URL. "
@@ -65,7 +65,7 @@ class Notes:
         head = await self._files.head(note.key)
         if head is None:
             await self._files.delete_of_session(note.key)
-        elif head.revision == note.revision and not is_ours:
+        elif head.version == note.version and not is_ours:
             return  # Another prune may be about to delete it.
         await self.remove(note)
 

@@ -10,10 +10,11 @@ from session_store.database.lookups import KeyScan
 from session_store.database.transaction import Transaction
 from session_store.operations import paging
 from session_store.service import ColumnSessionService, store_of
-from session_store.storage import interrupts, writing
-from session_store.storage.keys import SessionKey
-from session_store.storage.reading import SESSION_KEY
-from session_store.tracing import traced
+from session_store.storage.interrupts import index
+from session_store.storage.owners import SessionKey
+from session_store.storage.sessions import writing
+from session_store.storage.sessions.reading import SESSION_KEY
+from session_store.telemetry.tracing import traced
 
 _SESSIONS_BETWEEN_PAUSES = 20
 
@@ -39,7 +40,7 @@ async def reindex_interrupts(service: ColumnSessionService, *, app_name: str | N
 
     def rebuild(tx: Transaction, key: SessionKey) -> bool:
         head = writing.lock_head(tx, key)
-        return head is not None and interrupts.rebuild(tx, store.codec, key, head.revision.seq)
+        return head is not None and index.rebuild(tx, store.codec, key, head.version.seq)
 
     app, *within_app = SESSION_KEY
     select, order = sa.select(*SESSION_KEY), SESSION_KEY

@@ -14,23 +14,31 @@ import sqlalchemy as sa
 
 from session_store.database.base import Database, Mode
 from session_store.database.lookups import KeyScan
+from session_store.database.pacing import Pace
 from session_store.database.transaction import Row, Transaction
 from session_store.errors import InvalidInputError
 from session_store.events.codec import SECRET_COLUMNS, Codec
-from session_store.events.encryption import ENCRYPTED_START, KEY_ID_LENGTH, KEYS_VARIABLE, Key, Keys, key_id_in
-from session_store.pacing import Pace
-from session_store.progress import OnProgress, Progress
+from session_store.events.encryption import (
+    ENCRYPTED_START,
+    KEY_ID_LENGTH,
+    KEYS_VARIABLE,
+    EncryptionKey,
+    Keyring,
+    key_id_in,
+)
 from session_store.service import ColumnSessionService, store_of
-from session_store.storage import attachments, key_list, reading, schema, tables, writing
-from session_store.storage.keys import Owner, SessionKey, matching, where
-from session_store.storage.state import STATE_TABLES, StateTable
-from session_store.tracing import traced
+from session_store.storage import key_list, tables
+from session_store.storage.owners import Owner, SessionKey, matching, where
+from session_store.storage.sessions import attachments, reading, writing
+from session_store.storage.sessions.state import STATE_TABLES, StateTable
+from session_store.telemetry.progress import OnProgress, Progress
+from session_store.telemetry.tracing import traced
 
 _ROWS_IN_A_PAGE = 200
 _CHARACTERS_AT_ONCE = 4 * 2**20
 _attachments = tables.attachments.c
 # Rewrites one owner's rows, which it gets as the values of their key's last column.
-_Rewrite = Callable[[Transaction, Codec, Key, Owner, list[Any]], None]
+_Rewrite = Callable[[Transaction, Codec, EncryptionKey, Owner, list[Any]], None]
 
 
 class _Kind(NamedTuple):
@@ -70,23 +78,22 @@ async def rekey(
         EncryptionError: A key is missing, or a value fails its check.
     """
     store, pace, steps = await store_of(service), Pace(max_rows_per_second), Progress(progress)
-    database, key, rewritten = store.database, store.codec.keys.first, 0
-    # Keys of its own, because it must read clear text that the service refuses.
-    keys = Keys(list(store.codec.keys.by_id.values()))
+    database, key, rewritten = store.database, store.codec.keyring.first, 0
+    # A keyring of its own, because it must read clear text that the service refuses.
+    keyring = Keyring(list(store.codec.keyring.by_id.values()))
     if not dry_run:
         if key is None:
             raise InvalidInputError(f"There is no key to encrypt with. Set {KEYS_VARIABLE}, with the new key first.")
-        await store.prepare_extended()
-        if unknown := (await database.read(lambda tx: key_list.read(tx, keys))).keys() - keys.by_id.keys():
+        if unknown := (await database.read(lambda tx: key_list.read(tx, keyring))).keys() - keyring.by_id.keys():
             still_used = unknown & (await _count(database, steps)).keys()
             if still_used:
-                raise keys.lacking(sorted(still_used))
-        await database.run(lambda tx: key_list.retire_all_but_first(tx, keys), Mode.YIELDING)
-        rewritten = await _rewrite_all(database, keys, key, pace, steps.begin("Encrypting"))
+                raise keyring.lacking(sorted(still_used))
+        await database.run(lambda tx: key_list.retire_all_but_first(tx, keyring), Mode.YIELDING)
+        rewritten = await _rewrite_all(database, keyring, key, pace, steps.begin("Encrypting"))
     counts = await _count(database, steps)
     if key and not dry_run and counts.keys() <= {key.id}:
         await database.write(key_list.forbid_clear_text)
-    await database.read(lambda tx: key_list.read(tx, store.codec.keys))
+    await database.read(lambda tx: key_list.read(tx, store.codec.keyring))
     return {"key": key and key.id, "rewritten": rewritten, "rows": dict(sorted(counts.items()))}
 
 
@@ -99,14 +106,14 @@ async def _count(database: Database, progress: Progress) -> Counter[str]:
     return counts
 
 
-async def _rewrite_all(database: Database, keys: Keys, key: Key, pace: Pace, progress: Progress) -> int:
+async def _rewrite_all(database: Database, keyring: Keyring, key: EncryptionKey, pace: Pace, progress: Progress) -> int:
     def rewrite(tx: Transaction, kind: _Kind, rows: list[Row]) -> None:
-        key_list.require_still_in_use(tx, keys, key)
-        keys.accept_clear = True
+        key_list.require_still_in_use(tx, keyring, key)
+        keyring.accept_clear = True
         *owner_names, last = (column.name for column in kind.key)
         for owner, own in itertools.groupby(rows, lambda row: tuple(getattr(row, name) for name in owner_names)):
             try:
-                kind.rewrite(tx, Codec(keys=keys), key, owner, [getattr(row, last) for row in own])
+                kind.rewrite(tx, Codec(keyring=keyring), key, owner, [getattr(row, last) for row in own])
             except InvalidInputError as error:
                 raise InvalidInputError(f"A value of {owner} is too large once it is encrypted. {error}") from None
 
@@ -121,7 +128,7 @@ async def _rewrite_all(database: Database, keys: Keys, key: Key, pace: Pace, pro
 
 
 async def _pages(database: Database) -> AsyncIterator[tuple[_Kind, Sequence[Row]]]:
-    for kind in [*_KINDS, *[_ATTACHMENTS] * await database.read(schema.is_extended)]:
+    for kind in [*_KINDS, _ATTACHMENTS]:
         async for page in database.pages(KeyScan(kind.outline, kind.key, database.dialect.name), _ROWS_IN_A_PAGE):
             yield kind, page
 
@@ -168,7 +175,7 @@ def _locked(tx: Transaction, select: Any, owner: Owner, items: list[Any]) -> Seq
     return tx.rows(select, where(owner) | {"low": items[0], "high": items[-1]})
 
 
-def _rewrite_events(tx: Transaction, codec: Codec, key: Key, owner: Owner, seqs: list[int]) -> None:
+def _rewrite_events(tx: Transaction, codec: Codec, key: EncryptionKey, owner: Owner, seqs: list[int]) -> None:
     select, update = _statements(tables.events, SECRET_COLUMNS)
     session, changes = SessionKey(*owner), []
     for seq, row in reading.decrypted_events(codec, session, _locked(tx, select, owner, seqs)):
@@ -177,7 +184,9 @@ def _rewrite_events(tx: Transaction, codec: Codec, key: Key, owner: Owner, seqs:
     tx.execute_many(update, changes)
 
 
-def _rewrite_state(state: StateTable, tx: Transaction, codec: Codec, key: Key, owner: Owner, hashes: list[str]) -> None:
+def _rewrite_state(
+    state: StateTable, tx: Transaction, codec: Codec, key: EncryptionKey, owner: Owner, hashes: list[str]
+) -> None:
     select, update = _statements(state.table, ("value",))
     changes = []
     for row in _locked(tx, select, owner, hashes):
@@ -186,14 +195,14 @@ def _rewrite_state(state: StateTable, tx: Transaction, codec: Codec, key: Key, o
     tx.execute_many(update, changes)
 
 
-def _rewrite_attachments(tx: Transaction, codec: Codec, key: Key, owner: Owner, names: list[str]) -> None:
+def _rewrite_attachments(tx: Transaction, codec: Codec, key: EncryptionKey, owner: Owner, names: list[str]) -> None:
     session = SessionKey(*owner)
     writing.lock_head(tx, session)
     for name in names:
         if pieces := attachments.PIECES.rows(tx, [(*session, name)]):
-            data = attachments.joined(codec.keys, session, pieces)
+            data = attachments.joined(codec.keyring, session, pieces)
             tx.execute(_DELETE_ATTACHMENT, where((*session, name)))
-            attachments.insert(tx, Keys([key]), key, session, {hashlib.sha256(data).hexdigest(): data})
+            attachments.insert(tx, Keyring([key]), key, session, {hashlib.sha256(data).hexdigest(): data})
 
 
 _DELETE_ATTACHMENT = tables.attachments.delete().where(matching(*attachments.NAMED))

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from google.adk.artifacts.base_artifact_service import BaseArtifactService
 
 from session_store.database.lookups import ForKeys
+from session_store.database.pacing import Pace
 from session_store.database.transaction import Transaction
 from session_store.errors import DatabaseError, InvalidInputError
 from session_store.events.ids import is_storable_id
@@ -17,15 +18,16 @@ from session_store.operations import paging
 from session_store.operations.artifacts import Files
 from session_store.operations.paging import SessionPosition
 from session_store.operations.prune_notes import Note, Notes
-from session_store.pacing import Pace
-from session_store.progress import OnProgress, Progress
 from session_store.service import ColumnSessionService, store_of
-from session_store.storage import reading, session_runs, tables
-from session_store.storage.interrupts import OPEN
-from session_store.storage.keys import SessionKey, matching, where
-from session_store.storage.records import SessionHead
+from session_store.storage import tables
+from session_store.storage.interrupts.history import OPEN
+from session_store.storage.owners import SessionKey, matching, where
+from session_store.storage.runs import run_rows
+from session_store.storage.sessions import reading
+from session_store.storage.sessions.records import SessionHead
 from session_store.storage.store import DELETES_AT_ONCE
-from session_store.tracing import traced
+from session_store.telemetry.progress import OnProgress, Progress
+from session_store.telemetry.tracing import traced
 
 _interrupts = tables.interrupts.c
 _OWNER = [_interrupts.app_name, _interrupts.user_id, _interrupts.session_id]
@@ -86,7 +88,7 @@ async def prune(
         old = paging.session_heads(tx, app, None, bounds, False, after, DELETES_AT_ONCE)
         waiting = set() if include_waiting else set(map(SessionKey.of, _WAITING.rows(tx, [head.key for head in old])))
         not_waiting = [head for head in old if head.key not in waiting]
-        return old, not_waiting, [head for head in not_waiting if not session_runs.unfinished(tx, head)]
+        return old, not_waiting, [head for head in not_waiting if not run_rows.unfinished(tx, head.key)]
 
     await store.catch_up(() if app_name is None else (app_name,), pace, step)
     apps = [app_name] if app_name is not None else await store.browse(lambda tx: reading.app_names(tx, tables.sessions))
@@ -115,10 +117,10 @@ async def prune(
                     await files.after_deleting()
                 # Pauses for as long as the batch took: on SQLite, live traffic needs the same lock.
                 await asyncio.sleep(took)
-                await pace.after(sum(head.revision.seq or 1 for head in deleted))
+                await pace.after(sum(head.version.seq or 1 for head in deleted))
             step.advance(len(old))
             counts["sessions"] += len(deleted)
-            counts["events"] += sum(head.revision.seq for head in deleted)
+            counts["events"] += sum(head.version.seq for head in deleted)
             counts["waiting"] += len(old) - len(not_waiting)
             if unfinished := len(not_waiting) - len(idle):
                 counts["unfinished"] = counts.get("unfinished", 0) + unfinished

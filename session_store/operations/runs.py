@@ -12,11 +12,10 @@ from session_store.errors import InvalidInputError
 from session_store.operations import paging
 from session_store.operations.paging import DEFAULT_PAGE_SIZE, Page
 from session_store.service import ColumnSessionService, store_of
-from session_store.storage import schema, tables
-from session_store.storage.keys import SessionKey
-from session_store.storage.runs import RunInfo, Status, to_info
-from session_store.storage.session_runs import OF_A_STORED_SESSION
-from session_store.tracing import traced
+from session_store.storage import tables
+from session_store.storage.owners import SessionKey
+from session_store.storage.runs.run_rows import RunInfo, Status, to_info
+from session_store.telemetry.tracing import traced
 
 _c = tables.runs.c
 _ORDER = [_c.create_time, _c.app_name, _c.user_id, _c.session_id, _c.number]
@@ -35,7 +34,7 @@ _FILTERS = {
     "arrived_by": _c.create_time <= sa.bindparam("arrived_by"),
     "arrived_after": _c.create_time > sa.bindparam("arrived_after"),
 }
-_LISTED = sa.select(tables.runs, (_c.lease_until - _NOW).label("seconds_left")).where(OF_A_STORED_SESSION)
+_LISTED = sa.select(tables.runs, (_c.lease_until - _NOW).label("seconds_left"))
 
 
 @functools.cache
@@ -76,7 +75,7 @@ async def list_runs(
         cursor: The `next_cursor` of the page before.
 
     Returns:
-        A page of runs. It is empty if the database has no table of runs yet.
+        A page of runs.
 
     Raises:
         InvalidInputError: An id, the status, the limit or the cursor cannot be used.
@@ -93,8 +92,6 @@ async def list_runs(
     store = await store_of(service)
 
     def read(tx: Transaction) -> Page[RunInfo]:
-        if not schema.is_extended(tx):
-            return Page([], None)
         [clock] = tx.rows(_CLOCK)
         times = {name: clock.now - age.total_seconds() for name, age in ages.items() if age is not None}
         given = {name: value for name, value in ids.items() if value is not None} | times

@@ -21,8 +21,8 @@ from session_store.events.ids import check_id
 from session_store.events.jsontext import loads
 from session_store.events.state import Scope, split_state
 from session_store.operations.exporting import FORMAT, RECORD
-from session_store.storage.keys import Owner, SessionKey
-from session_store.storage.state import STATE_TABLES
+from session_store.storage.owners import Owner, SessionKey
+from session_store.storage.sessions.state import STATE_TABLES
 
 # A session file is parsed whole; an export only a line at a time.
 MAX_JSON_CHARACTERS = 2**30

@@ -18,7 +18,7 @@ from google.adk.runners import Runner
 from google.adk.workflow import BaseNode
 
 from session_store.errors import InvalidInputError
-from session_store.replay import hooks
+from session_store.intercept import stand_ins
 from session_store.replay.report import Finding, Verdict
 from session_store.replay.stage import StageService, error_lines
 
@@ -42,7 +42,7 @@ def load(agent: Agent) -> App:
     if not isinstance(found, BaseNode | App):
         raise InvalidInputError(f"The agent must be a root agent, a workflow or an App, not {type(found).__name__}.")
     app = found if isinstance(found, App) else App(name="replay", root_agent=found)
-    return app.model_copy(update={"plugins": [hooks.Hooks(), *app.plugins], "events_compaction_config": None})
+    return app.model_copy(update={"plugins": [stand_ins.Hooks(), *app.plugins], "events_compaction_config": None})
 
 
 def _imported(target: str) -> Any:

@@ -8,17 +8,18 @@ from collections.abc import AsyncGenerator, Callable, Collection, Coroutine
 from typing import Any
 
 from session_store.errors import InvalidInputError
+from session_store.intercept import stand_ins
 from session_store.operations.paging import check_ids
-from session_store.progress import OnProgress, Progress
-from session_store.replay import agents, hooks, sources
+from session_store.replay import agents, sources
 from session_store.replay.agents import Agent
 from session_store.replay.conversations import replay_session
 from session_store.replay.recorded import Options
 from session_store.replay.report import DeployReport, Finding, Result, Verdict
 from session_store.replay.resumes import Waiting, check_session
 from session_store.replay.sources import Source, Unreadable
-from session_store.storage.keys import SessionKey
+from session_store.storage.owners import SessionKey
 from session_store.storage.whole import ReadOptions
+from session_store.telemetry.progress import OnProgress, Progress
 
 # pytest prints the arguments of each frame, and these hold the database's password.
 __tracebackhide__ = True
@@ -173,7 +174,7 @@ async def _each(
 ) -> DeployReport:
     if not timeout > 0 or (limit is not None and limit < 1):
         raise InvalidInputError("The limit and the timeout must be positive.")
-    hooks.install()
+    stand_ins.install()
     performer, done = agents.Performer(agents.load(agent), timeout), 0
     try:
         async with contextlib.aclosing(items):

@@ -9,8 +9,8 @@ from typing import Any
 
 from google.adk.events import Event
 
+from session_store.intercept.stand_ins import STEERING_TOOLS
 from session_store.operations.masking import masked
-from session_store.replay.hooks import STEERING_TOOLS
 from session_store.replay.record import Turn
 from session_store.replay.report import Finding, Verdict
 from session_store.testing.support.comparing import as_plain, differences

@@ -11,9 +11,11 @@ from google.adk.agents import BaseAgent
 from google.adk.events import Event
 from google.adk.models.llm_response import LlmResponse
 from google.adk.sessions import Session
+from google.adk.workflow import FunctionNode
 from google.genai import types
 
-from session_store.replay import hooks
+from session_store.adk import execution
+from session_store.intercept import stand_ins
 from session_store.replay.record import Turn, WatchedState, copy_of, tools_called_by
 from session_store.replay.report import Finding, Verdict
 from session_store.replay.stage import Stage
@@ -137,7 +139,9 @@ class RecordedStage(Stage):
             return
         self._given_actions.add(id(event))
         # Where a result ends the turn, some releases of ADK write "" to the output_key. That was not the tool.
-        output_key = event.actions.skip_summarization and getattr(context._invocation_context.agent, "output_key", None)
+        output_key = event.actions.skip_summarization and getattr(
+            execution.invocation_of(context).agent, "output_key", None
+        )
         for key, value in copy.deepcopy(event.actions.state_delta).items():
             if key not in self._withheld and (key, value) != (output_key, ""):
                 context.state[key] = value
@@ -146,7 +150,7 @@ class RecordedStage(Stage):
             setattr(context.actions, name, getattr(event.actions, name) or getattr(context.actions, name))
 
     def runs_for_real(self, node: Any, context: Any) -> bool:
-        return isinstance(node, BaseAgent) or self.run_tools or hooks.reruns_its_body(node)
+        return isinstance(node, BaseAgent) or self.run_tools or stand_ins.reruns_its_body(node)
 
     async def node_events(self, node: Any, context: Any) -> AsyncGenerator[Event, None]:
         path = without_ids(context.node_path)
@@ -162,7 +166,11 @@ class RecordedStage(Stage):
         for event in recorded:
             # ADK asks for a function's confirmation itself, if today's code still wants that.
             asked_by_adk = any(each.startswith(_ADKS_NODE_REQUESTS) for each in event.long_running_tool_ids or ())
-            if not event.error_code and event.author != "user" and not (asked_by_adk and hasattr(node, "_func")):
+            if (
+                not event.error_code
+                and event.author != "user"
+                and not (asked_by_adk and isinstance(node, FunctionNode))
+            ):
                 yield _again(event)
 
     async def remote_events(self, agent: Any, invocation: Any) -> AsyncGenerator[Event, None]:
@@ -173,7 +181,7 @@ class RecordedStage(Stage):
 
 
 def _path_of(context: Any) -> str:
-    return getattr(context._invocation_context, "node_path", None) or ""
+    return getattr(execution.invocation_of(context), "node_path", None) or ""
 
 
 def _again(event: Event) -> Event:
@@ -189,7 +197,7 @@ def _substance(event: Event) -> list[Any]:
 def _always_returns_something(node: Any) -> bool:
     """Whether its source ends in a value that cannot be None. Such a node would have left an event."""
     try:
-        [function] = ast.parse(textwrap.dedent(inspect.getsource(hooks.function_of(node)))).body
+        [function] = ast.parse(textwrap.dedent(inspect.getsource(execution.function_of(node)))).body
         [*_, last] = function.body  # type: ignore[attr-defined]
     except (OSError, TypeError, SyntaxError, ValueError, AttributeError):
         return False

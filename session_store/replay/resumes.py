@@ -10,13 +10,14 @@ from google.adk.runners import Runner
 from google.adk.sessions import Session
 from google.genai import types
 
-from session_store.replay import hooks
+from session_store.adk import execution
+from session_store.intercept import stand_ins
 from session_store.replay.record import copy_of, tools_called_by
 from session_store.replay.replies import NoReply, reply_to
 from session_store.replay.report import Finding, Verdict, worst
 from session_store.replay.stage import Stage, error_lines, root_cause
 from session_store.runs.resuming import resumed
-from session_store.storage.keys import SessionKey
+from session_store.storage.owners import SessionKey
 from session_store.testing.support.turns import without_ids
 
 _MOST_UNKNOWN_NODES = 100
@@ -121,9 +122,9 @@ class _ResumeStage(Stage):
         if isinstance(node, BaseAgent):
             return not self._names_in(_parent(path)) or path in self._paths or self._is_back
         # Of the nodes that ADK runs again, only those that start others: the rest may do the work that was approved.
-        code = getattr(hooks.function_of(node), "__code__", None)
+        code = getattr(execution.function_of(node), "__code__", None)
         starts_others = any(_parent(each) == path for each in self._paths) or (code and "run_node" in code.co_names)
-        return hooks.reruns_its_body(node) and bool(starts_others) and path not in self._finished
+        return stand_ins.reruns_its_body(node) and bool(starts_others) and path not in self._finished
 
     async def node_events(self, node: Any, context: Any) -> AsyncGenerator[Event, None]:
         path = context.node_path

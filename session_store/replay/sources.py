@@ -18,7 +18,7 @@ from session_store.events.flatten import WIDEST_LIMITS
 from session_store.legacy import reading
 from session_store.replay.resumes import Waiting
 from session_store.service import ColumnSessionService, store_of, unprepared_store_of
-from session_store.storage.keys import SessionKey
+from session_store.storage.owners import SessionKey
 from session_store.storage.whole import ReadOptions
 
 Source = str | os.PathLike[str]

@@ -2,41 +2,28 @@
 
 import asyncio
 import contextlib
-import contextvars
-from collections.abc import AsyncGenerator, Awaitable, Collection
+from collections.abc import AsyncGenerator, Awaitable
 from typing import Any, NoReturn
 
 from google.adk.events import Event
-from google.adk.models.llm_response import LlmResponse
 from google.adk.sessions import BaseSessionService, Session
 
+from session_store.intercept.stand_ins import StandIns, current
 from session_store.operations.masking import masked
-from session_store.replay.report import Finding
-
-current: contextvars.ContextVar["Stage | None"] = contextvars.ContextVar("session_store_stage", default=None)
+from session_store.replay.report import Finding, Verdict
 
 
-class Stage:
-    """Subclasses decide what each stand-in does. `hooks` asks them."""
-
-    run_tools = False
-    run_models = False
+class Stage(StandIns):
+    """Subclasses decide what each stand-in does."""
 
     def __init__(self, session: Session) -> None:
+        super().__init__()
         self.session = session
         # Those that this run has stored. ADK also puts unstored ones into the session, at any place.
         self.events: list[Event] = []
         self.stopped: Finding | None = None
         self.error: BaseException | None = None
         self._stop = asyncio.Event()
-        # Nodes as `name@run`, that ADK has taken from the history in place of running them.
-        self.replayed: set[str] = set()
-        # The paths of the nodes that ADK has started.
-        self.entered: set[str] = set()
-        # How many of the user's own nodes are running for real, and may be waiting for something.
-        self.busy = 0
-        # The context of each model request on its way to the stand-in, by the request's id.
-        self.askers: dict[int, Any] = {}
 
     async def stop(self, finding: Finding) -> NoReturn:
         """Ends the run by cancelling it. An exception could be caught or retried by the code under test."""
@@ -44,6 +31,9 @@ class Stage:
         self._stop.set()
         await asyncio.Future()
         raise AssertionError
+
+    async def cannot_stand_in(self, reason: str) -> NoReturn:
+        await self.stop(Finding(Verdict.NOT_JUDGED, reason))
 
     async def perform(self, start: Awaitable[AsyncGenerator[Event, None] | None]) -> None:
         async def run() -> None:
@@ -66,26 +56,6 @@ class Stage:
         elif isinstance(outcome, BaseException):
             self.error = outcome
 
-    async def model_answer(self, context: Any, tool_names: Collection[str]) -> LlmResponse:
-        raise NotImplementedError
-
-    async def tool_result(self, tool: Any, args: dict[str, Any], context: Any) -> Any:
-        raise NotImplementedError
-
-    def called_tools(self, agent_name: str) -> dict[str, bool]:
-        """The tools that the record shows this agent to have, and whether each is long-running."""
-        raise NotImplementedError
-
-    def runs_for_real(self, node: Any, context: Any) -> bool:
-        """For an agent, or a node that does work of its own."""
-        raise NotImplementedError
-
-    def node_events(self, node: Any, context: Any) -> AsyncGenerator[Event, None]:
-        raise NotImplementedError
-
-    def remote_events(self, agent: Any, invocation: Any) -> AsyncGenerator[Event, None]:
-        raise NotImplementedError
-
 
 def root_cause(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
@@ -102,11 +72,11 @@ class StageService(BaseSessionService):
 
     async def get_session(self, **_: Any) -> Session | None:
         stage = current.get()
-        return stage.session if stage else None
+        return stage.session if isinstance(stage, Stage) else None
 
     async def append_event(self, session: Session, event: Event) -> Event:
         event = await super().append_event(session, event)
-        if (stage := current.get()) and not event.partial:
+        if isinstance(stage := current.get(), Stage) and not event.partial:
             stage.events.append(event)
         return event
 

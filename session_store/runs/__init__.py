@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from session_store.runs.approvals import approvals_router
+    from session_store.serving.approvals import approvals_router
 
 __all__ = ["approvals_router"]
 
@@ -13,4 +13,4 @@ def __getattr__(name: str) -> Any:
     """The router is imported on first use, so that a runner does not load FastAPI."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(f"{__name__}.approvals").approvals_router
+    return importlib.import_module("session_store.serving.approvals").approvals_router

@@ -5,12 +5,12 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 
-from session_store.database.background import background
 from session_store.database.base import Database
+from session_store.database.tasks.background import background
 from session_store.database.transaction import Row
 from session_store.errors import DatabaseError
-from session_store.storage import runs
-from session_store.storage.runs import Lease
+from session_store.storage.runs import run_rows
+from session_store.storage.runs.run_rows import Lease
 
 logger = logging.getLogger("session_store")
 # So that two renewals in a row can fail before the lease lapses.
@@ -28,7 +28,7 @@ def renewed(database: Database, lease: Lease, on_renewal: Callable[[Row | None],
             if not loop.is_running():  # Its owner has dropped the loop, and with it the run.
                 continue
             try:
-                row = await asyncio.shield(runs.renew(database, lease))
+                row = await asyncio.shield(run_rows.renew(database, lease))
             except DatabaseError as error:
                 logger.warning("The lease on the %s was not renewed: %s", lease.key, error)
                 continue

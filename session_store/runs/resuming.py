@@ -14,7 +14,7 @@ from google.adk.runners import Runner
 
 from session_store import adk
 from session_store.errors import DependencyError
-from session_store.storage.keys import SessionKey
+from session_store.storage.owners import SessionKey
 
 
 def needs_a_resumable_app(root: object) -> bool:

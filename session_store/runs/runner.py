@@ -10,7 +10,7 @@ import math
 import random
 import weakref
 from collections.abc import AsyncGenerator, Coroutine, Generator
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from google.adk.agents.run_config import RunConfig
 from google.adk.events.event import Event
@@ -18,19 +18,19 @@ from google.adk.runners import Runner
 from google.genai import types
 
 from session_store import adk
-from session_store.database.cancelling import mark_as_seen
+from session_store.database.tasks.cancelling import mark_as_seen
 from session_store.database.transaction import Row
 from session_store.errors import InvalidInputError, StoreError
 from session_store.events.documents import Document
 from session_store.events.flatten import flatten
 from session_store.events.interrupts import function_responses
 from session_store.runs.resuming import needs_a_resumable_app, resumed
-from session_store.runs.scheduler import Emit, Job, Scheduler, Work, ignore
+from session_store.runs.scheduler import Call, Emit, Scheduler, Work, ignore
 from session_store.runs.streaming import EventStream
 from session_store.service import ColumnSessionService, unprepared_store_of
-from session_store.storage.keys import SessionKey
-from session_store.storage.runs import Kind, RunInfo, new_holder
-from session_store.storage.turns import Request
+from session_store.storage.owners import SessionKey
+from session_store.storage.runs.run_rows import Kind, RunInfo, new_holder
+from session_store.storage.runs.turns import RunRequest
 
 logger = logging.getLogger("session_store")
 T = TypeVar("T")
@@ -67,14 +67,25 @@ class DurableRunner(Runner):
         recovery_run_config: RunConfig | None = None,
         **runner_options: Any,
     ) -> None:
-        store = unprepared_store_of(session_service)
+        super().__init__(session_service=session_service, **runner_options)
+        self._set_up(when_busy, lease_seconds, wait_seconds, max_attempts, shutdown_seconds, recovery_run_config)
+
+    def _set_up(
+        self,
+        when_busy: str,
+        lease_seconds: float,
+        wait_seconds: float,
+        max_attempts: int,
+        shutdown_seconds: float,
+        recovery_run_config: RunConfig | None,
+    ) -> None:
+        store = unprepared_store_of(cast(ColumnSessionService, self.session_service))
         if when_busy not in ("wait", "reject"):
             raise InvalidInputError('when_busy must be "wait" or "reject".')
         if not (0 < lease_seconds < math.inf and max_attempts >= 1 and wait_seconds >= 0 and shutdown_seconds >= 0):
             raise InvalidInputError(
                 "lease_seconds and max_attempts must be positive, and wait_seconds and shutdown_seconds 0 or more."
             )
-        super().__init__(session_service=session_service, **runner_options)
         store.database.end_stalled_transactions_after(lease_seconds)
         self._may_wait = when_busy == "wait"
         self._shutdown_seconds = shutdown_seconds
@@ -252,11 +263,11 @@ class DurableRunner(Runner):
             await asyncio.wait(tasks)
         await super().close()  # type: ignore[no-untyped-call, unused-ignore]
 
-    def _request(self, user_id: Any, session_id: Any, kind: Kind) -> Request:
+    def _request(self, user_id: Any, session_id: Any, kind: Kind) -> RunRequest:
         key = SessionKey(self.app_name, user_id, session_id)
         if not key.is_storable:
             raise adk.SessionNotFoundError(f"Session not found: {session_id!r} of the user {user_id!r}.")
-        return Request(key, new_holder(), kind, self._scheduler.lease_seconds, self._may_wait)
+        return RunRequest(key, new_holder(), kind, self._scheduler.lease_seconds, self._may_wait)
 
     def _replies_in(self, message: types.Content | None) -> list[Document]:
         store = self._scheduler.store
@@ -265,12 +276,12 @@ class DurableRunner(Runner):
         return function_responses({"content": content})
 
     def _start(
-        self, request: Request, work: Work, emit: Emit, abort_signal: asyncio.Event | None = None
+        self, request: RunRequest, work: Work, emit: Emit, abort_signal: asyncio.Event | None = None
     ) -> "asyncio.Task[None]":
         # ADK acts on the signal only in `run_async`, and only in newer releases.
         adk_aborts = request.kind is Kind.RUN and _ADK_TAKES_ABORT_SIGNAL
         find_session = functools.partial(self._find_session, request.key)
-        return self._detached(self._scheduler.run(Job(request, work, emit, find_session, abort_signal, adk_aborts)))
+        return self._detached(self._scheduler.run(Call(request, work, emit, find_session, abort_signal, adk_aborts)))
 
     def _detached(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         task = asyncio.ensure_future(work)

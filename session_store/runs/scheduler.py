@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import logging
 import random
 import time
@@ -10,18 +11,20 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from google.adk.events.event import Event
 
-from session_store import metrics
-from session_store.attempts import Attempt, current
 from session_store.database.base import Mode
-from session_store.database.transaction import Parameters, Row, Statement
-from session_store.errors import DatabaseError, ReplyRefusedError, SessionBusyError, StoreError, UpgradeError
+from session_store.database.transaction import Row
+from session_store.errors import ReplyRefusedError, SessionBusyError, StoreError
 from session_store.events.encryption import MissingKeyError
+from session_store.run_seam import current_run
 from session_store.runs import leases
-from session_store.storage import runs, turns
-from session_store.storage.keys import SessionKey
-from session_store.storage.runs import Lease, RunInfo, Status
+from session_store.runs.attempts import Attempt, Stop
+from session_store.storage.owners import SessionKey
+from session_store.storage.runs import run_rows, states, turns
+from session_store.storage.runs.run_rows import Lease, RunInfo, Status
+from session_store.storage.runs.states import Change
+from session_store.storage.runs.turns import Admission, RunRequest
 from session_store.storage.store import Store
-from session_store.storage.turns import Outcome, Request
+from session_store.telemetry import metrics
 
 logger = logging.getLogger("session_store")
 Emit = Callable[[Event], None]
@@ -36,10 +39,10 @@ def ignore(event: Event) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class Call:
     """What one call of the runner wants to do in its turn."""
 
-    request: Request
+    request: RunRequest
     work: Work
     emit: Emit
     # Loads or creates the session, or raises ADK's error for a missing one.
@@ -66,48 +69,48 @@ class Scheduler:
         self._max_attempts = max_attempts
         self._attempts: dict[int, Attempt] = {}
 
-    async def run(self, job: Job) -> None:
-        """Waits for the job's turn, and does its work under a lease."""
-        await self.store.prepare_extended()
-        if lease := await self._wait_for_turn(job):
-            await self._attempt(lease, job.work, job.abort_signal, aborts_itself=job.work_aborts_itself)
+    async def run(self, call: Call) -> None:
+        """Waits for the call's turn, and does its work under a lease."""
+        await self.store.prepare()
+        if lease := await self._wait_for_turn(call):
+            await self._attempt(lease, call.work, call.abort_signal, aborts_itself=call.work_aborts_itself)
 
-    async def _wait_for_turn(self, job: Job) -> Lease | None:
+    async def _wait_for_turn(self, call: Call) -> Lease | None:
         """None if nothing is left to do."""
         deadline = time.monotonic() + self._wait_seconds
         queued: Lease | None = None
         try:
-            while not (job.abort_signal and job.abort_signal.is_set() and queued):
-                outcome, lease, front = await self._take_turn(job.request)
-                queued = None if outcome is Outcome.GRANTED else lease
-                if outcome is Outcome.GRANTED:
+            while not (call.abort_signal and call.abort_signal.is_set() and queued):
+                admission, lease, front = await self._take_turn(call.request)
+                queued = None if admission is Admission.GRANTED else lease
+                if admission is Admission.GRANTED:
                     return lease
-                if outcome is Outcome.NOTHING_TO_DO:
+                if admission is Admission.NOTHING_TO_DO:
                     return None
-                if outcome is Outcome.NO_SESSION:
-                    await job.find_session()
+                if admission is Admission.NO_SESSION:
+                    await call.find_session()
                     continue
-                if outcome is Outcome.BUSY or (outcome is Outcome.QUEUED and time.monotonic() >= deadline):
-                    busy = SessionBusyError(job.request.key.session_id, _RETRY_AFTER_SECONDS)
+                if admission is Admission.BUSY or (admission is Admission.QUEUED and time.monotonic() >= deadline):
+                    busy = SessionBusyError(call.request.key.session_id, _RETRY_AFTER_SECONDS)
                     metrics.count_if_refusal(busy, metrics.database_attributes(self.store.database))
                     raise busy
                 assert lease and front
                 with leases.renewed(self.store.database, lease, lambda row: None):
-                    if outcome is Outcome.QUEUED:
-                        await self._while_others_are_ahead(lease, deadline, job.abort_signal)
-                    elif outcome is Outcome.BEHIND_ABANDONED:
+                    if admission is Admission.QUEUED:
+                        await self._while_others_are_ahead(lease, deadline, call.abort_signal)
+                    elif admission is Admission.BEHIND_ABANDONED:
                         started = time.monotonic()
                         await self.recover(front)
                         deadline += time.monotonic() - started
                     elif (claim := await self._claim(front)) and claim.lease:
-                        await self._finish(claim.run, claim.lease, job.emit, job.abort_signal)
+                        await self._finish(claim.run, claim.lease, call.emit, call.abort_signal)
                         return None
             return None
         finally:
             if queued:
-                await self._release(runs.FORGET, queued.where)
+                await self._release(queued, Change.WITHDRAW)
 
-    async def _take_turn(self, request: Request) -> turns.Turn:
+    async def _take_turn(self, request: RunRequest) -> turns.PlaceInQueue:
         try:
             return await self.store.database.write(lambda tx: turns.take(tx, self.store.codec, request))
         except ReplyRefusedError as error:
@@ -120,17 +123,17 @@ class Scheduler:
         while (left := deadline - time.monotonic()) > 0 and not (abort_signal and abort_signal.is_set()):
             await asyncio.sleep(min(random.uniform(0.5, 1) * pause, left))
             pause = min(1.5 * pause, _LONGEST_POLL_SECONDS)
-            latest = await self.store.database.query(runs.LATEST, lease.key.where)
+            latest = await self.store.database.query(run_rows.LATEST, lease.key.where)
             ahead = [row for row in latest if row.number < lease.number and row.end_time is None]
-            if not ahead or not all(map(runs.is_alive, ahead)):
+            if not ahead or not all(map(run_rows.is_alive, ahead)):
                 return
 
     async def _claim(self, run: Row) -> turns.Claim | None:
         if own := self._attempts.get(run.holder):
             # It lives in this very process. Its lease lapsed while the database could not be reached.
-            await runs.renew(self.store.database, own.lease)
+            await run_rows.renew(self.store.database, own.lease)
             return None
-        key, holder = SessionKey.of(run), runs.new_holder()
+        key, holder = SessionKey.of(run), run_rows.new_holder()
         return await self.store.database.write(
             lambda tx: turns.claim(tx, key, run.number, holder, self.lease_seconds, self._max_attempts)
         )
@@ -143,15 +146,15 @@ class Scheduler:
         key = SessionKey.of(run)
         if claim.lease is None:
             logger.error("Run %d of the %s is %s: %s.", run.number, key, claim.run.status, claim.run.error)
-            return runs.to_info(claim.run)
+            return run_rows.to_info(claim.run)
         try:
             await self._finish(claim.run, claim.lease, ignore)
         except Exception as error:
             logger.exception("The recovery of run %d of the %s failed.", run.number, key)
             if isinstance(error, MissingKeyError):
                 raise
-        afterwards = await self.store.database.query(runs.FIND, key.where | {"item": run.number})
-        return runs.to_info(afterwards[0] if afterwards else claim.run)
+        afterwards = await self.store.database.query(run_rows.FIND, key.where | {"item": run.number})
+        return run_rows.to_info(afterwards[0] if afterwards else claim.run)
 
     async def _finish(self, run: Row, lease: Lease, emit: Emit, abort_signal: asyncio.Event | None = None) -> None:
         invocation = run.invocation_id
@@ -169,17 +172,17 @@ class Scheduler:
         """Runs the work in a task of its own, which can be stopped without stopping the caller."""
 
         async def as_the_current_attempt() -> None:
-            current.set(attempt)
+            current_run.set(attempt)
             await work()
 
         def on_renewal(row: Row | None) -> None:
             if row is None or row.cancel_requested:
-                _stop(attempt, lost=row is None)
+                attempt.stop(Stop.LEASE_LOST if row is None else Stop.CANCELLED)
 
         async def on_abort(signal: asyncio.Event) -> None:
             await signal.wait()
             if not aborts_itself:
-                _stop(attempt, lost=False)
+                attempt.stop(Stop.CANCELLED)
 
         attempt = Attempt(self.store, lease, asyncio.ensure_future(as_the_current_attempt()), recovers)
         self._attempts[lease.holder] = attempt
@@ -188,66 +191,41 @@ class Scheduler:
             try:
                 await asyncio.wait([attempt.task])
             except asyncio.CancelledError:
-                _stop(attempt, lost=True)
+                attempt.stop(Stop.SHUTDOWN)
                 await asyncio.wait([attempt.task])
                 raise
             finally:
                 del self._attempts[lease.holder]
                 if watching:
                     watching.cancel()
-                await self._record_end(attempt, aborted=bool(abort_signal and abort_signal.is_set()))
+                change, error = attempt.end(aborted=bool(abort_signal and abort_signal.is_set()))
+                if change:
+                    await self._release(lease, change, error)
         if not attempt.task.cancelled():
             attempt.task.result()
-        elif not attempt.cancelled_on_purpose:
-            raise runs.lost(lease.key)
+        elif attempt.stopped is not Stop.CANCELLED:
+            raise run_rows.lost(lease.key)
 
-    async def _record_end(self, attempt: Attempt, *, aborted: bool) -> None:
-        task, where = attempt.task, attempt.lease.where
-        error = task.exception() if task.done() and not task.cancelled() else None
-        cut_off = not task.done() or task.cancelled()
-        if aborted or (attempt.cancelled_on_purpose and cut_off):
-            await self._release(runs.END, where | runs.ending(Status.CANCELLED))
-        elif attempt.lost and (cut_off or error):
-            await self._release(runs.HAND_BACK, where)
-        elif cut_off or isinstance(error, DatabaseError | UpgradeError):
-            # The run itself has not failed, and recovery gets it once the lease has lapsed.
-            attempt.lost = True
-        elif isinstance(error, ReplyRefusedError | MissingKeyError) and attempt.lease.lacks_invocation:
-            await self._release(runs.FORGET, where)
-        elif isinstance(error, MissingKeyError):
-            await self._release(runs.HAND_BACK, where)  # For a replica that has the key.
-        else:
-            ending = runs.ending(Status.FAILED, type(error).__name__) if error else runs.ending(Status.FINISHED)
-            await self._release(runs.END, where | ending)
-        attempt.over = not attempt.lost
-
-    async def _release(self, statement: Statement, parameters: Parameters) -> None:
+    async def _release(self, lease: Lease, change: Change, error: str | None = None) -> None:
         try:
-            await self.store.database.run(lambda tx: tx.execute(statement, parameters), Mode.ONE_WRITE)
+            await self.store.database.run(
+                lambda tx: states.change(tx, lease.where, change, error=error), Mode.ONE_WRITE
+            )
         except StoreError as error:
             logger.warning("A run could not give its lease back, which lapses by itself: %s", error)
 
     async def cancel(self, key: SessionKey) -> bool:
-        await self.store.prepare_extended()
+        await self.store.prepare()
         run = await self.store.database.write(lambda tx: turns.request_cancel(tx, key))
         if run and (attempt := self._attempts.get(run.holder)):
             with contextlib.suppress(RuntimeError):  # Its loop is closed.
-                attempt.task.get_loop().call_soon_threadsafe(_stop, attempt, False)
+                attempt.task.get_loop().call_soon_threadsafe(attempt.stop, Stop.CANCELLED)
         return run is not None
 
     async def abandoned(self, app_name: str) -> Sequence[Row]:
-        await self.store.prepare_extended()
+        await self.store.prepare()
         await self.store.require_usable()
-        lapsed = await self.store.database.query(runs.LAPSED, {"app": app_name})
-        if dead_waiters := [runs.held_by(row) for row in lapsed if row.status == Status.WAITING]:
-            await self.store.database.write(lambda tx: tx.execute_many(runs.FORGET_DEAD_WAITER, dead_waiters))
+        lapsed = await self.store.database.query(run_rows.LAPSED, {"app": app_name})
+        for dead in (run_rows.held_by(row) for row in lapsed if row.status == Status.WAITING):
+            await self.store.database.write(functools.partial(states.change, held=dead, what=Change.EXPIRE))
         return [row for row in lapsed if row.status == Status.RUNNING]
-
-
-def _stop(attempt: Attempt, lost: bool) -> None:
-    if not attempt.task.done():
-        stopping = attempt.lost or attempt.task.cancelling()
-        attempt.lost |= lost
-        attempt.cancelled_on_purpose |= not lost
-        if not stopping:
-            attempt.task.cancel()

@@ -9,10 +9,9 @@ import sqlalchemy as sa
 
 from session_store.database.transaction import DatabaseClock, Row, Transaction
 from session_store.events.interrupts import KINDS
-from session_store.storage import schema, tables
-from session_store.storage.interrupts import OPEN
-from session_store.storage.runs import Status
-from session_store.storage.session_runs import OF_A_STORED_SESSION
+from session_store.storage import tables
+from session_store.storage.interrupts.history import OPEN
+from session_store.storage.runs.run_rows import Status
 
 _asked, _run = tables.interrupts.c, tables.runs.c
 # Constants, not parameters: a plan that is made for any value could read the whole table.
@@ -27,12 +26,11 @@ _OPEN_INTERRUPTS = (
 _ABANDONED_RUNS = (
     sa.select(_run.app_name)
     .where(_run.status == sa.literal_column(f"'{Status.RUNNING}'"), _run.lease_until <= DatabaseClock())
-    .where(OF_A_STORED_SESSION)
     .order_by(_run.create_time)
 )
 
 
-class Waiting(NamedTuple):
+class OpenInterrupts(NamedTuple):
     open: int
     # In seconds, and 0 if none is open.
     oldest_age: float
@@ -44,14 +42,14 @@ class Backlog(NamedTuple):
     # By app.
     abandoned_runs: Counter[str]
 
-    def by_kind(self) -> dict[str, Waiting]:
-        now, found = time.time(), dict.fromkeys(KINDS, Waiting(0, 0.0))
+    def by_kind(self) -> dict[str, OpenInterrupts]:
+        now, found = time.time(), dict.fromkeys(KINDS, OpenInterrupts(0, 0.0))
         for row in self.open_interrupts:
-            so_far = found.get(row.kind, Waiting(0, 0.0))
-            found[row.kind] = Waiting(so_far.open + int(row.total), max(so_far.oldest_age, now - row.oldest))
+            so_far = found.get(row.kind, OpenInterrupts(0, 0.0))
+            found[row.kind] = OpenInterrupts(so_far.open + int(row.total), max(so_far.oldest_age, now - row.oldest))
         return found
 
 
 def read_backlog(tx: Transaction) -> Backlog:
-    abandoned = tx.rows(_ABANDONED_RUNS) if schema.is_extended(tx) else ()
+    abandoned = tx.rows(_ABANDONED_RUNS)
     return Backlog(tx.rows(_OPEN_INTERRUPTS), Counter(row.app_name for row in abandoned))

@@ -7,11 +7,7 @@ from sqlalchemy.dialects import mysql
 
 from session_store.events.ids import MAX_ID_BYTES
 
-HEAD_REVISION = "0003"
-# The service starts on tables from this Alembic revision on. Later ones add features, and are applied on first use.
-OLDEST_USABLE_REVISION = "0002"
-# Adds the tables of runs, keys and attachments.
-EXTENDED_REVISION = "0003"
+HEAD_REVISION = "0004"
 VERSION_TABLE = "store_alembic_version"
 
 
@@ -84,7 +80,7 @@ def _state_table(name: str, *owner: str) -> sa.Table:
 sessions = _table(
     "store_sessions",
     *_key("app_name", "user_id", "id"),
-    # A random number and a checksum of the events. See `records.Revision`.
+    # Holds `SessionVersion.origin` and `SessionVersion.checksum`.
     sa.Column("incarnation", sa.BigInteger, nullable=False),
     sa.Column("seq", sa.BigInteger, nullable=False),
     sa.Column("create_time", EPOCH, nullable=False),
@@ -143,7 +139,7 @@ runs = _table(
     *_key("app_name", "user_id", "session_id"),
     # Counted for each session, in the order of arrival.
     sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
-    # See `records.Revision.origin`.
+    # Only written: a process of 0.2.0 deletes runs in which this is not their session's `SessionVersion.origin`.
     sa.Column("session_origin", sa.BigInteger, nullable=False),
     sa.Column("kind", WORD, nullable=False),
     sa.Column("status", WORD, nullable=False),
@@ -179,6 +175,9 @@ attachments = _table(
     sa.Column("key_id", WORD, nullable=False),
     sa.Column("data", BYTES, nullable=False),
 )
+
+# The tables whose rows belong to one session. They are deleted with it, and are on its shard.
+OF_A_SESSION = (runs, events, session_states, interrupts, attachments)
 
 # Each Alembic revision from 0003 on adds a row. Code whose own head is at least `works_with` may start on it.
 revisions = _table(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from session_store.events.codec import EventRow
 from session_store.events.documents import Document
 from session_store.events.state import Scope
-from session_store.storage.keys import Owner, SessionKey
+from session_store.storage.owners import Owner, SessionKey
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,8 @@ import uuid
 import sqlalchemy as sa
 
 from session_store import ColumnSessionService
-from session_store.storage import sharding, tables
+from session_store.storage import tables
+from session_store.storage.schema import sharding
 from tests.servers import sql
 from tests.support import cli
 

@@ -11,7 +11,8 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 
 from session_store import ColumnSessionService
 from session_store.operations import erase_user
-from session_store.storage import sharding, tables
+from session_store.storage import tables
+from session_store.storage.schema import sharding
 from tests import plans
 from tests.citus import clusters
 from tests.protection.support import NEW, with_keys

@@ -7,8 +7,8 @@ from session_store.testing.processes.warm_up import warm_up
 
 for module in ("tests.faults.writer", "session_store.legacy.bridge", "aiomysql", "aiosqlite", "asyncpg"):
     importlib.import_module(module)
-for dialect in ("mysql", "postgresql", "sqlite"):
-    importlib.import_module(f"session_store.database.{dialect}")
+for dialect, module in {"mysql": "server", "postgresql": "server", "sqlite": "file"}.items():
+    importlib.import_module(f"session_store.database.{dialect}.{module}")
     importlib.import_module(f"sqlalchemy.dialects.{dialect}")
 warm_up()
 gc.freeze()

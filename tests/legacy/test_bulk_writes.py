@@ -9,8 +9,9 @@ from session_store import ColumnSessionService, legacy
 from session_store.database.connect import opened
 from session_store.errors import DatabaseError
 from session_store.events.codec import Codec
-from session_store.storage import interrupts, tables
-from session_store.storage.keys import SessionKey
+from session_store.storage import tables
+from session_store.storage.interrupts import index
+from session_store.storage.owners import SessionKey
 from tests import servers
 from tests.conftest import needing_a_server
 from tests.legacy import bulk
@@ -107,7 +108,7 @@ async def test_many_short_sessions_keep_their_state_and_interrupts(url):
     heads = await sql(url, "SELECT app_name, user_id, id, seq FROM store_sessions")
     async with opened(url) as database:
         changed = await database.write(
-            lambda tx: [interrupts.rebuild(tx, Codec(), SessionKey(*key), seq) for *key, seq in heads]
+            lambda tx: [index.rebuild(tx, Codec(), SessionKey(*key), seq) for *key, seq in heads]
         )
     assert not any(changed)
 

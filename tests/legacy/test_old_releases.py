@@ -11,8 +11,9 @@ from google.adk.auth.auth_tool import AuthConfig
 from google.adk.events import Event, EventActions
 from google.genai import types
 
-from session_store import ColumnSessionService, demo, legacy
+from session_store import ColumnSessionService, legacy
 from session_store.adk import StaleSessionError
+from session_store.cli import demo_workflow
 from tests import releases
 from tests.legacy import bulk
 from tests.legacy.processes import FENCED, HERE, STALE, Process, Refused, rehearse
@@ -127,7 +128,7 @@ async def test_old_and_new_take_turns(url, python_of, release, capsys):
             question = (await run_turn(approval_runner(service), other, "1200"))[-1]
             old("append", other, text="any news?")
             await run_turn(approval_runner(service), other, reply_to(question, approved=True))
-            assert capsys.readouterr().out.split()[1::2] == demo.EXPECTED_NODES
+            assert capsys.readouterr().out.split()[1::2] == demo_workflow.EXPECTED_NODES
             assert len(old("read", other)["events"]) == len((await service.get_session(**other)).events)
 
             old("delete", other)

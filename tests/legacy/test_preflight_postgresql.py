@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from session_store import legacy
-from session_store.storage import schema
+from session_store.storage.schema import revisions
 from tests import servers
 from tests.conftest import needing_a_server
 from tests.legacy.support import FIXTURES, OLD_TABLES, assert_holds, key_of, old_append, pickled, restore
@@ -85,7 +85,7 @@ async def test_a_store_in_another_schema_is_named(url, truth):
     await sql(
         url,
         "CREATE SCHEMA personal",
-        *(f"ALTER TABLE {name} SET SCHEMA personal" for name in schema.TABLE_NAMES),
+        *(f"ALTER TABLE {name} SET SCHEMA personal" for name in revisions.TABLE_NAMES),
         f"ALTER DATABASE {sa.make_url(url).database} SET search_path = personal, public",
     )
     assert "personal and ADK's in public" in finding(await legacy.status(url), "other-schema").message

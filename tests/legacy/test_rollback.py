@@ -1,7 +1,8 @@
 import pytest
 from google.adk.events import Event
 
-from session_store import ColumnSessionService, demo, legacy
+from session_store import ColumnSessionService, legacy
+from session_store.cli import demo_workflow
 from session_store.errors import UpgradeError
 from session_store.legacy.steps import rollback
 from tests.legacy.support import (
@@ -91,7 +92,7 @@ async def test_a_migrated_session_pauses_and_resumes_across_a_rollback(url, trut
     async with ColumnSessionService(url) as restarted:
         events = await run_turn(approval_runner(restarted, key), key, reply_to(question, approved=True))
     assert events[-1].output == {"paid": 1200}
-    assert (ran + capsys.readouterr().out).split()[1::2] == demo.EXPECTED_NODES
+    assert (ran + capsys.readouterr().out).split()[1::2] == demo_workflow.EXPECTED_NODES
 
 
 async def test_what_an_old_column_cannot_hold_stops_the_rollback_with_the_service_running(url, truth):

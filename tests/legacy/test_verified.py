@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from session_store import ColumnSessionService, legacy
 from session_store.database.connect import opened
+from session_store.database.pacing import Pace
 from session_store.events.codec import Codec
 from session_store.legacy.adk_tables import decode, fence
 from session_store.legacy.adk_tables.layouts import find_layout
@@ -14,7 +15,6 @@ from session_store.legacy.steps import survey, verify
 from session_store.legacy.steps.changes import Watch
 from session_store.legacy.steps.totals import differing_totals
 from session_store.legacy.sync.ledger import UpgradeContext
-from session_store.pacing import Pace
 from tests.legacy import bulk
 from tests.legacy.support import WITH_JSON, key_of, kind_of, old_append, restore
 from tests.servers import sql

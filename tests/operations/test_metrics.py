@@ -15,12 +15,13 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from session_store import ColumnSessionService, adk, gauges, metrics
+from session_store import ColumnSessionService, adk
 from session_store.database.connect import open_database
 from session_store.errors import AlreadyAnsweredError, DuplicateEventError, InvalidReplyError, SessionBusyError
 from session_store.operations import dismiss_interrupt
 from session_store.runs import approvals_router
 from session_store.storage import backlog
+from session_store.telemetry import gauges, metrics
 from tests import plans
 from tests.legacy.support import kind_of
 from tests.relay import Relay
@@ -237,7 +238,8 @@ async def test_the_gauges_read_no_history(sqlite_url, postgresql_url):
 FORK = """
 import asyncio, os, sys
 from opentelemetry.metrics import set_meter_provider
-from session_store import ColumnSessionService, gauges
+from session_store import ColumnSessionService
+from session_store.telemetry import gauges
 from tests.operations.test_metrics import *
 
 async def ask(id):

@@ -3,12 +3,10 @@ import datetime
 import pytest
 from google.adk.events import Event
 
-from session_store import ColumnSessionService
 from session_store.errors import InvalidInputError
 from session_store.legacy.bridge import BridgedStore
-from session_store.operations import erase_user, list_runs, prune
+from session_store.operations import list_runs, prune
 from session_store.storage.store import Store
-from tests.legacy.support import table_names
 from tests.runs.support import Gate, asked, crash, durable, held_at, payment
 from tests.servers import sql
 from tests.support import KEY, cli, cli_json
@@ -69,34 +67,6 @@ async def test_runs_are_filtered_and_paged(url, service):
     for bad in ({"status": "dead"}, {"cursor": "x"}, {"limit": 0}):
         with pytest.raises(InvalidInputError):
             await list_runs(service, **bad)
-
-
-async def test_runs_that_an_old_release_left_behind_do_not_count_and_are_erased(url, service):
-    for app in ("shop", "gone", "other"):
-        await old_session(service, "s1", app_name=app)
-        await record(url, "s1", "running", LEASED, app_name=app)
-    await old_session(service, "s1", user_id="bob")
-    await record(url, "s1", "finished", user_id="bob")
-    await sql(url, "DELETE FROM store_sessions", "DELETE FROM store_events")
-    await old_session(service, "s1")
-    assert await paged(service) == await paged(service, **KEY) == []
-    assert (await prune(service, older_than=DAY))["sessions"] == 1
-    await service.delete_app(app_name="other")
-    assert len(await sql(url, "SELECT 1 FROM store_runs")) == 2
-    await erase_user(service, user_id="alice")
-    assert await sql(url, "SELECT status FROM store_runs") == [("finished",)]
-
-
-async def test_tables_without_runs_list_none_and_stay_as_they_are(sqlite_url):
-    await cli("upgrade", sqlite_url)
-    drops = ("DROP TABLE store_runs", "DROP TABLE store_revisions")
-    await sql(sqlite_url, *drops, "UPDATE store_alembic_version SET version_num = '0002'")
-    async with ColumnSessionService(sqlite_url) as service:
-        await old_session(service, "s1")
-        assert await paged(service) == (await cli_json("show", sqlite_url, *SHOW))["cut_off_runs"] == []
-        assert (await prune(service, older_than=DAY))["sessions"] == 1
-        await erase_user(service, user_id="alice")
-    assert "store_runs" not in await table_names(sqlite_url)
 
 
 async def test_prune_spares_an_unfinished_run(url, service):

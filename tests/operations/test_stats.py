@@ -10,7 +10,7 @@ from session_store import ColumnSessionService
 from session_store.database import sizes
 from session_store.errors import InvalidInputError
 from session_store.operations import stats
-from session_store.storage.schema import TABLE_NAMES
+from session_store.storage.schema.revisions import TABLE_NAMES
 from tests.citus.clusters import SHARDED_STORES
 from tests.legacy.support import kind_of, restore
 from tests.protection.support import OLD, a_file, sends, with_keys
@@ -98,16 +98,14 @@ async def test_an_encrypted_store_needs_no_key(url):
 
 
 @pytest.mark.parametrize("fixture", ["plain", pytest.param("live", marks=pytest.mark.slow)])
-async def test_the_last_releases_tables_are_measured_and_left_as_they_are(url, fixture):
+async def test_the_last_releases_tables_are_measured(url, fixture):
     sessions = await restore(FIXTURES / f"{fixture}-{SERVER_NAMES[kind_of(url)]}", url)
     async with ColumnSessionService(url) as service:
         report = await stats(service, largest=0)
     assert sum(app["sessions"] for app in report["apps"]) == len(sessions)
     assert [(sum(app["events"] for app in report["apps"]),)] == await sql(url, "SELECT count(*) FROM store_events")
     assert (report["interrupts"]["input"]["open"], report["abandoned_runs"], report["largest_sessions"]) == (1, 0, [])
-    assert set(TABLE_NAMES) - set((await cli_json("stats", url))["tables"]) == {
-        f"store_{name}" for name in ("runs", "keys", "attachments", "revisions")
-    }
+    assert set(TABLE_NAMES) == set((await cli_json("stats", url))["tables"])
 
 
 async def test_only_a_run_whose_lease_has_lapsed_is_abandoned(url, service, session):
@@ -118,8 +116,6 @@ async def test_only_a_run_whose_lease_has_lapsed_is_abandoned(url, service, sess
     await crash(url, runner, turn, gate)
     crashed = await stats(service)
     assert (crashed["abandoned_runs"], crashed["apps"][0]["abandoned_runs"]) == (1, 1)
-    await sql(url, "DELETE FROM store_sessions")  # As 0.1.0 does, which leaves the run's row.
-    assert (await stats(service))["abandoned_runs"] == 0
 
 
 @pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])

@@ -1,4 +1,4 @@
-"""Keys, files, and a search of everything that a database holds."""
+"""Keyring, files, and a search of everything that a database holds."""
 
 import base64
 import random
@@ -10,7 +10,7 @@ from google.adk.events import Event
 from google.genai import types
 
 from session_store import ColumnSessionService
-from session_store.events.encryption import Keys
+from session_store.events.encryption import Keyring
 from tests.servers import find_binary
 
 OLD, NEW, OTHER = (base64.urlsafe_b64encode(bytes([number]) * 32).decode() for number in (1, 2, 3))
@@ -18,7 +18,7 @@ SECRET = "4111-1111-secret"
 
 
 def id_of(key):
-    return Keys.parse([key]).first.id
+    return Keyring.parse([key]).first.id
 
 
 def with_keys(url, *keys, **options):

@@ -8,8 +8,8 @@ from google.genai import types
 
 from session_store import ColumnSessionService, operations
 from session_store.errors import DuplicateEventError, InvalidInputError, UnreadableEventError
-from session_store.events.encryption import Key
-from session_store.storage.attachments import PIECE_BYTES
+from session_store.events.encryption import EncryptionKey
+from session_store.storage.sessions.attachments import PIECE_BYTES
 from tests.protection.support import NEW, a_file, dump, files_in, sends, shows, with_keys
 from tests.servers import sql
 from tests.support import KEY, said
@@ -139,7 +139,7 @@ async def test_large_values_are_hashed_encrypted_and_decrypted_off_the_event_loo
         session = await service.create_session(**KEY)
         monkeypatch.setattr(hashlib, "sha256", watched("hash", hashlib.sha256, 0))
         for name in ("encrypt", "decrypt"):
-            monkeypatch.setattr(Key, name, watched(name, getattr(Key, name), 1))
+            monkeypatch.setattr(EncryptionKey, name, watched(name, getattr(EncryptionKey, name), 1))
         await service.append_event(session, sends(PDF))
         await service.append_event(session, said("x" * PIECE_BYTES))
         await service.append_event(session, Event(state={"big": "x" * PIECE_BYTES}))

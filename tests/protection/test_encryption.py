@@ -4,8 +4,8 @@ import pytest
 from google.adk.events import Event
 
 from session_store import ColumnSessionService, operations
-from session_store.errors import EncryptionError, InvalidInputError, SchemaError
-from session_store.registration import service_from_uri
+from session_store.errors import EncryptionError, InvalidInputError
+from session_store.serving.registration import service_from_uri
 from session_store.testing.checks.fields import VARIANTS, EventSampler
 from tests.citus.clusters import SHARDED_STORES
 from tests.protection.support import NEW, OLD, OTHER, SECRET, a_file, dump, id_of, in_env, sends, shows, with_keys
@@ -122,7 +122,8 @@ async def test_a_value_is_bound_to_its_place(filled, change):
 
 async def test_any_changed_character_of_a_value_is_noticed(sqlite_url):
     async with with_keys(sqlite_url, OLD) as service:
-        await service.create_session(**KEY, state={"user:pin": 1})
+        # Two digits fill the last group of base64, whose spare bits could otherwise change and mean the same.
+        await service.create_session(**KEY, state={"user:pin": 10})
         [(stored,)] = await sql(sqlite_url, "SELECT value FROM store_user_states")
         for place, character in enumerate(stored):
             changed = stored[:place] + ("b" if character == "a" else "a") + stored[place + 1 :]
@@ -168,17 +169,6 @@ async def test_a_running_process_without_keys_stops_writing_once_another_has_use
     async with with_keys(url, NEW) as later:
         assert texts(await later.get_session(**KEY)) == ["before", "a read turns nothing on", SECRET]
     assert not shows(dump(url), SECRET)
-
-
-@pytest.mark.parametrize("option", [{"encryption_keys": [NEW]}, {"min_attachment_bytes": 1}], ids=["keys", "files"])
-async def test_on_the_last_releases_tables_the_error_names_the_command(url, option):
-    start_at(url, "0002")
-    async with with_keys(url) as plain, ColumnSessionService(url, create_tables=False, **option) as service:
-        session = await plain.create_session(**KEY)
-        for call in (service.prepare_tables(), service.append_event(session, sends(b"file"))):
-            with pytest.raises(SchemaError, match="session-store upgrade"):
-                await call
-        assert (await service.get_session(**KEY)).events == []
 
 
 @pytest.mark.parametrize("keys", [[], [NEW]], ids=["clear", "encrypted"])

@@ -7,10 +7,10 @@ import threading
 import pytest
 
 from session_store import operations
-from session_store.database.large import LARGE_BYTES
+from session_store.database.tasks.large import LARGE_BYTES
 from session_store.errors import EncryptionError
 from session_store.service import store_of
-from session_store.storage.state import Delta, write_state
+from session_store.storage.sessions.state import Delta, write_state
 from tests.protection.support import (
     NEW,
     OLD,
@@ -26,7 +26,7 @@ from tests.protection.support import (
     with_keys,
 )
 from tests.servers import sql
-from tests.support import KEY, alembic, cli, cli_json, said, texts
+from tests.support import KEY, cli, cli_json, said, texts
 
 FILE = SECRET.encode() + a_file(2**20)
 # Four state keys, three events and one attachment.
@@ -54,14 +54,6 @@ async def test_rekey_moves_every_row_and_leaves_handles_usable(url, before):
         loaded = await service.get_session(**KEY)
         assert (loaded.events, loaded.state) == (session.events, session.state)
         assert (await operations.rekey(service, dry_run=True))["rows"] == {id_of(NEW): ROWS + 1}
-
-
-async def test_rekey_adds_its_tables_to_the_last_releases(url):
-    assert alembic(url, "upgrade", "0002").returncode == 0
-    async with with_keys(url) as service:
-        await fill(service)
-    assert (await cli_json("rekey", url, "--dry-run", **in_env(NEW)))["rows"] == {"clear": ROWS - 1}
-    assert "Every row is now under the key" in (await cli("rekey", url, **in_env(NEW))).output
 
 
 async def test_after_rekey_nobody_writes_with_the_old_key(url):

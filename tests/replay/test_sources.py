@@ -10,8 +10,9 @@ from google.genai import types
 from pydantic import BaseModel, Field
 
 from session_store import ColumnSessionService, legacy
+from session_store.adk import execution
 from session_store.errors import DependencyError, InvalidInputError, UpgradeError
-from session_store.replay import Verdict, check_resume, hooks, replay
+from session_store.replay import Verdict, check_resume, replay
 from session_store.replay.replies import NoReply, reply_to
 from tests.legacy.support import old_rows, restore, table_names
 from tests.released.content import FIXTURES, SERVER_NAMES
@@ -76,6 +77,7 @@ async def test_a_store_is_only_read(url):
 
 async def test_a_store_of_the_last_release_on_a_read_only_connection(postgresql_url):
     await restore(FIXTURES / f"plain-{SERVER_NAMES['postgresql']}", postgresql_url)
+    await cli("upgrade", postgresql_url)
     read_only = f"{postgresql_url}?options=-c+default_transaction_read_only%3Don"
     workflow = approval_runner(InMemorySessionService()).agent
     assert found(await check_resume(workflow, read_only))[0] is Verdict.RESUMES
@@ -149,8 +151,8 @@ async def test_bad_input(sqlite_url, agent, source, options, message):
 
 
 async def test_an_adk_that_calls_tools_in_another_way_is_refused(sqlite_url, monkeypatch):
-    monkeypatch.delattr(FunctionTool, "_invoke_callable")
-    hooks.install.cache_clear()
+    monkeypatch.setattr(execution, "TOOL_FUNCTION_CALL", "_no_longer_called")
+    execution.require_as_expected.cache_clear()
     with pytest.raises(DependencyError, match="could run the real ones"):
         await replay(clerk(), sqlite_url)
 

@@ -1,44 +1,22 @@
-"""Adding the table of runs to a database in use, and running through poolers, drivers and the bridge."""
+"""Migrating a database in use, and running through poolers, drivers and the bridge."""
 
 import asyncio
-import subprocess
 import uuid
 
 import pytest
 import sqlalchemy as sa
 
 from session_store import ColumnSessionService, legacy
-from session_store.errors import DatabaseError, SchemaError
+from session_store.errors import SchemaError
 from session_store.storage import tables
 from tests import servers
 from tests.conftest import needing_a_server
-from tests.legacy.support import PICKLED, kind_of, restore, table_names
+from tests.legacy.support import PICKLED, kind_of, restore
 from tests.released import source
 from tests.released.content import FIXTURES, SERVER_NAMES
 from tests.runs.support import Gate, asked, crash, durable, held_at, payment, resumes, statuses
 from tests.servers import sql
-from tests.support import KEY, alembic, run_turn, said, texts
-
-OLD_WRITER = """
-import asyncio, sys
-from google.adk.events import Event
-from session_store import ColumnSessionService
-from tests.support import KEY, said
-
-async def main(service):
-    session = await service.create_session(**KEY | {"session_id": "old"})
-    told = asyncio.ensure_future(asyncio.to_thread(sys.stdin.readline))
-    while not told.done():
-        await service.append_event(session, said(str(len(session.events))))
-        if len(session.events) == 1:
-            print("writing", flush=True)
-        await asyncio.sleep(0.005)
-    await service.append_event(await service.get_session(**KEY), Event(author="user", state={"crm": "old"}))
-    await service.append_event(session, said(str(len(session.events))))
-    print(len(session.events))
-
-asyncio.run(main(ColumnSessionService(sys.argv[1])))
-"""
+from tests.support import KEY, alembic, run_turn, said
 
 
 @pytest.fixture
@@ -46,27 +24,9 @@ async def at_0002(url):
     await restore(FIXTURES / f"plain-{SERVER_NAMES[kind_of(url)]}", url)
 
 
-async def test_a_process_of_the_last_release_writes_while_the_table_is_added_and_afterwards(url, released_source):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command, gate, seen = [*source.PYTHON, "-c", OLD_WRITER, url], Gate(), []
-    with subprocess.Popen(command, env=source.environment(released_source), **pipes) as old:
-        assert old.stdout.readline() == "writing\n"
-        async with ColumnSessionService(url) as service:
-            await service.create_session(**KEY)
-            assert "store_runs" not in await table_names(url), "only a DurableRunner adds it"
-            runner = durable(service, payment(gate, seen=seen))
-            turn = await held_at(gate, runner, (await asked(runner)).reply(True))
-            acknowledged = int((await asyncio.to_thread(old.communicate, "\n"))[0])
-            gate.open()
-            assert ((await turn)[-1].output, seen, old.returncode) == ("paid", ["reserve", "old"], 0)
-            stored = texts(await service.get_session(**KEY | {"session_id": "old"}))
-    assert stored == [str(number) for number in range(acknowledged)]
-
-
 async def test_without_create_tables_the_error_names_the_command(url, at_0002):
     async with ColumnSessionService(url, create_tables=False) as service:
-        await service.create_session(**KEY)
-        runner = durable(service, payment(Gate()))
+        runner = durable(service, payment(Gate()), auto_create_session=True)
         with pytest.raises(SchemaError, match=r"revision 0002.*session-store upgrade"):
             await run_turn(runner, KEY, "go")
         await legacy.upgrade(url)
@@ -107,34 +67,11 @@ async def test_the_way_back_to_the_last_release_keeps_sessions_and_waits_for_run
         assert "runs are unfinished" in (await asyncio.to_thread(alembic, sqlite_url, "downgrade", "0002")).stdout
         gate.open()
         await turn
-        assert alembic(sqlite_url, "downgrade", "0002").returncode == 0
         await service.append_event(await service.get_session(**KEY), said("goes on"))
+    assert alembic(sqlite_url, "downgrade", "0002").returncode == 0
     where = ["--app", KEY["app_name"], "--user", KEY["user_id"], "--session", KEY["session_id"]]
     shown = source.run(released_source, "-m", "session_store", "show", sqlite_url, *where)
     assert "goes on" in shown
-
-
-@pytest.mark.parametrize("first", ["append", "appends at once", "create"])
-async def test_a_running_service_goes_on_after_a_downgrade_and_a_durable_runner_names_the_remedy(url, first):
-    async with ColumnSessionService(url) as service:
-        runner = durable(service, payment(Gate()), auto_create_session=True)
-        await asked(runner)
-        sessions = [await service.create_session(app_name="shop", user_id="bob") for _ in range(3)]
-        assert (await asyncio.to_thread(alembic, url, "downgrade", "0002")).returncode == 0
-        steps = {
-            "append": lambda: service.append_event(sessions[0], said("hi")),
-            "appends at once": lambda: asyncio.gather(*(service.append_event(each, said("hi")) for each in sessions)),
-            "create": lambda: service.create_session(app_name="shop", user_id="carol", state={"k": 1}),
-            "delete": lambda: service.delete_session(**KEY),
-        }
-        for step in (steps.pop(first), *steps.values()):
-            await step()
-        assert texts(await service.get_session(app_name="shop", user_id="bob", session_id=sessions[0].id)) == ["hi"] * 2
-        listed = (await service.list_sessions(app_name="shop")).sessions
-        assert sorted(each.user_id for each in listed) == ["bob", "bob", "bob", "carol"]
-        with pytest.raises(DatabaseError, match="session-store upgrade"):
-            await asked(runner)
-    assert tables.keys.name not in await table_names(url)
 
 
 async def assert_pays_after_a_crash(service_url, direct_url):

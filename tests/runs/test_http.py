@@ -15,9 +15,9 @@ from google.adk.events import Event
 from session_store import adk, register
 from session_store.errors import DependencyError, InvalidInputError
 from session_store.runs import approvals_router
-from session_store.runs.refusals import response_to
-from session_store.storage import runs
-from session_store.storage.keys import SessionKey
+from session_store.serving.refusals import response_to
+from session_store.storage.owners import SessionKey
+from session_store.storage.runs import run_rows
 from tests.runs.http_support import Visit, answer, outcome, write_agents
 from tests.runs.support import WHERE, Gate, asked, durable, payment
 from tests.servers import sql
@@ -44,11 +44,11 @@ def build(url, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(ApiServer, "get_fast_api_app", ApiServer.get_fast_api_app)
     monkeypatch.setattr(service_registry.get_service_registry(), "_session_factories", {})
-    adk._server.cache_clear()
+    adk.server._server.cache_clear()
     yield lambda uri=f"store+{url}", web=False: get_fast_api_app(
         agents_dir=agents, session_service_uri=uri, web=web, allow_origins=[ORIGIN], use_local_storage=False
     )
-    adk._server.cache_clear()
+    adk.server._server.cache_clear()
 
 
 @contextlib.asynccontextmanager
@@ -92,7 +92,7 @@ async def test_a_stale_session_is_a_conflict_and_another_value_error_is_not(serv
     other = await service.get_session(**KEY)
     await service.append_event(session, Event())
     [stale] = await asyncio.gather(service.append_event(other, Event()), return_exceptions=True)
-    assert [response_to(error).status_code for error in (stale, runs.lost(SessionKey(**KEY)))] == [409, 409]
+    assert [response_to(error).status_code for error in (stale, run_rows.lost(SessionKey(**KEY)))] == [409, 409]
     assert response_to(ValueError("a bug")) is None
 
 

@@ -90,12 +90,6 @@ async def test_a_run_that_is_cut_off_every_time_is_given_up(url, service, cut_of
     assert (await run_turn(runner, KEY, interrupt.reply(True)))[-1].output == "paid"
 
 
-async def test_runs_of_a_session_that_an_old_release_replaced_are_forgotten(url, service, cut_off):
-    await sql(url, "DELETE FROM store_sessions", "DELETE FROM store_events", "DELETE FROM store_interrupts")
-    await service.create_session(**KEY)
-    assert (await cut_off[0].recover(), await statuses(url)) == ([], [])
-
-
 class Model(BaseLlm):
     """Calls its tool once for each of the user's messages, and then answers."""
 

@@ -10,7 +10,7 @@ from jsonschema import ValidationError
 
 from session_store.compat.check_schema.user_schema import Forbidden, UserSchema
 from session_store.compat.schema.overlay import Schema
-from session_store.compat.schema.published import Keys, event_field, fields_of, json_pointer
+from session_store.compat.schema.published import JsonPath, event_field, fields_of, json_pointer
 from session_store.compat.validate.values import describe, json_type, types_of
 
 # The application chooses these values, so a rule that refuses the values in our samples is no conflict with ADK.
@@ -24,7 +24,7 @@ _NAMED_BY_APPLICATION = {
 class Cause:
     """Why the user's schema rejects one value. `edit`, if there is one, changes the schema to accept it."""
 
-    keys: Keys
+    keys: JsonPath
     schema_pointer: str
     reason: str
     edit: Callable[[], None] | None = None
@@ -68,7 +68,7 @@ def _innermost_errors(errors: Iterable[ValidationError]) -> Iterator[ValidationE
             yield error
 
 
-def _is_adk_field(keys: Keys) -> bool:
+def _is_adk_field(keys: JsonPath) -> bool:
     return bool(keys) and keys[-1] in fields_of(event_field(keys[:-1]) or {})
 
 
@@ -148,11 +148,11 @@ class Diagnosis:
         listed = self._user_schema.property_names() if len(errors) > 1 else set()
         return [key for key in keys if key not in listed]
 
-    def _unknown_field(self, keys: Keys, node: Schema, place: str) -> Cause:
+    def _unknown_field(self, keys: JsonPath, node: Schema, place: str) -> Cause:
         edit = partial(_add_property, node, str(keys[-1]), _types_only(event_field(keys) or {}, self._nulls))
         return Cause(keys, place, "unknown field", edit, not _is_adk_field(keys))
 
-    def _refused_value(self, error: ValidationError, keys: Keys, node: Schema, place: str) -> Cause:
+    def _refused_value(self, error: ValidationError, keys: JsonPath, node: Schema, place: str) -> Cause:
         published, keyword, value = event_field(keys), str(error.validator), error.instance
         name = next((key for key in reversed(keys) if isinstance(key, str)), "")
         edit = None
@@ -172,7 +172,7 @@ class Diagnosis:
         return Cause(keys, place, reason, edit, about_application, value is None)
 
     @staticmethod
-    def _spellings(keys: Keys) -> list[Schema]:
+    def _spellings(keys: JsonPath) -> list[Schema]:
         """A field's published schemas in both casings. Only one of them lists an enum's known values."""
         if not _is_adk_field(keys):
             return [event_field(keys) or {}]

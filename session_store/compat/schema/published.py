@@ -17,7 +17,7 @@ DRAFTS = {
 }
 
 # The way from a document's root to a value: object keys and array indexes.
-Keys = tuple[str | int, ...]
+JsonPath = tuple[str | int, ...]
 
 
 def json_pointer(keys: Iterable[str | int]) -> str:
@@ -70,7 +70,7 @@ def fields_of(schema: Schema) -> Schema:
     return {**schema.get("properties", {}), **schema.get("then", {}).get("properties", {})}
 
 
-def event_field(keys: Keys) -> Schema | None:
+def event_field(keys: JsonPath) -> Schema | None:
     """The schema of a place in an event, or None where ADK defines nothing, as inside state."""
     schema = definitions()["Event"]
     for key in keys:

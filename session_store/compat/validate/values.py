@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from session_store.compat.schema.overlay import BASE64, DIGITS, RFC_3339, Schema
-from session_store.compat.schema.published import Keys, json_pointer, resolved
+from session_store.compat.schema.published import JsonPath, json_pointer, resolved
 
 _JSON_TYPES = {
     type(None): "null",
@@ -92,7 +92,7 @@ def _has_type(value: object, schema: Schema) -> bool:
     return not allowed or actual in allowed or (actual == "integer" and "number" in allowed)
 
 
-def _violations(value: Any, schema: Schema, keys: Keys) -> Iterator[Violation]:
+def _violations(value: Any, schema: Schema, keys: JsonPath) -> Iterator[Violation]:
     if not _has_type(value, schema):
         yield Violation(json_pointer(keys), f"expected {_expected(schema)}, found {describe(value)}")
         return

@@ -12,7 +12,7 @@ from session_store.database.transaction import Row, Transaction
 from session_store.events.state import Scope
 from session_store.legacy.adk_tables.layouts import SESSION_KEY, TOOL_IDS, V0_JSON, V0_TEXT, Layout
 from session_store.storage import tables
-from session_store.storage.keys import Owner, SessionKey, matching
+from session_store.storage.owners import Owner, SessionKey, matching
 
 # (app, user, session, event id)
 EventKey = tuple[str, ...]

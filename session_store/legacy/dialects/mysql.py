@@ -14,10 +14,6 @@ _TRIGGERS = sa.text(
 )
 _ACCESS_DENIED = 1044
 _DISARMED = "SELECT 1 FROM store_upgrade WHERE through_fence = 1"
-_TRIGGERS_THAT_CANNOT_BE_DISARMED = sa.text(
-    "SELECT 1 FROM information_schema.triggers WHERE event_object_schema = DATABASE() "
-    "AND LOCATE('store_fence_', trigger_name) = 1 AND LOCATE('store_upgrade', action_statement) = 0"
-)
 
 
 class MySql(Dialect):
@@ -49,8 +45,6 @@ class MySql(Dialect):
         return not (sa.inspect(connection).has_table("store_upgrade") and connection.scalar(sa.text(_DISARMED)))
 
     def disarm(self, connection: sa.Connection, prefix: str) -> bool:
-        if connection.scalar(_TRIGGERS_THAT_CANNOT_BE_DISARMED):  # Those of 0.1.0.
-            return False
         connection.exec_driver_sql("UPDATE store_upgrade SET through_fence = 1")
         return True
 

@@ -15,7 +15,8 @@ from session_store.legacy.dialects.base import (
     ColumnType,
     Dialect,
 )
-from session_store.storage import rights, tables
+from session_store.storage import tables
+from session_store.storage.schema import rights
 
 _TRIGGERS = sa.text("SELECT tgname::text FROM pg_trigger WHERE tgrelid = to_regclass(:name)")
 _SCHEMA_OF = sa.text(

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from session_store.database.base import Database
 from session_store.legacy.adk_tables.layouts import METADATA_TABLE, TABLE_NAMES, Layout
 from session_store.legacy.preflight.finding import CANNOT_READ, Command, Finding, blocker, blocker_if, warning
-from session_store.storage import schema
+from session_store.storage.schema import revisions
 
 ADK_TABLES = (*TABLE_NAMES, METADATA_TABLE)
 WRITING_RIGHTS = ("INSERT", "UPDATE", "DELETE")
@@ -39,7 +39,7 @@ class Checks:
         self.prefix = database.prefix
         self.layout = layout
         self.command = command
-        self.tables_to_create = schema.missing_tables(connection, database.schema)
+        self.tables_to_create = revisions.missing_tables(connection, database.schema)
 
     def in_order(self) -> list[Check]:
         return [self._own_views, self._own_foreign_keys, self._own_triggers]

@@ -15,7 +15,7 @@ from session_store.legacy.preflight.base import (
     missing_right,
 )
 from session_store.legacy.preflight.finding import Command, Finding, blocker, blocker_if, warning
-from session_store.storage import schema
+from session_store.storage.schema import revisions
 
 _SHORT_IDLE_SECONDS = 600
 _OF_ADK = f"IN ({', '.join(map(repr, ADK_TABLES))})"
@@ -116,7 +116,7 @@ class MySqlChecks(Checks):
         return [Attached(row.name, row.of_table) for row in self.rows(_TRIGGERS)]
 
     def _rights(self) -> Iterator[Finding]:
-        needed = [(right, table) for right in ("SELECT", *WRITING_RIGHTS) for table in schema.TABLE_NAMES]
+        needed = [(right, table) for right in ("SELECT", *WRITING_RIGHTS) for table in revisions.TABLE_NAMES]
         on_old = ["SELECT", "TRIGGER"]
         on_old += WRITING_RIGHTS if self.command is Command.ROLLBACK else ()
         on_old += ["DROP"] if self.command is Command.DROP_LEGACY else []

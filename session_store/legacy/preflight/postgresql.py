@@ -20,7 +20,8 @@ from session_store.legacy.preflight.base import (
     missing_right,
 )
 from session_store.legacy.preflight.finding import HIDDEN_ROWS, Command, Finding, blocker, blocker_if, warning
-from session_store.storage import rights, schema, tables
+from session_store.storage import tables
+from session_store.storage.schema import revisions, rights
 
 _UNTRANSLATABLE_CHARACTER = "22P05"
 _ENCODING = sa.text("SELECT current_setting('server_encoding') AS name")
@@ -118,7 +119,7 @@ class PostgresChecks(Checks):
 
     @functools.cached_property
     def _ours(self) -> dict[str, sa.Row[Any]]:
-        return {row.relname: row for row in self._about(_TABLES, schema.TABLE_NAMES)}
+        return {row.relname: row for row in self._about(_TABLES, revisions.TABLE_NAMES)}
 
     def views(self) -> list[Attached]:
         return [Attached(row.name, row.of_table) for row in self._about(_DEPENDENTS)]
@@ -213,7 +214,7 @@ class PostgresChecks(Checks):
                 "with pg_dump --schema-only; then ENABLE and REFRESH PUBLICATION. See docs/preflight.md.",
             )
         published = self._about(_PUBLISHED)
-        with_ours = {row.pubname for row in self._about(_PUBLISHED, schema.TABLE_NAMES)}
+        with_ours = {row.pubname for row in self._about(_PUBLISHED, revisions.TABLE_NAMES)}
         for name in sorted({row.pubname for row in published} - of_new_tables - with_ours):
             yield warning(
                 "publication-left-behind",

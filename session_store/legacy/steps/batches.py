@@ -16,9 +16,10 @@ from session_store.legacy.steps.reports import Progress
 from session_store.legacy.steps.workers import Worker
 from session_store.legacy.sync import ledger
 from session_store.legacy.sync.ledger import UpgradeContext
-from session_store.storage import reading, tables
-from session_store.storage.keys import Owner, SessionKey, matching, names_a_user, where
-from session_store.storage.state import STATE_TABLES
+from session_store.storage import tables
+from session_store.storage.owners import Owner, SessionKey, matching, names_a_user, where
+from session_store.storage.sessions import reading
+from session_store.storage.sessions.state import STATE_TABLES
 
 T = TypeVar("T")
 SESSIONS_AT_ONCE = 64

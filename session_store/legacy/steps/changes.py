@@ -20,9 +20,10 @@ from session_store.legacy.adk_tables.layouts import SESSION_KEY
 from session_store.legacy.steps.batches import shared_owners
 from session_store.legacy.steps.workers import Request, Worker
 from session_store.legacy.sync.ledger import LINK_KEY, UpgradeContext
-from session_store.storage import reading, tables
-from session_store.storage.keys import Owner, SessionKey
-from session_store.storage.state import STATE_TABLES
+from session_store.storage import tables
+from session_store.storage.owners import Owner, SessionKey
+from session_store.storage.sessions import reading
+from session_store.storage.sessions.state import STATE_TABLES
 
 _BUCKETS = 2**18
 _LOW_BITS = 2**63 - 1

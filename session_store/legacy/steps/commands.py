@@ -4,7 +4,7 @@ from session_store.legacy.steps.job import Job
 from session_store.legacy.steps.placing import opened_beside_adk
 from session_store.legacy.steps.reports import OnProgress, Report
 from session_store.legacy.steps.status import report_status
-from session_store.storage import schema
+from session_store.storage.schema import revisions
 
 
 async def status(url: str, *, legacy_timezone: str | None = None, progress: OnProgress | None = None) -> Report:
@@ -81,7 +81,7 @@ async def upgrade(
             jobs=jobs,
             url=url,
         )
-        return await job.upgrade(lambda: schema.upgrade_to_head(database), live, legacy_timezone, adk_version)
+        return await job.upgrade(lambda: revisions.upgrade_to_head(database), live, legacy_timezone, adk_version)
 
 
 async def finish(

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 from session_store.database.base import Database, Mode
+from session_store.database.pacing import Pace
 from session_store.database.transaction import Transaction
 from session_store.events.state import Scope
 from session_store.legacy.adk_tables.statements import OldEvent, in_batches
@@ -21,9 +22,8 @@ from session_store.legacy.steps.reports import Findings, Progress
 from session_store.legacy.steps.workers import Outcome, Request, Worker
 from session_store.legacy.sync import ledger, pull, states
 from session_store.legacy.sync.ledger import Problem, UpgradeContext
-from session_store.pacing import Pace
-from session_store.storage.interrupts import Replays
-from session_store.storage.keys import Owner, SessionKey
+from session_store.storage.interrupts.index import Histories
+from session_store.storage.owners import Owner, SessionKey
 
 
 class Copier:
@@ -90,21 +90,23 @@ class Copier:
             return pull.make_plans(tx, self._context, pull.read_pairs(tx, self._context, keys, lock=False), afresh)
 
         plans = {plan.key: plan for plan in await self._database.read(plan)}
-        replays: Replays = {}
+        histories: Histories = {}
         problems: list[Problem] = []
         copied = 0
         if without_events := {key: plan for key, plan in plans.items() if not plan.missing}:
-            problems += (await self._step(without_events, [], replays)).blocking
+            problems += (await self._step(without_events, [], histories)).blocking
         for batch in in_batches(event for plan in list(plans.values()) for event in plan.missing):
             events = [event for event in batch if event.key in plans]
-            applied = await self._step({event.key: plans[event.key] for event in events}, events, replays)
+            applied = await self._step({event.key: plans[event.key] for event in events}, events, histories)
             problems += applied.blocking
             copied += applied.events
             for overtaken in [key for key, pair in applied.pairs.items() if pair is None]:
                 del plans[overtaken]
         return Outcome(problems, copied)
 
-    async def _step(self, plans: dict[SessionKey, pull.Plan], events: list[OldEvent], replays: Replays) -> pull.Applied:
+    async def _step(
+        self, plans: dict[SessionKey, pull.Plan], events: list[OldEvent], histories: Histories
+    ) -> pull.Applied:
         """Copies one batch of events in one transaction."""
         steps = await self._database.read(lambda tx: pull.decode_events(tx, self._context, plans, events))
 
@@ -112,7 +114,7 @@ class Copier:
             if self._guard:
                 self._guard(tx)
             locked = pull.read_pairs(tx, self._context, list(plans), lock=True)
-            return pull.apply(tx, self._context.codec, steps, locked, set_aside=self._set_aside, replays=replays)
+            return pull.apply(tx, self._context.codec, steps, locked, set_aside=self._set_aside, histories=histories)
 
         applied = await self._database.run(apply, Mode.YIELDING)
         await self.pace.after(applied.events)

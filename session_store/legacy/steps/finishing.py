@@ -9,7 +9,7 @@ from session_store.legacy.steps.copy import Copier
 from session_store.legacy.steps.reports import Progress, Report
 from session_store.legacy.steps.verify import Verifier
 from session_store.legacy.sync.ledger import UpgradeContext
-from session_store.storage.keys import SessionKey
+from session_store.storage.owners import SessionKey
 
 # Under heavy traffic, further rounds before the fence leave less to do behind it.
 _MOST_ROUNDS = 3

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 import sqlalchemy as sa
 
 from session_store.database.base import Database, Mode
+from session_store.database.pacing import Pace
 from session_store.errors import InvalidInputError, StoreError, UpgradeError
 from session_store.events.codec import Codec
-from session_store.events.encryption import Keys
+from session_store.events.encryption import Keyring
 from session_store.legacy.adk_tables import fence, times
 from session_store.legacy.adk_tables.encode import parse_version
 from session_store.legacy.adk_tables.layouts import METADATA_TABLE, TABLE_NAMES, Layout, find_layout, require_text_keys
@@ -21,9 +22,9 @@ from session_store.legacy.steps.reports import OnProgress, Progress, Report
 from session_store.legacy.steps.verify import Verifier
 from session_store.legacy.sync import ledger
 from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
-from session_store.pacing import Pace
-from session_store.storage import key_list, schema, tables
+from session_store.storage import key_list, tables
 from session_store.storage.phases import SETTLED_PHASES, Phase
+from session_store.storage.schema import revisions
 
 
 class Job:
@@ -43,7 +44,7 @@ class Job:
     ) -> None:
         """Worker processes connect to `url`. None for `jobs` chooses their number."""
         self._database = database
-        self._codec = Codec(keys=Keys.parse(None))
+        self._codec = Codec(keyring=Keyring.parse(None))
         self._progress = Progress(progress)
         self._set_aside = set_aside
         self._recopy = recopy
@@ -72,12 +73,13 @@ class Job:
         async with workers.started(self._url, self._database, layout, self._jobs) as self._workers:
             yield
 
-    async def _started(self) -> tuple[Layout, UpgradeRecord]:
+    async def _started(self, *, reading_only: bool = False) -> tuple[Layout, UpgradeRecord]:
         layout, record = await find_layout(self._database), await survey.current_record(self._database)
         if layout is None or (record and record.phase is Phase.DROPPED):
             raise UpgradeError(f"{self._database.name} has none of ADK's tables: they were dropped, or never there.")
         if record is None:
             raise UpgradeError("No upgrade has begun in this database. Run `session-store upgrade URL`.")
+        await (revisions.require_current if reading_only else revisions.upgrade_to_head)(self._database)
         return layout, record
 
     async def _preflight(self, layout: Layout, record: UpgradeRecord, command: Command) -> None:
@@ -191,9 +193,9 @@ class Job:
         return await find_layout(self._database) or layout, record
 
     async def _copy(self, context: UpgradeContext) -> Copier:
-        if self._codec.keys.first:
+        if self._codec.keyring.first:
             # Listed first, or one batch could take another's encrypted rows for clear text that was there before.
-            await self._database.run(lambda tx: key_list.key_to_write_with(tx, self._codec.keys), Mode.YIELDING)
+            await self._database.run(lambda tx: key_list.key_to_write_with(tx, self._codec.keyring), Mode.YIELDING)
         crew = Crew(self._workers, await sessions_at_once(self._database, context))
         copier = Copier(self._database, context, set_aside=self._set_aside, pace=self._pace, crew=crew)
         await copier.everything(await self._step("Copying", context.old.sessions))
@@ -279,7 +281,7 @@ class Job:
         return await survey.describe(self._database, context, record, report)
 
     async def verify(self) -> Report:
-        layout, record = await self._started()
+        layout, record = await self._started(reading_only=True)
         context = UpgradeContext(layout, record, self._codec)
         verifier = Verifier(self._database, context, settled=record.phase in (Phase.FINISHED, Phase.ROLLING_BACK))
         await verifier.everything(await self._step("Verifying", context.old.sessions))
@@ -348,7 +350,7 @@ class Job:
         layout, record = await find_layout(database), await survey.current_record(database)
         remedy = "Export it first, then repeat with `-x force=true`."
         if layout is None or record is None or record.phase is Phase.DROPPED:
-            exists = await schema.current_revision(database) is not None
+            exists = await revisions.current_revision(database) is not None
             if to_base and exists and not force and await survey.ours_holds_data(database):
                 raise UpgradeError(f"The store holds data that is in no ADK table, and this would destroy it. {remedy}")
             return None
@@ -382,6 +384,7 @@ class Job:
                 raise UpgradeError(
                     "ADK's tables can only be dropped after a finished upgrade. Run `session-store status URL`."
                 )
+            await revisions.upgrade_to_head(database)
             report = Report()
             if record.phase is Phase.FINISHED and (layout := await find_layout(database)):
                 await self._preflight(layout, record, Command.DROP_LEGACY)

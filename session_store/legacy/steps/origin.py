@@ -15,7 +15,7 @@ from session_store.legacy.steps import survey, zones
 from session_store.legacy.steps.batches import our_sessions
 from session_store.legacy.sync import pull, push
 from session_store.legacy.sync.ledger import UpgradeContext
-from session_store.storage.keys import SessionKey
+from session_store.storage.owners import SessionKey
 
 _SAMPLED_EVENTS = 100
 

@@ -9,7 +9,8 @@ from session_store.database.base import Database, Mode
 from session_store.database.connect import opened
 from session_store.database.urls import with_schema
 from session_store.legacy.adk_tables.layouts import find_layout
-from session_store.storage import rights, schema, tables
+from session_store.storage import tables
+from session_store.storage.schema import revisions, rights
 
 
 @contextlib.asynccontextmanager
@@ -37,7 +38,7 @@ async def create_tables(database: Database, run_revisions: Callable[[], Awaitabl
     """Until the upgrade has begun the rights are given each time, as an earlier command may have been killed."""
 
     def give_rights(connection: sa.Connection) -> None:
-        for statement in rights_of_adk(connection, database, schema.TABLE_NAMES):
+        for statement in rights_of_adk(connection, database, revisions.TABLE_NAMES):
             connection.exec_driver_sql(statement)
 
     await run_revisions()

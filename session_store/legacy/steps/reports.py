@@ -7,8 +7,8 @@ from typing import Any
 
 from session_store.legacy.preflight import Finding
 from session_store.legacy.sync.ledger import Problem
-from session_store.progress import OnProgress as OnProgress
-from session_store.progress import Progress as Progress
+from session_store.telemetry.progress import OnProgress as OnProgress
+from session_store.telemetry.progress import Progress as Progress
 from session_store.terminal import as_time, printable
 
 MOST_NAMED = 1000

@@ -14,8 +14,9 @@ from session_store.legacy.adk_tables.layouts import TABLE_NAMES, Layout, find_la
 from session_store.legacy.dialects import dialect_named
 from session_store.legacy.steps import survey
 from session_store.legacy.steps.placing import opened_beside_adk, rights_of_adk
-from session_store.storage import rights, schema, tables
+from session_store.storage import tables
 from session_store.storage.phases import SETTLED_PHASES
+from session_store.storage.schema import revisions, rights
 
 _TO_RUN_IT = "-- Running this does not copy or verify anything. For that, run: session-store upgrade URL"
 _THE_COPY = """-- The copy: short transactions that read ADK's tables, lock a batch of their sessions, and write only
@@ -34,7 +35,7 @@ def statements_for(url: str, *, live: bool) -> str:
 def _revisions(url: str, current: str | None) -> str:
     if current == tables.HEAD_REVISION:
         return ""
-    config = schema.alembic_config(url=url, ddl_only=True)
+    config = revisions.alembic_config(url=url, ddl_only=True)
     config.output_buffer = io.StringIO()
     command.upgrade(config, f"{current}:head" if current else "head", sql=True)
     return str(config.output_buffer.getvalue()).strip()
@@ -48,15 +49,15 @@ async def _for_this_database(url: str, live: bool) -> list[str]:
     if not open_database(url).exists():
         return [_revisions(url, None)]
     async with opened_beside_adk(url) as database:
-        current, layout = await schema.current_revision(database), await find_layout(database)
+        current, layout = await revisions.current_revision(database), await find_layout(database)
         record = await survey.current_record(database)
         under_way = layout is not None and not (record and record.phase in SETTLED_PHASES)
 
         def rest(connection: sa.Connection) -> list[str]:
-            added = schema.missing_tables(connection, database.schema) if current else []
+            added = revisions.missing_tables(connection, database.schema) if current else []
             granting = rights.statements(connection, database.prefix, tables.sessions.name, added)
             if layout and not record:
-                granting += rights_of_adk(connection, database, schema.TABLE_NAMES)
+                granting += rights_of_adk(connection, database, revisions.TABLE_NAMES)
             sections = [_section("The new tables get the rights of the existing ones.", granting)]
             if layout and under_way:
                 indexed = layout.indexed or bool(record and record.keys_listed)
@@ -64,8 +65,8 @@ async def _for_this_database(url: str, live: bool) -> list[str]:
             return sections
 
         place = database.engine.url.update_query_dict({"schema": database.schema} if database.schema else {})
-        revisions = _revisions(place.render_as_string(hide_password=False), current)
-        return [revisions, *await database.connected(rest, Mode.STATEMENT)]
+        ddl = _revisions(place.render_as_string(hide_password=False), current)
+        return [ddl, *await database.connected(rest, Mode.STATEMENT)]
 
 
 def _on_adks_tables(

@@ -26,9 +26,9 @@ from session_store.legacy.steps.survey import count
 from session_store.legacy.sync import ledger, pull, push, states
 from session_store.legacy.sync.ledger import Problem, UpgradeContext
 from session_store.storage import tables
-from session_store.storage.interrupts import OPEN
-from session_store.storage.keys import Owner, SessionKey, matching, where
-from session_store.storage.reading import EVENTS_AT_ONCE, all_events, events_by_id
+from session_store.storage.interrupts.history import OPEN
+from session_store.storage.owners import Owner, SessionKey, matching, where
+from session_store.storage.sessions.reading import EVENTS_AT_ONCE, all_events, events_by_id
 
 
 async def write_back(database: Database, context: UpgradeContext, progress: Progress) -> int:

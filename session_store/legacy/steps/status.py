@@ -12,7 +12,7 @@ from session_store.database.lookups import ForKeys, ForUniqueKeys, KeyScan
 from session_store.database.transaction import Transaction
 from session_store.errors import UpgradeError
 from session_store.events.codec import Codec
-from session_store.events.encryption import Keys
+from session_store.events.encryption import Keyring
 from session_store.events.jsontext import dumps
 from session_store.events.state import Scope
 from session_store.legacy import preflight
@@ -31,9 +31,10 @@ from session_store.legacy.steps.reports import OnProgress, Progress, Report
 from session_store.legacy.steps.survey import NEXT_COMMAND, current_record, describe, identify
 from session_store.legacy.sync import ledger, states
 from session_store.legacy.sync.ledger import Problem, UpgradeContext, UpgradeRecord
-from session_store.storage import schema, tables
-from session_store.storage.keys import Owner, SessionKey
+from session_store.storage import tables
+from session_store.storage.owners import Owner, SessionKey
 from session_store.storage.phases import SETTLED_PHASES, Phase
+from session_store.storage.schema import revisions
 from session_store.terminal import printable
 
 logger = logging.getLogger("session_store")
@@ -90,19 +91,19 @@ async def require_no_blocker(
 async def report_status(database: Database, legacy_timezone: str | None, progress: OnProgress | None) -> Report:
     layout, record = await find_layout(database), await current_record(database)
     if layout is None:
-        ready = (await schema.current_revision(database) or "") >= tables.OLDEST_USABLE_REVISION
+        ready = await revisions.is_current(database)
         return Report(
             phase=record.phase.value if record else None,
             notes=[
                 "There are no ADK tables here.",
-                f"The store's tables are {'ready' if ready else 'not set up'}.",
+                f"The store's tables are {'ready' if ready else 'missing, or older than this code'}.",
             ],
             next_command=None if ready else NEXT_COMMAND[None],
         )
     require_text_keys(layout)
     zone = legacy_timezone or (record.timezone if record else None)
     context = UpgradeContext(
-        layout, (record or UpgradeRecord(Phase.COPYING))._replace(timezone=zone), Codec(keys=Keys.parse(None))
+        layout, (record or UpgradeRecord(Phase.COPYING))._replace(timezone=zone), Codec(keyring=Keyring.parse(None))
     )
     report = Report()
     if context.phase is not Phase.DROPPED:

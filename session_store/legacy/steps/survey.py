@@ -10,8 +10,9 @@ from session_store.legacy import preflight
 from session_store.legacy.steps.reports import MOST_NAMED, Findings, Report
 from session_store.legacy.sync import ledger
 from session_store.legacy.sync.ledger import Problem, UpgradeContext, UpgradeRecord
-from session_store.storage import schema, tables
+from session_store.storage import tables
 from session_store.storage.phases import Phase
+from session_store.storage.schema import revisions
 
 NEXT_COMMAND = {
     None: "session-store upgrade URL",
@@ -44,12 +45,11 @@ async def ours_holds_data(database: Database) -> bool:
 
 
 async def is_encrypted(database: Database) -> bool:
-    is_extended = (await schema.current_revision(database) or "") >= tables.EXTENDED_REVISION
-    return is_extended and await holds_data(database, tables.keys)
+    return await revisions.is_current(database) and await holds_data(database, tables.keys)
 
 
 async def current_record(database: Database) -> UpgradeRecord | None:
-    revision = await schema.current_revision(database)
+    revision = await revisions.current_revision(database)
     if revision is None or revision < "0002":
         return None
     return await database.read(ledger.read_record)
@@ -76,7 +76,7 @@ async def describe(database: Database, context: UpgradeContext, record: UpgradeR
     report.counts = (
         found | {state.name: await count(database, state.table) for state in old.shared.values()} | report.counts
     )
-    if await is_encrypted(database) or context.codec.keys.first:
+    if await is_encrypted(database) or context.codec.keyring.first:
         report.notes.append(
             "ADK's own tables, and what is mirrored or rolled back to them, stay in clear text until `drop-legacy`."
         )

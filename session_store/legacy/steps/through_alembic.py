@@ -16,8 +16,9 @@ from session_store.legacy.steps import survey
 from session_store.legacy.steps.job import Job
 from session_store.legacy.steps.placing import opened_beside_adk
 from session_store.legacy.steps.reports import Report
-from session_store.progress import OnProgress, logged_progress
-from session_store.storage import schema, tables
+from session_store.storage import tables
+from session_store.storage.schema import revisions
+from session_store.telemetry.progress import OnProgress, logged_progress
 
 _FLAGS = ("live", "set-aside", "recopy", "force", "force-timezone")
 _VALUES = ("url", "schema", "legacy-timezone", "adk-version", "max-events-per-second", "jobs")
@@ -103,7 +104,7 @@ def _print_ddl(context: Any, url: str) -> None:
     database, upgrading = open_database(url), _is_upgrade(context)
     if _undone_revisions(context, context.get_context().get_current_heads()):
         context.static_output("-- Run `session-store rollback URL` first: this DDL destroys what only the store holds.")
-    schema.run_revisions(context, database.schema, dialect_name=database.dialect.name, literal_binds=True)
+    revisions.run_revisions(context, database.schema, dialect_name=database.dialect.name, literal_binds=True)
     if upgrading and not context.config.attributes.get("ddl_only"):
         context.static_output(_AFTER_THE_DDL)
 
@@ -112,11 +113,11 @@ async def _run(context: Any, url: str, options: dict[str, Any], progress: OnProg
     upgrading = _is_upgrade(context)
     async with opened_beside_adk(url, create=upgrading) as database:
 
-        def revisions(connection: sa.Connection) -> None:
-            schema.run_revisions(context, database.schema, connection=connection)
+        def migrate(connection: sa.Connection) -> None:
+            revisions.run_revisions(context, database.schema, connection=connection)
 
         async def run_revisions() -> None:
-            await schema.under_schema_lock(database, revisions)
+            await revisions.under_schema_lock(database, migrate)
 
         job = Job(
             database,
@@ -129,18 +130,18 @@ async def _run(context: Any, url: str, options: dict[str, Any], progress: OnProg
             url=url,
         )
         target = context.get_revision_argument() if upgrading else None
-        if any(target in (revision, (revision,)) for revision in (tables.OLDEST_USABLE_REVISION, tables.HEAD_REVISION)):
+        if target in (tables.HEAD_REVISION, (tables.HEAD_REVISION,)):
             zone, version = options.get("legacy-timezone"), options.get("adk-version")
             _say(context, await job.upgrade(run_revisions, options.get("live", False), zone, version))
             return
         # Asked before the rollback, so that a mistyped target fails with nothing changed.
-        current = await schema.current_revision(database)
+        current = await revisions.current_revision(database)
         undone = _undone_revisions(context, (current,) if current else ())
-        if tables.EXTENDED_REVISION in undone and not options.get("force") and await database.query(_AN_UNFINISHED_RUN):
+        if "0003" in undone and not options.get("force") and await database.query(_AN_UNFINISHED_RUN):
             raise UpgradeError(
                 "Some runs are unfinished, and this would forget them. Finish them, or add `-x force=true`."
             )
-        if tables.EXTENDED_REVISION in undone and "0001" not in undone:
+        if "0003" in undone and "0001" not in undone:
             await _refuse_to_strand_values(database)
         if "0002" in undone:
             async with job.alone():

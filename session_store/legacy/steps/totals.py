@@ -6,7 +6,7 @@ from session_store.database.transaction import Transaction
 from session_store.events.jsontext import loads
 from session_store.legacy.sync.ledger import Problem, UpgradeContext
 from session_store.storage import tables
-from session_store.storage.keys import SessionKey
+from session_store.storage.owners import SessionKey
 
 _links, _aside = tables.legacy_sessions.c, tables.legacy_set_aside.c
 _ROWS = sa.func.count().label("total")

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from session_store.database.base import Database
 from session_store.database.lookups import ForKeys
+from session_store.database.pacing import Pace
 from session_store.database.transaction import Transaction
 from session_store.events.codec import EventRow
 from session_store.events.documents import Document
@@ -40,10 +41,9 @@ from session_store.legacy.steps.totals import differing_totals
 from session_store.legacy.steps.workers import Outcome, Request, Worker
 from session_store.legacy.sync import ledger, pull, states
 from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
-from session_store.pacing import Pace
 from session_store.storage import tables
-from session_store.storage.keys import Owner, SessionKey
-from session_store.storage.reading import EVENT_COLUMNS, EVENT_OWNER, events_by_id, whole_events
+from session_store.storage.owners import Owner, SessionKey
+from session_store.storage.sessions.reading import EVENT_COLUMNS, EVENT_OWNER, events_by_id, whole_events
 
 # A row's time column may be in any zone.
 _WIDEST_OFFSET_SECONDS = 15 * 3600
@@ -167,14 +167,14 @@ class Verifier:
         self, key: SessionKey, pair: pull.SessionPair, ours: dict[str, int], old: set[str]
     ) -> Iterator[Problem]:
         """Checks that our events are the ones that were copied, and in the same order."""
-        assert pair.link and pair.revision
+        assert pair.link and pair.version
         last_shared = pair.link.seq if self._settled else max(ours.values(), default=0)
         shared = sorted((seq, id) for id, seq in ours.items() if seq <= last_shared)
         yield from (Problem("events", (*key, id), "not in ADK's tables") for _, id in shared if id not in old)
         if SessionLink(pair.link.old_create_time).extended(shared) != pair.link:
             yield Problem("sessions", key, "events in store_events were removed, added or reordered since the copy")
-        elif pair.revision.seq != len(ours):
-            yield Problem("sessions", key, f"has {len(ours)} rows in store_events, but {pair.revision.seq} appends")
+        elif pair.version.seq != len(ours):
+            yield Problem("sessions", key, f"has {len(ours)} rows in store_events, but {pair.version.seq} appends")
 
     def _event(self, old: OldRow, ours: EventRow | None, mirrored_for: str | None) -> str | None:
         """How the two differ, if they do. `mirrored_for` is a release, if we wrote the old row."""

@@ -15,7 +15,7 @@ from session_store.database.base import Database
 from session_store.database.connect import open_database
 from session_store.errors import StoreError, UpgradeError
 from session_store.events.codec import Codec
-from session_store.events.encryption import Keys
+from session_store.events.encryption import Keyring
 from session_store.legacy.adk_tables.layouts import Layout, find_layout
 from session_store.legacy.steps.changes import Watch
 from session_store.legacy.steps.copy import Copier
@@ -61,17 +61,17 @@ async def _work(database: Database, context: UpgradeContext, watch: Watch, reque
 async def _serve(inbox: "queue.SimpleQueue[Any]", send: Send) -> None:
     try:
         url, schema = inbox.get()
-        database, codec = open_database(url, schema=schema), Codec(keys=Keys.parse(None))
+        database, codec = open_database(url, schema=schema), Codec(keyring=Keyring.parse(None))
         database.on_blocked = lambda holders: send("blocked", holders)
         await _layout(database)
         send("done", None)
-        request, record, codec.keys.accept_clear = await asyncio.to_thread(inbox.get)
+        request, record, codec.keyring.accept_clear = await asyncio.to_thread(inbox.get)
         # The layout is read again, because the command has indexed the events meanwhile.
         context = UpgradeContext(await _layout(database), record, codec)
         watch = Watch(database, context)
         while True:
             send("done", await _work(database, context, watch, request))
-            request, _, codec.keys.accept_clear = await asyncio.to_thread(inbox.get)
+            request, _, codec.keyring.accept_clear = await asyncio.to_thread(inbox.get)
     except StoreError as error:
         send("error", error)
 

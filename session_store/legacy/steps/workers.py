@@ -23,7 +23,7 @@ from session_store.events.state import Scope
 from session_store.legacy.adk_tables.layouts import Layout
 from session_store.legacy.steps import survey
 from session_store.legacy.sync.ledger import Problem, UpgradeContext
-from session_store.storage.keys import Owner
+from session_store.storage.owners import Owner
 
 logger = logging.getLogger("session_store")
 
@@ -91,7 +91,7 @@ class Worker:
 
     async def run(self, context: UpgradeContext, request: Request) -> Any:
         """One at a time. Returns an `Outcome`, or the buckets of a look."""
-        return await self._ask((request, context.record, context.codec.keys.accept_clear))
+        return await self._ask((request, context.record, context.codec.keyring.accept_clear))
 
     async def _ask(self, message: object) -> Any:
         kind, value = await asyncio.wrap_future(self._thread.submit(self._exchange, message))

@@ -12,7 +12,7 @@ from session_store.errors import UpgradeError
 from session_store.legacy.adk_tables import decode, times
 from session_store.legacy.adk_tables.statements import OldEvent
 from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
-from session_store.storage.keys import SessionKey
+from session_store.storage.owners import SessionKey
 from session_store.storage.phases import Phase
 
 UTC_IS_ASSUMED = (

@@ -10,8 +10,8 @@ from session_store.legacy.adk_tables.statements import OldSession, OldTables
 from session_store.legacy.sync import ledger, states
 from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
 from session_store.storage import tables
-from session_store.storage.keys import SessionKey, matching
-from session_store.storage.reading import ITS_EVENTS
+from session_store.storage.owners import SessionKey, matching
+from session_store.storage.sessions.reading import ITS_EVENTS
 
 _FIRST_ID = sa.select(tables.events.c.id).where(ITS_EVENTS, tables.events.c.seq == sa.literal_column("1"))
 _LINK = sa.select(tables.legacy_sessions, _FIRST_ID.scalar_subquery().label("first_event_id")).where(

@@ -1,4 +1,4 @@
-"""Deletes sessions and shared state from our tables and from ADK's. Without a context there are only ours."""
+"""Deletes sessions and shared state from our tables and from ADK's."""
 
 from collections.abc import Sequence
 
@@ -6,70 +6,68 @@ import sqlalchemy as sa
 
 from session_store.database.transaction import Transaction
 from session_store.events.jsontext import loads
+from session_store.events.state import Scope
 from session_store.legacy.adk_tables.statements import as_session_key
 from session_store.legacy.sync import ledger, pull
 from session_store.legacy.sync.ledger import UpgradeContext
-from session_store.storage import session_runs, tables, writing
-from session_store.storage.keys import Owner, SessionKey, matching, where
+from session_store.storage import tables
+from session_store.storage.owners import Owner, SessionKey, matching, where
 from session_store.storage.phases import Phase, require_settled
-from session_store.storage.records import Revision, SessionHead
+from session_store.storage.sessions.deleting import Eraser, delete_session
+from session_store.storage.sessions.records import SessionVersion
 
 _aside = tables.legacy_set_aside.c
 _SET_ASIDE = sa.select(_aside.row_hash, _aside.row_key)
 _FORGET_SET_ASIDE = tables.legacy_set_aside.delete().where(_aside.row_hash == sa.bindparam("item"))
 
 
-def delete_session(tx: Transaction, context: UpgradeContext | None, key: SessionKey) -> None:
+class EraserAfterAnUpgrade(Eraser):
+    """For a database in which an upgrade has begun. `context` is None once ADK's tables are gone."""
+
+    def __init__(self, tx: Transaction, context: UpgradeContext | None) -> None:
+        super().__init__(tx)
+        self.context = context
+
+    def delete(self, keys: Sequence[SessionKey]) -> None:
+        if self.context is None:
+            return super().delete(keys)
+        for key in keys:
+            _delete_on_both_sides(self.tx, self.context, key)
+
+    def lock_version(self, key: SessionKey) -> SessionVersion | None:
+        """Locks the session on both sides. While the bridge is on, what 1.x has written counts too."""
+        if self.context is None:
+            return super().lock_version(key)
+        if self.context.phase is Phase.LIVE:
+            return pull.pull_session(self.tx, self.context, key).version
+        require_settled(self.context.phase)
+        return pull.read_pairs(self.tx, self.context, [key], lock=True)[key].version
+
+    def delete_the_rest(self, under: Owner) -> int:
+        """Also deletes orphaned old rows, the records of rows set aside, and sessions that 1.x has just created."""
+        late_sessions = _erase_the_old_rest(self.tx, self.context, under) if self.context else 0
+        theirs = [row for row in self.tx.rows(_SET_ASIDE) if tuple(loads(row.row_key)[: len(under)]) == under]
+        self.tx.execute_many(_FORGET_SET_ASIDE, [{"item": row.row_hash} for row in theirs])
+        return late_sessions + super().delete_the_rest(under)
+
+    def tables_with_users(self) -> list[sa.Table]:
+        old = [self.context.old.sessions, self.context.old.shared[Scope.USER].table] if self.context else []
+        return [*super().tables_with_users(), *old]
+
+
+def _delete_on_both_sides(tx: Transaction, context: UpgradeContext, key: SessionKey) -> None:
     """Locks the old session, deletes our copy, then deletes the old rows.
 
     Deleting ours waits for a rollback that is writing this session back, so that the rows it adds are deleted too.
     """
-    if context is None:
-        writing.delete(tx, key)
-        return
     context.old.read_sessions(tx, [key], lock=True)
-    writing.delete(tx, key)
+    delete_session(tx, key)
     ledger.forget(tx, key)
     found = context.old.read_sessions(tx, [key], lock=True)
     # A case-blind collation may find a row with another spelling of the key. That is another session, and stays.
     if key in found or not found:
         context.old.delete_events(tx, key)
         tx.execute(context.old.delete_session, key.where)
-
-
-def delete_unchanged(
-    tx: Transaction, context: UpgradeContext | None, heads: Sequence[SessionHead]
-) -> list[SessionHead]:
-    """Deletes the sessions that are still at the given revision and have no unfinished run, and returns them."""
-    deleted = []
-    for head in heads:
-        if _lock_revision(tx, context, head.key) == head.revision and not session_runs.unfinished(tx, head):
-            delete_session(tx, context, head.key)
-            deleted.append(head)
-    return deleted
-
-
-def _lock_revision(tx: Transaction, context: UpgradeContext | None, key: SessionKey) -> Revision | None:
-    """Locks the session on both sides. While the bridge is on, what 1.x has written counts too."""
-    if context is None:
-        head = writing.lock_head(tx, key)
-        return head.revision if head else None
-    if context.phase is Phase.LIVE:
-        return pull.pull_session(tx, context, key).revision
-    require_settled(context.phase)
-    return pull.read_pairs(tx, context, [key], lock=True)[key].revision
-
-
-def erase_the_rest(tx: Transaction, context: UpgradeContext | None, under: Owner) -> int:
-    """Deletes what an app or a user has besides sessions: state, orphaned rows, and records of rows set aside.
-
-    Sessions that 1.x has created since the others were deleted go too. Returns their number.
-    """
-    late_sessions = _erase_the_old_rest(tx, context, under) if context else 0
-    writing.delete_the_rest(tx, under)
-    theirs = [row for row in tx.rows(_SET_ASIDE) if tuple(loads(row.row_key)[: len(under)]) == under]
-    tx.execute_many(_FORGET_SET_ASIDE, [{"item": row.row_hash} for row in theirs])
-    return late_sessions
 
 
 def _erase_the_old_rest(tx: Transaction, context: UpgradeContext, under: Owner) -> int:
@@ -86,7 +84,7 @@ def _erase_the_old_rest(tx: Transaction, context: UpgradeContext, under: Owner) 
     keys = [SessionKey.of(row) for row in tx.rows(left, parameters)]
     late = [key for key in keys if key[: len(under)] == under]
     for key in late:
-        delete_session(tx, context, key)
+        _delete_on_both_sides(tx, context, key)
     is_orphan = ~sa.exists().where(old.event_is_of_session)
     tx.execute(old.events.delete().where(matching(*old.event_owner[: len(under)]), is_orphan), parameters)
     # Under a case-blind collation, another spelling may still have sessions. It then inherits the row of state.

@@ -20,7 +20,7 @@ from session_store.legacy.adk_tables.layouts import Layout
 from session_store.legacy.adk_tables.statements import EventKey, OldTables, event_key_of
 from session_store.legacy.dialects import dialect_named
 from session_store.storage import tables
-from session_store.storage.keys import SessionKey, matching
+from session_store.storage.owners import SessionKey, matching
 from session_store.storage.phases import Phase
 
 

@@ -15,24 +15,24 @@ from session_store.legacy.adk_tables import fence
 from session_store.legacy.adk_tables.statements import OldSession
 from session_store.legacy.sync import current, pull, push, states
 from session_store.legacy.sync.ledger import SessionLink, UpgradeContext
-from session_store.storage import appending, loading, reading, writing
-from session_store.storage.keys import Owner, SessionKey
-from session_store.storage.loading import Selection
-from session_store.storage.records import Appended, Revision, StoredSession, Unmarked
-from session_store.storage.runs import Lease
+from session_store.storage.owners import Owner, SessionKey
+from session_store.storage.runs.run_rows import Lease
+from session_store.storage.sessions import appending, loading, reading, writing
+from session_store.storage.sessions.loading import Selection
+from session_store.storage.sessions.records import Appended, SessionVersion, StoredSession, Unmarked
 
 
 def create(
-    tx: Transaction, context: UpgradeContext, key: SessionKey, incarnation: int, now: float, state: StateChanges
+    tx: Transaction, context: UpgradeContext, key: SessionKey, first: SessionVersion, now: float, state: StateChanges
 ) -> StoredSession:
-    revision = pull.pull_session(tx, context, key).revision
-    if revision is None:
+    version = pull.pull_session(tx, context, key).version
+    if version is None:
         changes = _values(context.codec, [state])
         with fence.passing(tx):
             push.create_old_session(tx, context, key, now, changes.get(Scope.SESSION, {}))
             _write_shared(tx, context, key, changes)
-        writing.create(tx, context.codec, key, incarnation, now, state)
-    elif not revision.is_of_same_session(Revision(incarnation, 0)):
+        writing.create(tx, context.codec, key, first, now, state)
+    elif version.origin != first.origin:
         raise writing.already_exists(key)
     created = load(tx, context, key, Selection())
     assert created is not None
@@ -60,7 +60,7 @@ def append(
     tx: Transaction,
     context: UpgradeContext,
     key: SessionKey,
-    seen: Revision | Unmarked,
+    seen: SessionVersion | Unmarked,
     events: Sequence[NewEvent],
     quiet_period: float | None,
     lease: Lease | None,
@@ -73,7 +73,7 @@ def append(
     appended = appending.append(tx, context.codec, key, seen, events, quiet_period, lease)
     if (new := [events[place] for place in appended.written]) and old and link:
         changes = _values(context.codec, [event.state for event in new])
-        rows = list(enumerate((event.row for event in new), start=appended.revision.seq - len(new) + 1))
+        rows = list(enumerate((event.row for event in new), start=appended.version.seq - len(new) + 1))
         with fence.passing(tx):
             push.mirror(tx, context, key, old, link, rows, changes.get(Scope.SESSION, {}))
             _write_shared(tx, context, key, changes)

@@ -22,11 +22,13 @@ from session_store.legacy.adk_tables import decode, times
 from session_store.legacy.adk_tables.statements import OldEvent, OldSession, are_few, in_batches
 from session_store.legacy.sync import ledger, states
 from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
-from session_store.storage import tables, writing
-from session_store.storage.interrupts import Replays
-from session_store.storage.keys import Owner, SessionKey
-from session_store.storage.reading import EVENT_OWNER, HEADS
-from session_store.storage.records import Revision
+from session_store.storage import tables
+from session_store.storage.interrupts.index import Histories
+from session_store.storage.owners import Owner, SessionKey
+from session_store.storage.sessions import writing
+from session_store.storage.sessions.deleting import delete_session
+from session_store.storage.sessions.reading import EVENT_OWNER, HEADS
+from session_store.storage.sessions.records import SessionVersion
 
 _QUARTER_HOUR = 900
 _OUR_KEY = list(tables.sessions.primary_key)
@@ -35,11 +37,11 @@ _OUR_IDS = ForKeys(sa.select(*EVENT_OWNER, tables.events.c.seq, tables.events.c.
 
 
 class SessionPair(NamedTuple):
-    """One session as ADK's tables and ours have it. `revision` and `update_time` are ours."""
+    """One session as ADK's tables and ours have it. `version` and `update_time` are ours."""
 
     old: OldSession | None
     link: SessionLink | None
-    revision: Revision | None
+    version: SessionVersion | None
     update_time: float
 
     @property
@@ -49,7 +51,7 @@ class SessionPair(NamedTuple):
     @property
     def is_linked(self) -> bool:
         """Whether ours is a copy of this very session, and not of a deleted one with the same key."""
-        return self.revision is not None and self.link is not None and self.link.old_create_time == self.created
+        return self.version is not None and self.link is not None and self.link.old_create_time == self.created
 
 
 @dataclass
@@ -86,9 +88,7 @@ def read_pairs(
     tx: Transaction, context: UpgradeContext, keys: Sequence[SessionKey], *, lock: bool
 ) -> dict[SessionKey, SessionPair]:
     old = context.old.read_sessions(tx, keys, lock=lock)
-    heads = {
-        SessionKey.of(row): (Revision(row.incarnation, row.seq), row.update_time) for row in _HEADS[lock].rows(tx, keys)
-    }
+    heads = {SessionKey.of(row): (SessionVersion.of(row), row.update_time) for row in _HEADS[lock].rows(tx, keys)}
     links = ledger.read_links(tx, keys)
     if lock and (absent := [key for key in heads if key not in old]):
         # There was no old row to lock, so the bridge may have created the session in between.
@@ -193,7 +193,7 @@ def apply(
     locked: dict[SessionKey, SessionPair],
     *,
     set_aside: bool = False,
-    replays: Replays | None = None,
+    histories: Histories | None = None,
 ) -> Applied:
     """`locked` is what `read_pairs` found under its locks in this transaction."""
     current = [step for step in steps if _unchanged(step.plan.pair, locked[step.plan.key])]
@@ -212,21 +212,21 @@ def apply(
     pairs: dict[SessionKey, SessionPair | None] = dict.fromkeys(step.plan.key for step in steps)
     for plan, rows in current:
         key, pair = plan.key, locked[plan.key]
-        if plan.start_over and (pair.link or pair.revision):
-            writing.delete(tx, key)
+        if plan.start_over and (pair.link or pair.version):
+            delete_session(tx, key)
             ledger.forget(tx, key)
         if plan.start_over:
-            pair = pair._replace(link=None, revision=None)
+            pair = pair._replace(link=None, version=None)
         state = old_states.get(key)
         if state is not None and state not in blocking and key.is_storable:
             pair = batch.add(key, pair, [] if plan.blocked else _until_blocked(rows, blocking), state)
         pairs[key] = pair
-    batch.write(tx, replays)
+    batch.write(tx, histories)
     return Applied(pairs, blocking, sum(map(len, batch.events.values())))
 
 
 def _unchanged(planned: SessionPair, found: SessionPair) -> bool:
-    return (planned.created, planned.link, planned.revision) == (found.created, found.link, found.revision)
+    return (planned.created, planned.link, planned.version) == (found.created, found.link, found.version)
 
 
 def _until_blocked(rows: list[NewEvent | Problem], blocking: list[Problem]) -> list[NewEvent]:
@@ -252,23 +252,23 @@ class _Batch:
 
     def add(self, key: SessionKey, pair: SessionPair, rows: list[NewEvent], state: Document | Problem) -> SessionPair:
         created = _creation_epoch(pair)
-        before = pair.revision or Revision(writing.new_incarnation(), 0)
+        before = pair.version or SessionVersion.new()
         self.events[key] = numbered = list(enumerate(rows, start=before.seq + 1))
-        revision = before.after(self._codec, (event.row for event in rows))
-        update_time = rows[-1].row.timestamp if rows else pair.update_time if pair.revision else created
+        version = before.after(self._codec, (event.row for event in rows))
+        update_time = rows[-1].row.timestamp if rows else pair.update_time if pair.version else created
         link = (pair.link or SessionLink(str(pair.created))).extended((seq, event.row.id) for seq, event in numbered)
-        if revision != pair.revision:
-            self._sessions.append(writing.session_row(key, revision, created, update_time))
+        if version != pair.version:
+            self._sessions.append(writing.session_row(key, version, created, update_time))
             self._links[key] = link
         if not isinstance(state, Problem):
             self._states[key] = state
-            self._had_state += [key] if pair.revision else []
-        return SessionPair(pair.old, link, revision, update_time)
+            self._had_state += [key] if pair.version else []
+        return SessionPair(pair.old, link, version, update_time)
 
-    def write(self, tx: Transaction, replays: Replays | None) -> None:
+    def write(self, tx: Transaction, histories: Histories | None) -> None:
         codec = self._codec
         tx.upsert(tables.sessions, self._sessions, writing.ADVANCING)
-        writing.insert_events(tx, codec, self.events, replays=replays)
+        writing.insert_events(tx, codec, self.events, histories=histories)
         states.copy_in(
             tx, codec, Scope.SESSION, self._states, states.read_ours(tx, codec, Scope.SESSION, self._had_state)
         )

@@ -18,8 +18,8 @@ from session_store.legacy.adk_tables.statements import OldSession
 from session_store.legacy.sync import ledger, pull, states
 from session_store.legacy.sync.ledger import SessionLink, UpgradeContext
 from session_store.storage import tables
-from session_store.storage.keys import SessionKey
-from session_store.storage.reading import EVENTS_AT_ONCE, THIS_SESSION, all_events
+from session_store.storage.owners import SessionKey
+from session_store.storage.sessions.reading import EVENTS_AT_ONCE, THIS_SESSION, all_events
 
 _CREATE_TIME = sa.select(tables.sessions.c.create_time).where(THIS_SESSION)
 
@@ -88,7 +88,7 @@ def mirror(
 
 def is_ahead(pair: pull.SessionPair) -> bool:
     """Whether our side has a session or events that ADK's tables lack."""
-    return pair.revision is not None and (pair.link is None or pair.link.seq < pair.revision.seq)
+    return pair.version is not None and (pair.link is None or pair.link.seq < pair.version.seq)
 
 
 def push_some(tx: Transaction, context: UpgradeContext, key: SessionKey) -> int:

@@ -24,8 +24,8 @@ from session_store.legacy.adk_tables.encode import alike, storable
 from session_store.legacy.adk_tables.layouts import check_fit
 from session_store.legacy.sync import ledger
 from session_store.legacy.sync.ledger import Problem, UpgradeContext
-from session_store.storage.keys import Owner, where
-from session_store.storage.state import STATE_TABLES, first_ordinal
+from session_store.storage.owners import Owner, where
+from session_store.storage.sessions.state import STATE_TABLES, first_ordinal
 
 _WRITTEN_SINCE = {
     scope: ForKeys(

@@ -1,0 +1,54 @@
+"""Mends what 0.1.0 left behind: runs without a session, and MySQL triggers that cannot be switched off."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0004"
+down_revision = "0003"
+
+# 0.1.0 knew of no runs, so it left their rows behind when it deleted a session.
+DELETE_ORPHANED_RUNS = """
+    DELETE FROM store_runs WHERE NOT EXISTS (
+        SELECT 1 FROM store_sessions s
+        WHERE s.app_name = store_runs.app_name AND s.user_id = store_runs.user_id AND s.id = store_runs.session_id
+          AND (s.incarnation >> 32) = store_runs.session_origin)"""
+FENCE_TRIGGERS = sa.text("""
+    SELECT trigger_name, event_manipulation, event_object_table, action_statement FROM information_schema.triggers
+    WHERE event_object_schema = DATABASE() AND LOCATE('store_fence_', trigger_name) = 1""")
+FENCE = """FOR EACH ROW
+    IF (CASE WHEN @session_store_through_fence IS NULL
+        THEN NOT EXISTS (SELECT 1 FROM store_upgrade WHERE through_fence = 1) END)
+    THEN SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT =
+        'These sessions moved to the store_ tables. Use ColumnSessionService, or run: session-store rollback URL';
+    END IF"""
+MEANWHILE = "_meanwhile"
+
+
+def upgrade() -> None:
+    op.execute(DELETE_ORPHANED_RUNS)
+    if op.get_context().dialect.name in ("mysql", "mariadb") and not op.get_context().as_sql:
+        replace_old_fence_triggers()
+    op.execute("DELETE FROM store_revisions WHERE revision = '0004'")
+    op.execute("INSERT INTO store_revisions VALUES ('0004', '0003')")
+
+
+def replace_old_fence_triggers() -> None:
+    """A second trigger fences the table while the first is replaced. If this is cut off, it can run again."""
+    run = op.get_bind().exec_driver_sql
+    found = op.get_bind().execute(FENCE_TRIGGERS).all()
+    existing = {name for name, *_ in found}
+    outdated = {
+        name.removesuffix(MEANWHILE): f"BEFORE {write} ON {table} {FENCE}"
+        for name, write, table, body in found
+        if name.endswith(MEANWHILE) or "store_upgrade" not in body
+    }
+    for name, definition in outdated.items():
+        if name + MEANWHILE not in existing:
+            run(f"CREATE TRIGGER {name}{MEANWHILE} {definition}")
+        run(f"DROP TRIGGER IF EXISTS {name}")
+        run(f"CREATE TRIGGER {name} {definition}")
+        run(f"DROP TRIGGER {name}{MEANWHILE}")
+
+
+def downgrade() -> None:
+    op.execute("DELETE FROM store_revisions WHERE revision = '0004'")

@@ -1,0 +1,34 @@
+"""The one place where a run meets the service.
+
+ADK's own code loads the session and appends to it, so the run cannot be an argument. It is in a context variable.
+"""
+
+import contextvars
+from collections.abc import Sequence
+from typing import Protocol
+
+from google.adk.sessions.session import Session
+
+from session_store.events.codec import NewEvent
+from session_store.storage.owners import SessionKey
+from session_store.storage.sessions.records import Appended
+from session_store.storage.store import Store
+
+
+class RunSeam(Protocol):
+    def holds(self, store: Store, key: SessionKey) -> bool:
+        """Whether calls on this session are the run's."""
+
+    async def after_load(self, session: Session) -> None:
+        """May change the handle before ADK gets it."""
+
+    async def append(self, session: Session, events: Sequence[NewEvent]) -> Appended:
+        """Takes the place of `Store.append`."""
+
+
+current_run: contextvars.ContextVar[RunSeam | None] = contextvars.ContextVar("session_store_run", default=None)
+
+
+def run_on(store: Store, key: SessionKey) -> RunSeam | None:
+    run = current_run.get()
+    return run if run and run.holds(store, key) else None

@@ -1,0 +1,146 @@
+"""What `register` adds to ADK's own server: statuses for refusals, durable runners, and recovery."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from typing import Any
+
+import sqlalchemy as sa
+from fastapi import FastAPI
+from google.adk.events.event import Event
+from google.adk.runners import Runner
+from google.adk.workflow import Workflow
+from starlette.middleware import Middleware
+
+from session_store import adk
+from session_store.errors import DependencyError, InvalidInputError, StoreError
+from session_store.runs.runner import DurableRunner
+from session_store.service import ColumnSessionService, unprepared_store_of
+from session_store.serving.refusals import RefusalMiddleware, reporting_refusals
+from session_store.storage import tables
+from session_store.storage.runs import run_rows
+
+logger = logging.getLogger("session_store")
+_DEFAULT_BY_OPTION = {
+    name: parameter.default
+    for name, parameter in inspect.signature(DurableRunner).parameters.items()
+    if parameter.default is not parameter.empty
+}
+_APPS_WITH_UNFINISHED_RUNS = (
+    sa.select(tables.runs.c.app_name)
+    .where(sa.or_(*(tables.runs.c.status == status.value for status in run_rows.UNFINISHED)))
+    .distinct()
+)
+
+
+def extend(server: Any, app: FastAPI, *, durable: bool | Mapping[str, Any]) -> None:
+    if not isinstance(server.session_service, ColumnSessionService):
+        if durable is not False:
+            logger.warning("Runs are NOT durable, because --session_service_uri does not start with store+.")
+        return
+    # The last is the innermost, so ADK's own middleware still adds its CORS headers to a refusal.
+    app.user_middleware.append(Middleware(RefusalMiddleware))
+    if durable is False:
+        adk.on_server_runner(server, _with_statuses)
+        return
+    options = _checked(durable, server.session_service)
+    adk.on_server_runner(server, functools.partial(_made_durable, options))
+    adks_lifespan = app.router.lifespan_context
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[Any]:
+        # ADK's lifespan closes the runners. No new one may be made after that, and they need the service until then.
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(server.session_service.close)
+            state = await stack.enter_async_context(adks_lifespan(app))
+            loading = asyncio.create_task(_keep_loading_apps(server, options["lease_seconds"] / 3))
+            stack.push_async_callback(asyncio.wait, [loading])
+            stack.callback(loading.cancel)
+            yield state
+
+    app.router.lifespan_context = lifespan
+
+
+def _checked(durable: object, service: ColumnSessionService) -> dict[str, Any]:
+    given = {} if durable is True else durable
+    if not isinstance(given, Mapping) or given.keys() - _DEFAULT_BY_OPTION.keys():
+        raise InvalidInputError(f"durable must be True, False or a dict of {', '.join(_DEFAULT_BY_OPTION)}.")
+    # Runners are made on demand, and a bad value should stop the start rather than fail each request.
+    DurableRunner(app_name="trial", node=Workflow(name="trial"), session_service=service, **given)
+    return {**_DEFAULT_BY_OPTION, **given}
+
+
+def _with_statuses(runner: Any) -> Any:
+    """A plain runner refuses only replies, so the stream of any other message starts at once."""
+    run_async = runner.run_async
+
+    @functools.wraps(run_async)
+    def reporting(**arguments: Any) -> AsyncGenerator[Event, None]:
+        parts = getattr(arguments.get("new_message"), "parts", None) or ()
+        return reporting_refusals(run_async(**arguments), expected=any(part.function_response for part in parts))
+
+    runner.run_async = reporting
+    return runner
+
+
+def _made_durable(options: dict[str, Any], runner: Runner) -> Runner:
+    """Changes the class of ADK's own runner, which so keeps whatever the server has given it."""
+    if type(runner) is not Runner:
+        raise DependencyError(
+            f"ADK's server makes a {type(runner).__name__}, whose behaviour a durable runner would lose. "
+            "Upgrade adk-session-store, or pass durable=False."
+        )
+    runner.__class__ = _ServedRunner
+    assert isinstance(runner, _ServedRunner)
+    runner.take_turns(**options)
+    runner.keep_recovering()
+    return runner
+
+
+class _ServedRunner(DurableRunner):
+    def take_turns(self, **options: Any) -> None:
+        self._set_up(**options)
+
+    async def run_async(  # type: ignore[override, unused-ignore]
+        self, *, abort_signal: asyncio.Event | None = None, **arguments: Any
+    ) -> AsyncGenerator[Event, None]:
+        """ADK's server sets the signal for a rewind, and for a disconnect. Only then does it cancel the caller too."""
+        caller, own_signal = asyncio.current_task(), asyncio.Event()
+
+        async def forward() -> None:
+            if abort_signal and await abort_signal.wait() and caller and not caller.cancelling():
+                own_signal.set()
+
+        forwarding = asyncio.create_task(forward())
+        run = super().run_async(abort_signal=own_signal, **arguments)
+        try:
+            async with contextlib.aclosing(reporting_refusals(run, expected=True)) as events:
+                async for event in events:
+                    yield event
+        finally:
+            forwarding.cancel()
+
+
+async def _keep_loading_apps(server: Any, every_seconds: float) -> None:
+    """ADK makes an app's runner at its first request. An app with unfinished runs needs one now, to recover them."""
+    store, logged = unprepared_store_of(server.session_service), set()
+    while True:
+        try:
+            await store.prepare()
+            names = {row.app_name for row in await store.database.query(_APPS_WITH_UNFINISHED_RUNS, {})}
+            # Other servers may keep their apps in the same database.
+            served = names and names.intersection(server.agent_loader.list_agents())
+        except (StoreError, OSError) as error:
+            logger.warning("Apps with unfinished runs could not be looked for: %s", error)
+            served = set()
+        for name in served:
+            try:
+                await server.get_runner_async(name)
+            except Exception:
+                if name not in logged:
+                    logger.exception("The app %r cannot be loaded, so this server does not recover its runs.", name)
+                logged.add(name)
+        await asyncio.sleep(every_seconds)

@@ -1,0 +1,129 @@
+"""Refuses a reply to an interrupt that is malformed, or that would run its nodes a second time."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from session_store import adk
+from session_store.database.transaction import Row, Transaction
+from session_store.errors import AlreadyAnsweredError, DismissedError, InvalidReplyError
+from session_store.events.codec import Codec, NewEvent
+from session_store.events.documents import Document
+from session_store.events.interrupts import CONFIRMATION, INPUT, function_calls, function_responses, is_dismissal
+from session_store.events.jsontext import canonical, for_text_column
+from session_store.storage import tables
+from session_store.storage.interrupts import index
+from session_store.storage.interrupts.history import OPEN, Entry
+from session_store.storage.owners import SessionKey
+from session_store.storage.runs import run_rows, states
+from session_store.storage.runs.run_rows import Lease, Status
+from session_store.storage.runs.states import Change
+from session_store.storage.sessions.reading import ITS_EVENTS, event_at
+
+GUARDED_KINDS = (INPUT, CONFIRMATION)
+_events = tables.events.c
+_LATER_IN_INVOCATION = (
+    sa.select(_events.node_path, _events.author, _events.error_code)
+    .where(ITS_EVENTS, _events.seq > sa.bindparam("after"), _events.invocation_id == sa.bindparam("invocation"))
+    .order_by(_events.seq)
+)
+
+
+class ReplyGuard:
+    """For one transaction that has locked the session.
+
+    Whether the first reply's run is over is read from its row. If it has none, the run counts as over once
+    `quiet_seconds_left` is not positive. `lease` is that of the run which brings the new reply.
+    """
+
+    def __init__(
+        self, tx: Transaction, codec: Codec, key: SessionKey, quiet_seconds_left: float = 0, lease: Lease | None = None
+    ) -> None:
+        self._tx = tx
+        self._codec = codec
+        self._key = key
+        self._quiet_seconds_left = quiet_seconds_left
+        self._lease = lease
+
+    def check(self, event: NewEvent) -> None:
+        """For an event that is about to be stored."""
+        if not event.signals or event.signals.restored:
+            return
+        guarded = self._guarded(event.signals.replies)
+        for abandoned in self._refuse_repeats(guarded):
+            # A plain Runner goes on from here, so recovery must leave the run alone.
+            reason = "It was cut off, and its reply was sent again through a plain Runner"
+            states.change(self._tx, run_rows.held_by(abandoned), Change.FAIL, error=reason)
+        for interrupt, reply in guarded:
+            if fault := fault_of(interrupt.kind, self._event(interrupt.asked_seq), reply):
+                raise InvalidReplyError(reply["id"], fault)
+
+    def invocation_repeated_by(self, replies: Sequence[Document]) -> str | None:
+        """For a message that must wait its turn. Returns the invocation of the abandoned run whose reply it repeats."""
+        return next((run.invocation_id for run in self._refuse_repeats(self._guarded(replies))), None)
+
+    def _guarded(self, replies: Sequence[Document]) -> list[tuple[Entry, Document]]:
+        found = ((index.find(self._tx, self._key, reply["id"]), reply) for reply in replies)
+        return [(interrupt, reply) for interrupt, reply in found if interrupt and interrupt.kind in GUARDED_KINDS]
+
+    def _refuse_repeats(self, guarded: list[tuple[Entry, Document]]) -> list[Row]:
+        """Returns the abandoned runs whose reply is sent again."""
+        brings_news = adk.PASSES_OVER_OLD_ANSWERS and any(interrupt.answered_seq == OPEN for interrupt, _ in guarded)
+        abandoned: list[Row] = []
+        for interrupt, reply in guarded:
+            if self._lease and interrupt.asked_seq > self._lease.arrived_at_seq:
+                raise AlreadyAnsweredError(reply["id"], None)  # A loop has asked again while this reply waited.
+            if interrupt.answered_seq == OPEN:
+                continue
+            answer = self._event(interrupt.answered_seq)
+            if is_dismissal(answer):
+                raise DismissedError(reply["id"], None)
+            *_, given = (each for each in function_responses(answer) if each["id"] == reply["id"])
+            is_same = canonical(given.get("response")) == canonical(reply.get("response"))
+            invocation = for_text_column(answer["invocation_id"])
+            # ADK lets the last reply win, so a different one is taken only as a correction.
+            if not is_same and not self._ended_in_an_error(invocation, interrupt.answered_seq):
+                raise AlreadyAnsweredError(reply["id"], None)
+            if not (is_same and brings_news):
+                abandoned += self._require_over(interrupt, reply["id"], invocation)
+        return abandoned
+
+    def _require_over(self, interrupt: Entry, interrupt_id: str, invocation: str) -> list[Row]:
+        """Raises unless the answer's run is cut off or has failed. Returns it if it is abandoned."""
+        own = self._lease and self._lease.number
+        recorded = run_rows.of_invocation(self._tx, self._key, invocation)
+        others = [run for run in recorded if run.number != own and run.status != Status.WAITING]
+        since_the_answer = [run for run in others if run.end_seq is None or run.end_seq >= interrupt.answered_seq]
+        for run in since_the_answer:
+            if run.status == Status.FINISHED or run_rows.is_alive(run):
+                raise AlreadyAnsweredError(interrupt_id, None if run.end_time else run.seconds_left)
+        if not since_the_answer and self._quiet_seconds_left > 0:
+            # A client may store its reply itself and then start the run. Where runs are recorded, none has had it.
+            only_stored = self._lease and others and not self._later_events(invocation, interrupt.answered_seq)
+            if not only_stored:
+                raise AlreadyAnsweredError(interrupt_id, self._quiet_seconds_left)
+        return [run for run in since_the_answer if run.end_time is None]
+
+    def _later_events(self, invocation: str, after: int) -> Sequence[Row]:
+        """Those of the agents. The user's own, among them the event that is being checked, are left out."""
+        rows = self._tx.rows(_LATER_IN_INVOCATION, self._key.where | {"after": after, "invocation": invocation})
+        return [row for row in rows if row.author != "user"]
+
+    def _ended_in_an_error(self, invocation: str, answered_seq: int) -> bool:
+        """An error that a retry of its node has overcome does not count, and neither does an abort."""
+        last_by_node = {row.node_path: row.error_code for row in self._later_events(invocation, answered_seq)}
+        return any(code not in (None, adk.ABORTED) for code in last_by_node.values())
+
+    def _event(self, seq: int) -> Document:
+        return self._codec.to_document(event_at(self._tx, self._codec, self._key, seq))
+
+
+def fault_of(kind: str, question: Document, reply: Document) -> str | None:
+    """What ADK would find wrong with the reply, if anything."""
+    if kind == CONFIRMATION:
+        return adk.confirmation_reply_fault(reply.get("response"))
+    arguments = next(call for call in function_calls(question) if call["id"] == reply["id"]).get("args") or {}
+    asked_by_a_node = "interruptId" in arguments
+    if asked_by_a_node or adk.validates_replies_to_a_model(question["node_info"].get("path")):
+        return adk.input_reply_fault(reply.get("response"), arguments.get("response_schema"))
+    return None

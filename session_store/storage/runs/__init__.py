@@ -1,0 +1,1 @@
+"""The rows of runs: their states, their leases and their queue."""

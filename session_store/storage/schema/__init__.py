@@ -1,0 +1,1 @@
+"""Creates, migrates and shards our tables."""

@@ -1,0 +1,118 @@
+"""Checks which Alembic revision a database is at, and runs the revisions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import sqlalchemy as sa
+
+from session_store.bundled import bundled
+from session_store.database.base import Database, Mode
+from session_store.database.tasks.locks import Locks
+from session_store.errors import SchemaError
+from session_store.storage import tables
+from session_store.storage.schema import rights, sharding
+
+_VERSION = sa.Table(tables.VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.String))
+TABLE_NAMES = [tables.VERSION_TABLE, *tables.metadata.tables]
+_CURRENT = sa.select(_VERSION.c.version_num)
+# Alembic's `op` and `context` are globals of the process.
+_alembic_in_use = Locks()
+
+
+async def current_revision(database: Database) -> str | None:
+    """A revision that is newer than this code counts as our head if it only adds, and raises SchemaError otherwise."""
+
+    def read(connection: sa.Connection) -> str | None:
+        found = sa.inspect(connection)
+        if not found.has_table(tables.VERSION_TABLE, database.schema):
+            return None
+        revision: str | None = connection.scalar(_CURRENT)
+        if revision is None or (len(revision) == 4 and revision.isdigit() and revision <= tables.HEAD_REVISION):
+            return revision
+        if found.has_table(tables.revisions.name, database.schema):
+            works_with = sa.select(tables.revisions.c.works_with).where(tables.revisions.c.revision == revision)
+            if (oldest := connection.scalar(works_with)) and oldest <= tables.HEAD_REVISION:
+                return tables.HEAD_REVISION
+        raise SchemaError(
+            f"The tables in {database.name} are at revision {revision!r}, which is newer than this code "
+            f"({tables.HEAD_REVISION}). Upgrade the adk-session-store package."
+        )
+
+    return await database.connected(read, Mode.STATEMENT)
+
+
+async def is_current(database: Database) -> bool:
+    return await current_revision(database) == tables.HEAD_REVISION
+
+
+async def require_current(database: Database) -> None:
+    if (revision := await current_revision(database)) != tables.HEAD_REVISION:
+        found = "are missing" if revision is None else f"are at revision {revision}, which is older than this code"
+        raise SchemaError(
+            f"The session tables in {database.name} {found}. Run `session-store upgrade URL` or "
+            "`alembic upgrade head`. While ADK 1.x still shares the sessions, add --live (for Alembic, -x live=true)."
+        )
+
+
+def alembic_config(**attributes: Any) -> Any:
+    from alembic.config import Config
+
+    config = Config(attributes=attributes)
+    config.set_main_option("script_location", str(bundled("alembic")).replace("%", "%%"))
+    return config
+
+
+def run_revisions(context: Any, schema: str | None, **options: Any) -> None:
+    """The core of Alembic's `env.py`, for the service, the commands and the `alembic` program alike."""
+    context.configure(
+        target_metadata=tables.metadata,
+        version_table=tables.VERSION_TABLE,
+        version_table_schema=schema,
+        include_name=lambda name, kind, parents: kind != "table" or name.startswith("store_"),
+        **options,
+    )
+    with context.begin_transaction():
+        if schema and context.is_offline_mode():
+            quoted = context.get_context().dialect.identifier_preparer.quote_identifier(schema)
+            context.get_context().impl.static_output(f"SET LOCAL search_path TO {quoted};")
+        context.run_migrations()
+
+
+def missing_tables(connection: sa.Connection, schema: str | None) -> list[str]:
+    existing = sa.inspect(connection).get_table_names(schema)
+    return [name for name in TABLE_NAMES if name not in existing]
+
+
+async def under_schema_lock(database: Database, work: Callable[[sa.Connection], None]) -> None:
+    """Tables that `work` adds to a store get the rights of its `store_sessions`, and are sharded if that is.
+
+    If a lock is not free at once, all of `work` is tried again later, so that no writer queues behind it.
+    """
+
+    def locked(connection: sa.Connection) -> None:
+        with database.schema_lock(connection):
+            missing = missing_tables(connection, database.schema)
+            work(connection)
+            still_missing = missing_tables(connection, database.schema)
+            added = [name for name in missing if name not in still_missing]
+            if tables.sessions.name not in missing:
+                for statement in rights.statements(connection, database.prefix, tables.sessions.name, added):
+                    connection.exec_driver_sql(statement)
+                if added and database.is_sharded:
+                    sharding.place_beside_the_others(connection, database.schema, added)
+
+    await database.look_for_shards()
+    await database.connected(locked, Mode.YIELDING)
+
+
+async def upgrade_to_head(database: Database) -> None:
+    if await is_current(database):
+        return
+    # Most starts have nothing to migrate, and the import would hold up their event loop.
+    from alembic import command
+
+    async with _alembic_in_use.held():
+        await under_schema_lock(
+            database,
+            lambda connection: command.upgrade(alembic_config(connection=connection, schema=database.schema), "head"),
+        )

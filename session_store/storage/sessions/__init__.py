@@ -1,0 +1,1 @@
+"""The statements on sessions, their events and their state."""

@@ -1,0 +1,142 @@
+"""Loads one session with its events and state in one statement, which is one snapshot and one round trip.
+
+The statement is a UNION ALL. Its column `part` says what a row is, and the columns of the other parts are NULL.
+"""
+
+import functools
+import operator
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from session_store.database.lookups import Unplanned
+from session_store.database.transaction import Parameters, Row, Statement, Transaction
+from session_store.events.attachments import NO_ATTACHMENTS, Attachments
+from session_store.events.codec import COLUMN_NAMES, Codec
+from session_store.storage import tables
+from session_store.storage.owners import SessionKey, matching
+from session_store.storage.sessions.reading import (
+    EVENT_COLUMNS,
+    ITS_EVENTS,
+    THIS_SESSION,
+    decrypted_events,
+    payload_bytes,
+    with_attachments,
+)
+from session_store.storage.sessions.records import SessionVersion, StoredSession
+from session_store.storage.sessions.state import STATE_TABLES
+
+_sessions, _events = tables.sessions.c, tables.events.c
+_EVENT, _HEAD, _PHASE, *_state_parts = range(3 + len(STATE_TABLES))
+_STATE_PARTS = dict(zip(_state_parts, STATE_TABLES.values(), strict=True))
+_COLUMNS = ("seq", *COLUMN_NAMES, "incarnation", "update_time", "ordinal", "name", "exact_name", "value", "phase")
+_LARGEST_LIMIT = 2**62
+
+
+class Selection(NamedTuple):
+    """Which events to load: the last `recent` of them, those from the time `since` on, or by default all."""
+
+    recent: int | None = None
+    since: float | None = None
+
+
+class LastKnown(NamedTuple):
+    """The caller has the session's events up to this one, so a load may leave those out."""
+
+    version: SessionVersion
+    event_id: str
+
+
+NOTHING_KNOWN = LastKnown(SessionVersion(0, 0, 0), "")
+
+
+class Loaded(NamedTuple):
+    phase: str | None
+    session: StoredSession | None
+
+
+def _part(part: int, **columns: Any) -> sa.Select[Any]:
+    # PostgreSQL takes a column that is NULL in the first two parts for text.
+    columns.setdefault("ordinal", sa.cast(sa.null(), sa.BigInteger))
+    labelled = [columns.get(name, sa.null()).label(name) for name in _COLUMNS]
+    return sa.select(sa.literal_column(str(part)).label("part"), *labelled)
+
+
+def _events_to_load(recent: bool, since: bool) -> sa.Select[Any]:
+    events = sa.select(_events.seq, *EVENT_COLUMNS).where(ITS_EVENTS)
+    if since:
+        events = events.where(_events.timestamp >= sa.bindparam("since"))
+    if recent:
+        return events.order_by(_events.seq.desc()).limit(Unplanned(sa.bindparam("recent", type_=sa.BigInteger)))
+    if since:
+        return events
+    # The id is compared too: after a restore from a backup, the same number may belong to another event.
+    known = tables.events.alias("known").c
+    still_there = sa.select(known.seq).where(
+        matching(known.app_name, known.user_id, known.session_id, known.id),
+        known.seq == sa.bindparam("known_seq"),
+    )
+    first_unknown = _events.seq > sa.func.coalesce(still_there.scalar_subquery(), sa.literal_column("0"))
+    # Without the order PostgreSQL may use the index by id, and read the known events too.
+    return events.where(first_unknown).order_by(_events.seq)
+
+
+@functools.cache
+def _load_statement(recent: bool, since: bool) -> Statement:
+    events = _part(_EVENT, **dict(_events_to_load(recent, since).subquery().c.items()))
+    head = _part(_HEAD, seq=_sessions.seq, incarnation=_sessions.incarnation, update_time=_sessions.update_time)
+    states = [
+        _part(part, **{name: state.table.c[name] for name in ("ordinal", "name", "exact_name", "value")}).where(
+            state.owned
+        )
+        for part, state in _STATE_PARTS.items()
+    ]
+    return sa.union_all(events, head.where(THIS_SESSION), *states, _part(_PHASE, phase=tables.upgrade.c.phase))
+
+
+def load_query(key: SessionKey, selection: Selection, known: LastKnown = NOTHING_KNOWN) -> tuple[Statement, Parameters]:
+    parameters = key.where | {
+        "recent": min(selection.recent or 0, _LARGEST_LIMIT),
+        "since": max(-sys.float_info.max, min(selection.since or 0.0, sys.float_info.max)),
+        "item": known.event_id,
+        "known_seq": known.version.seq,
+    }
+    return _load_statement(selection.recent is not None, selection.since is not None), parameters
+
+
+def parse_load(codec: Codec, key: SessionKey, rows: Sequence[Row]) -> Loaded:
+    """The events lack their attachments."""
+    parts: dict[int, list[Row]] = defaultdict(list)
+    for row in rows:
+        parts[row.part].append(row)
+    phase = next((row.phase for row in parts[_PHASE]), None)
+    if not parts[_HEAD]:
+        return Loaded(phase, None)
+    state: dict[str, Any] = {}
+    for part, table in _STATE_PARTS.items():
+        entries = sorted(parts[part], key=operator.attrgetter("ordinal", "name"))
+        state |= codec.decode_state(table.owner_of(key), entries, table.prefix)
+    [head] = parts[_HEAD]
+    events = decrypted_events(codec, key, sorted(parts[_EVENT], key=operator.attrgetter("seq")))
+    return Loaded(phase, StoredSession(key, SessionVersion.of(head), head.update_time, state, events))
+
+
+def load(
+    tx: Transaction,
+    codec: Codec,
+    key: SessionKey,
+    selection: Selection,
+    known: LastKnown = NOTHING_KNOWN,
+    known_attachments: Attachments = NO_ATTACHMENTS,
+) -> StoredSession | None:
+    rows = tx.rows(*load_query(key, selection, known))
+    if session := tx.aside(bytes_to_decrypt(codec, rows), lambda: parse_load(codec, key, rows)).session:
+        with_attachments(tx, codec, key, session.events, known_attachments)
+    return session
+
+
+def bytes_to_decrypt(codec: Codec, rows: Sequence[Row]) -> int:
+    return payload_bytes(rows) + sum([len(row.value or "") for row in rows]) if codec.keyring.first else 0

@@ -1,0 +1,174 @@
+"""Appends ordinary events on PostgreSQL in one statement, and so in one round trip.
+
+The statement begins with a step named `head`, which advances the session's row if all is as expected. Every other
+step depends on it. If `head` is empty, nothing is written, and the caller finds out why in a transaction.
+"""
+
+import functools
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from session_store.database.base import Database
+from session_store.database.tasks.large import LARGE_BYTES
+from session_store.events.codec import COLUMN_NAMES, Codec, NewEvent
+from session_store.events.state import Scope
+from session_store.storage import tables
+from session_store.storage.owners import SessionKey
+from session_store.storage.phases import SETTLED_PHASES
+from session_store.storage.runs.run_rows import Lease
+from session_store.storage.sessions.reading import EVENT_COLUMNS, payload_bytes
+from session_store.storage.sessions.records import SessionVersion
+from session_store.storage.sessions.state import STATE_TABLES, Delta, changed_rows
+
+# The PostgreSQL type of each column, by its name.
+_Types = Mapping[str, str]
+_EVENT: _Types = (
+    {"seq": "bigint"}
+    | {column.name: "json" if column.type is tables.JSON else "text" for column in EVENT_COLUMNS}
+    | {"timestamp": "float8"}
+)
+_STATE: _Types = {
+    **dict.fromkeys(("name_hash", "name", "exact_name"), "text"),
+    "value": "json",
+    "ordinal": "bigint",
+    "update_time": "float8",
+}
+_OWNER = ("$app", "$user", "$session")
+# Stands for the schema until the parameters are numbered, because its name may hold a dollar sign.
+_SCHEMA = "{schema}"
+_SETTLED = ", ".join(f"'{phase}'" for phase in SETTLED_PHASES)
+# In a shared commit nobody may wait for a lock, because the others would wait with them. They then go one by one.
+_GIVES_WAY = "AND set_config('lock_timeout', '5ms', true) <> ''"
+
+
+class _Variant(NamedTuple):
+    """What decides the statement's text."""
+
+    prefix: str
+    # The id of the encryption key, or None for clear text.
+    key_id: str | None
+    is_one_event: bool
+    scopes: tuple[Scope, ...]
+    is_leased: bool
+    names_invocation: bool
+
+
+class _Sql:
+    """A statement that was written with `$name` for its parameters."""
+
+    def __init__(self, text: str, prefix: str) -> None:
+        names = list(dict.fromkeys(re.findall(r"\$(\w+)", text)))
+        self.text = re.sub(r"\$(\w+)", lambda found: f"${names.index(found[1]) + 1}", text).replace(_SCHEMA, prefix)
+        self.arguments = operator.itemgetter(*names)
+
+
+async def try_append(
+    database: Database,
+    codec: Codec,
+    key: SessionKey,
+    seen: SessionVersion,
+    events: Sequence[NewEvent],
+    lease: Lease | None,
+) -> SessionVersion | None:
+    """The new version, or None if nothing was written.
+
+    An event that has attachments, or that asks, answers or rewinds, is left to a transaction.
+    """
+    encryption_key, rows = codec.keyring.writing, [event.row for event in events]
+    is_large = payload_bytes(rows) >= LARGE_BYTES
+    if (is_large and (encryption_key or len(rows) > 1)) or any(e.signals or e.row.attachments for e in events):
+        return None
+    numbered, reached = list(enumerate(events, start=seen.seq + 1)), seen.after(codec, rows)
+    parameters: dict[str, Any] = key.where | {
+        "seen_incarnation": seen.incarnation,
+        "seen_seq": seen.seq,
+        "incarnation": reached.incarnation,
+        "seq": reached.seq,
+        "update_time": rows[-1].timestamp,
+    }
+    stored = [codec.encrypt_row(encryption_key, key, seq, event.row) for seq, event in numbered]
+    if len(stored) == 1:
+        parameters.update(zip(COLUMN_NAMES, stored[0], strict=False))
+    else:
+        parameters |= _arrays("event", _EVENT, [r._asdict() | {"seq": n} for n, r in enumerate(stored, seen.seq + 1)])
+    deltas = [Delta(seq, event.row.timestamp, event.state) for seq, event in numbered if event.state]
+    state = changed_rows(key, deltas) if deltas else {}
+    for scope, entries in state.items():
+        parameters |= _arrays(scope, _STATE, STATE_TABLES[scope].encrypted(codec, encryption_key, entries))
+    if lease:
+        parameters |= {"run": lease.number, "holder": lease.holder, "invocation": rows[0].invocation_id}
+
+    key_id, names_invocation = encryption_key.id if encryption_key else None, bool(lease and lease.lacks_invocation)
+    variant = _Variant(database.prefix, key_id, len(rows) == 1, tuple(state), bool(lease), names_invocation)
+    alone, in_company = _statements(variant)
+    if is_large or state.keys() - {Scope.SESSION}:  # It would hold others up, or wait for rows that others share.
+        written = await database.write_in_one_statement(alone.text, alone.arguments(parameters))
+    else:
+        written = await database.share_commit_of_statement(alone.text, in_company, alone.arguments(parameters))
+    return reached if written else None
+
+
+def _arrays(name: str, columns: _Types, rows: Sequence[Mapping[str, Any]]) -> dict[str, list[str | None]]:
+    """The parameters for `_insert_from_arrays`. All are text: for any other array, asyncpg first asks the server."""
+    return {
+        f"{name}_{column}": [row[column] if kind in ("text", "json") else repr(row[column]) for row in rows]
+        for column, kind in columns.items()
+    }
+
+
+def _insert_from_arrays(table: str, owner: Sequence[str], name: str, columns: _Types, after: str = "head") -> str:
+    """Counting the rows of the step `after` makes that step finish first, so all writers lock in the same order."""
+    names = ", ".join(f'"{column}"' for column in columns)
+    values = ", ".join(f'entry."{column}"::{kind}' for column, kind in columns.items())
+    arrays = ", ".join(f"${name}_{column}::text[]" for column in columns)
+    return f"""INSERT INTO {_SCHEMA}{table} ({", ".join(owner)}, {names})
+        SELECT {", ".join(_OWNER[: len(owner)])}, {values} FROM unnest({arrays}) AS entry ({names})
+        WHERE (SELECT count(*) FROM {after}) > 0"""
+
+
+@functools.cache
+def _statements(variant: _Variant) -> tuple[_Sql, str]:
+    """For an append by itself, and for one in a shared commit, with the same parameters."""
+    alone = _Sql(_text(variant, "") + " RETURNING 1", variant.prefix)
+    return alone, _Sql(_text(variant, _GIVES_WAY), variant.prefix).text
+
+
+def _text(variant: _Variant, waiting: str) -> str:
+    held = "app_name = $app AND user_id = $user AND session_id = $session AND number = $run AND holder = $holder"
+    if variant.key_id:
+        key_is_allowed = f"EXISTS (SELECT FROM {_SCHEMA}store_keys WHERE id = '{variant.key_id}' AND retired = 0)"
+    else:
+        key_is_allowed = f"NOT EXISTS (SELECT FROM {_SCHEMA}store_keys)"
+    steps = [
+        f"""head AS (
+            UPDATE {_SCHEMA}store_sessions
+            SET incarnation = $incarnation, seq = $seq, update_time = $update_time,
+                write_time = date_part('epoch', statement_timestamp())
+            WHERE app_name = $app AND user_id = $user AND id = $session
+              AND incarnation = $seen_incarnation AND seq = $seen_seq
+              AND NOT EXISTS (SELECT FROM {_SCHEMA}store_upgrade WHERE phase NOT IN ({_SETTLED}))
+              AND {key_is_allowed} {waiting}
+              {f"AND EXISTS (SELECT FROM {_SCHEMA}store_runs WHERE {held})" if variant.is_leased else ""}
+            RETURNING seq)"""
+    ]
+    previous = "head"
+    for scope in variant.scopes:
+        table, owner = STATE_TABLES[scope].table.name, STATE_TABLES[scope].owner_names
+        steps.append(
+            f"""{scope}_state AS ({_insert_from_arrays(table, owner, scope, _STATE, previous)}
+            ON CONFLICT ({", ".join(owner)}, name_hash)
+            DO UPDATE SET value = excluded.value, update_time = excluded.update_time RETURNING 1)"""
+        )
+        previous = f"{scope}_state"
+    if variant.names_invocation:
+        steps.append(
+            f"""run AS (UPDATE {_SCHEMA}store_runs SET invocation_id = $invocation
+            WHERE {held} AND EXISTS (SELECT FROM head))"""
+        )
+    if not variant.is_one_event:
+        return f"WITH {', '.join(steps)} {_insert_from_arrays('store_events', SessionKey._fields, 'event', _EVENT)}"
+    return f"""WITH {", ".join(steps)}
+        INSERT INTO {_SCHEMA}store_events (app_name, user_id, session_id, seq, {", ".join(COLUMN_NAMES)})
+        SELECT $app, $user, $session, seq, {", ".join(f"${name}" for name in COLUMN_NAMES)} FROM head"""

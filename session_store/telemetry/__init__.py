@@ -1,0 +1,1 @@
+"""What the store reports about itself: spans, metrics, gauges and the progress of long commands."""
