@@ -4,7 +4,11 @@
 ON_POSTGRESQL = {"url": "postgresql", "kit_url": "postgresql", "driver_url": "postgresql+asyncpg"}
 ON_EVERY_DATABASE = (
     "tests/kit/test_our_service.py::TestColumnSessionService",
-    "tests/released/",
+    "tests/released/test_databases.py::test_a_service_migrates",
+    "tests/released/test_databases.py::test_a_releases_fence",
+    "tests/released/test_deploy.py",
+    "tests/released/test_runs.py::test_sessions_and_ended_runs",
+    "tests/released/test_runs.py::test_migration",
     "tests/runs/test_recovery.py",
     "tests/test_columns.py",
     "tests/test_schema.py",

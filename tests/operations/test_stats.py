@@ -99,7 +99,7 @@ async def test_an_encrypted_store_needs_no_key(url):
 
 @pytest.mark.parametrize("fixture", ["plain", pytest.param("live", marks=pytest.mark.slow)])
 async def test_the_last_releases_tables_are_measured_and_left_as_they_are(url, fixture):
-    sessions = await restore(FIXTURES / f"{fixture}-{SERVER_NAMES[kind_of(url)]}", url)
+    sessions = await restore(FIXTURES / f"0.1.0/{fixture}-{SERVER_NAMES[kind_of(url)]}", url)
     async with ColumnSessionService(url) as service:
         report = await stats(service, largest=0)
     assert sum(app["sessions"] for app in report["apps"]) == len(sessions)

@@ -1,13 +1,26 @@
 """Where the fixtures are, and the form in which their `expected.json` describes a session."""
 
+import base64
 import enum
 from pathlib import Path
 
+import sqlalchemy as sa
 from pydantic import BaseModel
 
 FIXTURES = Path(__file__).parent / "fixtures"
-EXPORT = FIXTURES / "plain-sqlite" / "export.jsonl"
 SERVER_NAMES = {"sqlite": "sqlite", "postgresql": "postgresql", "mysql": "mariadb"}
+# The keys of the encrypted fixtures, the newer one first.
+ENCRYPTION_KEYS = [base64.urlsafe_b64encode(bytes([number]) * 32).decode() for number in (2, 1)]
+
+
+def fixture(release, name, url):
+    """The folder with the dump of that name for the URL's kind of database."""
+    kind = sa.make_url(url).get_backend_name().replace("mariadb", "mysql")
+    return FIXTURES / release / f"{name}-{SERVER_NAMES[kind]}"
+
+
+def export_of(release):
+    return FIXTURES / release / "plain-sqlite" / "export.jsonl"
 
 
 def key(session_id, user_id="alice", app_name="shop"):

@@ -1,4 +1,4 @@
-"""Writes `fixtures/` and `surface.txt` with the code of the release: `python -m tests.released.write_fixtures`.
+"""Writes the last release's folder in `fixtures/` with that release's code: `python -m tests.released.write_fixtures`.
 
 It needs pg_dump and mariadb-dump, and installs ADK 1.16. The expected content is what the writers handed to the
 store, never what the store gave back.
@@ -19,12 +19,14 @@ from google.adk.events import Event, EventActions
 from google.genai import types
 
 import session_store
-from session_store import ColumnSessionService, legacy, operations
+from session_store import legacy, operations
 from tests import releases, servers
 from tests.legacy.processes import Process
 from tests.legacy.support import kind_of
-from tests.released import source
-from tests.released.content import EXPORT, FIXTURES, SERVER_NAMES, described, key
+from tests.released import source, write_runs
+from tests.released.content import ENCRYPTION_KEYS, FIXTURES, described, export_of, fixture, key
+from tests.released.write_runs import RecordingService
+from tests.servers import sql
 from tests.support import approval_runner, reply_to, run_turn, said
 
 OLD_ADK = "1.16.0"
@@ -32,18 +34,6 @@ AWKWARD = {
     "z": "NUL \0, half a pair \ud83d, 銀 🙂, '\"\\ %s :name;\n",
     "a": [2**70, 9007199254740993, 1.0, -0.0, 1e-320, 0.1 + 0.2, float("inf"), True, None, {}, []],
 }
-
-
-class RecordingService(ColumnSessionService):
-    """Keeps a copy of each event that it is given."""
-
-    def __init__(self, url):
-        super().__init__(url)
-        self.given = {}
-
-    async def append_event(self, session, event):
-        self.given.setdefault(session.id, []).append(event.model_copy(deep=True))
-        return await super().append_event(session, event)
 
 
 def awkward_events():
@@ -64,28 +54,48 @@ async def start_purchase(service, session_id):
     return (await run_turn(approval_runner(service), key(session_id), "1200"))[-1]
 
 
-async def write_plain(url):
-    async with RecordingService(url) as service:
+def events_with_files():
+    """One file twice, one in a tool's result, and one that is too small to be an attachment."""
+    scan, chart = ({"data": data, "mime_type": "image/png"} for data in (bytes(range(256)), b"chart \0\xff" * 10))
+    result = types.FunctionResponse(id="c", name="draw", response={}, parts=[{"inline_data": chart}])
+    messages = [
+        [types.Part(inline_data=scan), types.Part(inline_data={"data": b"small", "mime_type": "a/b"})],
+        [types.Part(function_response=result), types.Part(inline_data=scan)],
+    ]
+    return [Event(author="agent", content=types.Content(role="user", parts=parts)) for parts in messages]
+
+
+async def write_store(url, keys):
+    """With two keys, the older one writes first and the newer one takes over, as in a change of key."""
+    given = {}
+    async with RecordingService(url, given, encryption_keys=keys[::-1], min_attachment_bytes=64) as service:
         first = {"changed": 1, "kept": AWKWARD, "user:tier": "none", "app:open": False}
         session = await service.create_session(**key("awkward"), state=first)
         for event in awkward_events():
             await service.append_event(session, event)
         await service.create_session(**key("empty ", "Alice"))
         await service.create_session(**key("elsewhere", "ユーザー", "travel"), state={"app:open": 0, "user:tier": 1})
-        await start_purchase(service, "paused")
+        session = await service.create_session(**key("files"))
+        for event in events_with_files():
+            await service.append_event(session, event)
         question = await start_purchase(service, "answered")
+    async with RecordingService(url, given, encryption_keys=keys) as service:
+        await start_purchase(service, "paused")
         await run_turn(approval_runner(service), key("answered"), reply_to(question, approved=True))
-        if kind_of(url) == "sqlite":
-            await operations.export_sessions(service, EXPORT)
+        assert await sql(url, "SELECT count(*) FROM store_attachments") == [(2,)]
+        assert len((await operations.rekey(service, dry_run=True))["rows"]) == (len(keys) or 1)
+        if kind_of(url) == "sqlite" and not keys:
+            await operations.export_sessions(service, export_of(source.LAST_RELEASE))
     shared = {"user:tier": "銀", "app:open": True}
     states = [
         (key("awkward"), shared | {"changed": 2, "Changed": None, "kept": AWKWARD, "key \0": AWKWARD}),
         (key("empty ", "Alice"), {"app:open": True}),
         (key("elsewhere", "ユーザー", "travel"), {"app:open": 0, "user:tier": 1}),
+        (key("files"), shared),
         (key("paused"), shared | {"amount": 1200.0}),
         (key("answered"), shared | {"amount": 1200.0}),
     ]
-    return [described(where, state, service.given.get(where["session_id"], [])) for where, state in states]
+    return [described(where, state, given.get(where["session_id"], [])) for where, state in states]
 
 
 async def write_live(url, old_python):
@@ -94,7 +104,7 @@ async def write_live(url, old_python):
             old("create", key(session_id), state={"by": "old", "user:by": "old"})
             old("append", key(session_id), text="before the upgrade")
         assert (await legacy.upgrade(url, live=True, adk_version=OLD_ADK)).ok
-        async with RecordingService(url) as service:
+        async with RecordingService(url, {}) as service:
             session = await service.get_session(**key("shared"))
             event = said("mirrored", route="a", output={"n": 1}, state={"by": "new", "user:by": "new", "app:n": 1})
             await service.append_event(session, event)
@@ -128,31 +138,39 @@ def dump(url):
 
 
 def save(name, url, write, *arguments):
-    folder = FIXTURES / f"{name}-{SERVER_NAMES[kind_of(url)]}"
-    folder.mkdir(parents=True, exist_ok=True)
-    sessions = asyncio.run(write(url, *arguments))
-    (folder / "expected.json").write_text(json.dumps(sessions, indent=1) + "\n")
+    folder = fixture(source.LAST_RELEASE, name, url)
+    folder.mkdir(parents=True)
+    expected = asyncio.run(write(url, *arguments))
     (folder / "dump.sql").write_bytes(dump(url))
+    if name == "runs":
+        asyncio.run(write_runs.add_later_keys(url, expected))
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
 def write_databases(folder):
     assert Path(session_store.__file__).is_relative_to(folder)
-    old_python = releases.install(OLD_ADK, folder)
-    save("plain", f"sqlite:///{folder}/plain.db", write_plain)
-    save("live", f"sqlite:///{folder}/live.db", write_live, old_python)
+    (folder / "0.1.0").mkdir()
+    writers = {
+        "plain": (write_store, []),
+        "encrypted": (write_store, ENCRYPTION_KEYS),
+        "live": (write_live, releases.install(OLD_ADK, folder)),
+        "runs": (write_runs.write_runs, folder),
+        "orphans": (write_runs.write_orphans, folder, source.extract(folder / "0.1.0", "0.1.0")),
+    }
+    for name, writer in writers.items():
+        save(name, f"sqlite:///{folder}/{name}.db", *writer)
     for kind in ("postgresql", "mysql"):
         with servers.local_server(kind) as server:
-            with servers.new_database(server.url) as url:
-                save("plain", url, write_plain)
-            with servers.new_database(server.url) as url:
-                save("live", url, write_live, old_python)
+            for name, writer in writers.items():
+                with servers.new_database(server.url) as url:
+                    save(name, url, *writer)
 
 
 def start_on_the_release():
+    if (FIXTURES / source.LAST_RELEASE).exists():
+        sys.exit(f"The fixtures of {source.LAST_RELEASE} exist. Users have such databases, so they are not rewritten.")
     with tempfile.TemporaryDirectory() as folder:
-        source.extract(folder)
-        FIXTURES.with_name("surface.txt").write_text(source.run(folder, "-m", "tests.released.surface"))
-        source.run(folder, "-m", "tests.released.write_fixtures", folder)
+        source.run(source.extract(folder), "-m", "tests.released.write_fixtures", folder)
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ async def test_a_store_is_only_read(url):
 
 
 async def test_a_store_of_the_last_release_on_a_read_only_connection(postgresql_url):
-    await restore(FIXTURES / f"plain-{SERVER_NAMES['postgresql']}", postgresql_url)
+    await restore(FIXTURES / f"0.1.0/plain-{SERVER_NAMES['postgresql']}", postgresql_url)
     read_only = f"{postgresql_url}?options=-c+default_transaction_read_only%3Don"
     workflow = approval_runner(InMemorySessionService()).agent
     assert found(await check_resume(workflow, read_only))[0] is Verdict.RESUMES

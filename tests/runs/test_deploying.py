@@ -43,7 +43,7 @@ asyncio.run(main(ColumnSessionService(sys.argv[1])))
 
 @pytest.fixture
 async def at_0002(url):
-    await restore(FIXTURES / f"plain-{SERVER_NAMES[kind_of(url)]}", url)
+    await restore(FIXTURES / f"0.1.0/plain-{SERVER_NAMES[kind_of(url)]}", url)
 
 
 async def test_a_process_of_the_last_release_writes_while_the_table_is_added_and_afterwards(url, released_source):
@@ -76,7 +76,7 @@ async def test_without_create_tables_the_error_names_the_command(url, at_0002):
 
 
 async def test_an_applications_role_gets_its_rights_on_the_new_tables(postgresql_url):
-    await restore(FIXTURES / "plain-postgresql", postgresql_url)
+    await restore(FIXTURES / "0.1.0/plain-postgresql", postgresql_url)
     role = f"app_{uuid.uuid4().hex}"
     grant = f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO {role}"
     await sql(postgresql_url, f"CREATE ROLE {role} LOGIN PASSWORD 'pw'", grant)

@@ -1,0 +1,96 @@
+"""The runs that 0.2.0 stored are migrated and go on, under the idempotency keys that 0.2.0 would give."""
+
+import json
+
+import pytest
+from google.adk.runners import Runner
+
+from session_store import ColumnSessionService, DurableRunner, operations
+from tests.released.agents import Provider, approve, runner_for, send
+from tests.released.content import FIXTURES, key
+from tests.released.support import assert_holds, migrated_from, stored_by
+from tests.runs.support import resumes
+from tests.servers import sql
+from tests.support import texts
+
+each_runner = pytest.mark.parametrize("kind", [DurableRunner, Runner])
+
+
+@pytest.fixture
+async def stored(url):
+    return await migrated_from("0.2.0", "runs", url)
+
+
+async def runs_of(service, session_id):
+    return (await operations.list_runs(service, session_id=session_id)).items[::-1]
+
+
+async def test_sessions_and_ended_runs_are_as_they_were(stored, service):
+    await assert_holds(service, stored["sessions"])
+    ended = [run for run in (await operations.list_runs(service)).items if run.session_id not in stored["cut_off"]]
+    fields = stored["ended_runs"][0]
+    assert [{name: getattr(run, name) for name in fields} for run in ended] == stored["ended_runs"]
+
+
+async def test_a_new_run_follows_each_kind_of_ended_run(stored, service):
+    for session_id in ("finished", "failed", "cancelled", "rewound"):
+        before, provider = await runs_of(service, session_id), Provider()
+        await send(runner_for(DurableRunner, service, "checkout", provider, when_busy="reject"), session_id, "order-2")
+        *earlier, new = await runs_of(service, session_id)
+        assert (earlier, new.number, new.status) == (before, len(before) + 1, "finished")
+        assert [step for step, _ in provider.requests] == ["reserve", "pay", "ship"]
+
+
+@resumes
+async def test_a_failed_run_is_resumed_under_its_key(stored, service):
+    [failed], provider = await runs_of(service, "failed"), Provider()
+    await send(runner_for(DurableRunner, service, "checkout", provider), "failed", invocation_id=failed.invocation_id)
+    [payment, (last_step, _)] = provider.requests
+    assert (payment, last_step) == (stored["failed_requests"][-1], "ship")
+
+
+@resumes
+@pytest.mark.parametrize("session_id", ["cut off in a node", "cut off in a tool"])
+async def test_a_cut_off_run_is_recovered_under_its_key(stored, service, session_id):
+    cut_off, provider = stored["cut_off"].pop(session_id), Provider()
+    for of_another_agent in stored["cut_off"]:
+        await service.delete_session(**key(of_another_agent))
+    [run] = await runner_for(DurableRunner, service, cut_off["agent"], provider).recover()
+    assert (run.status, run.attempts) == ("finished", 2)
+    assert [request for request in provider.requests if request[0] != "ship"] == cut_off["requests"][-1:]
+    *_, last = (each for each in (await service.get_session(**key(session_id))).events if each.output or each.content)
+    assert (last.output or last.content.parts[0].text) == {"checkout": "ship: done", "clerk": "Paid."}[cut_off["agent"]]
+
+
+@resumes
+@each_runner
+async def test_a_paused_run_goes_on_under_the_releases_keys(stored, service, kind):
+    for paused in stored["paused"]:
+        await approve(runner_for(kind, service, paused["agent"], provider := Provider()), paused["session_id"])
+        assert provider.requests == paused["requests_after"]
+    assert await operations.count_interrupts(service) == 0
+
+
+@resumes
+@each_runner
+async def test_the_same_invocation_gets_the_releases_keys_from_its_start(sqlite_url, kind):
+    async with ColumnSessionService(sqlite_url) as service:
+        for paused in json.loads((FIXTURES / "0.2.0/runs-sqlite/expected.json").read_text())["paused"]:
+            runner = runner_for(kind, service, paused["agent"], provider := Provider())
+            await send(runner, paused["session_id"], "order-1", invocation_id=paused["invocation_id"])
+            for _ in range(paused["answers"] + 1):
+                await approve(runner, paused["session_id"])
+            assert provider.requests == paused["requests_before"] + paused["requests_after"]
+
+
+async def test_migration_deletes_the_runs_of_sessions_that_the_first_release_deleted(url):
+    expected = await stored_by("0.2.0", "orphans", url)
+    in_use = expected["runs_in_use"]
+    assert await sql(url, "SELECT count(*) FROM store_runs") == [(len(in_use) + expected["orphans"],)]
+    async with ColumnSessionService(url) as service:
+        await service.prepare_tables()
+        assert await sql(url, "SELECT count(*) FROM store_runs") == [(len(in_use),)]
+        assert sorted([run.user_id, run.session_id] for run in (await operations.list_runs(service)).items) == in_use
+        assert texts(await service.get_session(**key("created again"))) == ["A new start"]
+        await send(runner_for(DurableRunner, service, "checkout", Provider()), "created again", "order-2")
+        assert [(run.number, run.status) for run in await runs_of(service, "created again")] == [(1, "finished")]
