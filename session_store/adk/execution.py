@@ -71,7 +71,8 @@ class _CallsTheToolOnce(BaseLlm):
     async def generate_content_async(self, llm_request: Any, stream: bool = False) -> AsyncGenerator[LlmResponse, None]:
         has_result = any(part.function_response for content in llm_request.contents for part in content.parts)
         part = types.Part(text="done") if has_result else types.Part.from_function_call(name="real", args={})
-        yield LlmResponse(content=types.ModelContent([part]))
+        usage = types.GenerateContentResponseUsageMetadata(prompt_token_count=0, candidates_token_count=0)
+        yield LlmResponse(content=types.ModelContent([part]), usage_metadata=usage)
 
 
 async def _try_each_name() -> None:

@@ -166,7 +166,7 @@ def _pydantic_is_as_expected() -> bool:
 
 
 def _has_active_hooks(model: type[BaseModel]) -> bool:
-    """Whether validation could change a well-typed document, or add to it. A hook that is new or renamed counts as active."""
+    """Whether validation could change a well-typed document or add to it. A hook that we do not know could."""
     declared = model.__pydantic_decorators__
     validators: list[Any] = [*declared.model_validators.values(), *declared.field_validators.values()]
     hooks = [validator.func for validator in validators]

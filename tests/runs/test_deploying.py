@@ -21,7 +21,7 @@ from tests.support import KEY, alembic, run_turn, said
 
 @pytest.fixture
 async def at_0002(url):
-    await restore(FIXTURES / f"plain-{SERVER_NAMES[kind_of(url)]}", url)
+    await restore(FIXTURES / f"0.1.0/plain-{SERVER_NAMES[kind_of(url)]}", url)
 
 
 async def test_without_create_tables_the_error_names_the_command(url, at_0002):
@@ -36,7 +36,7 @@ async def test_without_create_tables_the_error_names_the_command(url, at_0002):
 
 
 async def test_an_applications_role_gets_its_rights_on_the_new_tables(postgresql_url):
-    await restore(FIXTURES / "plain-postgresql", postgresql_url)
+    await restore(FIXTURES / "0.1.0/plain-postgresql", postgresql_url)
     role = f"app_{uuid.uuid4().hex}"
     grant = f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO {role}"
     await sql(postgresql_url, f"CREATE ROLE {role} LOGIN PASSWORD 'pw'", grant)
