@@ -4,9 +4,9 @@ from session_store.storage.schema.revisions import run_revisions
 
 given = context.config.attributes
 if "connection" in given:
-    # The service sets up its own tables, which needs nothing of `legacy`.
+    # The service or a command is creating the store's tables on its own connection. ADK's tables play no part.
     run_revisions(context, given.get("schema"), connection=given["connection"])
 else:
-    from session_store.legacy.steps.through_alembic import run_environment
+    from session_store.legacy.commands.through_alembic import run_environment
 
     run_environment(context)

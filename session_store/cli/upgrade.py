@@ -23,28 +23,33 @@ timezone_option = click.option(
     "--legacy-timezone", metavar="ZONE", help="The time zone of the processes that wrote the old rows. Default: UTC."
 )
 force_timezone_option = click.option(
-    "--force-timezone", is_flag=True, help="Use that time zone even if the old rows contradict it."
+    "--force-timezone", is_flag=True, help="Use --legacy-timezone even if the stored times suggest another."
 )
 version_option = click.option(
-    "--adk-version", metavar="X", help="The oldest release that reads the old tables. Default: the oldest that can."
+    "--adk-version",
+    metavar="X",
+    help="The oldest ADK release that will read the old tables. Default: the oldest possible.",
 )
 set_aside_option = click.option(
     "--set-aside", is_flag=True, help="Go on without the rows that cannot be read. They stay in the old tables."
 )
 rate_option = click.option(
-    "--max-events-per-second", type=float, metavar="N", help="Copy and verify no faster, until the fence is up."
+    "--max-events-per-second", type=float, metavar="N", help="Limit the load. Ignored once 1.x can no longer write."
 )
 jobs_option = click.option(
-    "--jobs", type=int, metavar="N", help="Copy and verify in N processes. Default: by the cores and the tables' size."
+    "--jobs",
+    type=int,
+    metavar="N",
+    help="Copy and verify in N processes. Default: one per core, up to 4, if the tables are large.",
 )
 recopy_option = click.option(
-    "--recopy", is_flag=True, help="Copy sessions that differ afresh from the old tables. They lose 2.x-only fields."
+    "--recopy", is_flag=True, help="Replace copies that differ from the old tables. They lose 2.x-only fields."
 )
 
 
 @contextlib.contextmanager
 def _seldom_collecting() -> Iterator[None]:
-    """The garbage collector would walk each batch of rows, and ADK's modules as they load, again and again."""
+    """Otherwise the garbage collector takes much of the time, as ADK's import and each batch create many objects."""
     before = gc.get_threshold()
     gc.set_threshold(50_000)
     try:
@@ -54,8 +59,7 @@ def _seldom_collecting() -> Iterator[None]:
 
 
 def _run(command: _Command, url: str, as_json: bool, **options: Any) -> "Report":
-    # ADK's import leaves a large heap, which the collector would walk again and again during a copy.
-    gc.freeze()
+    gc.freeze()  # ADK's modules stay loaded, so the garbage collector need not look at them again.
     with shown_progress() as progress:
         report = asyncio.run(command(url, progress=progress, **options))
     if as_json:
@@ -99,7 +103,7 @@ def status_command(url: str, **options: Any) -> None:
 @json_option
 @_seldom_collecting()
 def upgrade_command(url: str, sql: bool, **options: Any) -> None:
-    """Create the store's tables, copy ADK's into them, fence those, and verify.
+    """Copy ADK's tables to the store's, verify the copy, and stop 1.x from writing.
 
     It is safe to repeat, to kill, and to run twice at once.
 
@@ -108,7 +112,7 @@ def upgrade_command(url: str, sql: bool, **options: Any) -> None:
     from session_store import legacy
 
     if sql:
-        from session_store.legacy.steps.review import statements_for
+        from session_store.legacy.commands.review import statements_for
 
         click.echo(statements_for(url, live=options["live"]), nl=False)
     else:
@@ -124,7 +128,7 @@ def upgrade_command(url: str, sql: bool, **options: Any) -> None:
 @json_option
 @_seldom_collecting()
 def finish_command(url: str, **options: Any) -> None:
-    """End a live upgrade: catch up, fence ADK's tables, verify, turn the bridge off.
+    """End a live upgrade: copy what is left, verify, and stop 1.x from writing.
 
     Example: session-store finish postgresql://dba@localhost/agents
     """
@@ -153,7 +157,7 @@ def verify_command(url: str, **options: Any) -> None:
 @timezone_option
 @json_option
 def rollback_command(url: str, **options: Any) -> None:
-    """Write newer events and state back to ADK's tables, and lift the fence.
+    """Write newer events and state back to ADK's tables, and let 1.x write again.
 
     Example: session-store rollback --adk-version 1.16 postgresql://dba@localhost/agents
     """
@@ -167,7 +171,7 @@ def rollback_command(url: str, **options: Any) -> None:
 @click.option("--yes", is_flag=True, help="Do not ask.")
 @json_option
 def drop_legacy_command(url: str, yes: bool, **options: Any) -> None:
-    """Verify a finished upgrade once more, then drop ADK's tables. This ends the way back.
+    """Verify a finished upgrade once more, then drop ADK's tables. No rollback is possible afterwards.
 
     Example: session-store drop-legacy postgresql://dba@localhost/agents
     """
@@ -179,6 +183,6 @@ def drop_legacy_command(url: str, yes: bool, **options: Any) -> None:
         if report.phase == "finished":
             report.next_command = None
             click.echo("\n".join(report.lines()), err=True)
-        question = "Drop ADK's tables, with their orphans, rows set aside and your own columns? There is no way back"
+        question = "Drop ADK's tables for good? Orphan events, rows set aside and your own columns were not copied"
         click.confirm(question, abort=True, err=True)
     _run_or_fail(legacy.drop_legacy, url, **options)

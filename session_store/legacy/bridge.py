@@ -1,4 +1,4 @@
-"""The one seam between the store and ADK's tables."""
+"""`BridgedStore`, the only part of `legacy` that the service uses."""
 
 import logging
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -12,10 +12,10 @@ from session_store.events.codec import Codec, NewEvent
 from session_store.events.state import StateChanges
 from session_store.legacy.adk_tables import fence
 from session_store.legacy.adk_tables.layouts import Layout, find_layout
+from session_store.legacy.commands.facts import survey
+from session_store.legacy.commands.passes.batches import Batching, old_sessions
+from session_store.legacy.commands.passes.copying import Copier
 from session_store.legacy.reading import is_not_upgraded, read_everything
-from session_store.legacy.steps import survey
-from session_store.legacy.steps.batches import old_sessions
-from session_store.legacy.steps.copy import Copier
 from session_store.legacy.sync import current, ledger, live, pull
 from session_store.legacy.sync.erasing import EraserAfterAnUpgrade
 from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
@@ -70,7 +70,7 @@ class BridgedStore(Store):
         # Then the sessions that were never copied.
         if context := await self._bridge.in_every_phase(lambda tx, context: context):
             async for found in old_sessions(self.database, context, under):
-                # A case-blind collation also finds other spellings, which belong to somebody else.
+                # A case-insensitive collation also finds other spellings, which belong to somebody else.
                 keys = [key for key in found if key[: len(under)] == under]
                 await self.delete(*keys)
                 erased += len(keys)
@@ -88,7 +88,7 @@ class _Bridge:
         self._layout: Layout | None = None
 
     async def browse(self, work: Callable[[Transaction], T], under: Owner | None = None) -> T:
-        """Pulls the sessions `under` first. Others are as they were last pulled."""
+        """Runs a read on our tables, after copying what 1.x wrote to the app, user or session that `under` names."""
         if under and len(under) == len(SessionKey._fields):
             return await self._read_session(SessionKey(*under), lambda tx, context: work(tx))
         if under:
@@ -97,7 +97,7 @@ class _Bridge:
 
     async def catch_up(self, under: Owner, pace: Pace | None = None, progress: Progress | None = None) -> None:
         context = await self._live(lambda tx, context: context, write=False)
-        copier = Copier(self.database, context, guard=_require_live, pace=pace)
+        copier = Copier(self.database, context, Batching(pace=pace or Pace()), guard=_require_live)
         await copier.sessions(under, progress.begin("Copying what 1.x wrote") if progress else None)
 
     async def create(self, key: SessionKey, first: SessionVersion, now: float, state: StateChanges) -> StoredSession:
@@ -158,7 +158,7 @@ class _Bridge:
         return found[0] if found else await self._live(after_pulling)
 
     async def in_every_phase(self, work: Callable[[Transaction, UpgradeContext | None], T]) -> T:
-        """Runs a write that may pass the fence. It gets no context if ADK's tables are not part of an upgrade."""
+        """Runs a write that the fence lets through. Its context is None if there is no upgrade or no old table."""
         layout, inspected = self._layout, False
 
         def write(tx: Transaction) -> T:

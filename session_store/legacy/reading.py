@@ -6,7 +6,6 @@
 import asyncio
 import contextlib
 import copy
-import datetime
 import functools
 import logging
 import operator
@@ -28,8 +27,8 @@ from session_store.events.state import Scope
 from session_store.legacy.adk_tables import decode, times
 from session_store.legacy.adk_tables.layouts import SESSION_KEY, find_layout, require_text_keys
 from session_store.legacy.adk_tables.statements import owner_of
-from session_store.legacy.steps import survey, zones
-from session_store.legacy.steps.reports import Findings
+from session_store.legacy.commands.facts import survey, zones
+from session_store.legacy.commands.facts.reports import Findings
 from session_store.legacy.sync import states
 from session_store.legacy.sync.ledger import Problem, UpgradeContext, UpgradeRecord
 from session_store.storage.owners import Owner, SessionKey
@@ -71,7 +70,7 @@ async def read_sessions(database: Database, options: ReadOptions) -> AsyncGenera
 
 
 async def read_everything(database: Database, options: ReadOptions) -> AsyncGenerator[SharedState | WholeSession, None]:
-    """One snapshot: each app's state, then each of its users' state followed by that user's sessions.
+    """Yields each app's state, then for each of its users their state and sessions, all from one snapshot.
 
     One session at a time is in memory.
 
@@ -84,10 +83,10 @@ async def read_everything(database: Database, options: ReadOptions) -> AsyncGene
         raise UpgradeError(f"{database.name} has none of ADK's tables.")
     require_text_keys(layout)
     context = UpgradeContext(layout, UpgradeRecord(Phase.COPYING, options.legacy_timezone), Codec())
-    await zones.check_zone(database, context, options.legacy_timezone, overruled=options.force_timezone)
-    with contextlib.closing(_Spool()) as spool:
+    await zones.check_zone(database, context, options.legacy_timezone, forced=options.force_timezone)
+    with contextlib.closing(_SortingFile()) as file:
         try:
-            await database.long_read(functools.partial(_take_snapshot, context=context, options=options, spool=spool))
+            await database.long_read(functools.partial(_take_snapshot, context=context, options=options, file=file))
         except DatabaseError as error:
             if "row-level security" not in str(error):
                 raise
@@ -95,7 +94,7 @@ async def read_everything(database: Database, options: ReadOptions) -> AsyncGene
                 f"Row-level security may hide some of ADK's rows in {database.name} from this role. "
                 "Read them as a role with BYPASSRLS."
             ) from error
-        decoder = _Decoder(context, options, spool)
+        decoder = _SnapshotDecoder(context, options, file)
         for item in decoder.everything():
             yield item
             await asyncio.sleep(0)  # Decoding has no I/O, and would keep the event loop to itself.
@@ -106,10 +105,10 @@ async def read_everything(database: Database, options: ReadOptions) -> AsyncGene
         )
 
 
-class _Spool:
+class _SortingFile:
     """Rows as the driver gave them, in a SQLite file that has no name and goes when it is closed.
 
-    The pickles here are our own. A stored pickle is only bytes inside them.
+    Only what this class has pickled is unpickled. A pickle from ADK's tables stays a bytes value inside that.
     """
 
     def __init__(self) -> None:
@@ -119,7 +118,7 @@ class _Spool:
         self._file.close()
 
     def start(self) -> None:
-        """A snapshot that loses its connection is taken again."""
+        """Empties the file, because the whole read is repeated if it loses its connection."""
         self._file.executescript("""
             DROP TABLE IF EXISTS owners; CREATE TABLE owners (owner TEXT PRIMARY KEY, row BLOB);
             DROP TABLE IF EXISTS events; CREATE TABLE events (owner TEXT, row BLOB);
@@ -151,7 +150,7 @@ class _Spool:
 
 
 def _take_snapshot(
-    connection: sa.Connection, tx: Transaction, context: UpgradeContext, options: ReadOptions, spool: _Spool
+    connection: sa.Connection, tx: Transaction, context: UpgradeContext, options: ReadOptions, file: _SortingFile
 ) -> None:
     old, dialect = context.old, context.layout.dialect
     wanted = {name: value for name in SESSION_KEY if (value := getattr(options, name)) is not None}
@@ -164,49 +163,45 @@ def _take_snapshot(
         with connection.execute(select.execution_options(yield_per=_ROWS_AT_ONCE)) as rows:
             for row in rows:
                 owner = owner_of(row, key_names)
-                # A case-blind collation also finds other spellings, which belong to somebody else.
+                # A case-insensitive collation also finds other spellings, which belong to somebody else.
                 if all(wanted.get(name, part) == part for name, part in zip(key_names, owner, strict=True)):
                     yield owner, row
 
-    spool.start()
-    if dialect.count_everything is not None:
-        tx.execute(dialect.count_everything)
+    file.start()
+    if dialect.see_every_row is not None:
+        tx.execute(dialect.see_every_row)
     for shared in old.shared.values():
         table, names = shared.table, shared.owner_names
         values = dialect.unparsed(table.c.state).label("state"), table.c.update_time
         selects = [] if options.session_id else [sa.select(*table.primary_key, *values)]
-        if options.session_id or dialect.case_blind_keys:
-            # Through the sessions, as they spell the owner. Two spellings may share one row of state.
+        if options.session_id or dialect.case_insensitive_keys:
+            # Find the state through the sessions, so that `Alice` gets it too if she shares the row of `alice`.
             of_session = sa.and_(*(old.sessions.c[name] == table.c[name] for name in names))
             joined = sa.select(*(old.sessions.c[name] for name in names), *values)
             selects.append(joined.join_from(old.sessions, table, of_session).where(*matching(old.session_key)))
         for select in selects:
             for owner, row in stream(select, names):
-                spool.add_owner(owner, row._asdict())
+                file.add_owner(owner, row._asdict())
     for owner, row in stream(old.whole_sessions):
-        spool.add_owner(owner, row._asdict())
+        file.add_owner(owner, row._asdict())
     for owner, row in stream(old.whole_events.add_columns(*dialect.stored_order_columns())):
-        spool.add_event(owner, dialect.stored_order(row), row._asdict())
+        file.add_event(owner, dialect.stored_order(row), row._asdict())
     orphaned = ~sa.exists().where(old.event_is_of_session)
     count = sa.select(sa.func.count()).select_from(old.events).where(orphaned, *matching(old.event_owner))
     if orphans := connection.scalar(count):
         logger.warning("%s events of deleted sessions are still in ADK's tables, and are left out.", orphans)
 
 
-def _epoch(stored: Any) -> float | None:
-    return next(iter(times.possible_epochs(stored, datetime.UTC)), None)
-
-
-class _Decoder:
-    def __init__(self, context: UpgradeContext, options: ReadOptions, spool: _Spool) -> None:
+class _SnapshotDecoder:
+    def __init__(self, context: UpgradeContext, options: ReadOptions, file: _SortingFile) -> None:
         self._context = context
         self._on_unreadable = options.on_unreadable
-        self._spool = spool
+        self._sorted = file
         self.unreadable = Findings()
 
     def everything(self) -> Iterator[SharedState | WholeSession]:
         scopes = {len(table.owner_names): scope for scope, table in self._context.old.shared.items()}
-        for owner, row in self._spool.owners():
+        for owner, row in self._sorted.owners():
             if len(owner) in scopes:
                 yield from self._shared(scopes[len(owner)], owner, row)
             else:
@@ -223,7 +218,7 @@ class _Decoder:
         if isinstance(state, Problem):
             self._name(state)
         elif state:
-            yield SharedState(scope, owner, state, _epoch(row["update_time"]) or 0.0)
+            yield SharedState(scope, owner, state, times.first_epoch(row["update_time"]) or 0.0)
 
     def _session(self, key: SessionKey, row: dict[str, Any]) -> Iterator[WholeSession]:
         unreadable_before = self.unreadable.count
@@ -233,14 +228,14 @@ class _Decoder:
             state = {}
         if not key.is_storable:
             return
-        created = _epoch(row["create_time"]) or time.time()
+        created = times.first_epoch(row["create_time"]) or time.time()
         events = list(self._events(key, created))
         if self.unreadable.count == unreadable_before:
             yield WholeSession(key, created, events[-1].timestamp if events else created, state, events)
 
     def _events(self, key: SessionKey, created: float) -> Iterator[EventRow]:
         """In the order, and with the times, that an upgrade gives them."""
-        context, rows = self._context, self._spool.events(key)
+        context, rows = self._context, self._sorted.events(key)
         epochs = times.resolve([decode.possible_times(row, context.zone) for row in rows], created)
         timed = list(zip(epochs, rows, strict=True))
         if not context.layout.dialect.stored_order_is_exact:

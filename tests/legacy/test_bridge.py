@@ -12,7 +12,7 @@ from google.adk.sessions import DatabaseSessionService
 from session_store import ColumnSessionService, legacy
 from session_store.adk import SessionNotFoundError, StaleSessionError
 from session_store.errors import UpgradeError
-from session_store.legacy.steps.copy import Copier
+from session_store.legacy.commands.passes.copying import Copier
 from tests.legacy.support import WITH_JSON, assert_holds, key_of, kind_of, old_append, pickled, restore
 from tests.relay import Relay
 from tests.servers import sql, with_driver
@@ -157,7 +157,7 @@ async def test_an_append_that_leaves_update_time_alone_is_noticed(url, truth):
 
 
 async def test_the_copy_yields_to_a_session_that_the_bridge_took_first(url, truth, monkeypatch):
-    key, step = key_of(truth["sessions"][0]), Copier._step
+    key, step = key_of(truth["sessions"][0]), Copier._copy_events
 
     async def overtaken(copier, *arguments):
         async with ColumnSessionService(url) as service:
@@ -167,7 +167,7 @@ async def test_the_copy_yields_to_a_session_that_the_bridge_took_first(url, trut
 
     appended = []
     with monkeypatch.context() as patched:
-        patched.setattr(Copier, "_step", overtaken)
+        patched.setattr(Copier, "_copy_events", overtaken)
         await legacy.upgrade(url, live=True)
     assert (await legacy.finish(url)).ok
     async with ColumnSessionService(url) as service:

@@ -16,7 +16,7 @@ import pytest
 from session_store import legacy
 from session_store.errors import InvalidInputError, UpgradeError
 from session_store.legacy.adk_tables import fence
-from session_store.legacy.steps import workers
+from session_store.legacy.commands.passes import workers
 from tests.legacy import bulk
 from tests.legacy.processes import COMMAND, copied
 from tests.legacy.support import assert_holds, key_of, old_append
@@ -41,15 +41,15 @@ def seen(monkeypatch):
 
     @contextlib.asynccontextmanager
     async def started(*arguments, original=workers.started):
-        async with original(*arguments) as crew:
-            seen.processes += [worker._process for worker in crew]
-            for worker in crew:
+        async with original(*arguments) as started_workers:
+            seen.processes += [worker._process for worker in started_workers]
+            for worker in started_workers:
                 await worker.is_usable()
-            yield crew
+            yield started_workers
 
-    async def run(self, context, request, original=workers.Worker.run):
-        seen.tasks.append(request.task)
-        return await original(self, context, request)
+    async def run(self, context, task, original=workers.Worker.run):
+        seen.tasks.append(task.action)
+        return await original(self, context, task)
 
     monkeypatch.setattr(workers, "started", started)
     monkeypatch.setattr(workers.Worker, "run", run)
@@ -62,7 +62,7 @@ async def test_a_worker_copies_encrypts_and_verifies(url, truth, seen, monkeypat
     await bulk.fill(url, 600, per_session=2)
     report = await legacy.upgrade(url, jobs=2)
     assert (report.phase, report.counts["events_copied"]) == ("finished", report.counts["events"])
-    assert set(seen.tasks) == {"copy", "verify", "look"}
+    assert set(seen.tasks) == {"copy", "verify", "scan"}
     [worker] = seen.processes
     assert OLD not in " ".join(worker.args) and url not in " ".join(worker.args)
     assert list((await cli_json("rekey", url, "--dry-run"))["rows"]) == [id_of(OLD)]
@@ -84,7 +84,7 @@ async def test_a_worker_on_another_driver_finds_damage_before_and_behind_the_fen
     await damage(early)
     monkeypatch.setattr(fence, "put_up", put_up)
     report = await legacy.finish(url.replace("postgresql:", "postgresql+psycopg:"), jobs=2)
-    assert (report.phase, set(seen.tasks)) == ("live", {"copy", "verify", "look"})
+    assert (report.phase, set(seen.tasks)) == ("live", {"copy", "verify", "scan"})
     assert {row.key[:3] for row in report.differences.rows} == {tuple(key_of(s).values()) for s in (early, late)}
 
 

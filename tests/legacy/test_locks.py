@@ -1,4 +1,4 @@
-"""One job at a time, and one release that can write, whoever else holds a lock."""
+"""One command at a time, and one release that can write, whoever else holds a lock."""
 
 import asyncio
 import contextlib
@@ -13,8 +13,8 @@ from session_store.database.base import Mode
 from session_store.database.connect import opened
 from session_store.errors import DatabaseError, UpgradeError
 from session_store.legacy.adk_tables import fence
-from session_store.legacy.steps.job import Job
-from session_store.legacy.steps.placing import opened_beside_adk
+from session_store.legacy.commands.placing import opened_beside_adk
+from session_store.legacy.commands.running import RunningCommand
 from session_store.legacy.sync import ledger
 from session_store.storage.phases import Phase
 from tests.legacy import bulk
@@ -55,17 +55,17 @@ async def transaction(url, *statements):
 
 
 @contextlib.asynccontextmanager
-async def a_job_under_way(url):
-    async with opened_beside_adk(url) as database, Job(database, None).alone():
+async def a_command_under_way(url):
+    async with opened_beside_adk(url) as database, RunningCommand(database, None).exclusive():
         yield
 
 
 @on_postgresql
 async def test_two_spellings_of_one_schema_take_turns(url, truth):
     await legacy.upgrade(url, live=True)
-    async with a_job_under_way(url):
+    async with a_command_under_way(url):
         rollback = asyncio.ensure_future(legacy.rollback(f"{url}?schema=public", progress=(steps := Steps())))
-        await steps.until("Waiting for another run", rollback)
+        await steps.until("Waiting for another command", rollback)
         assert not rollback.done()
     assert (await rollback).phase == "rolled_back"
 
@@ -86,18 +86,18 @@ async def test_the_lock_outlasts_the_servers_idle_timeout(url, truth):
         impatient = url
     else:
         impatient = f"{url}?init_command=SET+wait_timeout%3D1"
-    async with a_job_under_way(impatient):
+    async with a_command_under_way(impatient):
         await asyncio.sleep(2.2)
         finish = asyncio.ensure_future(legacy.finish(url, progress=(steps := Steps())))
-        await steps.until("Waiting for another run", finish)
+        await steps.until("Waiting for another command", finish)
     assert (await finish).phase == "finished"
 
 
 @on_postgresql
-async def test_a_job_whose_lock_is_taken_away_stops(url, truth):
+async def test_a_command_whose_lock_is_taken_away_stops(url, truth):
     this_database = "database = (SELECT oid FROM pg_database WHERE datname = current_database())"
     with pytest.raises(DatabaseError, match="lock was lost"):
-        async with a_job_under_way(url):
+        async with a_command_under_way(url):
             await sql(
                 url, f"SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory' AND {this_database}"
             )

@@ -9,7 +9,7 @@ from session_store.database.connect import opened
 from session_store.errors import UpgradeError
 from session_store.events.codec import Codec
 from session_store.legacy.adk_tables.layouts import find_layout
-from session_store.legacy.steps import origin
+from session_store.legacy.commands.facts import origin
 from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
 from session_store.storage.phases import Phase
 from tests.legacy.support import WITH_JSON, key_of, kind_of, old_rows, restore, table_names

@@ -4,7 +4,7 @@ from google.adk.events import Event
 from session_store import ColumnSessionService, legacy
 from session_store.cli import demo_workflow
 from session_store.errors import UpgradeError
-from session_store.legacy.steps import rollback
+from session_store.legacy.commands.passes import writing_back
 from tests.legacy.support import (
     OLD_TABLES,
     WITH_JSON,
@@ -166,7 +166,7 @@ async def test_naming_an_older_release_later_rewrites_the_mirrors(url):
 async def test_what_does_not_fit_at_the_last_moment_leaves_the_service_running(postgresql_url, monkeypatch):
     await restore("1.22.0-postgresql", postgresql_url)
     await legacy.upgrade(postgresql_url)
-    write_back, late = rollback.write_back, KEY | {"session_id": "s" * 200}
+    write_back, late = writing_back.write_back, KEY | {"session_id": "s" * 200}
     async with ColumnSessionService(postgresql_url) as service:
 
         async def then_a_late_session(*arguments):
@@ -174,7 +174,7 @@ async def test_what_does_not_fit_at_the_last_moment_leaves_the_service_running(p
             await service.create_session(**late)
             return written
 
-        monkeypatch.setattr(rollback, "write_back", then_a_late_session)
+        monkeypatch.setattr(writing_back, "write_back", then_a_late_session)
         with pytest.raises(UpgradeError, match="holds 128"):
             await legacy.rollback(postgresql_url)
         await service.append_event(await service.get_session(**late), said("still works"))

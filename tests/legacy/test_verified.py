@@ -11,9 +11,10 @@ from session_store.database.pacing import Pace
 from session_store.events.codec import Codec
 from session_store.legacy.adk_tables import decode, fence
 from session_store.legacy.adk_tables.layouts import find_layout
-from session_store.legacy.steps import survey, verify
-from session_store.legacy.steps.changes import Watch
-from session_store.legacy.steps.totals import differing_totals
+from session_store.legacy.commands.facts import survey
+from session_store.legacy.commands.passes import comparing
+from session_store.legacy.commands.passes.changes import ChangeDetector
+from session_store.legacy.commands.passes.comparing import differing_totals
 from session_store.legacy.sync.ledger import UpgradeContext
 from tests.legacy import bulk
 from tests.legacy.support import WITH_JSON, key_of, kind_of, old_append, restore
@@ -95,19 +96,19 @@ async def test_behind_the_fence_only_what_changed_is_decoded(url, truth, just_be
     assert len(set(decoded)) <= len(session["events"]) + 1 + 50  # Another session may share its bucket.
 
 
-async def test_sqlite_is_looked_at_again_only_after_a_write_on_any_connection(sqlite_url, monkeypatch):
+async def test_sqlite_is_scanned_again_only_after_a_write_on_any_connection(sqlite_url, monkeypatch):
     await restore(WITH_JSON["sqlite"], sqlite_url)
     await legacy.upgrade(sqlite_url, live=True)
     async with opened(sqlite_url) as database:
         context = UpgradeContext(await find_layout(database), await survey.current_record(database), Codec())
-        watch = Watch(database, context)
-        await watch.look()
+        changes = ChangeDetector(database, context)
+        await changes.scan()
         await database.write(lambda tx: tx.execute(sa.text("UPDATE store_events SET author = 'this connection'")))
-        assert await watch.look()
+        assert await changes.scan()
         await sql(sqlite_url, "UPDATE store_events SET author = 'another'")
-        assert await watch.look()
+        assert await changes.scan()
         monkeypatch.setattr(database, "pages", None)
-        assert await watch.look() == set()
+        assert await changes.scan() == set()
 
 
 async def test_a_user_whom_only_the_store_has_is_a_difference(url, truth):
@@ -117,12 +118,12 @@ async def test_a_user_whom_only_the_store_has_is_a_difference(url, truth):
 
 
 async def test_sessions_that_the_copy_and_the_comparison_both_miss_show_in_the_totals(url, truth, monkeypatch):
-    async def all_but_one(*arguments, original=verify.old_sessions):
+    async def all_but_one(*arguments, original=comparing.old_sessions):
         async for keys in original(*arguments):
             yield [key for key in keys if key._asdict() != key_of(truth["sessions"][0])]
 
-    for module in ("copy", "verify"):
-        monkeypatch.setattr(f"session_store.legacy.steps.{module}.old_sessions", all_but_one)
+    for module in ("copying", "comparing"):
+        monkeypatch.setattr(f"session_store.legacy.commands.passes.{module}.old_sessions", all_but_one)
     report = await legacy.upgrade(url)
     assert (report.phase, [row.table for row in report.differences.rows]) == ("copying", ["sessions", "events"])
 

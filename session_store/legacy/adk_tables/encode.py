@@ -21,30 +21,31 @@ from session_store.events.jsontext import for_text_column
 from session_store.legacy.adk_tables import times
 from session_store.legacy.adk_tables.layouts import TOOL_IDS, V0_FLAGS, V0_JSON, V0_TEXT, Layout
 
-Version = tuple[int, int]
+# An ADK release, such as (1, 16).
+AdkRelease = tuple[int, int]
 _TO_STANDARD_BASE64 = str.maketrans("-_", "+/")
 _WRITES_UTC_SINCE = (2, 7)
 
 
-def parse_version(version: str) -> Version:
-    found = re.fullmatch(r"([12])\.(\d{1,4})(\.\d{1,4})?", version)
+def parse_release(release: str) -> AdkRelease:
+    found = re.fullmatch(r"([12])\.(\d{1,4})(\.\d{1,4})?", release)
     if found is None:
-        raise InvalidInputError(f"{version!r} is not an ADK release. Write it as 1.16 or 1.27.5.")
+        raise InvalidInputError(f"{release!r} is not an ADK release. Write it as 1.16 or 1.27.5.")
     return int(found[1]), int(found[2])
 
 
 @functools.cache
-def _readable(version: Version) -> dict[str, dict[str, str | None]]:
+def _readable(release: AdkRelease) -> dict[str, dict[str, str | None]]:
     """For each model, the fields that this release has. Each maps to the model that it holds, "bytes" or None."""
     models = json.loads(Path(__file__).with_name("readers.json").read_bytes())
     return {
-        model: {name: held for name, (since, held) in fields.items() if parse_version(since) <= version}
+        model: {name: held for name, (since, held) in fields.items() if parse_release(since) <= release}
         for model, fields in models.items()
     }
 
 
 def storable(value: Any) -> Any:
-    """Without NUL, half surrogate pairs and infinity, which `jsonb` or an old release's JSON refuses."""
+    """Replaces NUL, half surrogate pairs and infinity, which `jsonb` or an old release's JSON parser refuses."""
     if isinstance(value, str):
         return for_text_column(value)
     if isinstance(value, dict):
@@ -55,7 +56,7 @@ def storable(value: Any) -> Any:
 
 
 def alike(one: Any, other: Any) -> bool:
-    """Equal but for what `jsonb` changes: the order of keys, and a whole float into an integer."""
+    """Equality that ignores what `jsonb` changes: it reorders keys, and may turn a whole float into an integer."""
     if type(one) is str:
         return type(other) is str and one == other
     if isinstance(one, dict) and isinstance(other, dict):
@@ -81,10 +82,10 @@ def _pruned(value: Any, held: str | None, models: dict[str, dict[str, str | None
 
 def event_columns(event: Document, layout: Layout, adk_version: str, zone: datetime.tzinfo) -> dict[str, Any]:
     """The event's mirror: its values for ADK's `events`, apart from the session's key."""
-    version = parse_version(adk_version)
-    document = _pruned(storable(event), "Event", _readable(version))
+    release = parse_release(adk_version)
+    document = _pruned(storable(event), "Event", _readable(release))
     types = layout.columns["events"]
-    zone = datetime.UTC if version >= _WRITES_UTC_SINCE else zone
+    zone = datetime.UTC if release >= _WRITES_UTC_SINCE else zone
     columns = {
         "id": event["id"],
         "invocation_id": _cut(for_text_column(event["invocation_id"]), types["invocation_id"], layout),
@@ -92,7 +93,7 @@ def event_columns(event: Document, layout: Layout, adk_version: str, zone: datet
         "event_data": json.dumps(document) if layout.has_event_data else None,
     }
     if layout.pickled:
-        columns["actions"] = _pickled(document, version)
+        columns["actions"] = _pickled(document, release)
         columns |= {name: _cut(document.get(name), types.get(name), layout) for name in V0_TEXT}
         columns |= {name: document.get(name) for name in V0_FLAGS}
         for name in (*V0_JSON, TOOL_IDS):
@@ -105,7 +106,7 @@ def _cut(text: str | None, column: Any, layout: Layout) -> str | None:
     return None if text is None else text[: layout.dialect.declared_length(column)]
 
 
-def _pickled(document: Document, version: Version) -> bytes:
+def _pickled(document: Document, release: AdkRelease) -> bytes:
     """A real `EventActions` with every field present: the first releases fill in no defaults."""
     stored = document["actions"]
     actions = build_event({"id": document["id"], "actions": stored}).actions
@@ -113,7 +114,7 @@ def _pickled(document: Document, version: Version) -> bytes:
         if isinstance(getattr(config, "auth_scheme", None), CustomAuthScheme):
             # Most old releases lack that class, and a dict loads everywhere.
             actions.requested_auth_configs[call] = stored["requested_auth_configs"][call]
-    if version < _WRITES_UTC_SINCE:
-        # `decode` takes a pickle with this field for one whose time is UTC.
+    if release < _WRITES_UTC_SINCE:
+        # This row's time is local. With this field, `decode` would think that ADK 2.9 wrote it, and read it as UTC.
         actions.__dict__.pop("transfer_reason", None)
     return pickle.dumps(actions, protocol=4)

@@ -1,7 +1,7 @@
 """The fence: triggers that make an old release's writes to ADK's tables fail.
 
 Renaming the tables would not stop it: ADK would create empty ones and carry on. The fence goes up on all tables at
-once. It is lifted by disarming the triggers, which needs no lock on those tables, and they are dropped afterwards.
+once. To lift it, the triggers are first switched off and then dropped, since dropping them waits for a running backup.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ def has_triggers(connection: sa.Connection, prefix: str, table: str) -> bool:
 
 def stands(connection: sa.Connection, prefix: str) -> bool:
     on_every_table = all(has_triggers(connection, prefix, table) for table in TABLE_NAMES)
-    return on_every_table and dialect_named(connection.dialect.name).is_armed(connection, prefix)
+    return on_every_table and dialect_named(connection.dialect.name).fence_is_on(connection, prefix)
 
 
 async def is_up(database: Database) -> bool:
@@ -50,7 +50,7 @@ def statements_to_put_up(connection: sa.Connection, prefix: str) -> list[str]:
     for target in targets:
         existing = dialect.existing_triggers(connection, *target)
         creating += [create for name, create in dialect.fence_triggers(*target).items() if name not in existing]
-    if not creating and dialect.is_armed(connection, prefix):
+    if not creating and dialect.fence_is_on(connection, prefix):
         return []
     return dialect.fencing(connection, prefix, TABLE_NAMES, creating)
 
@@ -76,19 +76,19 @@ def _drop_triggers(connection: sa.Connection, prefix: str, table: str) -> None:
 
 
 def lift(connection: sa.Connection, prefix: str) -> None:
-    """From this transaction's commit on, an old release can write again, even beside a backup that reads its tables."""
+    """Once this transaction commits, an old release can write again. `remove` then drops the triggers."""
     fenced = [table for table in TABLE_NAMES if has_triggers(connection, prefix, table)]
-    if fenced and not dialect_named(connection.dialect.name).disarm(connection, prefix):
+    if fenced and not dialect_named(connection.dialect.name).switch_fence_off(connection, prefix):
         for table in fenced:
             _drop_triggers(connection, prefix, table)
 
 
-async def remove(database: Database, *, patiently: bool) -> bool:
-    """Drops the triggers of a fence that is lifted. False if a long reader is in the way, and some are left."""
-    dialect, mode = dialect_named(database.dialect.name), Mode.YIELDING if patiently else Mode.ONE_TRY
+async def remove(database: Database, *, wait: bool) -> bool:
+    """Drops the triggers of a fence that is lifted. Without `wait`, it returns False if a table is in use."""
+    dialect, mode = dialect_named(database.dialect.name), Mode.YIELDING if wait else Mode.ONE_TRY
 
     def drop(connection: sa.Connection, table: str) -> None:
-        # Another command may have put the fence up again, if this one has lost its lock.
+        # If this command has lost the lock that keeps others out, another may have put the fence up again.
         if not stands(connection, database.prefix):
             _drop_triggers(connection, database.prefix, table)
 
@@ -101,7 +101,7 @@ async def remove(database: Database, *, patiently: bool) -> bool:
             await database.connected(lambda connection, table=table: drop(connection, table), mode)  # type: ignore[misc]
         await database.connected(clean_up, mode)
     except DatabaseError:
-        if patiently:
+        if wait:
             raise
         return False
     return True

@@ -1,4 +1,4 @@
-"""Recognises ADK's tables by their columns. ADK never alters a table, so its version does not say which it has."""
+"""Recognises ADK's tables by their columns. ADK never alters a table, so any release may run on an older layout."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,7 +25,7 @@ V0_FLAGS = ("partial", "turn_complete", "interrupted")
 TOOL_IDS = "long_running_tool_ids_json"
 METADATA_TABLE = "adk_internal_metadata"
 
-# In the order in which they can be dropped.
+# The columns that every layout has. The tables are in the order in which they can be dropped.
 _REQUIRED = {
     "events": (*SESSION_KEY, "id", "invocation_id", "timestamp"),
     "sessions": ("app_name", "user_id", "id", "state", "create_time", "update_time"),
@@ -83,7 +83,7 @@ class Layout:
 
     @property
     def added_columns(self) -> list[str]:
-        """The columns that a team added to ADK's."""
+        """The columns that the application's team added to ADK's tables."""
         return [
             f"{table}.{name}"
             for table, columns in self.columns.items()
@@ -110,7 +110,7 @@ def check_fit(layout: Layout, table: str, key: tuple[str, ...], values: dict[str
         if limit and isinstance(value, str | bytes) and len(value) > limit:
             raise UpgradeError(
                 f"ADK's column {table}.{name} holds {limit:,} characters, but {tuple(key)!r} needs {len(value):,}. "
-                "Widen the column, or do without that data."
+                "Widen the column, or leave that data out."
             )
 
 

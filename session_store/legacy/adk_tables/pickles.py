@@ -1,7 +1,7 @@
 """Reads the pickled `actions` of ADK's first tables as plain data.
 
-Nothing that a pickle names is imported or called. Each name becomes a stand-in that only records what it is
-given, and a fixed list says afterwards what the common ones mean.
+Nothing that a pickle names is imported or called. Each class or function becomes a placeholder that only records its
+arguments. Afterwards a fixed list turns the common ones, such as `datetime`, into values.
 """
 
 import datetime
@@ -27,12 +27,12 @@ _SMALL_PICKLE_BYTES = 600
 _UNSET = object()
 
 
-class _StandIn:
+class _Placeholder:
     named: ClassVar[str] = ""
     arguments: tuple[Any, ...]
     state: Any = _UNSET
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> "_StandIn":
+    def __new__(cls, *arguments: Any, **keywords: Any) -> "_Placeholder":
         instance = super().__new__(cls)
         instance.arguments = (*arguments, keywords) if keywords else arguments
         return instance
@@ -46,20 +46,20 @@ class _StandIn:
     def append(self, item: Any) -> None:
         self.__dict__.setdefault("members", []).append(item)
 
-    def __call__(self, *arguments: Any) -> "_StandIn":
+    def __call__(self, *arguments: Any) -> "_Placeholder":
         """A method that was fetched with `getattr`."""
         owner, method = self.arguments
-        return _stand_in_for(f"{owner.named}.{method}")(*arguments)
+        return _placeholder_for(f"{owner.named}.{method}")(*arguments)
 
 
 @functools.lru_cache(maxsize=4096)
-def _stand_in_for(name: str) -> type[_StandIn]:
-    return type("StandIn", (_StandIn,), {"named": name})
+def _placeholder_for(name: str) -> type[_Placeholder]:
+    return type("Placeholder", (_Placeholder,), {"named": name})
 
 
-class _Unpickler(pickle.Unpickler):
+class _PlaceholderUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return _stand_in_for(f"{module}.{name}")
+        return _placeholder_for(f"{module}.{name}")
 
 
 def read_actions(data: bytes) -> Document:
@@ -75,10 +75,10 @@ def written_since_2_9(data: bytes) -> bool:
 def _fields(data: bytes) -> dict[str, Any]:
     try:
         _refuse_huge_memo(data)
-        actions = _Unpickler(io.BytesIO(data)).load()
+        actions = _PlaceholderUnpickler(io.BytesIO(data)).load()
     except Exception as error:  # The unpickler raises nearly any type on damaged input.
         raise ValueError(f"its pickle is damaged ({type(error).__name__}: {str(error)[:100]})") from None
-    if not isinstance(actions, _StandIn) or actions.named != _ACTIONS:
+    if not isinstance(actions, _Placeholder) or actions.named != _ACTIONS:
         raise ValueError(f"its pickle holds {getattr(actions, 'named', type(actions).__name__)}, not EventActions")
     if not isinstance(actions.state, dict) or not isinstance(fields := actions.state.get("__dict__"), dict):
         raise ValueError("its pickled EventActions has no fields")
@@ -165,10 +165,10 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
 
 
 def _plain(value: Any) -> Any:
-    """Replaces a stand-in with plain data, one level deep. `flatten` calls it again for the values inside."""
-    if isinstance(value, type) and issubclass(value, _StandIn):
+    """Replaces a placeholder with plain data, one level deep. `flatten` calls it again for the values inside."""
+    if isinstance(value, type) and issubclass(value, _Placeholder):
         return value.named
-    if not isinstance(value, _StandIn):
+    if not isinstance(value, _Placeholder):
         return value
     members = value.__dict__.get("members")
     if value.named in _MEANINGS:

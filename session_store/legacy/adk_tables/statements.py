@@ -36,12 +36,12 @@ class OldEvent(NamedTuple):
     id: str
     stored_time: Any
     size: int
-    # How many events its session had, if that is known.
+    # How many events its session has, if that is known.
     session_length: int | None = None
 
 
 class OldSharedState(NamedTuple):
-    # As the row spells it, which under a case-blind collation may differ from the owner that was asked for.
+    # As the row spells it, which under a case-insensitive collation may differ from the owner that was asked for.
     owner: Owner
     state: Any
 
@@ -78,7 +78,7 @@ def are_few(events: Sequence[OldEvent]) -> bool:
 
 
 def whole_sessions_among(events: Sequence[OldEvent]) -> dict[SessionKey, int]:
-    """The length of each session that has all of its events here. Reading it whole saves a lookup for each event."""
+    """The sessions whose events are all in `events`, with their lengths. One lookup reads such a session whole."""
     counts = Counter([event.key for event in events])
     return {event.key: counts[event.key] for event in events if event.session_length == counts[event.key]}
 
@@ -117,8 +117,8 @@ class OldStateTable:
             rows = self._by_owner[lock].rows(tx, owners)
             return [OldSharedState(owner_of(row, self.owner_names), row.state) for row in rows]
 
-        if self._dialect.case_blind_keys:
-            # One at a time, because only the database knows which spellings its collation takes for the same.
+        if self._dialect.case_insensitive_keys:
+            # One at a time, because only the database knows which spellings are equal under its collation.
             return {owner: row for owner in owners for row in found([owner])}
         return {row.owner: row for row in found(owners)}
 
@@ -146,7 +146,7 @@ class OldTables:
         self.delete_session = self.sessions.delete().where(this_session)
         labelled = as_session_key(self.session_key)
         keys = sa.select(*labelled)
-        # Of all sessions, of one app's and of one user's: the index is the length of the owner.
+        # `scans[len(owner)]` lists all sessions, those of one app, or those of one user.
         self.scans = [
             KeyScan(keys, labelled, dialect.name),
             KeyScan(keys.where(matching(*self.session_key[:1])), labelled, dialect.name),
@@ -163,7 +163,7 @@ class OldTables:
         source, owner = self._events_by_session()
         ids = sa.select(*as_session_key(owner), self.events.c.id).select_from(source)
         self._ids = ForKeys(ids, *owner, indexed=self.indexed)
-        # The table of keys alone has the count, which saves a lookup for each event.
+        # Counting in the table of event keys, without the join to `events`, saves a lookup for each event.
         counted = tables.legacy_event_keys if keys_listed else source
         self.event_count = sa.select(sa.func.count()).select_from(counted).where(matching(*owner))
         outline = ids.add_columns(self.events.c.timestamp, self.size, *dialect.stored_order_columns())
@@ -177,7 +177,7 @@ class OldTables:
         whole = [
             dialect.unparsed(column).label(column.name) if column.name in unparsed else column for column in columns
         ]
-        source, owner = (source, owner) if dialect.case_blind_keys else (self.events, self.event_owner)
+        source, owner = (source, owner) if dialect.case_insensitive_keys else (self.events, self.event_owner)
         select = sa.select(*as_session_key(owner), *whole).select_from(source)
         self.whole_events = select
         listing, listed_owner = self._events_by_session()
@@ -193,7 +193,7 @@ class OldTables:
 
     def _events_by_session(self) -> tuple[Any, list[Any]]:
         """Where to look for a session's events, and the columns that spell its key as the session's own row does."""
-        if self.layout.dialect.case_blind_keys:
+        if self.layout.dialect.case_insensitive_keys:
             return self.sessions.join(self.events, self.event_is_of_session), self.session_key
         if not self.keys_listed:
             return self.events, self.event_owner
@@ -223,7 +223,7 @@ class OldTables:
         tx.execute(self._delete_events, key.where)
 
     def read_sessions(self, tx: Transaction, keys: Sequence[SessionKey], *, lock: bool) -> dict[SessionKey, OldSession]:
-        """Keyed as each row spells its key, so that looking up `Alice` in the result misses the session of `alice`."""
+        """The result has each key as its row spells it. So if MySQL finds `alice` for `Alice`, the caller can tell."""
         return {
             SessionKey.of(row): OldSession(row.state, row.create_time, row.update_time)
             for row in self._sessions[lock].rows(tx, keys)

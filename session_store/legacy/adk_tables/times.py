@@ -18,7 +18,7 @@ _DAY = 86400
 _EPOCH = datetime.datetime(1970, 1, 1)
 # Most sessions get their first event within this time.
 _FIRST_EVENT_SECONDS = 90
-# A step back in time of up to this much is put down to two hosts' clocks, not to the end of daylight saving.
+# Two hosts' clocks may differ by this much. Only a larger step back in time means that daylight saving has ended.
 _SKEW_SECONDS = 5
 
 
@@ -54,11 +54,16 @@ def possible_epochs(stored: Any, zone: datetime.tzinfo) -> tuple[float, ...]:
     return (first, second) if second > first else (first,)
 
 
+def first_epoch(stored: Any, zone: datetime.tzinfo = datetime.UTC) -> float | None:
+    return next(iter(possible_epochs(stored, zone)), None)
+
+
 def resolve(in_stored_order: Sequence[tuple[float, ...]], not_before: float) -> list[float | None]:
     """Picks one of the possible epochs for each event of a session.
 
-    When daylight saving ends, an hour of local time occurs twice. Events from the largest step back in time onwards
-    belong to the second. Without such a step all belong to the first, unless that would put them before `not_before`.
+    When daylight saving ends, an hour of local time occurs twice. If the stored times step back within that hour, the
+    events from the largest step onwards are in its second occurrence. If they do not, all are in the first, unless
+    that would put them before `not_before`.
     """
     chosen = [each[0] if each else None for each in in_stored_order]
     repeated_hours: dict[float, list[int]] = {}

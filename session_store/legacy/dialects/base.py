@@ -1,4 +1,4 @@
-"""What the rest of `legacy` may ask of a database, with the answer that suits most."""
+"""What differs between databases, with a default for each point. A database's subclass overrides what does not fit."""
 
 import datetime
 from collections.abc import Sequence
@@ -28,19 +28,19 @@ async def run_ddl(database: Database, statement: str, mode: Mode) -> None:
 
 class Dialect:
     name: ClassVar[str]
-    # With two, the server works on one batch while Python decodes the other.
+    # In the command's own process. With two, the server works on one batch while Python decodes the other.
     batches_at_once: ClassVar[int] = 2
     most_jobs_by_default: ClassVar[int] = 4
 
     def lock_phase(self, connection: sa.Connection, prefix: str) -> None:
-        """Waits for every write that has read the phase, where updating the phase's row does not already do so."""
+        """Waits for every open write that has read the phase. By default, updating the phase's row already does."""
 
     def schema_of(self, connection: sa.Connection, prefix: str, table: str) -> str | None:
         """Where the table is found, if the database has schemas."""
         return None
 
-    # Makes a transaction's counts fail rather than leave out hidden rows, and gives them all the time that they need.
-    count_everything: ClassVar[Statement | None] = None
+    # Run before reading whole tables. It lifts timeouts, and makes a query fail if row-level security would filter it.
+    see_every_row: ClassVar[Statement | None] = None
 
     # The fence
 
@@ -61,19 +61,19 @@ class Dialect:
         return []
 
     def fencing(self, connection: sa.Connection, prefix: str, tables: Sequence[str], creating: list[str]) -> list[str]:
-        """Adds to the statements that create the triggers what arms them, and makes them appear all at once."""
+        """Wraps the `creating` statements in those that switch the triggers on, for all tables at the same moment."""
         return creating
 
     def fence_can_do_without(self, statement: str, error: sa.exc.DBAPIError) -> bool:
         return False
 
     def after_failed_fencing(self, connection: sa.Connection) -> None:
-        """Frees the locks that a rollback does not."""
+        """Frees the locks that rolling the transaction back would not."""
 
-    def is_armed(self, connection: sa.Connection, prefix: str) -> bool:
+    def fence_is_on(self, connection: sa.Connection, prefix: str) -> bool:
         return True
 
-    def disarm(self, connection: sa.Connection, prefix: str) -> bool:
+    def switch_fence_off(self, connection: sa.Connection, prefix: str) -> bool:
         """Makes the triggers let every write through. False if they can only be dropped."""
         return False
 
@@ -109,7 +109,7 @@ class Dialect:
         return [f"CREATE INDEX {INDEX_NAME} ON {prefix}events ({INDEX_COLUMNS})"]
 
     def dropping_unfinished_indexes(self, connection: sa.Connection, prefix: str) -> list[str]:
-        """For what a build that was cut off has left."""
+        """The DDL that removes what an interrupted `index_events` has left."""
         return []
 
     async def index_events(self, database: Database) -> None:
@@ -134,7 +134,7 @@ class Dialect:
 
     # The order in which events were stored
 
-    # Whether `stored_order` is the order of writing. Otherwise events go by time, and it only settles ties.
+    # Whether `stored_order` is the order of writing. If not, events are sorted by time, and it only settles ties.
     stored_order_is_exact: ClassVar[bool] = False
 
     def stored_order_columns(self) -> list[sa.ColumnElement[Any]]:
@@ -150,13 +150,13 @@ class Dialect:
     fingerprints_at_once: ClassVar[int] = 1000
 
     def fingerprints(self, source: Any, table: sa.Table, owner: list[sa.Label[Any]]) -> KeyScan:
-        """Rows that have the owner's columns, and that differ after any change to that owner's rows in `table`."""
+        """A scan that gives a checksum of each owner's rows in `table`. Any write to those rows changes it."""
         summed = sa.func.sum(self._fingerprint_of_row(table)).label("fingerprint")
         select = sa.select(*owner, sa.func.count().label("row_count"), summed).select_from(source)
         return KeyScan(select.group_by(*(column.element for column in owner)), owner, self.name)
 
     def write_mark(self, connection: sa.Connection) -> object:
-        """Two marks are equal only if no row of the database changed between them."""
+        """A value that is equal in two calls only if no row changed in between. The default is never equal."""
         return object()
 
     def _fingerprint_of_row(self, table: sa.Table) -> sa.ColumnElement[Any]:
@@ -165,14 +165,10 @@ class Dialect:
     # Keys
 
     # Whether `alice` and `Alice` may be one key in ADK's tables. In ours they never are.
-    case_blind_keys: ClassVar[bool] = False
+    case_insensitive_keys: ClassVar[bool] = False
 
     def compares_with_text(self, column: ColumnType) -> bool:
         return True
-
-    def in_adk_collation(self, our_id: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
-        """A column of ours, such that ADK's index serves a comparison with it."""
-        return our_id
 
     # Values
 
@@ -180,7 +176,7 @@ class Dialect:
     stores_invalid_text: ClassVar[bool] = False
 
     def unparsed(self, column: sa.Column[Any]) -> sa.ColumnElement[Any]:
-        """As text or bytes that the driver leaves alone, so that a bad value fails its row and not the statement."""
+        """Selects the column as raw text or bytes. If the driver parsed it, one bad value would fail the query."""
         return column
 
     def size_of(self, column: sa.Column[Any]) -> sa.ColumnElement[Any]:

@@ -13,18 +13,18 @@ _TRIGGERS = sa.text(
     "WHERE event_object_schema = DATABASE() AND event_object_table = :name"
 )
 _ACCESS_DENIED = 1044
-_DISARMED = "SELECT 1 FROM store_upgrade WHERE through_fence = 1"
+_SWITCHED_OFF = "SELECT 1 FROM store_upgrade WHERE through_fence = 1"
 
 
 class MySql(Dialect):
     name = "mysql"
-    case_blind_keys = True
+    case_insensitive_keys = True
     open_fence = sa.text("SET @session_store_through_fence = 1")
     close_fence = sa.text("SET @session_store_through_fence = NULL")
 
     def _fence_trigger_body(self) -> str:
         return f"""FOR EACH ROW
-            IF (CASE WHEN @session_store_through_fence IS NULL THEN NOT EXISTS ({_DISARMED}) END)
+            IF (CASE WHEN @session_store_through_fence IS NULL THEN NOT EXISTS ({_SWITCHED_OFF}) END)
             THEN SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = '{FENCE_MESSAGE}'; END IF"""
 
     def fencing(self, connection: sa.Connection, prefix: str, tables: Sequence[str], creating: list[str]) -> list[str]:
@@ -34,17 +34,17 @@ class MySql(Dialect):
         return [*([lock, *creating, "UNLOCK TABLES"] if creating else []), arm]
 
     def fence_can_do_without(self, statement: str, error: sa.exc.DBAPIError) -> bool:
-        """An account without the LOCK TABLES privilege fences one table after the other."""
+        """Without the LOCK TABLES privilege, the fence still goes up, but one table at a time."""
         return statement.startswith("LOCK TABLES") and error.orig is not None and error.orig.args[0] == _ACCESS_DENIED
 
     def after_failed_fencing(self, connection: sa.Connection) -> None:
         if not connection.invalidated:
             connection.exec_driver_sql("UNLOCK TABLES")
 
-    def is_armed(self, connection: sa.Connection, prefix: str) -> bool:
-        return not (sa.inspect(connection).has_table("store_upgrade") and connection.scalar(sa.text(_DISARMED)))
+    def fence_is_on(self, connection: sa.Connection, prefix: str) -> bool:
+        return not (sa.inspect(connection).has_table("store_upgrade") and connection.scalar(sa.text(_SWITCHED_OFF)))
 
-    def disarm(self, connection: sa.Connection, prefix: str) -> bool:
+    def switch_fence_off(self, connection: sa.Connection, prefix: str) -> bool:
         connection.exec_driver_sql("UPDATE store_upgrade SET through_fence = 1")
         return True
 

@@ -23,7 +23,7 @@ _SCHEMA_OF = sa.text(
     "SELECT CAST(nspname AS text) FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace "
     "WHERE pg_class.oid = to_regclass(:name)"
 )
-_IS_ARMED = sa.text("SELECT prosrc LIKE '%RAISE%' FROM pg_proc WHERE oid = to_regproc(:name)")
+_FENCE_IS_ON = sa.text("SELECT prosrc LIKE '%RAISE%' FROM pg_proc WHERE oid = to_regproc(:name)")
 _DEADLOCK_MILLISECONDS = sa.text("SELECT CAST(setting AS int) FROM pg_settings WHERE name = 'deadlock_timeout'")
 _PARTITIONS = sa.text("""
     SELECT CAST(relid AS text) FROM pg_partition_tree(to_regclass(:name)) JOIN pg_class ON pg_class.oid = relid
@@ -69,7 +69,7 @@ async def _without_timeouts(database: Database, ddl: Callable[[sa.Connection, st
 class Postgres(Dialect):
     name = "postgresql"
     open_fence = sa.text("SELECT set_config('session_store.through_fence', 'on', true)")
-    count_everything = sa.text(f"{_NO_TIMEOUTS.format('true')}, set_config('row_security', 'off', true) AS unfiltered")
+    see_every_row = sa.text(f"{_NO_TIMEOUTS.format('true')}, set_config('row_security', 'off', true) AS unfiltered")
 
     def schema_of(self, connection: sa.Connection, prefix: str, table: str) -> str | None:
         schema: str | None = connection.scalar(_SCHEMA_OF, {"name": prefix + table})
@@ -92,12 +92,13 @@ class Postgres(Dialect):
             RAISE EXCEPTION '{FENCE_MESSAGE}';"""
         owner = rights.owner_to_give(connection, f"{prefix}events")
         return [
-            # Autovacuum yields only to a lock that has waited for deadlock_timeout. This one holds up no writer.
+            # Autovacuum stops only for a lock that has waited for deadlock_timeout. So first wait that long for a weak
+            # lock, which blocks no writer, and then only briefly for the strong ones.
             f"SET LOCAL lock_timeout = {connection.scalar(_DEADLOCK_MILLISECONDS) + 1000}",
             "SET LOCAL statement_timeout = 0",
             f"LOCK TABLE {every_table} IN SHARE UPDATE EXCLUSIVE MODE",
             "SET LOCAL lock_timeout = 150",
-            # Most writers lock their session's row first. Once they are out of that table, they are out of all.
+            # Most writers lock their session's row first. Waiting for them there avoids deadlocks on the other tables.
             f"LOCK TABLE {prefix}sessions IN EXCLUSIVE MODE",
             f"LOCK TABLE {every_table} IN SHARE ROW EXCLUSIVE MODE",
             _fence_function(prefix, refuse),
@@ -105,10 +106,10 @@ class Postgres(Dialect):
             *creating,
         ]
 
-    def is_armed(self, connection: sa.Connection, prefix: str) -> bool:
-        return bool(connection.scalar(_IS_ARMED, {"name": f"{prefix}store_fence"}))
+    def fence_is_on(self, connection: sa.Connection, prefix: str) -> bool:
+        return bool(connection.scalar(_FENCE_IS_ON, {"name": f"{prefix}store_fence"}))
 
-    def disarm(self, connection: sa.Connection, prefix: str) -> bool:
+    def switch_fence_off(self, connection: sa.Connection, prefix: str) -> bool:
         connection.exec_driver_sql(_fence_function(prefix, "RETURN NULL;"))
         return True
 
@@ -157,15 +158,12 @@ class Postgres(Dialect):
         return [sa.literal_column("age(xmin)").label("transaction_age"), sa.literal_column("ctid::text").label("place")]
 
     def stored_order(self, row: Row) -> Any:
-        """Oldest transaction first. The place on disk alone misleads: a small row fills a gap in an earlier page."""
+        """By transaction, then by place on disk. The place alone misleads, as a new row can fill an earlier gap."""
         page, slot = row.place.strip("()").split(",")
         return -row.transaction_age, int(page), int(slot)
 
     def compares_with_text(self, column: ColumnType) -> bool:
         return isinstance(column, sa.String)
-
-    def in_adk_collation(self, our_id: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
-        return our_id.collate("default")
 
     def unparsed(self, column: sa.Column[Any]) -> sa.ColumnElement[Any]:
         # `actions` holds a pickle, which is bytes already.

@@ -63,7 +63,7 @@ class Sqlite(Dialect):
     # More would hold the only write lock nearly all the time, and starve the old application.
     most_jobs_by_default = 2
     lists_event_keys = True
-    # Whole rows, which may be large.
+    # Here a fingerprint is a whole row, which may be large.
     fingerprints_at_once = 200
     stored_order_is_exact = True
     stores_invalid_text = True
@@ -104,13 +104,13 @@ class Sqlite(Dialect):
         return row.place
 
     def fingerprints(self, source: Any, table: sa.Table, owner: list[sa.Label[Any]]) -> KeyScan:
-        """SQLite has neither row versions nor a hash function, so these are the rows themselves."""
+        """SQLite has neither row versions nor a hash function, so this returns whole rows for Python to hash."""
         place: sa.Label[Any] = sa.literal_column(f"{table.name}.rowid").label("place")
         values = [self.unparsed(column).label(f"value_{number}") for number, column in enumerate(table.c)]
         return KeyScan(sa.select(*owner, place, *values).select_from(source), [place], self.name)
 
     def write_mark(self, connection: sa.Connection) -> object:
-        """SQLite counts for each connection: the commits of all others, and the rows that it changed itself."""
+        """`data_version` changes when another connection commits, and `total_changes` when this one writes."""
         return connection.connection.driver_connection, tuple(connection.execute(_WRITES_SEEN).one())
 
     def unparsed(self, column: sa.Column[Any]) -> sa.ColumnElement[Any]:

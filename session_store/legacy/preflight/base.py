@@ -7,16 +7,16 @@ import sqlalchemy as sa
 
 from session_store.database.base import Database
 from session_store.legacy.adk_tables.layouts import METADATA_TABLE, TABLE_NAMES, Layout
-from session_store.legacy.preflight.finding import CANNOT_READ, Command, Finding, blocker, blocker_if, warning
+from session_store.legacy.preflight.finding import CANNOT_READ, CommandKind, Finding, blocker, blocker_if, warning
 from session_store.storage.schema import revisions
 
 ADK_TABLES = (*TABLE_NAMES, METADATA_TABLE)
 WRITING_RIGHTS = ("INSERT", "UPDATE", "DELETE")
-Check = Callable[[], Iterable[Finding]]
+PreflightCheck = Callable[[], Iterable[Finding]]
 _OUR_TRIGGERS = ("store_fence", "store_keys_")
 
 
-class Attached(NamedTuple):
+class DependentObject(NamedTuple):
     """A view or a trigger, and the table of ADK's that it is on."""
 
     name: str
@@ -33,15 +33,15 @@ class ForeignKey(NamedTuple):
     on_delete: str
 
 
-class Checks:
-    def __init__(self, connection: sa.Connection, database: Database, layout: Layout, command: Command) -> None:
+class PreflightChecks:
+    def __init__(self, connection: sa.Connection, database: Database, layout: Layout, command: CommandKind) -> None:
         self.connection = connection
         self.prefix = database.prefix
         self.layout = layout
         self.command = command
         self.tables_to_create = revisions.missing_tables(connection, database.schema)
 
-    def in_order(self) -> list[Check]:
+    def in_order(self) -> list[PreflightCheck]:
         return [self._own_views, self._own_foreign_keys, self._own_triggers]
 
     @classmethod
@@ -58,15 +58,15 @@ class Checks:
     async def can_store(cls, database: Database, text: str) -> bool:
         return True
 
-    def views(self) -> Iterable[Attached]:
+    def views(self) -> Iterable[DependentObject]:
         """Each is named with its kind, such as `view daily`."""
         raise NotImplementedError
 
     def foreign_keys(self) -> Iterable[ForeignKey]:
-        """Without those between two of ADK's tables."""
+        """Those between one of ADK's tables and one of the team's."""
         raise NotImplementedError
 
-    def triggers(self) -> Iterable[Attached]:
+    def triggers(self) -> Iterable[DependentObject]:
         raise NotImplementedError
 
     def rows(self, sql: str, **parameters: Any) -> Sequence[sa.Row[Any]]:
@@ -77,18 +77,18 @@ class Checks:
             return "`prune` and `erase-user` delete its rows too"
         if key.on_delete.startswith("SET"):
             return "`prune` and `erase-user` reset its columns"
-        return "`prune` and `erase-user` stop at a row that it refers to"
+        return "`prune` and `erase-user` fail on a row that it refers to"
 
     def _in_the_way_of_dropping(self, code: str, message: str, remedy: str) -> Iterator[Finding]:
-        if self.command is not Command.ROLLBACK:
-            yield blocker_if(self.command is Command.DROP_LEGACY, code, message, remedy)
+        if self.command is not CommandKind.ROLLBACK:
+            yield blocker_if(self.command is CommandKind.DROP_LEGACY, code, message, remedy)
 
     def _own_views(self) -> Iterator[Finding]:
         for view in self.views():
             yield from self._in_the_way_of_dropping(
                 "own-view",
-                f"Your {view.name} depends on {view.table}. Once the upgrade is finished it sees nothing that the new "
-                "release writes, but loses what `prune` and `erase-user` delete. `drop-legacy` refuses to run.",
+                f"Your {view.name} depends on {view.table}. Once the upgrade is finished it will show no new data, "
+                "and rows that `prune` and `erase-user` delete will vanish from it. It blocks `drop-legacy`.",
                 "Rewrite it for the store_ tables, or drop it.",
             )
 
@@ -99,26 +99,26 @@ class Checks:
                 yield from self._in_the_way_of_dropping(
                     "own-foreign-key",
                     f"{named} Once the upgrade is finished, new rows are not written there, so your table rejects "
-                    f"references to them. {self.effect_on_deletes(key)}. `drop-legacy` refuses to run.",
+                    f"references to them. {self.effect_on_deletes(key)}. It blocks `drop-legacy`.",
                     "Drop the constraint before the upgrade is finished.",
                 )
-            elif self.command is not Command.DROP_LEGACY:
+            elif self.command is not CommandKind.DROP_LEGACY:
                 yield warning(
                     "outgoing-foreign-key",
-                    f"{named} The store's tables will lack it: they take rows that the bridge and `rollback` then "
-                    f"cannot write to {key.table}, and deleting from {key.target} does not reach them.",
-                    "Keep to the rule in your application and delete with `erase-user`, or drop the constraint.",
+                    f"{named} The store's tables will lack it. They accept rows that violate it, which the bridge "
+                    f"and `rollback` then cannot write to {key.table}. Deletes from {key.target} will not reach them.",
+                    "Enforce the rule in your application and delete with `erase-user`, or drop the constraint.",
                 )
 
     def _own_triggers(self) -> Iterator[Finding]:
         for trigger in self.triggers():
             if not trigger.name.startswith(_OUR_TRIGGERS):
                 yield blocker_if(
-                    self.command is Command.DROP_LEGACY,
+                    self.command is CommandKind.DROP_LEGACY,
                     "own-trigger",
-                    f"Your trigger {trigger.name} on {trigger.table} fires for what the bridge, `rollback`, `prune` "
-                    "and `erase-user` do there, but not for the new release's writes once the upgrade is finished. "
-                    "`drop-legacy` would destroy it, and refuses to run.",
+                    f"Your trigger {trigger.name} on {trigger.table} will not fire for the service's writes once the "
+                    "upgrade is finished. It does fire when the bridge, `rollback`, `prune` or `erase-user` change "
+                    "that table. It blocks `drop-legacy`, which would destroy it.",
                     "Rewrite it for the store_ tables if you need it, and drop this one before `drop-legacy`.",
                 )
 

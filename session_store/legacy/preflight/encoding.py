@@ -1,9 +1,9 @@
-"""Finds rows with a character that the database lacks. A pickle is bytes, so it can hold what a text column cannot."""
+"""Finds rows with a character that the database's encoding lacks. ADK could store it, because a pickle is bytes."""
 
 from collections.abc import Iterable
 
 from session_store.database.base import Database
-from session_store.legacy.preflight.base import Checks
+from session_store.legacy.preflight.base import PreflightChecks
 from session_store.legacy.preflight.finding import Finding, blocker, warning
 from session_store.legacy.sync.ledger import Problem
 
@@ -14,7 +14,7 @@ _TO_UTF8 = "Dump the database, and restore it into one that was created with ENC
 class NarrowEncoding:
     """Only the server knows exactly what its encoding holds, so it is asked once about each character."""
 
-    def __init__(self, database: Database, checks: type[Checks], name: str) -> None:
+    def __init__(self, database: Database, checks: type[PreflightChecks], name: str) -> None:
         self._database = database
         self._checks = checks
         self._name = name
@@ -41,7 +41,9 @@ class NarrowEncoding:
                     break
 
     def findings(self) -> list[Finding]:
-        message = f"The database's encoding is {self._name}, so an event or a state with other characters is refused."
+        message = (
+            f"The database's encoding is {self._name}, so events and state with characters outside it are refused."
+        )
         found = [warning("encoding", message, _TO_UTF8)]
         if self._count:
             message = f"Rows that {self._name} cannot store: {self._count:,}. {'; '.join(map(str, self._named))}."

@@ -1,10 +1,10 @@
-"""What the preflight is asked, and what it answers."""
+"""The commands that the preflight checks for, and its findings."""
 
 import enum
 from typing import Literal, NamedTuple
 
 
-class Command(enum.Enum):
+class CommandKind(enum.Enum):
     """What is about to run. The same fact may block one command, and not matter to another."""
 
     UPGRADE = "upgrade, or finish"
@@ -14,7 +14,7 @@ class Command(enum.Enum):
 
     @property
     def copies(self) -> bool:
-        return self in (Command.UPGRADE, Command.UPGRADE_LIVE)
+        return self in (CommandKind.UPGRADE, CommandKind.UPGRADE_LIVE)
 
 
 class Finding(NamedTuple):
@@ -54,5 +54,9 @@ def warning(code: str, message: str, remedy: str) -> Finding:
 
 
 TIME_ZONE = "time-zone"
-# After one of these, counting or decoding ADK's rows would fail or mislead.
 HIDDEN_ROWS, CANNOT_READ = "hidden-rows", "cannot-read"
+
+
+def sees_every_row(findings: list[Finding]) -> bool:
+    """If not, counting or decoding ADK's rows would fail or mislead."""
+    return not any(finding.code in (HIDDEN_ROWS, CANNOT_READ) for finding in findings)

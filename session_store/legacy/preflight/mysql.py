@@ -8,13 +8,13 @@ from session_store.legacy.adk_tables.layouts import TABLE_NAMES
 from session_store.legacy.preflight.base import (
     ADK_TABLES,
     WRITING_RIGHTS,
-    Attached,
-    Check,
-    Checks,
+    DependentObject,
     ForeignKey,
+    PreflightCheck,
+    PreflightChecks,
     missing_right,
 )
-from session_store.legacy.preflight.finding import Command, Finding, blocker, blocker_if, warning
+from session_store.legacy.preflight.finding import CommandKind, Finding, blocker, blocker_if, warning
 from session_store.storage.schema import revisions
 
 _SHORT_IDLE_SECONDS = 600
@@ -47,18 +47,18 @@ def _unquoted(name: str) -> str:
 
 
 def _covers(pattern: str, database: str) -> bool:
-    """A grant names its databases as LIKE does."""
+    """The database name in a grant is a LIKE pattern."""
     wildcards = {"%": ".*", "_": "."}
     parts = (wildcards.get(part) or re.escape(part[-1]) for part in re.findall(r"\\?.", pattern))
     return re.fullmatch("".join(parts), database, re.IGNORECASE) is not None
 
 
-class MySqlChecks(Checks):
-    def in_order(self) -> list[Check]:
-        checks: list[Check] = [self._rights, self._binary_log, self._timeouts]
-        if self.command is not Command.DROP_LEGACY:
+class MySqlChecks(PreflightChecks):
+    def in_order(self) -> list[PreflightCheck]:
+        checks: list[PreflightCheck] = [self._rights, self._binary_log, self._timeouts]
+        if self.command is not CommandKind.DROP_LEGACY:
             checks += [self._storage, self._character_sets]
-        if self.command is not Command.ROLLBACK:
+        if self.command is not CommandKind.ROLLBACK:
             checks.append(self._unseen_views)
         return checks + super().in_order()
 
@@ -92,16 +92,16 @@ class MySqlChecks(Checks):
             for grant in self._grants
         )
 
-    def views(self) -> Iterator[Attached]:
+    def views(self) -> Iterator[DependentObject]:
         """The server stores a view with every table's name in full."""
         for view in self.rows(_VIEWS):
             if read := [name for name in ADK_TABLES if f"{_quoted(self._database)}.`{name}`" in view.definition]:
-                yield Attached(f"view {view.place}.{view.name}", ", ".join(read))
+                yield DependentObject(f"view {view.place}.{view.name}", ", ".join(read))
 
     def _unseen_views(self) -> Iterator[Finding]:
         if unseen := [view.name for view in self.rows(_VIEWS) if view.place == self._database and not view.definition]:
             yield blocker_if(
-                self.command is Command.DROP_LEGACY,
+                self.command is CommandKind.DROP_LEGACY,
                 "unseen-view",
                 f"This user cannot see whether these views depend on ADK's tables: {', '.join(unseen)}.",
                 f"GRANT SELECT, SHOW VIEW ON {_quoted(self._database)}.* TO {self._account};",
@@ -112,14 +112,14 @@ class MySqlChecks(Checks):
         rows = [row for row in self.rows(_FOREIGN_KEYS) if row.inbound != row.outbound]
         return [ForeignKey(row.name, row.source, row.target, bool(row.inbound), row.on_delete) for row in rows]
 
-    def triggers(self) -> list[Attached]:
-        return [Attached(row.name, row.of_table) for row in self.rows(_TRIGGERS)]
+    def triggers(self) -> list[DependentObject]:
+        return [DependentObject(row.name, row.of_table) for row in self.rows(_TRIGGERS)]
 
     def _rights(self) -> Iterator[Finding]:
         needed = [(right, table) for right in ("SELECT", *WRITING_RIGHTS) for table in revisions.TABLE_NAMES]
         on_old = ["SELECT", "TRIGGER"]
-        on_old += WRITING_RIGHTS if self.command is Command.ROLLBACK else ()
-        on_old += ["DROP"] if self.command is Command.DROP_LEGACY else []
+        on_old += WRITING_RIGHTS if self.command is CommandKind.ROLLBACK else ()
+        on_old += ["DROP"] if self.command is CommandKind.DROP_LEGACY else []
         needed += [(right, table) for right in on_old for table in TABLE_NAMES]
         if self.command.copies:
             needed += [(right, table) for right in ("CREATE", "INDEX") for table in self.tables_to_create]
@@ -164,14 +164,14 @@ class MySqlChecks(Checks):
                 yield warning(
                     "timeout",
                     f"{name} is {float(value):g}. If it cuts off a step, the command is safe to repeat.",
-                    f"For the time of the upgrade, lift it for this user, or: SET GLOBAL {name} = DEFAULT;",
+                    f"During the upgrade, lift it for this user, or: SET GLOBAL {name} = DEFAULT;",
                 )
 
     def _storage(self) -> Iterator[Finding]:
         for table in self.rows(_TABLES):
             if table.engine != "InnoDB":
                 yield blocker_if(
-                    self.command is Command.UPGRADE_LIVE,
+                    self.command is CommandKind.UPGRADE_LIVE,
                     "engine",
                     f"{table.name} uses {table.engine}, not InnoDB. The bridge needs transactions and row locks, "
                     "so `upgrade --live` refuses to run.",
@@ -190,6 +190,6 @@ class MySqlChecks(Checks):
             yield warning(
                 "encoding",
                 f"{table.name} has {table.charset} columns. The store's tables take any text, but the bridge and "
-                "`rollback` cannot write other characters to those columns.",
-                "If you need them to, convert ADK's tables to utf8mb4 first.",
+                "`rollback` cannot write characters that this character set lacks.",
+                "If your sessions may hold such characters, convert ADK's tables to utf8mb4 first.",
             )

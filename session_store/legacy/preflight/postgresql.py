@@ -13,13 +13,13 @@ from session_store.legacy.dialects.base import INDEX_NAME
 from session_store.legacy.preflight.base import (
     ADK_TABLES,
     WRITING_RIGHTS,
-    Attached,
-    Check,
-    Checks,
+    DependentObject,
     ForeignKey,
+    PreflightCheck,
+    PreflightChecks,
     missing_right,
 )
-from session_store.legacy.preflight.finding import HIDDEN_ROWS, Command, Finding, blocker, blocker_if, warning
+from session_store.legacy.preflight.finding import HIDDEN_ROWS, CommandKind, Finding, blocker, blocker_if, warning
 from session_store.storage import tables
 from session_store.storage.schema import revisions, rights
 
@@ -28,7 +28,7 @@ _ENCODING = sa.text("SELECT current_setting('server_encoding') AS name")
 _ECHO = sa.text("SELECT CAST(:text AS text) AS echo")
 _OWNER = sa.text("SELECT pg_get_userbyid(relowner)::text AS name FROM pg_class WHERE oid = to_regclass(:name)")
 
-# Goes before each query below: the tables in `:names`, and those with their partitions.
+# A prefix for the queries below. `named` has the tables in `:names`, and `parts` has them and their partitions.
 _WITH_TABLES = """WITH named AS (
         SELECT c.*, format('%I.%I', nspname, relname) AS name FROM unnest(CAST(:names AS text[])) given
         JOIN pg_class c ON c.oid = to_regclass(given) JOIN pg_namespace n ON n.oid = relnamespace),
@@ -41,7 +41,8 @@ _TABLES = """SELECT name, relname::text, relnamespace::regnamespace::text AS sch
         ARRAY(SELECT one FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE', 'TRIGGER']) one
               WHERE has_table_privilege(named.oid, one)) AS rights
     FROM named ORDER BY name"""
-# All that makes DROP TABLE fail, apart from foreign keys. What goes with the table also has a dependency of type `a`.
+# The objects that would make DROP TABLE fail, apart from foreign keys. One that is dropped along with the table, such
+# as its index, also has a dependency of type `a` or `i`, and is left out.
 _DEPENDENTS = """SELECT coalesce(pg_describe_object('pg_class'::regclass, ev_class, 0),
                         pg_describe_object(classid, objid, objsubid)) AS name,
         string_agg(DISTINCT c.oid::regclass::text, ', ') AS of_table
@@ -81,10 +82,16 @@ _TIMEOUTS = """SELECT name, current_setting(name) AS value FROM pg_settings WHER
     'idle_session_timeout') ORDER BY 1"""
 
 
-class PostgresChecks(Checks):
-    def in_order(self) -> list[Check]:
-        checks: list[Check] = [self._hidden_rows, self._read_only, self._rights, self._ownership, self._timeouts]
-        if self.command is not Command.ROLLBACK:
+class PostgresChecks(PreflightChecks):
+    def in_order(self) -> list[PreflightCheck]:
+        checks: list[PreflightCheck] = [
+            self._hidden_rows,
+            self._read_only,
+            self._rights,
+            self._ownership,
+            self._timeouts,
+        ]
+        if self.command is not CommandKind.ROLLBACK:
             checks += [self._lost_policies, self._publications]
         if self.command.copies:
             checks += [self._place, self._partitions, self._invalid_indexes]
@@ -121,15 +128,15 @@ class PostgresChecks(Checks):
     def _ours(self) -> dict[str, sa.Row[Any]]:
         return {row.relname: row for row in self._about(_TABLES, revisions.TABLE_NAMES)}
 
-    def views(self) -> list[Attached]:
-        return [Attached(row.name, row.of_table) for row in self._about(_DEPENDENTS)]
+    def views(self) -> list[DependentObject]:
+        return [DependentObject(row.name, row.of_table) for row in self._about(_DEPENDENTS)]
 
     def foreign_keys(self) -> list[ForeignKey]:
         rows = self._about(_FOREIGN_KEYS)
         return [ForeignKey(row.name, row.source, row.target, row.inbound, _ON_DELETE[row.on_delete]) for row in rows]
 
-    def triggers(self) -> list[Attached]:
-        return [Attached(row.name, row.of_table) for row in self._about(_TRIGGERS)]
+    def triggers(self) -> list[DependentObject]:
+        return [DependentObject(row.name, row.of_table) for row in self._about(_TRIGGERS)]
 
     def _hidden_rows(self) -> Iterator[Finding]:
         for table in (self._old | self._ours).values():
@@ -147,7 +154,7 @@ class PostgresChecks(Checks):
                 yield warning(
                     "policies-not-copied",
                     f"{table.name} has row-level security (policies: {', '.join(table.policies) or 'none'}). The "
-                    "store's tables get its grants but no policy, so those roles can read every row there.",
+                    "store's tables get its grants but no policy, so a role with a grant can read every row there.",
                     "Create policies on the store_ tables, or revoke those roles' rights on them.",
                 )
 
@@ -156,16 +163,16 @@ class PostgresChecks(Checks):
             yield blocker("read-only", "This connection is read-only.", "Name the primary, and a role that may write.")
 
     def _rights(self) -> Iterator[Finding]:
-        # Locking a row or a table takes UPDATE.
+        # The copy changes no old row, but locking one needs the UPDATE right.
         on_old = ["SELECT", "UPDATE", "TRIGGER"] if self.command.copies else ["SELECT"]
-        on_old += WRITING_RIGHTS if self.command is Command.ROLLBACK else ()
+        on_old += WRITING_RIGHTS if self.command is CommandKind.ROLLBACK else ()
         for group, needed in ((self._old, on_old), (self._ours, ["SELECT", *WRITING_RIGHTS])):
             for table in group.values():
                 if lacking := [right for right in needed if right not in table.rights]:
                     yield missing_right(lacking, table.name, table.me)
         sessions = self._old["sessions"]
         # Putting up the fence and lifting it both replace its function.
-        if not sessions.may_create and self.command is not Command.DROP_LEGACY:
+        if not sessions.may_create and self.command is not CommandKind.DROP_LEGACY:
             yield missing_right(["CREATE"], f"SCHEMA {sessions.schema}", sessions.me)
 
     def _ownership(self) -> Iterator[Finding]:
@@ -175,7 +182,7 @@ class PostgresChecks(Checks):
         for owner in sorted({table.owner for table in foreign}):
             theirs = [table.relname for table in foreign if table.owner == owner]
             yield blocker_if(
-                self.command is Command.DROP_LEGACY or (indexes_events and "events" in theirs),
+                self.command is CommandKind.DROP_LEGACY or (indexes_events and "events" in theirs),
                 "not-owner",
                 f"{owner} owns {', '.join(theirs)}. Only an owner can index or drop them, or drop their triggers.",
                 f"GRANT {owner} TO {me};",
@@ -235,7 +242,7 @@ class PostgresChecks(Checks):
                 yield warning(
                     "partitioned",
                     f"{table.name} is partitioned, and the store's tables are not. The fence does not stop the "
-                    "detaching or dropping of a partition, or a statement that names one that is added later.",
+                    "detaching or dropping of a partition, or a direct write to a partition that is added later.",
                     "Stop the jobs that add, detach or drop partitions, and use `prune` for retention.",
                 )
 
@@ -244,7 +251,7 @@ class PostgresChecks(Checks):
             yield warning(
                 "timeout",
                 f"{row.name} is {row.value}. If it cuts off a step, the command is safe to repeat.",
-                f"For the time of the upgrade: ALTER ROLE {self._old['sessions'].me} SET {row.name} = 0;",
+                f"During the upgrade: ALTER ROLE {self._old['sessions'].me} SET {row.name} = 0;",
             )
 
     def _invalid_indexes(self) -> Iterator[Finding]:

@@ -20,7 +20,7 @@ _LINK = sa.select(tables.legacy_sessions, _FIRST_ID.scalar_subquery().label("fir
 
 
 @functools.lru_cache(maxsize=16)
-def _old_outline(old: OldTables) -> Statement:
+def _count_old_events(old: OldTables) -> Statement:
     def has(id: str) -> sa.Exists:
         return sa.exists().where(matching(*old.event_owner), old.events.c.id == sa.bindparam(id))
 
@@ -31,21 +31,21 @@ def _old_outline(old: OldTables) -> Statement:
 def link_if_same_events(
     tx: Transaction, context: UpgradeContext, key: SessionKey, old: OldSession
 ) -> SessionLink | None:
-    """The session's link, if ADK's tables have as many events as were copied, with the first and the last of them.
+    """The session's link, or None if 1.x has added or removed events since the last copy.
 
-    It takes a count, because early releases leave no other trace of an append.
+    Early releases do not change the session's row when they append. So this counts the events, and checks that the
+    first and the last of those that were copied are still there.
     """
     row = tx.first(_LINK, key.where)
     if row is None or row.old_create_time != str(old.create_time):
         return None
-    [found] = tx.rows(
-        _old_outline(context.old), key.where | {"first_id": row.first_event_id, "last_id": row.last_event_id}
-    )
+    ends = {"first_id": row.first_event_id, "last_id": row.last_event_id}
+    [found] = tx.rows(_count_old_events(context.old), key.where | ends)
     return SessionLink.from_row(row) if found.events == row.seq and (found.has_both_ends or not row.seq) else None
 
 
 def is_current(tx: Transaction, context: UpgradeContext, key: SessionKey) -> bool:
-    """It takes no lock, so the transaction must read from one snapshot."""
+    """Whether our events and session state match ADK's. It takes no lock, so `tx` must read from one snapshot."""
     old = context.old.read_sessions(tx, [key], lock=False).get(key)
     if old is None:
         return not ledger.read_links(tx, [key])

@@ -64,7 +64,7 @@ def _delete_on_both_sides(tx: Transaction, context: UpgradeContext, key: Session
     delete_session(tx, key)
     ledger.forget(tx, key)
     found = context.old.read_sessions(tx, [key], lock=True)
-    # A case-blind collation may find a row with another spelling of the key. That is another session, and stays.
+    # A case-insensitive collation may find a row with another spelling of the key. That is another session, and stays.
     if key in found or not found:
         context.old.delete_events(tx, key)
         tx.execute(context.old.delete_session, key.where)
@@ -77,7 +77,7 @@ def _erase_the_old_rest(tx: Transaction, context: UpgradeContext, under: Owner) 
         for state in old.shared.values()
         if len(state.owner_names) >= len(under)
     }
-    # Wait for a 1.x write that has changed this state, so that the session it creates is seen below.
+    # 1.x may be creating a session along with this state. The lock waits for that, so the session is seen below.
     for owner in owners.values():
         tx.rows(sa.select(*owner).where(matching(*owner)).with_for_update(), parameters)
     left = sa.select(*as_session_key(old.session_key)).where(matching(*old.session_key[: len(under)]))
@@ -87,7 +87,7 @@ def _erase_the_old_rest(tx: Transaction, context: UpgradeContext, under: Owner) 
         _delete_on_both_sides(tx, context, key)
     is_orphan = ~sa.exists().where(old.event_is_of_session)
     tx.execute(old.events.delete().where(matching(*old.event_owner[: len(under)]), is_orphan), parameters)
-    # Under a case-blind collation, another spelling may still have sessions. It then inherits the row of state.
+    # If `alice` is erased and `Alice` shares her row of state, the row is renamed to `Alice` and not deleted.
     heir = next((key for key in keys if key[: len(under)] != under), None)
     for table, owner in owners.items():
         if heir:

@@ -30,12 +30,12 @@ class UpgradeRecord(NamedTuple):
     phase: Phase
     timezone: str | None = None
     adk_version: str | None = None
-    # 1 once `store_legacy_event_keys` is complete.
+    # On SQLite, 1 once `store_legacy_event_keys` lists every event. That table stands in for an index by session.
     keys_listed: int = 0
 
 
 class UpgradeContext:
-    """What moving rows between the two sides takes: ADK's statements, time zone and oldest reader, and our codec."""
+    """All that is needed to convert rows between ADK's tables (`old`) and ours."""
 
     def __init__(self, layout: Layout, record: UpgradeRecord, codec: Codec) -> None:
         self.layout = layout
@@ -51,7 +51,7 @@ class UpgradeContext:
         return self.codec.encode_document(decode.to_document(old, epoch))
 
     def mirror_of(self, row: EventRow, adk_version: str) -> dict[str, Any]:
-        """The values for ADK's `events` that this release can load."""
+        """The event as a row of ADK's `events`, reduced to what `adk_version` can load."""
         return encode.event_columns(self.codec.to_document(row), self.layout, adk_version, self.zone)
 
 
@@ -65,7 +65,7 @@ class SessionLink(NamedTuple):
     old_create_time: str
     seq: int = 0
     last_event_id: str | None = None
-    # Over the numbers and ids of those events, so that `verify` notices a change of order.
+    # A CRC of those events' numbers and ids, so that `verify` notices a change of order.
     order_checksum: int = 0
 
     @classmethod
@@ -85,7 +85,7 @@ class Problem(NamedTuple):
     Attributes:
         table: The name of ADK's table.
         key: The app, user, session and event id, as far as the table has them.
-        reason: What is the matter with the row.
+        reason: What is wrong with the row.
     """
 
     table: str
@@ -113,23 +113,22 @@ _SET_ASIDE = ForKeys(sa.select(tables.legacy_set_aside.c.row_hash), tables.legac
 
 
 def read_record(tx: Transaction, *, hold: bool = False) -> UpgradeRecord | None:
-    row = tx.first(_RECORD_HELD if hold else _RECORD)
-    return _to_record(row) if row else None
-
-
-def _to_record(row: Row) -> UpgradeRecord:
-    return UpgradeRecord(Phase(row.phase), row.timezone, row.adk_version, row.keys_listed)
+    """With `hold`, the phase cannot change until the transaction ends."""
+    return _to_record(tx.first(_RECORD_HELD if hold else _RECORD))
 
 
 def lock_record(connection: sa.Connection) -> UpgradeRecord | None:
-    row = connection.execute(_RECORD.with_for_update()).first()
-    return _to_record(row) if row else None
+    return _to_record(connection.execute(_RECORD.with_for_update()).first())
+
+
+def _to_record(row: Row | None) -> UpgradeRecord | None:
+    return UpgradeRecord(Phase(row.phase), row.timezone, row.adk_version, row.keys_listed) if row else None
 
 
 def write_record(connection: sa.Connection, record: UpgradeRecord, schema_prefix: str, was: Phase | None) -> None:
-    """`was` is the phase that the caller read. If it has changed since, nothing is written."""
-    # Wait for every write of the service that has read the old phase, so that none commits after the change. In the
-    # other phases it takes no writes, and a backup that reads this table must not keep both releases waiting.
+    """`was` is the phase that the caller read. If it has changed since, this raises."""
+    # When leaving a phase in which the service writes, wait for its open writes, so that none commits after the change.
+    # Skip that lock otherwise: it would wait for a running backup, at a time when neither 1.x nor 2.x can write.
     if was in (None, Phase.LIVE) or (was is Phase.FINISHED and record.phase is not was):
         dialect_named(connection.dialect.name).lock_phase(connection, schema_prefix)
     found = lock_record(connection)
@@ -163,12 +162,12 @@ def forget(tx: Transaction, key: SessionKey) -> None:
 
 
 def mirrored_for(tx: Transaction, keys: Sequence[SessionKey]) -> dict[EventKey, str]:
-    """The release that each mirrored event was written for."""
+    """The ADK release that each mirror was written for."""
     return {event_key_of(row): row.adk_version for row in _MIRRORS.rows(tx, keys)}
 
 
 def still_blocking(tx: Transaction, problems: Sequence[Problem]) -> list[Problem]:
-    """Those that the operator has not set aside."""
+    """The problems that the operator has not set aside."""
     aside = {row.row_hash for row in _SET_ASIDE.rows(tx, [(problem.row_hash,) for problem in problems])}
     return [problem for problem in problems if problem.row_hash not in aside]
 

@@ -46,7 +46,7 @@ def load(tx: Transaction, context: UpgradeContext, key: SessionKey, selection: S
 
 
 def list_sessions(tx: Transaction, context: UpgradeContext, app_name: str, user_id: str | None) -> list[StoredSession]:
-    """The caller has pulled these sessions: there may be too many for one transaction."""
+    """The caller has pulled these sessions beforehand, as there may be too many for one transaction."""
     return _with_old_shared_state(tx, context, reading.list_sessions(tx, context.codec, app_name, user_id))
 
 
@@ -81,7 +81,7 @@ def append(
 
 
 def _values(codec: Codec, changes: Sequence[StateChanges]) -> dict[Scope, Document]:
-    """The changes as plain data, with later ones over earlier ones."""
+    """Merges the changes into plain data. For a key that is set twice, the later value wins."""
     values: dict[Scope, Document] = {}
     for delta in changes:
         for scope, entries in delta.items():
@@ -100,7 +100,7 @@ def _lock_and_pull(
 ) -> tuple[OldSession | None, SessionLink | None]:
     """Locks the old session, and pulls it only if a count of its events shows that 1.x has written.
 
-    The count is a second statement, because one that waited for the lock would miss the events of the lock's holder.
+    Locking and counting are two statements. A single one would miss events that were committed while it waited.
     """
     old = context.old.read_sessions(tx, [key], lock=True).get(key)
     if old and (link := current.link_if_same_events(tx, context, key, old)):
@@ -120,7 +120,7 @@ def _old_shared(
 def _with_old_shared_state(
     tx: Transaction, context: UpgradeContext, sessions: Sequence[StoredSession]
 ) -> list[StoredSession]:
-    """Merges in ADK's app and user state. Copying it to our tables would make a read lock rows that others share."""
+    """Merges in ADK's app and user state. Copying it to our tables would make each load lock shared rows."""
     old: dict[Owner, Document] = {}
     for scope, table in context.old.shared.items():
         old |= _old_shared(tx, context, scope, list({table.owner_of_session(session.key) for session in sessions}))

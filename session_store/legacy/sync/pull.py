@@ -55,30 +55,30 @@ class SessionPair(NamedTuple):
 
 
 @dataclass
-class Plan:
+class PullPlan:
     """What one session needs to bring our copy up to date."""
 
     key: SessionKey
     pair: SessionPair
-    # Our copy, if there is one, is of a session that 1.x has deleted since.
+    # Copy from the first event. Either we have no copy, or 1.x has deleted the session that it was a copy of.
     start_over: bool
     missing: list[OldEvent] = field(default_factory=list)
     epochs: dict[str, float | None] = field(default_factory=dict)
-    # Old rows by id that had to be read for their times, and were few enough to keep for the decoding.
+    # Rows by id that were already read to order the events. If they are few, they are kept to save a second read.
     rows: dict[str, decode.OldRow] = field(default_factory=dict)
     # Events after an unreadable one wait, so that they keep their order if it is repaired.
     blocked: bool = False
 
 
-class Step(NamedTuple):
+class DecodedEvents(NamedTuple):
     """A plan with the next batch of its events, decoded."""
 
-    plan: Plan
+    plan: PullPlan
     rows: list[NewEvent | Problem]
 
 
-class Applied(NamedTuple):
-    # None for a session that was skipped because it changed since its plan. The bridge or the next pass copies it.
+class PullResult(NamedTuple):
+    # None for a session that changed since it was planned, and was skipped. The bridge or a later pass copies it.
     pairs: dict[SessionKey, SessionPair | None]
     blocking: list[Problem]
     events: int
@@ -106,7 +106,7 @@ def our_event_ids(tx: Transaction, keys: Sequence[SessionKey]) -> dict[Owner, di
 
 def make_plans(
     tx: Transaction, context: UpgradeContext, pairs: dict[SessionKey, SessionPair], afresh: bool = False
-) -> list[Plan]:
+) -> list[PullPlan]:
     """Plans the sessions that differ. It compares event ids, because early releases do not advance `update_time`."""
     linked = [key for key, pair in pairs.items() if pair.is_linked]
     old_ids, our_ids = context.old.event_ids(tx, linked), our_event_ids(tx, linked)
@@ -114,7 +114,7 @@ def make_plans(
     plans, with_events = [], []
     for key, pair in pairs.items():
         start_over = afresh or not pair.is_linked or _was_created_again(pair, our_ids[key], old_ids[key])
-        plan = Plan(key, pair, start_over)
+        plan = PullPlan(key, pair, start_over)
         if pair.old is None:
             plans += [plan] if pair.link else []
         elif plan.start_over or not old_ids[key] <= our_ids[key].keys():
@@ -130,26 +130,26 @@ def make_plans(
 
 
 def _was_created_again(pair: SessionPair, ours: dict[str, int], old: set[str]) -> bool:
-    """Whether 1.x deleted the session and created it again, so soon that a time in whole seconds stayed the same.
+    """Whether 1.x deleted the session and created it again within a second, so that MySQL's `create_time` is the same.
 
-    The sign is that other events stand in the place of all that were copied. Events that are merely gone may have been
-    deleted by hand, which `verify` reports. That counts only if our copy ends within the second of its creation.
+    It did if the session has events, but none that we copied. If copied events are only missing, someone may have
+    deleted them by hand, which `verify` should report. So that counts only if they all date from that first second.
     """
     if pair.link is None or "." in str(pair.created):
         return False
     copied = {id for id, seq in ours.items() if seq <= pair.link.seq}
     if copied <= old:
         return False
-    # The creation time may be in any zone, and all zones are whole quarters of an hour apart.
+    # `create_time` may be in any zone. All zones are whole quarter hours apart, so the remainder is the same in each.
     lifetime = (pair.update_time - _creation_epoch(pair)) % _QUARTER_HOUR
     return bool(old and copied.isdisjoint(old)) or lifetime < 1
 
 
-def _put_in_order(tx: Transaction, context: UpgradeContext, plans: list[Plan]) -> None:
+def _put_in_order(tx: Transaction, context: UpgradeContext, plans: list[PullPlan]) -> None:
     events = [event for plan in plans for event in plan.missing]
     possible = {(event.key, event.id): times.possible_epochs(event.stored_time, context.zone) for event in events}
     by_time = not context.layout.dialect.stored_order_is_exact
-    # The payload may hold the exact time, or show that its writer used UTC.
+    # The `timestamp` column is not enough here: the payload may hold the exact time, or show that its writer used UTC.
     if context.zone is not datetime.UTC or (context.layout.has_event_data and by_time):
         keeping = {plan.key: plan.rows for plan in plans} if are_few(events) else {}
         for batch in in_batches(events):
@@ -166,37 +166,36 @@ def _put_in_order(tx: Transaction, context: UpgradeContext, plans: list[Plan]) -
 
 
 def _creation_epoch(pair: SessionPair) -> float:
-    stored = pair.old.create_time if pair.old else None
-    return next(iter(times.possible_epochs(stored, datetime.UTC)), None) or time.time()
+    return times.first_epoch(pair.old.create_time if pair.old else None) or time.time()
 
 
 def decode_events(
-    tx: Transaction, context: UpgradeContext, plans: dict[SessionKey, Plan], events: Sequence[OldEvent]
-) -> list[Step]:
-    """One step for each plan, with those of `events` that are its own."""
+    tx: Transaction, context: UpgradeContext, plans: dict[SessionKey, PullPlan], events: Sequence[OldEvent]
+) -> list[DecodedEvents]:
+    """Decodes `events`, and groups them by the plan of their session."""
     rows = context.old.rows(tx, [event for event in events if event.id not in plans[event.key].rows])
-    steps = {key: Step(plan, []) for key, plan in plans.items()}
+    decoded = {key: DecodedEvents(plan, []) for key, plan in plans.items()}
     for event in events:
         key, id = event.key, event.id
         if row := plans[key].rows.get(id) or rows.get((*key, id)):
             try:
-                steps[key].rows.append(context.copy_of(row, plans[key].epochs[id]))
+                decoded[key].rows.append(context.copy_of(row, plans[key].epochs[id]))
             except ValueError as error:
-                steps[key].rows.append(Problem("events", (*key, id), str(error)))
-    return list(steps.values())
+                decoded[key].rows.append(Problem("events", (*key, id), str(error)))
+    return list(decoded.values())
 
 
 def apply(
     tx: Transaction,
     codec: Codec,
-    steps: Sequence[Step],
+    decoded: Sequence[DecodedEvents],
     locked: dict[SessionKey, SessionPair],
     *,
     set_aside: bool = False,
     histories: Histories | None = None,
-) -> Applied:
-    """`locked` is what `read_pairs` found under its locks in this transaction."""
-    current = [step for step in steps if _unchanged(step.plan.pair, locked[step.plan.key])]
+) -> PullResult:
+    """Writes our copies. `locked` is from `read_pairs(lock=True)` in this transaction, and shows stale plans."""
+    current = [each for each in decoded if _unchanged(each.plan.pair, locked[each.plan.key])]
     old_states = {
         key: states.parse_old("sessions", key, old.state)
         for (plan, _) in current
@@ -208,8 +207,8 @@ def apply(
         ledger.set_aside(tx, problems)
     blocking = ledger.still_blocking(tx, problems)
 
-    batch = _Batch(codec)
-    pairs: dict[SessionKey, SessionPair | None] = dict.fromkeys(step.plan.key for step in steps)
+    batch = _PendingRows(codec)
+    pairs: dict[SessionKey, SessionPair | None] = dict.fromkeys(each.plan.key for each in decoded)
     for plan, rows in current:
         key, pair = plan.key, locked[plan.key]
         if plan.start_over and (pair.link or pair.version):
@@ -222,7 +221,7 @@ def apply(
             pair = batch.add(key, pair, [] if plan.blocked else _until_blocked(rows, blocking), state)
         pairs[key] = pair
     batch.write(tx, histories)
-    return Applied(pairs, blocking, sum(map(len, batch.events.values())))
+    return PullResult(pairs, blocking, sum(map(len, batch.events.values())))
 
 
 def _unchanged(planned: SessionPair, found: SessionPair) -> bool:
@@ -239,7 +238,7 @@ def _until_blocked(rows: list[NewEvent | Problem], blocking: list[Problem]) -> l
     return readable
 
 
-class _Batch:
+class _PendingRows:
     """The rows of several sessions, written with one statement for each table."""
 
     def __init__(self, codec: Codec) -> None:

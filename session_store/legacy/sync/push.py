@@ -35,7 +35,8 @@ def create_old_session(
     check_fit(context.layout, "sessions", key, row)
     if context.old.read_sessions(tx, [key], lock=True):
         raise UpgradeError(
-            f"ADK's tables already have a session that their collation takes for {key}. Delete one of the two."
+            f"The {key} cannot be added to ADK's tables. They have a session whose key is the same under their "
+            "collation, as `Alice` and `alice` can be. Delete one of the two."
         )
     # Early releases on SQLite leave the events of a deleted session behind, and they must not come back.
     context.old.delete_events(tx, key)
@@ -92,7 +93,7 @@ def is_ahead(pair: pull.SessionPair) -> bool:
 
 
 def push_some(tx: Transaction, context: UpgradeContext, key: SessionKey) -> int:
-    """Writes the next of a session's events back, and returns how many: EVENTS_AT_ONCE if more may follow."""
+    """Writes the next of a session's events back, and returns how many. If EVENTS_AT_ONCE, there may be more."""
     pair = pull.read_pairs(tx, context, [key], lock=True)[key]
     if not is_ahead(pair):
         return 0
@@ -103,13 +104,6 @@ def push_some(tx: Transaction, context: UpgradeContext, key: SessionKey) -> int:
         old, link = create_old_session(tx, context, key, session.create_time, {})
     events = list(itertools.islice(all_events(tx, context.codec, key, link.seq), EVENTS_AT_ONCE))
     ours = states.read_ours(tx, context.codec, Scope.SESSION, [key])[key]
-    mirror(
-        tx,
-        context,
-        key,
-        old,
-        link,
-        events,
-        states.missing_from(states.old_or_empty(tx, "sessions", key, old.state), ours),
-    )
+    changes = states.missing_from(states.old_or_empty(tx, "sessions", key, old.state), ours)
+    mirror(tx, context, key, old, link, events, changes)
     return len(events)

@@ -74,7 +74,7 @@ def read_ours(tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owne
 
 
 def written_since_copy(tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owner]) -> set[tuple[Owner, str]]:
-    """The keys that the service has set since the copy, each under its exact name and its name in ADK's tables."""
+    """The state keys that the service has set since the copy. One with NUL is listed as ADK's tables spell it too."""
     by_owner = STATE_TABLES[scope].by_owner(_WRITTEN_SINCE[scope].rows(tx, owners))
     exact = {(owner, codec.state_name(row)) for owner, rows in by_owner.items() for row in rows}
     return exact | {(owner, for_text_column(name)) for owner, name in exact}
@@ -83,7 +83,7 @@ def written_since_copy(tx: Transaction, codec: Codec, scope: Scope, owners: Sequ
 def differing(ours: Document, old: Document) -> tuple[Document, list[str]]:
     """The entries to set and the names to remove, to make our state equal the old one.
 
-    An old value that is only the mirror of ours is no difference, so ours keeps what the mirror could not hold.
+    Writing a value to ADK's tables can lose detail, such as NUL. That is no difference, so ours keeps the exact value.
     """
     changed = dict(old)
     removed = []
@@ -129,8 +129,8 @@ class SharedStates(NamedTuple):
     # Empty for an owner without a row, and left out for one whose row is unreadable.
     states: dict[Owner, Document]
     unreadable: list[Problem]
-    # Each owner that a case-blind collation gave the row of another spelling, with that spelling.
-    sharing: dict[Owner, Owner]
+    # Such as `Alice` to `alice`, where a case-insensitive collation found the row of `alice` when asked for `Alice`.
+    other_spellings: dict[Owner, Owner]
 
 
 def read_shared(
@@ -147,7 +147,7 @@ def read_shared(
         else:
             found.states[owner] = state
         if spelling != owner:
-            found.sharing[owner] = spelling
+            found.other_spellings[owner] = spelling
     return found
 
 

@@ -7,8 +7,6 @@ from typing import Any
 
 from session_store.legacy.preflight import Finding
 from session_store.legacy.sync.ledger import Problem
-from session_store.telemetry.progress import OnProgress as OnProgress
-from session_store.telemetry.progress import Progress as Progress
 from session_store.terminal import as_time, printable
 
 MOST_NAMED = 1000
@@ -27,7 +25,7 @@ class Findings:
     rows: list[Problem] = field(default_factory=list)
 
     def add(self, problems: Iterable[Problem]) -> None:
-        """Counts rows that are not named here yet.
+        """Adds rows, except those that `rows` has already.
 
         Args:
             problems: The rows.

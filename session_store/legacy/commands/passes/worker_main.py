@@ -17,10 +17,10 @@ from session_store.errors import StoreError, UpgradeError
 from session_store.events.codec import Codec
 from session_store.events.encryption import Keyring
 from session_store.legacy.adk_tables.layouts import Layout, find_layout
-from session_store.legacy.steps.changes import Watch
-from session_store.legacy.steps.copy import Copier
-from session_store.legacy.steps.verify import Verifier
-from session_store.legacy.steps.workers import GREETING, Outcome, Request
+from session_store.legacy.commands.passes.changes import ChangeDetector
+from session_store.legacy.commands.passes.comparing import Verifier
+from session_store.legacy.commands.passes.copying import Copier
+from session_store.legacy.commands.passes.workers import GREETING
 from session_store.legacy.sync.ledger import UpgradeContext
 
 Send = Callable[[str, Any], None]
@@ -36,7 +36,7 @@ class _ToTheCommand(logging.Handler):
 
 
 def _listen(inbox: "queue.SimpleQueue[Any]") -> None:
-    """The pipe closes however the command ends, and the worker then ends at once, even in mid-batch."""
+    """The pipe closes when the command ends, even by SIGKILL. The worker then exits at once, even during a batch."""
     try:
         while True:
             inbox.put(pickle.load(sys.stdin.buffer))
@@ -50,14 +50,6 @@ async def _layout(database: Database) -> Layout:
     raise UpgradeError(f"A worker process finds none of ADK's tables in {database.name}. Repeat with --jobs 1.")
 
 
-async def _work(database: Database, context: UpgradeContext, watch: Watch, request: Request) -> Outcome | set[int]:
-    if request.task == "look":
-        return await watch.look_at_ours()
-    if request.task == "verify":
-        return await Verifier(database, context, settled=False).batch(request)
-    return await Copier(database, context, set_aside=request.set_aside).batch(request)
-
-
 async def _serve(inbox: "queue.SimpleQueue[Any]", send: Send) -> None:
     try:
         url, schema = inbox.get()
@@ -65,19 +57,25 @@ async def _serve(inbox: "queue.SimpleQueue[Any]", send: Send) -> None:
         database.on_blocked = lambda holders: send("blocked", holders)
         await _layout(database)
         send("done", None)
-        request, record, codec.keyring.accept_clear = await asyncio.to_thread(inbox.get)
+        task, record, codec.keyring.accept_clear = await asyncio.to_thread(inbox.get)
         # The layout is read again, because the command has indexed the events meanwhile.
         context = UpgradeContext(await _layout(database), record, codec)
-        watch = Watch(database, context)
+        changes = ChangeDetector(database, context)
         while True:
-            send("done", await _work(database, context, watch, request))
-            request, _, codec.keyring.accept_clear = await asyncio.to_thread(inbox.get)
+            if task.action == "scan":
+                send("done", await changes.scan_ours())
+            elif task.action == "verify":
+                send("done", await Verifier(database, context).run_batch(task))
+            else:
+                send("done", await Copier(database, context, set_aside=task.set_aside).run_batch(task))
+            task, _, codec.keyring.accept_clear = await asyncio.to_thread(inbox.get)
     except StoreError as error:
         send("error", error)
 
 
 def main() -> None:
     gc.freeze()
+    # Messages use the real standard output. Whatever a library prints is discarded, as it would corrupt them.
     pipe, guard = os.fdopen(os.dup(1), "wb"), threading.Lock()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 

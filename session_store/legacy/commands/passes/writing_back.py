@@ -1,7 +1,7 @@
-"""The way back: writes what happened since the upgrade to ADK's tables, and says what 1.x cannot hold."""
+"""Writes what happened since the upgrade back to ADK's tables, and finds what 1.x cannot store or resume."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -16,19 +16,27 @@ from session_store.events.interrupts import INPUT
 from session_store.events.state import Scope
 from session_store.legacy.adk_tables import decode, encode, fence
 from session_store.legacy.adk_tables.statements import EventKey, event_key_of
-from session_store.legacy.steps.batches import (
-    SESSIONS_AT_ONCE,
-    our_sessions,
-    shared_owners,
-)
-from session_store.legacy.steps.reports import MOST_NAMED, Findings, Progress
-from session_store.legacy.steps.survey import count
+from session_store.legacy.commands.facts.reports import MOST_NAMED, Findings
+from session_store.legacy.commands.facts.survey import count
+from session_store.legacy.commands.passes.batches import SESSIONS_AT_ONCE, our_sessions, shared_owners
 from session_store.legacy.sync import ledger, pull, push, states
 from session_store.legacy.sync.ledger import Problem, UpgradeContext
 from session_store.storage import tables
 from session_store.storage.interrupts.history import OPEN
 from session_store.storage.owners import Owner, SessionKey, matching, where
 from session_store.storage.sessions.reading import EVENTS_AT_ONCE, all_events, events_by_id
+from session_store.telemetry.progress import Progress
+
+
+async def sessions_to_write_back(
+    database: Database, context: UpgradeContext, progress: Progress | None = None
+) -> AsyncIterator[SessionKey]:
+    async for keys in our_sessions(database):
+        pairs = await database.read(functools.partial(pull.read_pairs, context=context, keys=keys, lock=False))
+        for key in (key for key in keys if push.is_ahead(pairs[key])):
+            yield key
+        if progress:
+            progress.advance(len(keys))
 
 
 async def write_back(database: Database, context: UpgradeContext, progress: Progress) -> int:
@@ -40,17 +48,14 @@ async def write_back(database: Database, context: UpgradeContext, progress: Prog
 
     def lacking(tx: Transaction, scope: Scope, owners: list[Owner], lock: bool = False) -> dict[Owner, Document]:
         old = states.read_shared(tx, context, scope, owners, lock=lock).states
-        # Only keys that the service set. Two users may share an old row, and one's stale copy must not undo a change.
+        # Only the state keys that the service has set. `alice` and `Alice` may share an old row, and the value that
+        # was merely copied for one must not overwrite the other's change.
         newer = states.written_since_copy(tx, context.codec, scope, owners)
-        return {
-            owner: changes
+        changes = {
+            owner: states.missing_from(old.get(owner, {}), {k: v for k, v in ours.items() if (owner, k) in newer})
             for owner, ours in states.read_ours(tx, context.codec, scope, owners).items()
-            if (
-                changes := states.missing_from(
-                    old.get(owner, {}), {k: v for k, v in ours.items() if (owner, k) in newer}
-                )
-            )
         }
+        return {owner: values for owner, values in changes.items() if values}
 
     def push_shared(tx: Transaction, scope: Scope, owner: Owner) -> None:
         for changes in lacking(tx, scope, [owner], lock=True).values():
@@ -58,14 +63,11 @@ async def write_back(database: Database, context: UpgradeContext, progress: Prog
                 states.write_shared(tx, context, scope, owner, changes)
 
     written = 0
-    async for keys in our_sessions(database):
-        pairs = await database.read(functools.partial(pull.read_pairs, context=context, keys=keys, lock=False))
-        for key in (key for key in keys if push.is_ahead(pairs[key])):
-            pushed = EVENTS_AT_ONCE
-            while pushed == EVENTS_AT_ONCE:
-                pushed = await database.run(functools.partial(push_some, key=key), Mode.YIELDING)
-                written += pushed
-        progress.advance(len(keys))
+    async for key in sessions_to_write_back(database, context, progress):
+        pushed = EVENTS_AT_ONCE
+        while pushed == EVENTS_AT_ONCE:
+            pushed = await database.run(functools.partial(push_some, key=key), Mode.YIELDING)
+            written += pushed
     for scope in context.old.shared:
         async for owners in shared_owners(database, context, scope):
             for owner in await database.read(functools.partial(lacking, scope=scope, owners=owners)):
@@ -74,7 +76,7 @@ async def write_back(database: Database, context: UpgradeContext, progress: Prog
 
 
 async def mirror_again_for_older_release(database: Database, context: UpgradeContext) -> None:
-    """Rewrites the mirrors that were made for a newer release than the one that is named now."""
+    """Rewrites the mirrors that were made for a newer ADK release than --adk-version names now."""
     mirrors, events = tables.legacy_mirrors, context.old.events
     key = list(mirrors.primary_key)
     values: dict[str, Any] = {
@@ -90,9 +92,9 @@ async def mirror_again_for_older_release(database: Database, context: UpgradeCon
                 marked = dict(zip(mirrors.c.keys(), (*id, context.adk_version), strict=True))
                 tx.upsert(mirrors, [marked], ("adk_version",))
 
-    for version in [row.adk_version for row in await database.query(sa.select(mirrors.c.adk_version).distinct())]:
-        if encode.parse_version(version) > encode.parse_version(context.adk_version):
-            scan = KeyScan(sa.select(*key).where(mirrors.c.adk_version == version), key, context.layout.dialect.name)
+    for release in [row.adk_version for row in await database.query(sa.select(mirrors.c.adk_version).distinct())]:
+        if encode.parse_release(release) > encode.parse_release(context.adk_version):
+            scan = KeyScan(sa.select(*key).where(mirrors.c.adk_version == release), key, context.layout.dialect.name)
             async for page in database.pages(scan, SESSIONS_AT_ONCE):
                 await database.run(functools.partial(rewrite, ids=[event_key_of(row) for row in page]), Mode.YIELDING)
 
@@ -108,7 +110,7 @@ async def paused_workflows(database: Database) -> Findings:
 
 
 async def sessions_with_2x_data(database: Database, context: UpgradeContext) -> Findings:
-    """The sessions that have an event which ADK's tables hold, or would hold, only in part."""
+    """The sessions with an event whose mirror lacks some of its fields, or would lack them once it is written."""
 
     def is_whole(row: EventRow, adk_version: str) -> bool:
         columns = context.mirror_of(row, adk_version)
@@ -122,9 +124,9 @@ async def sessions_with_2x_data(database: Database, context: UpgradeContext) -> 
         for key in keys:
             copied = links[key].seq if key in links else 0
             for seq, row in all_events(tx, context.codec, key, 0 if key in with_mirrors else copied):
-                version = context.adk_version if seq > copied else mirrors.get((*key, row.id))
-                if version and not is_whole(row, version):
-                    found.append(Problem("sessions", key, f"event {seq} has fields that ADK {version} cannot hold"))
+                release = context.adk_version if seq > copied else mirrors.get((*key, row.id))
+                if release and not is_whole(row, release):
+                    found.append(Problem("sessions", key, f"event {seq} has fields that ADK {release} cannot hold"))
                     break
         return found
 

@@ -8,20 +8,21 @@ import sqlalchemy as sa
 from alembic.runtime.migration import RevisionStep
 from alembic.util import CommandError
 
-from session_store.database.base import Database
 from session_store.database.connect import open_database
 from session_store.database.urls import with_schema
 from session_store.errors import InvalidInputError, StoreError, UpgradeError
-from session_store.legacy.steps import survey
-from session_store.legacy.steps.job import Job
-from session_store.legacy.steps.placing import opened_beside_adk
-from session_store.legacy.steps.reports import Report
+from session_store.legacy.commands.facts import survey
+from session_store.legacy.commands.facts.reports import Report
+from session_store.legacy.commands.placing import opened_beside_adk
+from session_store.legacy.commands.rollback import before_downgrade
+from session_store.legacy.commands.upgrade import UpgradeCommand
 from session_store.storage import tables
 from session_store.storage.schema import revisions
 from session_store.telemetry.progress import OnProgress, logged_progress
 
 _FLAGS = ("live", "set-aside", "recopy", "force", "force-timezone")
-_VALUES = ("url", "schema", "legacy-timezone", "adk-version", "max-events-per-second", "jobs")
+_NUMBERS = {"max-events-per-second": (float, "a number"), "jobs": (int, "a whole number")}
+_VALUES = ("url", "schema", "legacy-timezone", "adk-version", *_NUMBERS)
 _AFTER_THE_DDL = "-- This is the DDL alone. To copy, fence and verify ADK's tables, run: session-store upgrade URL"
 _AN_UNFINISHED_RUN = sa.select(tables.runs.c.number).where(tables.runs.c.end_time.is_(None)).limit(1)
 
@@ -37,7 +38,8 @@ def run_environment(context: Any) -> None:
             raise InvalidInputError("Name the database in SESSION_STORE_URL, or with -x url=...")
         if "schema" in options:
             url = with_schema(url, options["schema"])
-        # Alembic gives out its steps only once it is configured. `run_revisions` configures it for the real database.
+        # Alembic must be configured before it says which revisions it would run. Any dialect will do for that:
+        # `run_revisions` configures it again for the real database.
         context.configure(dialect_name="sqlite")
         if context.is_offline_mode():
             _print_ddl(context, url)
@@ -53,7 +55,13 @@ def _options(arguments: list[str]) -> dict[str, Any]:
     for argument in arguments:
         name, _, value = argument.partition("=")
         name = name.replace("_", "-")
-        if name in _VALUES:
+        if name in _NUMBERS:
+            convert, expected = _NUMBERS[name]
+            try:
+                options[name] = convert(value)
+            except ValueError:
+                raise InvalidInputError(f"-x {name} takes {expected}.") from None
+        elif name in _VALUES:
             options[name] = value
         elif name in _FLAGS and value.lower() in ("", "true", "1", "yes", "false", "0", "no"):
             options[name] = value.lower() in ("", "true", "1", "yes")
@@ -64,24 +72,10 @@ def _options(arguments: list[str]) -> dict[str, Any]:
     return options
 
 
-def _rate(options: dict[str, Any]) -> float | None:
-    try:
-        return float(options["max-events-per-second"]) if "max-events-per-second" in options else None
-    except ValueError:
-        raise InvalidInputError("-x max-events-per-second takes a number.") from None
-
-
-def _jobs(options: dict[str, Any]) -> int | None:
-    try:
-        return int(options["jobs"]) if "jobs" in options else None
-    except ValueError:
-        raise InvalidInputError("-x jobs takes a whole number.") from None
-
-
 def _steps(context: Any, heads: tuple[str, ...]) -> list[RevisionStep]:
     """The Alembic revisions that the running command would apply or undo, on a database at `heads`."""
     migration = context.get_context()
-    # `current`, `check` and the like have no destination, and their `fn` does the command's own work.
+    # Commands such as `current` and `check` have no destination. Calling their `fn` would run them, not list steps.
     if "destination_rev" not in migration.opts:
         return []
     steps = migration.opts["fn"](() if migration.purge else heads, migration)
@@ -89,7 +83,7 @@ def _steps(context: Any, heads: tuple[str, ...]) -> list[RevisionStep]:
 
 
 def _is_upgrade(context: Any) -> bool:
-    """Asks about an empty database, because `upgrade head` has no steps on one that is at the head already."""
+    """Asks what the command would do to an empty database, because on an up-to-date one it has no steps."""
     try:
         return any(step.is_upgrade for step in _steps(context, ()))
     except CommandError:  # A target such as -1 cannot be reached from there.
@@ -119,47 +113,38 @@ async def _run(context: Any, url: str, options: dict[str, Any], progress: OnProg
         async def run_revisions() -> None:
             await revisions.under_schema_lock(database, migrate)
 
-        job = Job(
-            database,
-            progress,
-            set_aside=options.get("set-aside", False),
-            recopy=options.get("recopy", False),
-            force_timezone=options.get("force-timezone", False),
-            max_events_per_second=_rate(options),
-            jobs=_jobs(options),
-            url=url,
-        )
+        set_aside, recopy, force = (options.get(flag, False) for flag in ("set-aside", "recopy", "force"))
+        rate, jobs = options.get("max-events-per-second"), options.get("jobs")
+        command = UpgradeCommand(database, progress, url, set_aside, recopy, rate, jobs)
         target = context.get_revision_argument() if upgrading else None
         if target in (tables.HEAD_REVISION, (tables.HEAD_REVISION,)):
-            zone, version = options.get("legacy-timezone"), options.get("adk-version")
-            _say(context, await job.upgrade(run_revisions, options.get("live", False), zone, version))
+            zone, force_zone = options.get("legacy-timezone"), options.get("force-timezone", False)
+            live, adk_version = options.get("live", False), options.get("adk-version")
+            _say(context, await command.upgrade(run_revisions, live, zone, force_zone, adk_version))
             return
-        # Asked before the rollback, so that a mistyped target fails with nothing changed.
+        # Find the revisions before rolling back, so that a mistyped target fails with nothing changed.
         current = await revisions.current_revision(database)
         undone = _undone_revisions(context, (current,) if current else ())
-        if "0003" in undone and not options.get("force") and await database.query(_AN_UNFINISHED_RUN):
+        # Alembic revision 0001 has the sessions, 0002 the upgrade's records, and 0003 runs, encryption and attachments.
+        if "0003" in undone and not force and await database.query(_AN_UNFINISHED_RUN):
             raise UpgradeError(
                 "Some runs are unfinished, and this would forget them. Finish them, or add `-x force=true`."
             )
-        if "0003" in undone and "0001" not in undone:
-            await _refuse_to_strand_values(database)
+        to_base = "0001" in undone
+        if "0003" in undone and not to_base and await survey.holds_data(database, tables.keys, tables.attachments):
+            raise UpgradeError(
+                "The store is encrypted or holds attachments, which an older revision cannot open. "
+                "Export it, and import the file into a new database without those options."
+            )
         if "0002" in undone:
-            async with job.alone():
-                report = await job.before_downgrade(to_base="0001" in undone, force=options.get("force", False))
+            async with command.exclusive():
+                report = await before_downgrade(command, to_base=to_base, force=force)
                 await run_revisions()
             if report:
                 report.next_command = None
                 _say(context, report)
         else:
             await run_revisions()
-
-
-async def _refuse_to_strand_values(database: Database) -> None:
-    if await survey.holds_data(database, tables.keys, tables.attachments):
-        raise UpgradeError(
-            "The store is encrypted or holds attachments, which an older revision cannot open. "
-            "Export it, and import the file into a new database without those options."
-        )
 
 
 def _say(context: Any, report: Report) -> None:

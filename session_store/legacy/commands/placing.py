@@ -15,7 +15,7 @@ from session_store.storage.schema import revisions, rights
 
 @contextlib.asynccontextmanager
 async def opened_beside_adk(url: str, *, create: bool = False) -> AsyncIterator[Database]:
-    """Left to the search path, new tables would land in a DBA's personal schema."""
+    """Uses the PostgreSQL schema of ADK's tables. The search path could put ours in a DBA's personal schema."""
     async with opened(url, create=create) as database:
         layout = await find_layout(database)
         if database.schema or not layout or not layout.schema:
@@ -35,7 +35,7 @@ def rights_of_adk(connection: sa.Connection, database: Database, new_tables: lis
 
 
 async def create_tables(database: Database, run_revisions: Callable[[], Awaitable[None]], *, begun: bool) -> None:
-    """Until the upgrade has begun the rights are given each time, as an earlier command may have been killed."""
+    """Grants the rights even if the tables exist already: the command that made them may have been killed first."""
 
     def give_rights(connection: sa.Connection) -> None:
         for statement in rights_of_adk(connection, database, revisions.TABLE_NAMES):

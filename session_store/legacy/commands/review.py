@@ -1,4 +1,4 @@
-"""The statements that an upgrade would run, for a DBA to read first."""
+"""`upgrade --sql`: the statements that an upgrade would run, for a DBA to read first."""
 
 import asyncio
 import io
@@ -11,9 +11,9 @@ from session_store.database.connect import open_database
 from session_store.errors import DatabaseError
 from session_store.legacy.adk_tables import fence
 from session_store.legacy.adk_tables.layouts import TABLE_NAMES, Layout, find_layout
+from session_store.legacy.commands.facts import survey
+from session_store.legacy.commands.placing import opened_beside_adk, rights_of_adk
 from session_store.legacy.dialects import dialect_named
-from session_store.legacy.steps import survey
-from session_store.legacy.steps.placing import opened_beside_adk, rights_of_adk
 from session_store.storage import tables
 from session_store.storage.phases import SETTLED_PHASES
 from session_store.storage.schema import revisions, rights
@@ -78,7 +78,7 @@ def _on_adks_tables(
     when = "`session-store finish` will put up the fence." if live else "The fence, which stops the old application."
     fencing = _section(when, fence.statements_to_put_up(connection, prefix))
     return [
-        _section("On ADK's tables: a way to find one session's events, made without blocking writers.", indexing),
+        _section("Makes the events of one session quick to find in ADK's tables. It blocks no writer.", indexing),
         _THE_COPY,
         _commented(fencing) if live else fencing,
     ]
@@ -88,9 +88,10 @@ def _for_any_database(url: str, reason: str) -> list[str]:
     database = open_database(url)
     dialect = dialect_named(database.dialect.name)
     triggers = [create for table in TABLE_NAMES for create in dialect.fence_triggers(database.prefix, table).values()]
-    unread = f"The database was not read, so this is for one without the store's tables. {reason}"
+    unread = f"The database could not be read, so these statements assume that it lacks the store's tables. {reason}"
     on_adks_tables = _section(
-        "If it has ADK's tables: an index on events, grants, and a fence with these triggers.", triggers
+        "If it has ADK's tables, the upgrade also indexes events, copies their grants, and creates these triggers.",
+        triggers,
     )
     return [_commented(unread), _revisions(url, None), _commented(on_adks_tables)]
 

@@ -1,7 +1,9 @@
-"""Further processes that copy and verify batches of sessions beside the command's own, each on its own connection.
+"""Starts worker processes, which copy and verify batches beside the command's own. They run `worker_main`.
 
-They are plain subprocesses: `multiprocessing` would run the caller's script again, or fork its threads. The URL goes
-through a pipe, and the keys in the environment that they inherit. Only our own messages are pickled here.
+They are plain subprocesses. `multiprocessing` would run the caller's script again, or fork its threads. loky's workers
+outlive a killed command, and its helper processes import modules from the current folder.
+
+The URL goes through a pipe and the keyring through the environment, so neither shows in a list of processes.
 """
 
 import asyncio
@@ -21,7 +23,7 @@ from session_store.database.base import Database
 from session_store.errors import InvalidInputError, StoreError, UpgradeError
 from session_store.events.state import Scope
 from session_store.legacy.adk_tables.layouts import Layout
-from session_store.legacy.steps import survey
+from session_store.legacy.commands.facts import survey
 from session_store.legacy.sync.ledger import Problem, UpgradeContext
 from session_store.storage.owners import Owner
 
@@ -30,34 +32,36 @@ logger = logging.getLogger("session_store")
 # What a worker prints before its first message. An import may have printed something else.
 GREETING = b"session-store worker\n"
 MOST_JOBS = 64
-# The collector would walk the heap of ADK's import, and each batch of rows, again and again.
-_PROGRAM = "import gc; gc.set_threshold(50_000); from session_store.legacy.steps.worker import main; main()"
+# The garbage collector runs seldom, or it would spend much of the time on ADK's modules and on each batch of rows.
+_PROGRAM = (
+    "import gc; gc.set_threshold(50_000); from session_store.legacy.commands.passes.worker_main import main; main()"
+)
 # A smaller copy is over before a worker has imported ADK.
 _FEWEST_EVENTS = 20_000
 _EVENTS: sa.Select[Any] = sa.select(sa.literal_column("1")).select_from(sa.Table("events", sa.MetaData()))
 
 
-class Request(NamedTuple):
-    """Work for a worker. `keys` are those of sessions, or of the owners of state in `scope`."""
+class WorkerTask(NamedTuple):
+    """Work for a worker. `keys` name sessions, users or apps, as `scope` says."""
 
-    task: Literal["copy", "verify", "look"]
+    action: Literal["copy", "verify", "scan"]
     keys: Sequence[Any] = ()
     scope: Scope = Scope.SESSION
     set_aside: bool = False
 
 
-class Outcome(NamedTuple):
-    """What came of one batch."""
+class BatchResult(NamedTuple):
+    """The unreadable rows of a copied batch, or the differences in a verified one, and its number of events."""
 
     problems: list[Problem]
     events: int = 0
-    sharing: Mapping[Owner, Owner] = {}
+    other_spellings: Mapping[Owner, Owner] = {}
 
 
 class Worker:
     def __init__(self, url: str, database: Database) -> None:
         self._database = database
-        # It imports what this process would, and nothing else from the current folder.
+        # With this and -P, the worker imports from the same folders as this process.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _PROGRAM],
@@ -89,11 +93,12 @@ class Worker:
     def has_started(self) -> bool:
         return self._started.done() and self._started.result()
 
-    async def run(self, context: UpgradeContext, request: Request) -> Any:
-        """One at a time. Returns an `Outcome`, or the buckets of a look."""
-        return await self._ask((request, context.record, context.codec.keyring.accept_clear))
+    async def run(self, context: UpgradeContext, task: WorkerTask) -> Any:
+        """Returns a `BatchResult`, or the changed buckets after a scan. A worker takes one task at a time."""
+        return await self._ask((task, context.record, context.codec.keyring.accept_clear))
 
     async def _ask(self, message: object) -> Any:
+        """Before its answer, the worker may send log lines, and the names of the transactions that block it."""
         kind, value = await asyncio.wrap_future(self._thread.submit(self._exchange, message))
         while kind in ("blocked", "log"):
             if kind == "blocked":
@@ -133,7 +138,7 @@ def checked_jobs(jobs: int | None, *, rate_limited: bool) -> int | None:
     if jobs is not None and not (type(jobs) is int and 1 <= jobs <= MOST_JOBS):
         raise InvalidInputError(f"--jobs takes a whole number from 1 to {MOST_JOBS}.")
     if rate_limited and jobs not in (None, 1):
-        raise InvalidInputError("--max-events-per-second works in one process. Leave it or --jobs out.")
+        raise InvalidInputError("--max-events-per-second needs a single process. Leave out either it or --jobs.")
     return 1 if rate_limited else jobs
 
 
@@ -146,12 +151,12 @@ async def _default_jobs(database: Database, layout: Layout) -> int:
 
 @contextlib.asynccontextmanager
 async def started(url: str, database: Database, layout: Layout, jobs: int | None) -> AsyncIterator[list[Worker]]:
-    """`jobs` counts the command's own process. It does not wait for the workers: each joins in when it is ready."""
+    """Starts one worker fewer than `jobs`, and does not wait for them: each joins in when it is ready."""
     jobs = jobs or await _default_jobs(database, layout)
     workers: list[Worker] = []
     with contextlib.ExitStack() as stack:
         try:
-            # In a frozen application, `sys.executable` is the application itself.
+            # In a bundle such as PyInstaller's, `sys.executable` is the application and not Python.
             while len(workers) < jobs - 1 and sys.executable and not getattr(sys, "frozen", False):
                 workers.append(Worker(url, database))
                 stack.callback(workers[-1].kill)

@@ -15,7 +15,7 @@ _LOOK_EVERY_SECONDS = 2
 
 
 async def ensure(database: Database, layout: Layout, record: UpgradeRecord) -> UpgradeRecord:
-    """Never holds up the old application's writers."""
+    """Builds the index, or on SQLite the table of event keys, without blocking the old application's writes."""
     dialect = layout.dialect
     async with _naming_blockers(database):
         await dialect.drop_unfinished_indexes(database)
@@ -29,7 +29,7 @@ async def ensure(database: Database, layout: Layout, record: UpgradeRecord) -> U
 
 @contextlib.asynccontextmanager
 async def _naming_blockers(database: Database) -> AsyncIterator[None]:
-    """A concurrent build waits for every older transaction, and says nothing of it."""
+    """CREATE INDEX CONCURRENTLY silently waits for every older transaction. This tells the operator which."""
 
     async def watch() -> None:
         while True:
@@ -46,7 +46,7 @@ async def _naming_blockers(database: Database) -> AsyncIterator[None]:
 
 
 async def stop_listing_keys(database: Database, layout: Layout, record: UpgradeRecord) -> UpgradeRecord:
-    """Afterwards no trigger on ADK's tables refers to a table of ours."""
+    """Drops the triggers that fill SQLite's table of event keys, so that 1.x no longer depends on a table of ours."""
     if layout.dialect.lists_event_keys:
         record = await save_record(database, record._replace(keys_listed=0), was=record.phase)
         await layout.dialect.stop_listing_keys(database)

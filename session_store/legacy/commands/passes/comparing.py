@@ -1,21 +1,20 @@
-"""Compares ADK's tables with ours, event by event and state by state. It decodes each old row afresh."""
+"""Compares ADK's tables with ours, event by event and state by state. Each old row is decoded again for that."""
 
 import datetime
 import functools
 import itertools
 import operator
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
 from session_store.database.base import Database
 from session_store.database.lookups import ForKeys
-from session_store.database.pacing import Pace
 from session_store.database.transaction import Transaction
 from session_store.events.codec import EventRow
 from session_store.events.documents import Document
-from session_store.events.jsontext import canonical
+from session_store.events.jsontext import canonical, loads
 from session_store.events.state import Scope
 from session_store.legacy.adk_tables import decode, encode, times
 from session_store.legacy.adk_tables.decode import OldRow
@@ -26,98 +25,72 @@ from session_store.legacy.adk_tables.statements import (
     in_batches,
     whole_sessions_among,
 )
-from session_store.legacy.steps.batches import (
-    ALONE,
-    Crew,
-    each_batch,
-    in_chunks,
-    old_sessions,
-    shared_owners,
-    vanished_sessions,
-)
-from session_store.legacy.steps.changes import Changed, bucket_of
-from session_store.legacy.steps.reports import Findings, Progress
-from session_store.legacy.steps.totals import differing_totals
-from session_store.legacy.steps.workers import Outcome, Request, Worker
+from session_store.legacy.commands.facts.reports import Findings
+from session_store.legacy.commands.passes.batches import BatchedPass, Batching, old_sessions, vanished_sessions
+from session_store.legacy.commands.passes.changes import bucket_of
+from session_store.legacy.commands.passes.workers import BatchResult, WorkerTask
 from session_store.legacy.sync import ledger, pull, states
 from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
 from session_store.storage import tables
 from session_store.storage.owners import Owner, SessionKey
 from session_store.storage.sessions.reading import EVENT_COLUMNS, EVENT_OWNER, events_by_id, whole_events
+from session_store.telemetry.progress import Progress
 
-# A row's time column may be in any zone.
+# The `timestamp` column of ADK's events may be in any time zone.
 _WIDEST_OFFSET_SECONDS = 15 * 3600
 _OUR_EVENTS = ForKeys(sa.select(*EVENT_OWNER, tables.events.c.seq, *EVENT_COLUMNS), *EVENT_OWNER)
 
 
-class Verifier:
-    """With `settled` the upgrade has finished, and what the service has written since is not a difference."""
+class Verifier(BatchedPass):
+    """Once the upgrade has `finished`, what the service has written since is not a difference."""
 
     def __init__(
-        self,
-        database: Database,
-        context: UpgradeContext,
-        *,
-        settled: bool,
-        pace: Pace | None = None,
-        crew: Crew = ALONE,
+        self, database: Database, context: UpgradeContext, batching: Batching | None = None, *, finished: bool = False
     ) -> None:
-        assert not (settled and crew.workers)
-        self._database = database
-        self._context = context
-        self._settled = settled
-        self._pace = pace or Pace()
-        self._crew = crew
+        super().__init__(database, context, batching)
+        assert not (finished and self.batching.workers)
+        self._finished = finished
         self._events_compared = 0
         self.differences = Findings()
-        # The buckets of all the differences, of which `differences` names only the first.
-        self.suspects: set[int] = set()
+        # `differences` names only the first rows. This has the bucket (see `changes`) of every one.
+        self.differing_buckets: set[int] = set()
 
     async def everything(self, progress: Progress) -> None:
-        database, context, at_once = self._database, self._context, self._crew.sessions_at_once
-        await self._each(Scope.SESSION, old_sessions(database, context, (), at_once), progress)
-        await self._each(Scope.SESSION, vanished_sessions(database, context, (), at_once))
-        for scope in context.old.shared:
-            await self._each(scope, shared_owners(database, context, scope))
-
-    async def changed(self, changed: Changed, progress: Progress) -> None:
-        await self._each(Scope.SESSION, in_chunks(changed.sessions), progress)
-        for scope, owners in changed.owners.items():
-            await self._each(scope, in_chunks(owners))
+        database, context, at_once = self.database, self.context, self.batching.sessions_at_once
+        await self._run(Scope.SESSION, old_sessions(database, context, (), at_once), progress)
+        await self._run(Scope.SESSION, vanished_sessions(database, context, (), at_once))
+        await self._all_shared_state()
 
     async def totals(self) -> None:
-        """Last, for rows that neither the copy nor the comparison has seen."""
-        found = await self._database.read(functools.partial(differing_totals, context=self._context))
-        if found and self._context.old.keys_listed:
-            unlisted = await self._context.layout.dialect.unlisted_events(self._database)
+        """Compares the tables' row counts, to find rows that both the copy and the comparison have missed."""
+        found = await self.database.read(functools.partial(differing_totals, context=self.context))
+        if found and self.context.old.keys_listed:
+            unlisted = await self.context.layout.dialect.unlisted_events(self.database)
             self._note([Problem("events", event_key_of(row), "not in store_legacy_event_keys") for row in unlisted])
         if not self.differences.count:  # Otherwise the rows that are named explain the totals.
             self.differences.add(found)
 
     def _note(self, problems: list[Problem]) -> None:
         self.differences.add(problems)
-        self.suspects |= {bucket_of(problem.key[:3]) for problem in problems}
+        self.differing_buckets |= {bucket_of(problem.key[:3]) for problem in problems}
 
-    async def _each(self, scope: Scope, batches: AsyncIterator[list[Any]], progress: Progress | None = None) -> None:
-        async def compare(keys: list[Any], worker: Worker | None) -> None:
-            request = Request("verify", keys, scope)
-            outcome: Outcome = await (worker.run(self._context, request) if worker else self.batch(request))
-            self._note(outcome.problems)
-            if scope is Scope.SESSION:
-                await self._pace.after(outcome.events)
+    def _task(self, scope: Scope, keys: list[Any]) -> WorkerTask:
+        return WorkerTask("verify", keys, scope)
 
-        await each_batch(self._context, batches, compare, progress, self._crew.workers)
+    async def _collect(self, result: BatchResult) -> None:
+        self._note(result.problems)
+        await self.batching.pace.after(result.events)
 
-    async def batch(self, request: Request) -> Outcome:
-        if request.scope is not Scope.SESSION:
-            return Outcome(await self._database.read(lambda tx: self._shared(tx, request.scope, request.keys)))
-        problems = await self._database.read(functools.partial(self.sessions, keys=request.keys))
+    async def run_batch(self, task: WorkerTask) -> BatchResult:
+        if task.scope is not Scope.SESSION:
+            return BatchResult(await self.database.read(lambda tx: self._shared(tx, task.scope, task.keys)))
+        problems = await self.database.read(functools.partial(self.sessions, keys=task.keys))
         compared, self._events_compared = self._events_compared, 0
-        return Outcome(problems, compared)
+        return BatchResult(problems, compared)
 
     def sessions(self, tx: Transaction, keys: Sequence[SessionKey]) -> list[Problem]:
-        pairs = pull.read_pairs(tx, self._context, keys, lock=False)
-        our_ids, outlines = pull.our_event_ids(tx, keys), self._context.old.outlines(tx, keys)
+        pairs = pull.read_pairs(tx, self.context, keys, lock=False)
+        our_ids, outlines = pull.our_event_ids(tx, keys), self.context.old.outlines(tx, keys)
         found: list[Problem] = []
         unreadable: list[Problem] = []
         old_states: dict[Owner, Document] = {}
@@ -138,7 +111,7 @@ class Verifier:
         mirrors = ledger.mirrored_for(tx, keys)
         self._events_compared += len(events)
         for batch in in_batches(events):
-            old_rows = self._context.old.rows(tx, batch)
+            old_rows = self.context.old.rows(tx, batch)
             ours = self._copies(tx, batch, our_ids)
             for id, old in old_rows.items():
                 try:
@@ -152,8 +125,8 @@ class Verifier:
     def _copies(
         self, tx: Transaction, events: list[OldEvent], our_ids: dict[Owner, dict[str, int]]
     ) -> dict[EventKey, EventRow]:
-        """Ours is read whole only if it has no further events, whose size would be unknown."""
-        codec, whole = self._context.codec, whole_sessions_among(events)
+        """Our copies of `events`. A session is read in one go only if it has no others, which might be large."""
+        codec, whole = self.context.codec, whole_sessions_among(events)
         for event in events:
             if event.key in whole and (event.id not in (ids := our_ids[event.key]) or len(ids) > whole[event.key]):
                 del whole[event.key]
@@ -166,9 +139,9 @@ class Verifier:
     def _sequence(
         self, key: SessionKey, pair: pull.SessionPair, ours: dict[str, int], old: set[str]
     ) -> Iterator[Problem]:
-        """Checks that our events are the ones that were copied, and in the same order."""
+        """PreflightChecks that our events are the ones that were copied, and in the same order."""
         assert pair.link and pair.version
-        last_shared = pair.link.seq if self._settled else max(ours.values(), default=0)
+        last_shared = pair.link.seq if self._finished else max(ours.values(), default=0)
         shared = sorted((seq, id) for id, seq in ours.items() if seq <= last_shared)
         yield from (Problem("events", (*key, id), "not in ADK's tables") for _, id in shared if id not in old)
         if SessionLink(pair.link.old_create_time).extended(shared) != pair.link:
@@ -177,8 +150,8 @@ class Verifier:
             yield Problem("sessions", key, f"has {len(ours)} rows in store_events, but {pair.version.seq} appends")
 
     def _event(self, old: OldRow, ours: EventRow | None, mirrored_for: str | None) -> str | None:
-        """How the two differ, if they do. `mirrored_for` is a release, if we wrote the old row."""
-        context = self._context
+        """How the two differ, if they do. If the old row is our mirror, `mirrored_for` is the ADK release it is for."""
+        context = self.context
         possible = decode.possible_times(old, context.zone) if ours is None or mirrored_for is None else ()
         if ours is None:
             context.copy_of(old, next(iter(possible), None))
@@ -196,15 +169,15 @@ class Verifier:
         return _named_difference(sides[0], sides[1], lambda one, other: canonical(one) == canonical(other))
 
     def _shared(self, tx: Transaction, scope: Scope, owners: Sequence[Owner]) -> list[Problem]:
-        old, unreadable, _ = states.read_shared(tx, self._context, scope, owners, lock=False)
+        old, unreadable, _ = states.read_shared(tx, self.context, scope, owners, lock=False)
         return [
-            *self._states(tx, scope, self._context.old.shared[scope].name, old),
+            *self._states(tx, scope, self.context.old.shared[scope].name, old),
             *ledger.still_blocking(tx, unreadable),
         ]
 
     def _states(self, tx: Transaction, scope: Scope, table: str, old: dict[Owner, Document]) -> Iterator[Problem]:
-        ours = states.read_ours(tx, self._context.codec, scope, list(old))
-        written_since = states.written_since_copy(tx, self._context.codec, scope, list(old)) if self._settled else set()
+        ours = states.read_ours(tx, self.context.codec, scope, list(old))
+        written_since = states.written_since_copy(tx, self.context.codec, scope, list(old)) if self._finished else set()
         for owner, state in old.items():
             changed, removed = states.differing(ours[owner], state)
             if names := [name for name in (*changed, *removed) if (owner, name) not in written_since]:
@@ -212,7 +185,7 @@ class Verifier:
 
 
 def _time_against_its_column(old: OldRow, ours: EventRow) -> str | None:
-    """This needs no decoding, so it does not repeat a mistake of the copy, such as milliseconds read as seconds."""
+    """The copy and the comparison share a decoder. This catches its mistakes, such as milliseconds read as seconds."""
     for in_column in times.possible_epochs(old["timestamp"], datetime.UTC):
         if abs(ours.timestamp - in_column) > _WIDEST_OFFSET_SECONDS:
             return f"its time, {ours.timestamp} s since 1970, is far from its timestamp column, {old['timestamp']}"
@@ -222,3 +195,27 @@ def _time_against_its_column(old: OldRow, ours: EventRow) -> str | None:
 def _named_difference(one: Document, other: Document, same: Any) -> str | None:
     names = sorted(name for name in one.keys() | other.keys() if not same(one.get(name), other.get(name)))
     return f"differs in {', '.join(names)}" if names else None
+
+
+def differing_totals(tx: Transaction, context: UpgradeContext) -> list[Problem]:
+    """Counts whole tables, with none of the lookups that the copy and the comparison share. `tx` is one snapshot."""
+    old, dialect = context.old, context.layout.dialect
+    aside, total = tables.legacy_set_aside.c, sa.func.count().label("total")
+    if dialect.see_every_row is not None:
+        tx.execute(dialect.see_every_row)
+    [sessions] = tx.rows(sa.select(total).select_from(old.sessions))
+    [events] = tx.rows(sa.select(total).select_from(old.events).where(sa.exists().where(old.event_is_of_session)))
+    [copied] = tx.rows(sa.select(total, sa.func.coalesce(sa.func.sum(tables.legacy_sessions.c.seq), 0).label("events")))
+    [events_aside] = tx.rows(sa.select(total).where(aside.table_name == "events"))
+    sessions_aside = tx.rows(sa.select(aside.row_key).where(aside.table_name == "sessions"))
+    # A session whose key we cannot store is set aside with all of its events.
+    left_out = [key for row in sessions_aside if not (key := SessionKey(*loads(row.row_key))).is_storable]
+    events_left_out = events_aside.total + sum(map(len, old.event_ids(tx, left_out).values()))
+    return [
+        Problem(table, (), f"the table has {found:,} rows, but {have:,} are copied and {excused:,} set aside")
+        for table, found, have, excused in (
+            ("sessions", sessions.total, copied.total, len(left_out)),
+            ("events", events.total, int(copied.events), events_left_out),
+        )
+        if not have <= found <= have + excused
+    ]

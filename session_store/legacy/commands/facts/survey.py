@@ -1,4 +1,4 @@
-"""The counts and facts about a database that the commands share. It writes nothing."""
+"""Reads the phase and the row counts of a database, and fills in the parts that every report has."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from session_store.database.base import Database
 from session_store.events.jsontext import loads
 from session_store.legacy import preflight
-from session_store.legacy.steps.reports import MOST_NAMED, Findings, Report
+from session_store.legacy.commands.facts.reports import MOST_NAMED, Findings, Report
 from session_store.legacy.sync import ledger
 from session_store.legacy.sync.ledger import Problem, UpgradeContext, UpgradeRecord
 from session_store.storage import tables
@@ -18,7 +18,7 @@ NEXT_COMMAND = {
     None: "session-store upgrade URL",
     Phase.COPYING: "session-store upgrade URL",
     Phase.LIVE: "session-store finish URL, once no 1.x process is left",
-    Phase.FINISHED: "session-store drop-legacy URL, once you no longer need the way back",
+    Phase.FINISHED: "session-store drop-legacy URL, once you are sure that you will not roll back",
     Phase.ROLLING_BACK: "session-store rollback URL",
     Phase.ROLLED_BACK: "session-store upgrade URL",
 }
@@ -44,19 +44,14 @@ async def ours_holds_data(database: Database) -> bool:
     return await holds_data(database, tables.sessions, tables.app_states, tables.user_states)
 
 
-async def is_encrypted(database: Database) -> bool:
-    return await revisions.is_current(database) and await holds_data(database, tables.keys)
-
-
 async def current_record(database: Database) -> UpgradeRecord | None:
-    revision = await revisions.current_revision(database)
-    if revision is None or revision < "0002":
-        return None
-    return await database.read(ledger.read_record)
+    """None if no upgrade has begun. The record's table comes with Alembic revision 0002."""
+    has_table = (await revisions.current_revision(database) or "") >= "0002"
+    return await database.read(ledger.read_record) if has_table else None
 
 
 async def identify(database: Database, context: UpgradeContext, record: UpgradeRecord | None, report: Report) -> Report:
-    """Fills in what takes no right to read ADK's rows."""
+    """Fills in what is known even if this role may not read ADK's rows."""
     report.phase = record.phase.value if record else None
     report.layout = context.layout.name
     report.schema = context.layout.schema
@@ -76,9 +71,10 @@ async def describe(database: Database, context: UpgradeContext, record: UpgradeR
     report.counts = (
         found | {state.name: await count(database, state.table) for state in old.shared.values()} | report.counts
     )
-    if await is_encrypted(database) or context.codec.keyring.first:
+    has_key_list = (await revisions.current_revision(database) or "") >= "0003"
+    if context.codec.keyring.first or (has_key_list and await holds_data(database, tables.keys)):
         report.notes.append(
-            "ADK's own tables, and what is mirrored or rolled back to them, stay in clear text until `drop-legacy`."
+            "ADK's own tables stay in clear text until `drop-legacy`. So do the mirrors that are written there."
         )
     if record:
         aside = tables.legacy_set_aside

@@ -1,4 +1,8 @@
-"""Decides which time zone the old rows were written in."""
+"""PreflightChecks the time zone in which pickled events are read.
+
+ADK stores a session's `create_time` in UTC, but its events in the writer's local time. A session's first event usually
+follows within seconds. So if the two are often whole hours apart, the zone is wrong.
+"""
 
 import datetime
 from collections.abc import Sequence
@@ -41,7 +45,7 @@ async def _first_events(database: Database, context: UpgradeContext) -> Sequence
 
 
 def _apparent_offset(sample: Sequence[Row], zone: datetime.tzinfo) -> float | None:
-    """By what zone offset first events, read in `zone`, differ from their sessions' creation."""
+    """The offset, if any, between the sessions' creation and their first events when those are read in `zone`."""
     return times.whole_offset(
         began - created
         for session in sample
@@ -56,44 +60,44 @@ class Contradiction(NamedTuple):
 
 
 async def contradiction(database: Database, context: UpgradeContext) -> Contradiction | None:
-    """What speaks against the context's zone, in a sample of the sessions."""
+    """Evidence that the context's zone is wrong, if a sample of the sessions has any."""
     sample = await _first_events(database, context) if context.layout.pickled else ()
     if (error := _apparent_offset(sample, context.zone)) is None:
         return None
     measured = times.offset_name(_apparent_offset(sample, datetime.UTC) or 0)
     return Contradiction(
-        f"The old event times do not fit {context.zone}: read so, first events lie {times.offset_name(error)} from "
-        f"their sessions' create_time. The rows fit {measured}.",
+        f"The old event times do not fit {context.zone}: in that zone, sessions' first events are "
+        f"{times.offset_name(error)} away from their create_time. The times fit {measured}.",
         f"Give --legacy-timezone {measured} (for Alembic, -x legacy-timezone={measured}), or the name of the writers' "
-        "zone if it has daylight saving. If create_time misleads, because the database's clock was not in UTC, "
+        "zone if it has daylight saving. If the database's clock was not in UTC, this check is wrong: "
         "name the writers' zone and add --force-timezone (-x force-timezone=true).",
     )
 
 
 async def check_zone(
-    database: Database, context: UpgradeContext, named: str | None, *, overruled: bool = False
+    database: Database, context: UpgradeContext, named: str | None, *, forced: bool = False
 ) -> list[str]:
-    """Notes for the report. Raises if the rows contradict the zone, unless that is `overruled`."""
+    """Notes for the report. Raises if the rows contradict the zone, unless that is `forced`."""
     if not context.layout.pickled:
         return []
     if found := await contradiction(database, context):
-        if not overruled:
+        if not forced:
             raise UpgradeError(f"{found.evidence} Nothing was changed. {found.remedy}")
-        return [f"{found.evidence} That was overruled, and they are read as {context.zone}."]
+        return [f"{found.evidence} They are read as {context.zone} all the same."]
     return [f"Event times are read as {named}." if named else UTC_IS_ASSUMED]
 
 
 def was_accepted(record: UpgradeRecord | None, zone: str | None) -> bool:
-    """A zone is recorded only once it has passed the check or overruled it, so a repeat need not overrule again."""
+    """A recorded zone has passed the check or was forced, so a repeated command needs no --force-timezone."""
     return record is not None and zone is not None and record.timezone == zone
 
 
 def refuse_change(record: UpgradeRecord, zone: str | None) -> None:
-    """For pickled events that are copied already."""
+    """Once pickled events have been copied, their zone cannot change."""
     copied_as = record.timezone or "UTC"
     if zone in (None, copied_as):
         return
-    # A row written for 2.9 is recognised as UTC whatever the zone, so the service's own events are not shifted.
+    # Rows written back for ADK 2.9 are always read as UTC, so the new zone will not shift the service's events.
     first = "`session-store rollback --adk-version 2.9 URL`, " if record.phase is Phase.FINISHED else ""
     raise UpgradeError(
         f"Event times were copied as {copied_as}. To read them as {zone}, stop the 2.x service, and run {first}"
@@ -102,20 +106,16 @@ def refuse_change(record: UpgradeRecord, zone: str | None) -> None:
 
 
 async def zone_of_last_writer(database: Database, context: UpgradeContext) -> str:
-    """Rows with `event_data` hold the time twice, exact and local, which gives the writer's offset."""
+    """A row with `event_data` has its time there as an epoch, and in a column as local time. That gives the offset."""
     old = context.old
     newest = sa.select(*old.event_owner, old.events.c.id).order_by(old.events.c.timestamp.desc()).limit(1)
 
     def offset(tx: Transaction) -> float:
-        for row in old.rows(
-            tx, [OldEvent(SessionKey.of(found), found.id, None, 0) for found in tx.rows(newest)]
-        ).values():
-            for local, exact in zip(
-                times.possible_epochs(row["timestamp"], datetime.UTC),
-                decode.possible_times(row, datetime.UTC),
-                strict=False,
-            ):
-                return times.whole_offset([local - exact]) or 0
+        events = [OldEvent(SessionKey.of(found), found.id, None, 0) for found in tx.rows(newest)]
+        for row in old.rows(tx, events).values():
+            local, exact = times.first_epoch(row["timestamp"]), decode.possible_times(row, datetime.UTC)
+            if local is not None and exact:
+                return times.whole_offset([local - exact[0]]) or 0
         return 0
 
     return times.offset_name(await database.read(offset)) if context.layout.has_event_data else "UTC"
