@@ -39,7 +39,7 @@ from session_store.telemetry.gauges import StoreGauges
 from session_store.telemetry.tracing import traced
 
 DEFAULT_REPLY_QUIET_PERIOD = 60.0
-# A long conversation of plain text is built sooner than a thread would pay off.
+# Decoding is this much quicker than the other work on large values, so it moves to a thread only at a larger size.
 _DECODED_FASTER_BY = 4
 
 
@@ -246,7 +246,7 @@ class ColumnSessionService(BaseSessionService):
             DuplicateEventError: The session has a different event with this id.
             ReplyRefusedError: The event answers an interrupt wrongly, or a second time.
         """
-        if not event.partial:  # A stream's many partial events would drown the times of real appends.
+        if not event.partial:  # They are not stored, and must not count in the metrics of appends.
             await self._append_one(session, [event])
         return event
 

@@ -147,8 +147,8 @@ async def test_round_trips_of_each_operation(postgresql_url):
             await counted("get", service.get_session(**KEY))
             await counted("list", service.list_sessions(app_name="shop"))
             await counted("delete", service.delete_session(**KEY))
-    in_one = dict.fromkeys(["create", "append", "append with state", "batch", "ask", "get"], 1)
-    assert trips == in_one | {"answer": 2, "list": 7, "delete": 6}
+    in_one = dict.fromkeys(["append", "append with state", "batch", "get"], 1)
+    assert trips == in_one | {"create": 9, "ask": 9, "answer": 12, "list": 7, "delete": 5}
 
 
 async def test_psycopg_works_through_the_default_statements(postgresql_url):

@@ -11,7 +11,7 @@ import pytest
 from session_store.cli import main
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = {name: main.get_command(None, name) for name in main.list_commands(None)}
 
 

@@ -3,11 +3,15 @@
 import asyncio
 import os
 import shutil
+import types
 
+import aiomysql
+import asyncpg
 import pytest
 
 from session_store import ColumnSessionService
-from session_store.errors import DatabaseError
+from session_store.database.mysql import connecting
+from session_store.errors import DatabaseError, DependencyError
 from tests import servers
 from tests.conftest import needing_a_server
 from tests.support import said, texts
@@ -141,3 +145,43 @@ async def test_a_mysql_server_without_tls_serves_only_those_who_allow_that(mysql
     await converse(f"{url}?ssl-mode=PREFERRED")
     with pytest.raises(DatabaseError, match="TLS"):
         await converse(f"{url}?ssl=true")
+
+
+@each_mysql_driver
+async def test_preferred_tls_is_not_dropped_after_another_error(mysql, driver, monkeypatch):
+    tried_with_tls, connect = [], connecting._connect
+
+    def noting(driver, arguments):
+        tried_with_tls.append(arguments["ssl"] is not None)
+        return connect(driver, arguments)
+
+    monkeypatch.setattr(connecting, "_connect", noting)
+    with pytest.raises(DatabaseError, match="Access denied"):
+        await converse(mysql(f"{driver}://root:wrong@127.0.0.1:{{port}}/shop?ssl-mode=PREFERRED"))
+    assert set(tried_with_tls) == {True}
+
+
+async def test_an_aiomysql_that_would_log_in_without_tls_is_refused(mysql, monkeypatch):
+    log_in = aiomysql.Connection._request_authentication
+
+    async def past_our_check(connection):
+        await read_greeting(connection)
+        await log_in(connection)
+
+    read_greeting = aiomysql.Connection._get_server_information
+    monkeypatch.setattr(aiomysql.Connection, "_get_server_information", past_our_check)
+    monkeypatch.setattr(connecting, "_probed", set())
+    with pytest.raises(DependencyError, match="could log in without TLS"):
+        await converse(mysql("mysql+aiomysql://root@127.0.0.1:{port}/shop?ssl-mode=REQUIRED"))
+
+
+async def test_an_asyncpg_that_hides_its_socket_is_refused(postgresql_url, monkeypatch):
+    connect = asyncpg.connect
+
+    async def without_transport(**arguments):
+        connection = await connect(**arguments)
+        return types.SimpleNamespace(terminate=connection.terminate)
+
+    monkeypatch.setattr(asyncpg, "connect", without_transport)
+    with pytest.raises(DependencyError, match="keepalives cannot be set"):
+        await converse(postgresql_url)

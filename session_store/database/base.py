@@ -79,7 +79,7 @@ class Database:
         self.reconnect_patience = DEFAULT_RECONNECT_PATIENCE
         # Until something has worked, a failure is more likely a wrong URL than an outage.
         self._has_connected = self._has_written = False
-        # Told who is in the way, each time that a yielding write has to try again.
+        # Called with the holders of a lock, each time that a write in the mode YIELDING has to try again.
         self.on_blocked: Callable[[list[str]], None] = lambda holders: None
         self._pools = Pools(engine, owned=owned)
         self._errors: tuple[type[Exception], ...] = (sa.exc.SQLAlchemyError, OSError, Disconnected, CannotConnect)
@@ -103,7 +103,7 @@ class Database:
         return await self.run(work, Mode.WRITE)
 
     async def share_commit(self, work: Callable[[Transaction], T]) -> T:
-        """As `write`. Where writers queue anyway, those that wait commit together. Each succeeds or fails alone."""
+        """As `write`, but on SQLite the writers that are waiting commit together. Each succeeds or fails alone."""
         return await self.write(work)
 
     async def run(self, work: Callable[[Transaction], T], mode: Mode) -> T:
@@ -140,7 +140,7 @@ class Database:
         raise NotImplementedError
 
     async def share_commit_of_statement(self, alone: str, in_company: str, arguments: Sequence[Any]) -> bool:
-        """Whether the statement wrote a row. `alone` must return its rows, and `in_company` must lack a RETURNING."""
+        """Whether the statement wrote a row. It comes in two forms: `alone` with a RETURNING, `in_company` without."""
         raise NotImplementedError
 
     async def look_for_shards(self) -> None:

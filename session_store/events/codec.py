@@ -86,7 +86,7 @@ class StateRow(Protocol):
 
 
 class Codec:
-    """Rows are in clear text everywhere but in the database: `storage` has them encrypted and decrypted at its doors.
+    """Rows are clear text everywhere but in the database: `storage` encrypts what it writes, and decrypts reads.
 
     `owner` is the key of a session, or for shared state that of a user or an app.
     """
@@ -209,7 +209,7 @@ class Codec:
         if key is None:
             return row
         if row.content is None and row.actions is None:
-            row = row._replace(actions="")  # One of the two always shows that a row is encrypted.
+            row = row._replace(actions="")  # A reader sees by `content` or `actions` that a row is encrypted.
         place, values = _place_of_event(owner, seq, row), list(row)
         for position, name in _SECRET:
             if isinstance(text := values[position], str):
@@ -294,7 +294,7 @@ class Codec:
 
 
 def _place_of_event(owner: Sequence[str], seq: int, row: EventRow) -> str:
-    """It also says which columns are set, so that none can be emptied unnoticed. No id holds a NUL."""
+    """What an encrypted value is bound to: its row, and which columns are set, so that none is emptied unnoticed."""
     unset = row.output is None, row.content is None, row.actions is None, row.error_message is None, not row.overflow
     return "\0".join([*owner, row.id, str(seq), _AS_DIGITS[unset]])
 

@@ -33,8 +33,8 @@ DEEPEST = 400
 _INTEGER_BOUND = 10**4299
 _COLLECTIONS = (list, tuple, set, frozenset)
 _LONG_INTEGER = 2**64
-# A part of this size is remembered, so that it is flattened once however often it occurs. Of the smaller parts, one
-# is remembered each time that the result has grown by this much: that finds the frequent ones at almost no cost.
+# A value may refer to one part many times. Parts of this size are remembered, so that each is flattened only once.
+# Smaller parts are sampled, one each time that the result has grown by this much, which finds the frequent ones.
 _LARGE_PART = 2048
 
 

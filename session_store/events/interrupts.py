@@ -77,5 +77,5 @@ def is_dismissal(event: Document) -> bool:
 
 
 def can_enclose(kind: str, node_path: str | None) -> bool:
-    """Nothing runs inside a node's own question, so a step of a branch that has its id is a run of some node."""
+    """Whether another question can be asked inside this interrupt. Only a tool call has anything running inside it."""
     return kind == TOOL or node_path is None

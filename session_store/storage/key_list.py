@@ -8,7 +8,7 @@ from session_store.events.encryption import CLEAR, EncryptionKey, Keyring
 from session_store.storage import tables
 
 _ALL = sa.select(tables.keys).order_by(tables.keys.c.id)
-# MySQL locks only rows, and a clear store has none here. There, the rows of another table stand in.
+# MySQL can lock only rows, and a store without keys has none in this table. So it locks those of `store_revisions`.
 _ALL_LOCKED = share_locked(
     sa.select(tables.keys).select_from(tables.revisions.outerjoin(tables.keys, sa.true())).order_by(tables.keys.c.id)
 )

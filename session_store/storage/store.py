@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 import sqlalchemy as sa
 from google.adk.events.event import Event
@@ -27,12 +27,14 @@ from session_store.storage.sessions.deleting import Eraser
 from session_store.storage.sessions.loading import Selection
 from session_store.storage.sessions.records import Appended, SessionHead, SessionVersion, StoredSession, Unmarked
 from session_store.storage.whole import ReadOptions, SharedState, WholeSession
-from session_store.telemetry.progress import Progress
+
+if TYPE_CHECKING:
+    from session_store.telemetry.progress import Progress
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# So few that a batch of deletes holds its locks only briefly.
+# Sessions are deleted in batches this small, so that each transaction holds its locks only briefly.
 DELETES_AT_ONCE = 20
 
 
@@ -125,7 +127,7 @@ class Store:
         await self.browse(lambda tx: None)
 
     async def not_upgraded(self, options: ReadOptions) -> AsyncGenerator[SharedState | WholeSession, None] | None:
-        """What ADK's tables hold, if a subclass knows them and the sessions are only there. Needs no `prepare`."""
+        """The contents of ADK's tables if the database has not been upgraded, or else None. Needs no `prepare`."""
         return None
 
     @_or_on_the_bridge
@@ -134,7 +136,7 @@ class Store:
         return await self.read(work)
 
     @_or_on_the_bridge
-    async def catch_up(self, under: Owner, pace: Pace, progress: Progress) -> None:
+    async def catch_up(self, under: Owner, pace: Pace, progress: "Progress") -> None:
         """While the bridge is on, copies what 1.x has written to all sessions, or to those `under` an app."""
         await self.require_settled()
 
@@ -200,7 +202,7 @@ class Store:
         return await database.share_commit(append)
 
     async def state_writes_after(self, key: SessionKey, seen: SessionVersion) -> tuple[SessionVersion, Sequence[Event]]:
-        """The events after `seen` that only change state, up to the first that does more. And the version there."""
+        """The version that the state-only events right after `seen` lead to, and those events."""
 
         def read(tx: Transaction) -> tuple[SessionVersion, Sequence[Event]]:
             rows = [each.row for each in reading.event_page(tx, self.codec, key, seen.seq, reading.EVENTS_AT_ONCE)]

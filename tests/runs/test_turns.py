@@ -309,3 +309,15 @@ async def test_a_release_that_would_start_a_workflow_over_fails_the_run_and_repe
     monkeypatch.setattr(adk, "RELEASE", min(adk.RELEASE, (2, 1)))
     [run] = await durable(service, payment(gate, seen=seen)).recover()
     assert (run.status, run.error, len(gate.keys), seen.count("reserve")) == ("failed", "DependencyError", 1, 1)
+
+
+async def test_renewals_add_only_two_connections_to_the_pool(postgresql_url):
+    async def slow():
+        await asyncio.sleep(1)
+
+    async with ColumnSessionService(postgresql_url, pool_size=5, max_overflow=0) as service:
+        workflow = Workflow(name="slow", edges=[("START", slow)])
+        runner = durable(service, workflow, lease_seconds=0.6, auto_create_session=True)
+        await asyncio.gather(*(run_turn(runner, KEY | {"session_id": str(n)}, "go") for n in range(40)))
+        others = "datname = current_database() AND pid <> pg_backend_pid() AND backend_type = 'client backend'"
+        assert await sql(postgresql_url, f"SELECT count(*) FROM pg_stat_activity WHERE {others}") == [(7,)]

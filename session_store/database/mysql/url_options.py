@@ -4,16 +4,15 @@ import enum
 import functools
 import logging
 import ssl
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import sqlalchemy as sa
 
 from session_store.database.base import CONNECT_TIMEOUT_SECONDS
+from session_store.database.mysql.connecting import connect_with_tls
 from session_store.database.urls import is_on, last_values
 
 logger = logging.getLogger("session_store")
-Connect = Callable[..., Awaitable[Any]]
 
 
 class TlsMode(enum.IntEnum):
@@ -68,7 +67,8 @@ def _configure_tls(query: dict[str, str], arguments: dict[str, Any], driver: str
         if (mode := _mode(settings)) is TlsMode.DISABLED:
             return
         arguments["ssl"] = _context(mode, settings)
-    arguments.setdefault("async_creator_fn", functools.partial(_connect_with_tls, _connect_of(driver), mode))
+    connect = functools.partial(connect_with_tls, driver, is_optional=mode is TlsMode.PREFERRED)
+    arguments.setdefault("async_creator_fn", connect)
 
 
 def _take_tls_settings(given: dict[str, Any]) -> dict[str, str]:
@@ -120,25 +120,3 @@ def _context(mode: TlsMode, settings: dict[str, str]) -> ssl.SSLContext:
     except OSError as error:
         raise ValueError(f"its ssl_ca, ssl_cert, ssl_key or ssl_cipher cannot be loaded: {error}") from None
     return context
-
-
-def _connect_of(driver: str) -> Connect:
-    if driver == "aiomysql":
-        from session_store.database.mysql.aiomysql_tls import connect
-
-        return connect
-    import asyncmy
-
-    return asyncmy.connect
-
-
-async def _connect_with_tls(connect: Connect, mode: TlsMode, **arguments: Any) -> Any:
-    try:
-        return await connect(**arguments)
-    except Exception as error:
-        if mode is TlsMode.PREFERRED:
-            return await connect(**arguments | {"ssl": None})
-        # The drivers say only "Can't connect", which would hide a wrong certificate.
-        if isinstance(reason := error.__cause__ or error.__context__, ssl.SSLError):
-            raise ConnectionError(f"TLS failed: {reason}") from error
-        raise

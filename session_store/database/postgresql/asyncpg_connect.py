@@ -7,6 +7,7 @@ from typing import Any
 import asyncpg
 
 from session_store.database.urls import is_on
+from session_store.errors import DependencyError
 
 # The level, the option and its value, as `setsockopt` takes them.
 SocketOption = tuple[int, int, int]
@@ -39,8 +40,7 @@ def take_socket_options(query: dict[str, str]) -> list[SocketOption]:
 async def connect(socket_options: list[SocketOption], **arguments: Any) -> Any:
     connection = await _connect_to_first_fitting_host(arguments)
     try:
-        # asyncpg has no public way to its socket.
-        opened = connection._transport.get_extra_info("socket")
+        opened = _socket_of(connection)
         if opened.family in (socket.AF_INET, socket.AF_INET6):
             for option in socket_options:
                 opened.setsockopt(*option)
@@ -48,6 +48,18 @@ async def connect(socket_options: list[SocketOption], **arguments: Any) -> Any:
         connection.terminate()
         raise
     return connection
+
+
+def _socket_of(connection: Any) -> Any:
+    """asyncpg has no public way to it. Going on without keepalives would let a dead server go unnoticed."""
+    with contextlib.suppress(AttributeError):
+        opened = connection._transport.get_extra_info("socket")
+        if opened.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM:
+            return opened
+    raise DependencyError(
+        f"asyncpg {asyncpg.__version__} has changed where it keeps its socket, so TCP keepalives cannot be set. "
+        "Upgrade adk-session-store, or install an earlier asyncpg."
+    )
 
 
 async def _connect_to_first_fitting_host(arguments: dict[str, Any]) -> Any:

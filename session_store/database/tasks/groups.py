@@ -1,7 +1,7 @@
 """Lets writes that arrive together share one commit.
 
-A write that finds no other under way goes at once. Otherwise it joins a group, which leaves on the event loop's next
-pass, or as soon as it is the group's turn. So nobody waits for company.
+A write that finds no other under way goes at once. Otherwise it joins a group, which is sent on the event loop's
+next pass, or as soon as the group before it has committed. No write ever waits for others to arrive.
 """
 
 import asyncio

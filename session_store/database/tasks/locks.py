@@ -24,7 +24,7 @@ class Locks(ForkAware):
         return _Held(self, key)
 
     async def run_to_its_end(self, key: Hashable, attempt: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Runs repeatable work under the lock. If it is cancelled, it gets a moment to run once more.
+        """Runs work that is safe to repeat under the lock. If it is cancelled, it gets a second to run once more.
 
         A cancelled write may have committed. Running it again finds that out, and updates the caller's handle.
         """

@@ -89,7 +89,7 @@ class ReplyGuard:
         return abandoned
 
     def _require_over(self, interrupt: Entry, interrupt_id: str, invocation: str) -> list[Row]:
-        """Raises unless the answer's run is cut off or has failed. Returns it if it is abandoned."""
+        """Raises unless the run of the first reply was cut off or has failed. Returns that run if it is abandoned."""
         own = self._lease and self._lease.number
         recorded = run_rows.of_invocation(self._tx, self._key, invocation)
         others = [run for run in recorded if run.number != own and run.status != Status.WAITING]
@@ -98,7 +98,7 @@ class ReplyGuard:
             if run.status == Status.FINISHED or run_rows.is_alive(run):
                 raise AlreadyAnsweredError(interrupt_id, None if run.end_time else run.seconds_left)
         if not since_the_answer and self._quiet_seconds_left > 0:
-            # A client may store its reply itself and then start the run. Where runs are recorded, none has had it.
+            # A client may store its reply itself and then start the run. No recorded run has handled this reply.
             only_stored = self._lease and others and not self._later_events(invocation, interrupt.answered_seq)
             if not only_stored:
                 raise AlreadyAnsweredError(interrupt_id, self._quiet_seconds_left)

@@ -103,7 +103,7 @@ async def try_append(
     key_id, names_invocation = encryption_key.id if encryption_key else None, bool(lease and lease.lacks_invocation)
     variant = _Variant(database.prefix, key_id, len(rows) == 1, tuple(state), bool(lease), names_invocation)
     alone, in_company = _statements(variant)
-    if is_large or state.keys() - {Scope.SESSION}:  # It would hold others up, or wait for rows that others share.
+    if is_large or state.keys() - {Scope.SESSION}:  # In a group it would hold the others up.
         written = await database.write_in_one_statement(alone.text, alone.arguments(parameters))
     else:
         written = await database.share_commit_of_statement(alone.text, in_company, alone.arguments(parameters))

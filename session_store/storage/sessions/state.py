@@ -71,7 +71,7 @@ class StateTable:
             tx.upsert(self.table, tx.aside(size, lambda: self.encrypted(codec, key, rows)), ("value", "update_time"))
 
     def encrypted(self, codec: Codec, key: EncryptionKey | None, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The one door for writing state. It changes the rows, and returns them."""
+        """Encrypts the rows' values in place, and returns the rows. All state is written through this."""
         for row in rows if key else ():
             owner = [row[name] for name in self.owner_names]
             row["value"] = codec.encrypt_value(key, owner, row["name"], row["exact_name"], row["value"])
