@@ -3,6 +3,8 @@
 import sqlalchemy as sa
 from alembic import op
 
+from session_store.errors import SchemaError
+
 revision = "0004"
 down_revision = "0003"
 
@@ -22,14 +24,31 @@ FENCE = """FOR EACH ROW
         'These sessions moved to the store_ tables. Use ColumnSessionService, or run: session-store rollback URL';
     END IF"""
 MEANWHILE = "_meanwhile"
+NO_SUCH_TRIGGER, ACCESS_DENIED = 1360, 1227
 
 
 def upgrade() -> None:
     op.execute(DELETE_ORPHANED_RUNS)
     if op.get_context().dialect.name in ("mysql", "mariadb") and not op.get_context().as_sql:
+        require_right_to_see_triggers()
         replace_old_fence_triggers()
     op.execute("DELETE FROM store_revisions WHERE revision = '0004'")
     op.execute("INSERT INTO store_revisions VALUES ('0004', '0003')")
+
+
+def require_right_to_see_triggers() -> None:
+    """Without the TRIGGER privilege, information_schema hides a trigger or its text, and an old one would be missed."""
+    for table in ("events", "sessions", "user_states", "app_states"):
+        try:
+            op.get_bind().exec_driver_sql(f"SHOW CREATE TRIGGER store_fence_{table}_insert")
+        except sa.exc.DBAPIError as error:
+            if error.orig.args[0] == ACCESS_DENIED:
+                raise SchemaError(
+                    "Alembic revision 0004 must check the triggers on ADK's tables, which this user may not see. "
+                    "Run `session-store upgrade URL` as a user with the TRIGGER privilege."
+                ) from None
+            if error.orig.args[0] != NO_SUCH_TRIGGER:
+                raise
 
 
 def replace_old_fence_triggers() -> None:
