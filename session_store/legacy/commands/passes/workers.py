@@ -1,7 +1,7 @@
 """Starts worker processes, which copy and verify batches beside the command's own. They run `worker_main`.
 
-They are plain subprocesses. `multiprocessing` would run the caller's script again, or fork its threads. loky's workers
-outlive a killed command, and its helper processes import modules from the current folder.
+They are plain subprocesses. `multiprocessing` would run the caller's script again, or fork its threads. loky starts
+helper processes that import from the current folder, so a `signal.py` lying there would be run.
 
 The URL goes through a pipe and the keyring through the environment, so neither shows in a list of processes.
 """
