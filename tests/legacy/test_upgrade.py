@@ -256,7 +256,7 @@ async def test_a_fence_that_a_restore_left_out_is_noticed_and_put_up_again(url, 
     async def lose_the_fence():
         async with opened(url) as database:
             await database.connected(lambda connection: fence.lift(connection, database.prefix), Mode.YIELDING)
-            await fence.remove(database, patiently=True)
+            await fence.remove(database, wait=True)
 
     await legacy.upgrade(url)
     await lose_the_fence()
