@@ -37,7 +37,7 @@ async def main(service):
     assert (await operations.prune(service, older_than=datetime.timedelta(days=1)))["sessions"] == 1
     assert await ids() == ["new", "s1"]
 
-    assert await operations.erase_user(service, user_id="alice") == 1
+    assert await operations.erase_user(service, user_id="alice") == {"sessions": 1, "files": 0}
     assert await service.get_user_state(app_name="shop", user_id="alice") == {}
     [left] = (await operations.page_sessions(service)).items
     assert left.state == {"app:open": True, "user:k": 1}

@@ -1,7 +1,12 @@
-"""Mends what 0.1.0 left behind: runs without a session, and MySQL triggers that cannot be switched off."""
+"""Adds the list of files that `prune` has yet to delete.
+
+Also mends what 0.1.0 left behind: runs without a session, and MySQL triggers that cannot be switched off.
+"""
 
 import sqlalchemy as sa
 from alembic import op
+
+from session_store.storage.ddl import create_table, key
 
 revision = "0004"
 down_revision = "0003"
@@ -25,6 +30,11 @@ MEANWHILE = "_meanwhile"
 
 
 def upgrade() -> None:
+    create_table(
+        "store_files_to_delete",
+        *key("app_name", "user_id", "session_id"),
+        sa.Column("session_origin", sa.BigInteger, nullable=False),
+    )
     op.execute(DELETE_ORPHANED_RUNS)
     if op.get_context().dialect.name in ("mysql", "mariadb") and not op.get_context().as_sql:
         replace_old_fence_triggers()
@@ -51,4 +61,5 @@ def replace_old_fence_triggers() -> None:
 
 
 def downgrade() -> None:
+    op.drop_table("store_files_to_delete", if_exists=True)
     op.execute("DELETE FROM store_revisions WHERE revision = '0004'")

@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from session_store.cli import check, compat, demo, distribute, keys, operations, replay, stats, upgrade
+from session_store.cli import check, compat, demo, replay, upgrade
+from session_store.cli.operations import distribute, encryption, interrupts, retention, sessions, stats, transfer
 from session_store.cli.output import printable
 from session_store.errors import InvalidInputError, StoreError
 
@@ -17,20 +18,20 @@ _COMMANDS = [
     upgrade.verify_command,
     upgrade.rollback_command,
     upgrade.drop_legacy_command,
-    operations.pending_command,
-    operations.dismiss_command,
-    operations.runs_command,
-    operations.sessions_command,
-    operations.show_command,
+    interrupts.pending_command,
+    interrupts.dismiss_command,
+    sessions.runs_command,
+    sessions.sessions_command,
+    sessions.show_command,
     stats.stats_command,
-    operations.prune_command,
-    operations.erase_user_command,
-    operations.reindex_command,
-    keys.new_key_command,
-    keys.rekey_command,
+    retention.prune_command,
+    retention.erase_user_command,
+    interrupts.reindex_command,
+    encryption.new_key_command,
+    encryption.rekey_command,
     distribute.distribute_command,
-    operations.export_command,
-    operations.import_command,
+    transfer.export_command,
+    transfer.import_command,
     replay.replay_command,
     replay.check_resume_command,
     compat.schema_command,

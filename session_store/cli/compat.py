@@ -13,7 +13,7 @@ from session_store.errors import InvalidInputError
 
 if TYPE_CHECKING:
     from session_store.compat.check_schema.report import Rejection, SchemaReport
-    from session_store.compat.validate.files import Finding, Totals
+    from session_store.compat.validate.files import FileFinding, FileTotals
 
 _FILE = click.Path(exists=True, dir_okay=False, allow_dash=True)
 
@@ -42,7 +42,7 @@ def schema_command(kind: str, draft: str) -> None:
     click.echo(schema_text(kind, draft), nl=False)
 
 
-def _findings(files: tuple[str, ...], totals: "Totals") -> Iterator["Finding"]:
+def _findings(files: tuple[str, ...], totals: "FileTotals") -> Iterator["FileFinding"]:
     from session_store.compat.validate.files import validate_file
 
     for path in files:
@@ -63,9 +63,9 @@ def validate_command(files: tuple[str, ...], as_json: bool) -> None:
 
     Example: session-store validate events.jsonl session.json
     """
-    from session_store.compat.validate.files import Totals
+    from session_store.compat.validate.files import FileTotals
 
-    totals = Totals()
+    totals = FileTotals()
     if as_json:
         findings = [asdict(finding) for finding in _findings(files, totals)]
         say_json({"ok": totals.ok, **asdict(totals), "findings": findings})

@@ -1,12 +1,17 @@
-"""Arguments that several commands share."""
+"""Arguments and options that several commands share."""
 
+import datetime
 import functools
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
 import click
 
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+app_option = click.option("--app", "app_name", metavar="NAME", help="Only this app.")
+user_option = click.option("--user", "user_id", metavar="ID", help="Only this user.")
 _schema_option = click.option("--schema", metavar="NAME", help="The PostgreSQL schema of the tables.")
 
 
@@ -43,3 +48,23 @@ def database_url_and_file(command: Callable[..., Any]) -> Callable[..., Any]:
         return command(_in_schema(url, schema), file, **options)
 
     return run
+
+
+def parse_age(context: click.Context, parameter: click.Parameter, text: str | None) -> datetime.timedelta | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"(\d{1,8}(?:\.\d+)?)([smhdw])", text)):
+        raise click.BadParameter("write a number and s, m, h, d or w, such as 90d.")
+    return datetime.timedelta(seconds=float(found[1]) * _SECONDS[found[2]])
+
+
+def page_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    limit = click.option("--limit", type=int, default=100, show_default=True, help="The size of a page.")
+    return limit(click.option("--cursor", help="Where the page before said to go on.")(command))
+
+
+def session_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    app = click.option("--app", "app_name", metavar="NAME", required=True, help="The session's app.")
+    user = click.option("--user", "user_id", metavar="ID", required=True, help="The session's user.")
+    session = click.option("--session", "session_id", metavar="ID", required=True, help="The session.")
+    return app(user(session(command)))

@@ -30,3 +30,16 @@ def say_table(headings: list[str], rows: list[list[Any]]) -> None:
     for line in lines:
         padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
         click.echo("  ".join(padded).rstrip())
+
+
+def say_page(headings: list[str], rows: list[list[Any]], next_cursor: str | None) -> None:
+    say_table(headings, rows)
+    if next_cursor:
+        say(f"More: repeat with --cursor {next_cursor}")
+
+
+def say_counts(counts: dict[str, int], sentence: str, as_json: bool, err: bool = False) -> None:
+    if as_json:
+        say_json(counts)
+    else:
+        click.echo(sentence.format_map({name: f"{number:,}" for name, number in counts.items()}), err=err)

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from session_store.cli.operations import app_option, user_option
+from session_store.cli.options import app_option, user_option
 from session_store.cli.output import credentials_option, json_option, say, say_json
 from session_store.cli.progress import shown_progress
 from session_store.cli.upgrade import timezone_option

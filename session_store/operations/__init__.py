@@ -1,19 +1,20 @@
 """What a production store needs beyond ADK's contract. Each function takes the service first."""
 
 from session_store.operations.dismissing import dismiss_interrupt
-from session_store.operations.exporting import export_sessions
-from session_store.operations.importing import import_sessions
 from session_store.operations.interrupts import Interrupt, count_interrupts, get_interrupt, list_interrupts
 from session_store.operations.measuring import stats
-from session_store.operations.paging import Page, StoredEvent, page_events, page_sessions
+from session_store.operations.paging import Page
 from session_store.operations.reindexing import reindex_interrupts
 from session_store.operations.rekeying import rekey
-from session_store.operations.retention import Erased, erase_user, prune
+from session_store.operations.retention.erasing import erase_user
+from session_store.operations.retention.pruning import prune
 from session_store.operations.runs import list_runs
+from session_store.operations.sessions import StoredEvent, page_events, page_sessions
+from session_store.operations.transfer.exporting import export_sessions
+from session_store.operations.transfer.importing import import_sessions
 from session_store.storage.runs.run_rows import RunInfo
 
 __all__ = [
-    "Erased",
     "Interrupt",
     "Page",
     "RunInfo",

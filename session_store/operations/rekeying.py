@@ -41,7 +41,7 @@ _attachments = tables.attachments.c
 _Rewrite = Callable[[Transaction, Codec, EncryptionKey, Owner, list[Any]], None]
 
 
-class _Kind(NamedTuple):
+class _EncryptedTable(NamedTuple):
     """The rows of one table."""
 
     key: Sequence[sa.Column[Any]]
@@ -100,37 +100,37 @@ async def rekey(
 async def _count(database: Database, progress: Progress) -> Counter[str]:
     counts: Counter[str] = Counter()
     progress.begin("Counting")
-    async for kind, page in _pages(database):
-        counts.update(kind.key_id(row.start) for row in page)
+    async for source, page in _pages(database):
+        counts.update(source.key_id(row.start) for row in page)
         progress.advance(len(page))
     return counts
 
 
 async def _rewrite_all(database: Database, keyring: Keyring, key: EncryptionKey, pace: Pace, progress: Progress) -> int:
-    def rewrite(tx: Transaction, kind: _Kind, rows: list[Row]) -> None:
+    def rewrite(tx: Transaction, source: _EncryptedTable, rows: list[Row]) -> None:
         key_list.require_still_in_use(tx, keyring, key)
         keyring.accept_clear = True
-        *owner_names, last = (column.name for column in kind.key)
+        *owner_names, last = (column.name for column in source.key)
         for owner, own in itertools.groupby(rows, lambda row: tuple(getattr(row, name) for name in owner_names)):
             try:
-                kind.rewrite(tx, Codec(keyring=keyring), key, owner, [getattr(row, last) for row in own])
+                source.rewrite(tx, Codec(keyring=keyring), key, owner, [getattr(row, last) for row in own])
             except InvalidInputError as error:
                 raise InvalidInputError(f"A value of {owner} is too large once it is encrypted. {error}") from None
 
     rewritten = 0
-    async for kind, page in _pages(database):
-        for batch in _in_batches([row for row in page if kind.key_id(row.start) != key.id]):
-            await database.run(functools.partial(rewrite, kind=kind, rows=batch), Mode.YIELDING)
+    async for source, page in _pages(database):
+        for batch in _in_batches([row for row in page if source.key_id(row.start) != key.id]):
+            await database.run(functools.partial(rewrite, source=source, rows=batch), Mode.YIELDING)
             rewritten += len(batch)
             await pace.after(len(batch))
         progress.advance(len(page))
     return rewritten
 
 
-async def _pages(database: Database) -> AsyncIterator[tuple[_Kind, Sequence[Row]]]:
-    for kind in [*_KINDS, _ATTACHMENTS]:
-        async for page in database.pages(KeyScan(kind.outline, kind.key, database.dialect.name), _ROWS_IN_A_PAGE):
-            yield kind, page
+async def _pages(database: Database) -> AsyncIterator[tuple[_EncryptedTable, Sequence[Row]]]:
+    for source in [*_STATE_AND_EVENTS, _ATTACHMENTS]:
+        async for page in database.pages(KeyScan(source.outline, source.key, database.dialect.name), _ROWS_IN_A_PAGE):
+            yield source, page
 
 
 def _in_batches(rows: list[Row]) -> Iterator[list[Row]]:
@@ -145,17 +145,19 @@ def _in_batches(rows: list[Row]) -> Iterator[list[Row]]:
         yield batch
 
 
-def _of_values(table: sa.Table, telling: Sequence[str], secret: Sequence[str], rewrite: _Rewrite) -> _Kind:
-    """The first of the `telling` columns that is set shows the key."""
+def _of_values(
+    table: sa.Table, showing_key: Sequence[str], secret: Sequence[str], rewrite: _Rewrite
+) -> _EncryptedTable:
+    """The first of the `showing_key` columns that is set shows the key."""
 
     def text(name: str) -> sa.ColumnElement[str]:
         return sa.cast(table.c[name], sa.Text)
 
-    shown = sa.func.coalesce(*map(text, telling), sa.null())
+    shown = sa.func.coalesce(*map(text, showing_key), sa.null())
     start = sa.func.substr(shown, sa.literal_column("1"), sa.literal_column(str(len(ENCRYPTED_START) + KEY_ID_LENGTH)))
     first, *others = (sa.func.coalesce(sa.func.length(text(name)), sa.literal_column("0")) for name in secret)
     outline = sa.select(*table.primary_key, start.label("start"), sum(others, first).label("size"))
-    return _Kind(list(table.primary_key), outline, key_id_in, rewrite)
+    return _EncryptedTable(list(table.primary_key), outline, key_id_in, rewrite)
 
 
 @functools.cache
@@ -206,14 +208,14 @@ def _rewrite_attachments(tx: Transaction, codec: Codec, key: EncryptionKey, owne
 
 
 _DELETE_ATTACHMENT = tables.attachments.delete().where(matching(*attachments.NAMED))
-_KINDS = [
+_STATE_AND_EVENTS = [
     *(
         _of_values(state.table, ["value"], ["value"], functools.partial(_rewrite_state, state))
         for state in STATE_TABLES.values()
     ),
     _of_values(tables.events, ["content", "actions"], SECRET_COLUMNS, _rewrite_events),
 ]
-_ATTACHMENTS = _Kind(
+_ATTACHMENTS = _EncryptedTable(
     attachments.NAMED,
     sa.select(
         *attachments.NAMED, _attachments.key_id.label("start"), sa.func.length(_attachments.data).label("size")

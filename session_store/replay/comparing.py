@@ -15,7 +15,14 @@ from session_store.replay.record import Turn
 from session_store.replay.report import Finding, Verdict
 from session_store.testing.support.comparing import as_plain, differences
 from session_store.testing.support.events import PlainEvent
-from session_store.testing.support.turns import Step, comparable, last_result, parts_of, steps_by_branch, without_ids
+from session_store.testing.support.turns import (
+    TurnStep,
+    comparable,
+    last_result,
+    parts_of,
+    steps_by_branch,
+    without_ids,
+)
 
 _DAY = 86_400
 _DATE = re.compile(r"(\d{4}-\d\d-\d\d)(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:?\d\d)?)?")
@@ -103,7 +110,7 @@ class Comparison:
         if not cut_short:
             yield from self._state(_writes(recorded), _writes(replayed))
 
-    def _steps(self, before: list[Step], now: list[Step]) -> Iterator[Finding]:
+    def _steps(self, before: list[TurnStep], now: list[TurnStep]) -> Iterator[Finding]:
         for place in range(max(len(before), len(now))):
             was, is_now = (side[place] if place < len(side) else None for side in (before, now))
             if was and is_now and was.label == is_now.label:

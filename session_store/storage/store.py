@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import sqlalchemy as sa
@@ -214,12 +214,19 @@ class Store:
         for key in keys:
             self._cache.forget(key)
 
-    async def delete_unchanged(self, heads: Sequence[SessionHead]) -> Sequence[SessionHead]:
-        """Deletes the sessions that are still at the given version and have no unfinished run, and returns them."""
-        return await self._erasing(lambda eraser: eraser.delete_unchanged(heads))
+    async def delete_unchanged(self, heads: Sequence[SessionHead], with_files: bool) -> Sequence[SessionHead]:
+        """Deletes the sessions that are still at the given version and have no unfinished run, and returns them.
+
+        With `with_files`, the same transaction gives each a row in `store_files_to_delete`.
+        """
+        return await self._erasing(lambda eraser: eraser.delete_unchanged(heads, with_files))
+
+    async def forget_files(self, origins: Mapping[SessionKey, int]) -> None:
+        """Removes those rows again. One that was written meanwhile, for a later session with the same id, stays."""
+        await self._erasing(lambda eraser: eraser.forget_files(origins))
 
     async def apps_with_users(self) -> Sequence[str]:
-        """Every app in which some user has a session or state."""
+        """Every app in which some user has a session, state or files to delete."""
         return await self._erasing(
             lambda eraser: sorted({app for t in eraser.tables_with_users() for app in reading.app_names(eraser.tx, t)})
         )

@@ -179,6 +179,14 @@ attachments = _table(
 # The tables whose rows belong to one session. They are deleted with it, and are on its shard.
 OF_A_SESSION = (runs, events, session_states, interrupts, attachments)
 
+# Sessions that `prune` has deleted, until it has deleted their files in the artifact service too.
+files_to_delete = _table(
+    "store_files_to_delete",
+    *_key("app_name", "user_id", "session_id"),
+    # The deleted session's `SessionVersion.origin`, which tells it from a later session with the same id.
+    sa.Column("session_origin", sa.BigInteger, nullable=False),
+)
+
 # Each Alembic revision from 0003 on adds a row. Code whose own head is at least `works_with` may start on it.
 revisions = _table(
     "store_revisions",

@@ -200,4 +200,4 @@ async def test_a_transaction_that_reads_every_shard_may_then_write_shared_state(
     async with with_keys(url, NEW) as service:
         session = await service.create_session(**KEY, state={"user:k": 1, "k": 2})
         assert (await service.get_session(**KEY)).state == session.state == {"user:k": 1, "k": 2}
-        assert await erase_user(service, user_id=KEY["user_id"]) == 1
+        assert await erase_user(service, user_id=KEY["user_id"]) == {"sessions": 1, "files": 0}

@@ -8,7 +8,7 @@ import pytest
 
 from session_store.bundled import bundled
 from session_store.compat.validate import cursor
-from session_store.compat.validate.files import Totals, validate_file
+from session_store.compat.validate.files import FileTotals, validate_file
 from tests.compat.corpus import EVENTS, MALFORMED, REAL
 
 GOOD = {"id": "e", "author": "é", "timestamp": 1798206155.5, "partial": False}
@@ -54,7 +54,7 @@ def test_each_form_gives_the_line_and_pointer(report, form, saved_as):
 
 def test_the_result_does_not_depend_on_where_a_read_ends(monkeypatch):
     def findings(text):
-        return list(validate_file(io.StringIO(text), "f", Totals()))
+        return list(validate_file(io.StringIO(text), "f", FileTotals()))
 
     texts = [text for text, _, _ in FORMS.values()]
     texts.append(f'{{"author": -12345.5e10, "id": "\\ud83d\\ude00", "a": -Infinity}}\n{G[:20]}\n{B}\n{G[:-1]}')
@@ -124,7 +124,7 @@ def test_a_bare_infinity_is_not_json(report):
 
 def test_a_line_cut_anywhere_is_named_and_hides_no_other_line():
     for length in range(1, len(B)):
-        found = validate_file(io.StringIO(f"{G}\n{B[:length]}\n{B}\n{G}\n"), "f", Totals())
+        found = validate_file(io.StringIO(f"{G}\n{B[:length]}\n{B}\n{G}\n"), "f", FileTotals())
         assert [(finding.line, finding.kind) for finding in found] == [(2, "unreadable"), (3, "invalid")], length
 
 
@@ -180,7 +180,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, layout):
     path = tmp_path / "large.json"
     events = [json.dumps({"output": "x" * 10_000})] * 1000
     path.write_text(layout.format(("\n" if layout == "{}" else ",").join(events)))
-    totals = Totals()
+    totals = FileTotals()
     tracemalloc.start()
     with path.open() as stream:
         findings = list(validate_file(stream, "f", totals))

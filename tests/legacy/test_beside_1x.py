@@ -76,7 +76,7 @@ async def test_erasing_takes_a_session_that_1x_creates_before_its_last_step(url,
         return await last_step(store, under)
 
     monkeypatch.setattr(BridgedStore, "_erase_the_rest", overtaken)
-    assert await operations.erase_user(new, user_id="zoe", app_name="shop") == 2
+    assert await operations.erase_user(new, user_id="zoe", app_name="shop") == {"sessions": 2, "files": 0}
     assert await new.get_user_state(app_name="shop", user_id="zoe") == {}
     for table in ("sessions", "events", "user_states", "store_sessions", "store_user_states"):
         assert await sql(url, f"SELECT 1 FROM {table} WHERE user_id = 'zoe'") == []

@@ -6,7 +6,8 @@ import pytest
 
 from session_store import ColumnSessionService, legacy
 from session_store.errors import DatabaseError, UpgradeError
-from session_store.operations import erase_user, prune, retention
+from session_store.operations import erase_user, prune
+from session_store.operations.retention import pruning
 from tests.legacy.support import OLD_TABLES, assert_holds, key_of, kind_of, restore, table_names
 from tests.servers import sql
 from tests.support import cli, cli_json
@@ -76,7 +77,7 @@ async def test_a_foreign_key_that_stops_a_deletion_is_named(url, truth, monkeypa
         pytest.skip("The store's connections do not enforce foreign keys there.")
     await sql(url, FEEDBACK)
     await legacy.upgrade(url, live=True)
-    monkeypatch.setattr(retention, "DELETES_AT_ONCE", 1)
+    monkeypatch.setattr(pruning, "DELETES_AT_ONCE", 1)
     app = truth["sessions"][0]["app_name"]
     async with ColumnSessionService(url) as service:
         sessions = (await service.list_sessions(app_name=app)).sessions

@@ -3,6 +3,7 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
+import sqlalchemy as sa
 from google.adk.artifacts import InMemoryArtifactService
 from google.adk.artifacts.file_artifact_service import FileArtifactService
 from google.adk.artifacts.gcs_artifact_service import GcsArtifactService
@@ -10,7 +11,7 @@ from google.adk.events import Event
 from google.genai import types
 
 from session_store import ColumnSessionService, legacy
-from session_store.errors import InvalidInputError, StoreError, UpgradeError
+from session_store.errors import DatabaseError, InvalidInputError, SchemaError, StoreError, UpgradeError
 from session_store.legacy.bridge import BridgedStore
 from session_store.operations import erase_user, prune
 from tests.legacy.support import PICKLED, key_of, kind_of, old_append, restore
@@ -18,6 +19,7 @@ from tests.servers import sql
 from tests.support import KEY, asks, cli, cli_json, said
 
 DAY = datetime.timedelta(days=1)
+TO_DELETE = "SELECT 1 FROM store_files_to_delete"
 
 
 @pytest.fixture(params=["memory", "file"])
@@ -51,9 +53,9 @@ async def test_erasing_takes_every_version_of_the_users_files_and_no_others(serv
     erased = await erase_user(service, user_id="alice", artifact_service=files)
     assert contents(files) == ["alice2"] * 4
     # Earlier releases keep one `user:photo` on disk for both apps.
-    assert (erased, erased.files) == (3, 7 if (getattr(files, "root_dir", None) and is_shared(files)) else 8)
+    assert erased == {"sessions": 3, "files": 7 if (getattr(files, "root_dir", None) and is_shared(files)) else 8}
     again = await erase_user(service, user_id="alice", artifact_service=files)
-    assert (again, again.files) == (0, 0)
+    assert again == {"sessions": 0, "files": 0}
 
 
 def is_shared(files):
@@ -66,7 +68,7 @@ async def test_erasing_a_user_who_has_no_session_left(service, files, app_name):
     await save(files, "user:photo", "alice")
     await save(files, "passport.png", "alice")
     erased = await erase_user(service, user_id="alice", app_name=app_name, artifact_service=files)
-    assert (erased, erased.files, contents(files)) == (0, 2, [])
+    assert (erased, contents(files)) == ({"sessions": 0, "files": 2}, [])
 
 
 async def test_erasing_keeps_to_the_named_app_and_finds_apps_without_rows(service):
@@ -87,7 +89,7 @@ async def test_a_users_file_without_a_prefix_outlasts_a_prune_and_not_an_erasure
         await save(files, name, "the user's", session_id=None)
     assert (await prune(service, older_than=DAY, artifact_service=files))["files"] == 1
     assert contents(files) == ["the user's"] * 2
-    assert (await erase_user(service, user_id="alice", app_name="shop", artifact_service=files)).files == 2
+    assert (await erase_user(service, user_id="alice", app_name="shop", artifact_service=files))["files"] == 2
     assert contents(files) == []
 
 
@@ -98,7 +100,8 @@ async def test_prune_takes_only_the_files_of_sessions_that_it_deletes(service, f
         for _ in range(2):
             await save(files, "scan", id, session_id=id)
     await save(files, "user:photo", "photo")
-    before, counts = contents(files), {"sessions": 22, "events": 22, "waiting": 1, "became_active": 0, "files": 22}
+    before = contents(files)
+    counts = {"sessions": 22, "events": 22, "files": 22, "waiting": 1, "unfinished": 0, "became_active": 0}
     assert await prune(service, older_than=DAY, artifact_service=files, dry_run=True) == counts
     assert contents(files) == before
     assert await prune(service, older_than=DAY, artifact_service=files) == counts
@@ -109,9 +112,9 @@ async def test_a_session_that_becomes_active_at_the_last_moment_keeps_its_files(
     session, delete = await stored(service), BridgedStore.delete_unchanged
     await save(files, "scan", "kept")
 
-    async def append_first(store, heads):
+    async def append_first(store, *arguments):
         await service.append_event(session, said("back"))
-        return await delete(store, heads)
+        return await delete(store, *arguments)
 
     monkeypatch.setattr(BridgedStore, "delete_unchanged", append_first)
     counts = await prune(service, older_than=DAY, artifact_service=files)
@@ -137,44 +140,93 @@ def failing_at(monkeypatch, files, number, error):
 
         return call
 
-    for owner, names in ((type(files), "save_artifact delete_artifact"), (BridgedStore, "delete_unchanged erase")):
+    for owner, names in ((type(files), "delete_artifact"), (BridgedStore, "delete_unchanged forget_files erase")):
         for name in names.split():
             monkeypatch.setattr(owner, name, failing(getattr(owner, name)))
 
 
+def by_another_name(url):
+    """The same database under another host name, or for SQLite another spelling of its path."""
+    url = sa.make_url(url)
+    if url.get_backend_name() == "sqlite":
+        return url.set(database="/./".join(url.database.rsplit("/", 1))).render_as_string()
+    return url.set(host={"127.0.0.1": "localhost", "localhost": "127.0.0.1"}[url.host]).render_as_string(False)
+
+
 @pytest.mark.parametrize(("first", "second"), [("prune", "prune"), ("erase", "erase"), ("prune", "erase")])
-async def test_a_second_call_finishes_after_a_crash_at_any_point(service, files, monkeypatch, first, second):
+async def test_a_second_call_finishes_after_a_crash_at_any_point(url, service, files, monkeypatch, first, second):
     # As in Cloud Storage, the files of a deleted session cannot be found.
     async def nowhere(*_):
         return {}
 
-    monkeypatch.setattr("session_store.operations.artifacts.Files.places_of", nowhere)
+    monkeypatch.setattr("session_store.operations.retention.artifacts.ArtifactFiles.places_of", nowhere)
     calls = {
-        "prune": lambda: prune(service, older_than=DAY, artifact_service=files),
-        "erase": lambda: erase_user(service, user_id="alice", artifact_service=files),
+        "prune": lambda service: prune(service, older_than=DAY, artifact_service=files),
+        "erase": lambda service: erase_user(service, user_id="alice", artifact_service=files),
     }
-    for moment in itertools.count():
-        for id in ("s1", "s2"):
-            await stored(service, session_id=id)
-            for name in "ab":
-                await save(files, name, "private", session_id=id)
-        with monkeypatch.context() as patch:
-            failing_at(patch, files, moment, Crash())
-            try:
-                await calls[first]()
-                break
-            except Crash:
-                pass
-        await calls[second]()
-        assert (contents(files), (await service.list_sessions(app_name="shop")).sessions) == ([], []), moment
-    assert (moment, contents(files)) == ({"prune": 18, "erase": 10}[first], [])
+    async with ColumnSessionService(by_another_name(url)) as elsewhere:
+        for moment in itertools.count():
+            for id in ("s1", "s2"):
+                await stored(service, session_id=id)
+                for name in "ab":
+                    await save(files, name, "private", session_id=id)
+            with monkeypatch.context() as patch:
+                failing_at(patch, files, moment, Crash())
+                try:
+                    await calls[first](service)
+                    break
+                except Crash:
+                    pass
+            await calls[second](elsewhere)
+            sessions = (await service.list_sessions(app_name="shop")).sessions
+            assert (contents(files), sessions, await sql(url, TO_DELETE)) == ([], [], []), moment
+    assert (moment, contents(files), await sql(url, TO_DELETE)) == ({"prune": 12, "erase": 10}[first], [], [])
+
+
+async def test_a_session_stays_if_its_files_cannot_be_listed_for_deletion(url, service, files):
+    await stored(service)
+    await save(files, "scan", "kept")
+    await sql(url, "ALTER TABLE store_files_to_delete RENAME TO out_of_reach")
+    with pytest.raises((DatabaseError, SchemaError), match="store_files_to_delete"):
+        await prune(service, older_than=DAY, artifact_service=files)
+    assert (len((await service.get_session(**KEY)).events), contents(files)) == (1, ["kept"])
+
+
+async def test_a_prune_leaves_the_row_that_another_wrote_for_a_later_session(url, service, files, monkeypatch):
+    forget = BridgedStore.forget_files
+
+    async def another_prune_is_cut_off_first(store, origins):
+        await cut_off_prune(service, files, monkeypatch)
+        await forget(store, origins)
+        raise Crash
+
+    await stored(service)
+    with monkeypatch.context() as patch:
+        patch.setattr(BridgedStore, "forget_files", another_prune_is_cut_off_first)
+        with pytest.raises(Crash):
+            await prune(service, older_than=DAY, artifact_service=files)
+    assert contents(files) == ["private"]
+    await prune(service, older_than=DAY, artifact_service=files)
+    assert (contents(files), await sql(url, TO_DELETE)) == ([], [])
+
+
+async def test_deleting_a_user_or_an_app_removes_their_list_of_files(url, service, files, monkeypatch):
+    await cut_off_prune(service, files, monkeypatch)
+    await erase_user(service, user_id="bob")
+    await service.delete_app(app_name="bank")
+    assert await sql(url, TO_DELETE)
+    await erase_user(service, user_id="alice")
+    assert await sql(url, TO_DELETE) == []
+    await cut_off_prune(service, files, monkeypatch)
+    await service.delete_app(app_name="shop")
+    assert await sql(url, TO_DELETE) == []
 
 
 async def cut_off_prune(service, files, monkeypatch):
     await stored(service)
     await save(files, "scan", "private")
     with monkeypatch.context() as patch:
-        failing_at(patch, files, 4, RuntimeError("https://host/?signature=hush"))
+        failing_at(patch, files, 2, RuntimeError("https://host/?signature=hush"))
         with pytest.raises(StoreError, match=r"could not delete a file of session 's1'.*RuntimeError.*again") as raised:
             await prune(service, older_than=DAY, artifact_service=files)
     assert "hush" not in str(raised.value)
@@ -190,17 +242,20 @@ async def test_what_a_cut_off_prune_left_is_kept_from_dry_runs_other_apps_and_ot
     await prune(service, older_than=DAY, artifact_service=files, app_name="bank")
     async with ColumnSessionService("sqlite://") as other:
         await prune(other, older_than=DAY, artifact_service=files)
-    assert "unfinished prune of another database" in caplog.text
+    assert "earlier prune" not in caplog.text
+    await prune(service, older_than=DAY)
+    assert "An earlier prune has yet to delete some files" in caplog.text
     assert contents(files) == before
     assert (await prune(service, older_than=DAY, artifact_service=files))["files"] == 1
 
 
-async def test_a_new_session_with_the_id_of_a_pruned_one_keeps_its_files(service, files, monkeypatch):
+async def test_a_new_session_with_the_id_of_a_pruned_one_keeps_its_files(url, service, files, monkeypatch):
     await cut_off_prune(service, files, monkeypatch)
     await stored(service, Event())
     await save(files, "scan", "new")
     await prune(service, older_than=DAY, artifact_service=files)
     assert contents(files) == ["new", "private"]
+    assert await sql(url, TO_DELETE) == []
 
 
 async def test_a_service_that_keeps_a_file_stops_the_erasure(service, session, files, monkeypatch):
@@ -247,11 +302,6 @@ async def test_cloud_storage_keeps_the_files_of_ids_that_go_on_with_a_slash(serv
     hers = {"shop/alice/a/b/f/0", "shop/alice/c/d/f/0", "shop/alice/user/user:f/0"}
     names = {"shop/alice/a/f/0", "shop/alice/a/f/1", "shop/alice/a/dir/f/0"} | hers | others
     files = cloud_storage(names)
-
-    async def no_note(*_, **__):
-        """Saving needs Google's client library."""
-
-    files.save_artifact = no_note
     assert (await prune(service, older_than=DAY, artifact_service=files))["files"] == 2
     assert names == hers | others
     await erase_user(service, user_id="alice", artifact_service=files)

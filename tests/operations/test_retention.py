@@ -21,7 +21,7 @@ async def test_prune_spares_the_recent_and_the_waiting(url, service):
     events = {f"old-{n}": Event(timestamp=1, state={"k": 1, "user:k": 1}) for n in range(45)}
     for id, event in (events | {"recent": Event(), "waiting": asks("q", timestamp=1)}).items():
         await service.append_event(await service.create_session(**KEY | {"session_id": id}), event)
-    counts = {"sessions": 45, "events": 45, "waiting": 1, "became_active": 0}
+    counts = {"sessions": 45, "events": 45, "files": 0, "unfinished": 0, "waiting": 1, "became_active": 0}
     assert await cli_json("prune", url, "--older-than", "90d", "--dry-run") == counts
     assert len(await session_ids(service)) == 47
     assert await cli_json("prune", url, "--older-than", "90d") == counts
@@ -36,9 +36,9 @@ async def test_prune_spares_a_session_that_became_active(service, session, monke
     await service.append_event(session, Event(timestamp=1))
     delete = BridgedStore.delete_unchanged
 
-    async def append_first(store, heads):
+    async def append_first(store, *arguments):
         await service.append_event(session, said("back", timestamp=0.5))
-        return await delete(store, heads)
+        return await delete(store, *arguments)
 
     monkeypatch.setattr(BridgedStore, "delete_unchanged", append_first)
     assert (await prune(service, older_than=DAY))["became_active"] == 1
@@ -74,8 +74,8 @@ async def test_erasing_a_user_leaves_no_row_of_theirs(url, live):
     assert await traces_of(url, "alice") >= {"events", "user_states", "store_events", "store_interrupts"}
     async with ColumnSessionService(url) as service:
         assert (await cli("erase-user", url, "--user", "alice", input="n\n")).exit_code == 1
-        assert await erase_user(service, user_id="alice", app_name="travel") == 1
-        assert await cli_json("erase-user", url, "--user", "alice", "--yes") == {"sessions": 1}
+        assert await erase_user(service, user_id="alice", app_name="travel") == {"sessions": 1, "files": 0}
+        assert await cli_json("erase-user", url, "--user", "alice", "--yes") == {"sessions": 1, "files": 0}
         assert await traces_of(url, "alice") == set()
         other = truth["sessions"][1]
         assert (await service.get_session(**key_of(other))).state == other["state"]

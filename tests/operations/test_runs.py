@@ -74,7 +74,7 @@ async def test_prune_spares_an_unfinished_run(url, service):
     for id, run in runs.items():
         await old_session(service, id)
         await record(url, id, *run)
-    counts = {"sessions": 2, "events": 2, "waiting": 0, "became_active": 0, "unfinished": 2}
+    counts = {"sessions": 2, "events": 2, "files": 0, "waiting": 0, "became_active": 0, "unfinished": 2}
     assert "2 with an unfinished run" in (await cli("prune", url, "--older-than", "1d", "--dry-run")).stdout
     assert await prune(service, older_than=DAY, include_waiting=True) == counts
     assert sorted(id for id, _, _ in await paged(service)) == ["abandoned", "running"]
@@ -82,13 +82,15 @@ async def test_prune_spares_an_unfinished_run(url, service):
 
 @pytest.mark.parametrize("delete", [Store.delete_unchanged, BridgedStore.delete_unchanged], ids=["plain", "bridged"])
 async def test_prune_spares_a_run_that_starts_after_its_look(url, service, monkeypatch, delete):
-    async def start_first(store, heads):
+    async def start_first(store, *arguments):
         await record(url, "s1", "running", LEASED)
-        return await delete(store, heads)
+        return await delete(store, *arguments)
 
     await old_session(service, "s1")
     monkeypatch.setattr(BridgedStore, "delete_unchanged", start_first)
-    assert await prune(service, older_than=DAY) == {"sessions": 0, "events": 0, "waiting": 0, "became_active": 1}
+    assert await prune(service, older_than=DAY) == dict.fromkeys(
+        ["sessions", "events", "files", "waiting", "unfinished"], 0
+    ) | {"became_active": 1}
     assert await service.get_session(**KEY)
 
 

@@ -151,7 +151,7 @@ async def test_a_process_that_lacks_the_key_hears_its_id_and_writes_nothing(fill
                 await call
             assert not any(key in str(raised.value) + caplog.text for key in (OLD, OTHER))
         assert not shows(dump(filled), SECRET)
-        assert await operations.erase_user(service, user_id="alice") == 1
+        assert await operations.erase_user(service, user_id="alice") == {"sessions": 1, "files": 0}
 
 
 @pytest.mark.parametrize("revision", ["0002", "head"])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from session_store.compat.scan.rules import matches
-from session_store.compat.scan.source import Source, mentions_adk
+from session_store.compat.scan.source import ParsedFile, mentions_adk
 from session_store.errors import InvalidInputError
 
 MAX_SOURCE_BYTES = 2**24
@@ -49,7 +49,7 @@ def _python_files(path: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in names if name.endswith(".py"))
 
 
-def _parse(path: Path) -> Source | None:
+def _parse(path: Path) -> ParsedFile | None:
     """Returns None for a file without ADK code, even if this Python cannot parse it."""
     if path.stat().st_size > MAX_SOURCE_BYTES:
         raise ValueError(f"it is larger than {MAX_SOURCE_BYTES >> 20} MiB")
@@ -57,7 +57,7 @@ def _parse(path: Path) -> Source | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             # Given bytes, the parser honours a BOM or a coding line, as Python would.
-            source = Source(ast.parse(content))
+            source = ParsedFile(ast.parse(content))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         if mentions_adk(content):
             raise

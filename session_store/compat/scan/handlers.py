@@ -4,7 +4,7 @@ import ast
 import enum
 from collections.abc import Iterable, Iterator
 
-from session_store.compat.scan.source import Function, Source, last_name
+from session_store.compat.scan.source import Function, ParsedFile, last_name
 
 
 class Swallowed(enum.Enum):
@@ -14,7 +14,7 @@ class Swallowed(enum.Enum):
     CANCELLATION = "CancelledError"
 
 
-def swallowed_by(source: Source, node: ast.ExceptHandler | ast.With) -> Swallowed | None:
+def swallowed_by(source: ParsedFile, node: ast.ExceptHandler | ast.With) -> Swallowed | None:
     """The worse of the two that an `except` or a `contextlib.suppress` can catch, and does not pass on."""
     caught_earlier: set[str] = set()
     if isinstance(node, ast.With):
@@ -34,7 +34,7 @@ def swallowed_by(source: Source, node: ast.ExceptHandler | ast.With) -> Swallowe
     return Swallowed.CANCELLATION if waits and Swallowed.CANCELLATION.value not in caught_earlier else None
 
 
-def _suppresses_everything(source: Source, manager: ast.expr) -> bool:
+def _suppresses_everything(source: ParsedFile, manager: ast.expr) -> bool:
     return (
         isinstance(manager, ast.Call)
         and source.dotted(manager.func) == "contextlib.suppress"
@@ -80,7 +80,7 @@ def _waits(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
                 yield from (item.context_expr for item in items)
 
 
-def _may_run_a_node(source: Source, waits: list[ast.AST]) -> bool:
+def _may_run_a_node(source: ParsedFile, waits: list[ast.AST]) -> bool:
     """Only a child node interrupts its caller, and to run one takes a context. Follows the names of this file."""
     unvisited, seen = list(waits), set()
     while unvisited:
@@ -98,7 +98,7 @@ def _may_run_a_node(source: Source, waits: list[ast.AST]) -> bool:
     return False
 
 
-def _uses_a_context(source: Source, call: ast.Call) -> bool:
+def _uses_a_context(source: ParsedFile, call: ast.Call) -> bool:
     """Whether it is `run_node`, or gives a context to code that is not in this file, and so may call `run_node`."""
     if last_name(call.func) == "run_node":
         return True

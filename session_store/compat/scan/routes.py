@@ -3,10 +3,10 @@
 import ast
 from collections.abc import Iterator
 
-from session_store.compat.scan.source import Source, keyword, last_name
+from session_store.compat.scan.source import ParsedFile, keyword, last_name
 
 
-def routes_without_default(source: Source, call: ast.Call) -> Iterator[int]:
+def routes_without_default(source: ParsedFile, call: ast.Call) -> Iterator[int]:
     """If the call makes a workflow: for each such node, the line of its first route."""
     edges = keyword(call, "edges")
     if edges is None or source.adk_name(call.func) not in ("Workflow", "Graph"):
@@ -21,7 +21,7 @@ def routes_without_default(source: Source, call: ast.Call) -> Iterator[int]:
     yield from (line for name, line in first_lines.items() if name not in covered)
 
 
-def _edges(source: Source, edges: ast.AST) -> Iterator[tuple[ast.AST, list[ast.expr | None], int]]:
+def _edges(source: ParsedFile, edges: ast.AST) -> Iterator[tuple[ast.AST, list[ast.expr | None], int]]:
     """The origin, routes and line of each routing map and `Edge`."""
     for item in _parts(source, edges):
         if isinstance(item, ast.Tuple):
@@ -31,7 +31,7 @@ def _edges(source: Source, edges: ast.AST) -> Iterator[tuple[ast.AST, list[ast.e
             yield keyword(item, "from_node") or item, [keyword(item, "route")], item.lineno
 
 
-def _parts(source: Source, edges: ast.AST) -> Iterator[ast.AST]:
+def _parts(source: ParsedFile, edges: ast.AST) -> Iterator[ast.AST]:
     """All that stands in the list of edges, also by way of a name, or is added to it later."""
     unvisited, seen = [edges], set()
     while unvisited:
@@ -44,7 +44,7 @@ def _parts(source: Source, edges: ast.AST) -> Iterator[ast.AST]:
             unvisited += [*ast.iter_child_nodes(part), *source.values(part), *source.additions(part)]
 
 
-def _takes_any_route(source: Source, route: ast.AST | None) -> bool:
+def _takes_any_route(source: ParsedFile, route: ast.AST | None) -> bool:
     # None stands for an edge without a route, which is always followed, or for `**more`, which may hold a default.
     return route is None or any(
         (source.adk_name(value) or last_name(value)) == "DEFAULT_ROUTE"

@@ -7,7 +7,7 @@ from typing import Literal
 
 from session_store.compat.scan.handlers import Swallowed, swallowed_by
 from session_store.compat.scan.routes import routes_without_default
-from session_store.compat.scan.source import Function, Source, last_name
+from session_store.compat.scan.source import Function, ParsedFile, last_name
 
 
 class Rule(enum.Enum):
@@ -97,7 +97,7 @@ _RULE_BY_SWALLOWED = {
 }
 
 
-def matches(source: Source) -> Iterator[tuple[int, Rule]]:
+def matches(source: ParsedFile) -> Iterator[tuple[int, Rule]]:
     """The line and rule of each match."""
     for node in source.nodes:
         if isinstance(node, ast.Call):
@@ -111,7 +111,7 @@ def matches(source: Source) -> Iterator[tuple[int, Rule]]:
             yield node.lineno, _RULE_BY_SWALLOWED[swallowed]
 
 
-def _call_rules(source: Source, call: ast.Call) -> Iterator[Rule]:
+def _call_rules(source: ParsedFile, call: ast.Call) -> Iterator[Rule]:
     if rule := _RULE_BY_CLASS.get(source.adk_name(call.func)):
         yield rule
     if not isinstance(call.func, ast.Attribute):
@@ -128,7 +128,7 @@ def _call_rules(source: Source, call: ast.Call) -> Iterator[Rule]:
             yield Rule.RUN_NODE_WITHOUT_RERUN
 
 
-def _class_matches(source: Source, cls: ast.ClassDef) -> Iterator[tuple[int, Rule]]:
+def _class_matches(source: ParsedFile, cls: ast.ClassDef) -> Iterator[tuple[int, Rule]]:
     for base in map(source.adk_name, cls.bases):
         if base.endswith("SessionService"):
             yield cls.lineno, Rule.CUSTOM_SESSION_SERVICE
@@ -142,7 +142,7 @@ def _class_matches(source: Source, cls: ast.ClassDef) -> Iterator[tuple[int, Rul
                 yield method.lineno, Rule.RUN_ASYNC_IMPL
 
 
-def _is_session(source: Source, node: ast.AST) -> bool:
+def _is_session(source: ParsedFile, node: ast.AST) -> bool:
     if isinstance(node, ast.Attribute) and last_name(node.value) != "self":
         return node.attr == "session" and source.is_context(node.value)
     # Covers `await service.get_session()` and `ctx.session`, whatever the variable is called.
@@ -151,7 +151,7 @@ def _is_session(source: Source, node: ast.AST) -> bool:
     return source.is_adk(node, "Session", by_name=any(name.endswith("session") for name in named))
 
 
-def _is_session_events(source: Source, node: ast.AST) -> bool:
+def _is_session_events(source: ParsedFile, node: ast.AST) -> bool:
     """Whether this is a session's list of events, at a place where an event that is added to it is lost."""
     lists = [value for value in source.values(node) if isinstance(value, ast.Attribute) and value.attr == "events"]
     sessions = [events.value for events in lists if _is_session(source, events.value)]
@@ -163,7 +163,7 @@ def _is_session_events(source: Source, node: ast.AST) -> bool:
     return not any(name.endswith("SessionService") for name in names) and not _is_in_test(source, node)
 
 
-def _is_built_here(source: Source, session: ast.AST) -> bool:
+def _is_built_here(source: ParsedFile, session: ast.AST) -> bool:
     """Whether the code makes the session or its list itself, and so does not expect a service to store it."""
     values = source.values(session)
     if all(isinstance(value, ast.Call) and source.adk_name(value.func) == "Session" for value in values):
@@ -175,11 +175,11 @@ def _is_built_here(source: Source, session: ast.AST) -> bool:
     return any(isinstance(h, ast.Attribute) and h.attr == "events" and _is_replaced(source, h) for h in holders)
 
 
-def _is_replaced(source: Source, attribute: ast.Attribute) -> bool:
+def _is_replaced(source: ParsedFile, attribute: ast.Attribute) -> bool:
     return isinstance(attribute.ctx, ast.Store) and not isinstance(source.parents[attribute], ast.AugAssign)
 
 
-def _is_in_test(source: Source, node: ast.AST) -> bool:
+def _is_in_test(source: ParsedFile, node: ast.AST) -> bool:
     function = source.function_of(node)
     return function is not None and (
         function.name.startswith(("test_", "setUp", "asyncSetUp"))
@@ -187,7 +187,7 @@ def _is_in_test(source: Source, node: ast.AST) -> bool:
     )
 
 
-def _is_in_task(source: Source, call: ast.Call) -> bool:
+def _is_in_task(source: ParsedFile, call: ast.Call) -> bool:
     holder = source.parents[call]
     names = [last_name(target) for target in holder.targets] if isinstance(holder, ast.Assign) else []
     uses = [use for name in names for use in source.uses[name] if call in source.values(use)]
@@ -213,7 +213,7 @@ def _sets_rerun(call: ast.AST) -> bool:
     )
 
 
-def _caller_lacks_rerun(source: Source, call: ast.Call, context: ast.AST) -> bool:
+def _caller_lacks_rerun(source: ParsedFile, call: ast.Call, context: ast.AST) -> bool:
     # The node is the function that was given the context, which may enclose the one that makes the call.
     for function in source.ancestors(call):
         if isinstance(function, Function) and any(
@@ -226,7 +226,7 @@ def _caller_lacks_rerun(source: Source, call: ast.Call, context: ast.AST) -> boo
     return False
 
 
-def _class_lacks_rerun(source: Source, cls: ast.ClassDef) -> bool:
+def _class_lacks_rerun(source: ParsedFile, cls: ast.ClassDef) -> bool:
     for node in (node for ancestor in source.lineage(cls) for node in ast.walk(ancestor)):
         if isinstance(node, ast.Assign | ast.AnnAssign):
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
@@ -238,7 +238,7 @@ def _class_lacks_rerun(source: Source, cls: ast.ClassDef) -> bool:
     return "Workflow" not in source.adk_bases(cls) and not any(map(_sets_rerun, constructions))
 
 
-def _function_lacks_rerun(source: Source, function: Function) -> bool:
+def _function_lacks_rerun(source: ParsedFile, function: Function) -> bool:
     holders = [(use, source.parents[use]) for use in source.uses[function.name]]
     wrappers = [source.parents[h] if isinstance(h, ast.keyword) else h for _, h in holders]
     if any(map(_sets_rerun, [*function.decorator_list, *wrappers])):

@@ -14,7 +14,7 @@ _ADK_IN_TEXT = re.compile(rb"google\.adk\b|from google import[\s(\w,]{1,200}\bad
 
 
 def mentions_adk(content: bytes) -> bool:
-    """Stands in for `Source.is_adk_code` when a file cannot be parsed."""
+    """Stands in for `ParsedFile.is_adk_code` when a file cannot be parsed."""
     # Without its zero bytes, ASCII text in UTF-16 is found too.
     return _ADK_IN_TEXT.search(content.replace(b"\0", b"")) is not None
 
@@ -28,7 +28,7 @@ def keyword(call: ast.Call, name: str) -> ast.expr | None:
     return next((given.value for given in call.keywords if given.arg == name), None)
 
 
-class Source:
+class ParsedFile:
     """One parsed file, with each node's parent and what each name is bound to."""
 
     def __init__(self, tree: ast.Module) -> None:

@@ -24,7 +24,7 @@ class BrokenJson(Exception):
         self.line = line
 
 
-class Cursor:
+class JsonCursor:
     """A position in JSON text, which is given whole as `text` or fetched in chunks with `read`."""
 
     def __init__(self, text: str = "", line: int = 1, read: Callable[[int], str] | None = None) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Literal, TextIO
 
 from session_store.compat.schema.published import definitions, json_pointer
 from session_store.compat.validate.cursor import BareConstant
-from session_store.compat.validate.records import Record, Unreadable, read_records
+from session_store.compat.validate.records import Record, UnreadableText, read_records
 from session_store.compat.validate.values import Violation, describe, validate_event, validate_session
 from session_store.errors import InvalidInputError
 
@@ -24,7 +24,7 @@ class _RecordKind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Finding:
+class FileFinding:
     file: str
     line: int
     pointer: str
@@ -33,7 +33,7 @@ class Finding:
 
 
 @dataclass
-class Totals:
+class FileTotals:
     events: int = 0
     sessions: int = 0
     invalid: int = 0
@@ -45,29 +45,29 @@ class Totals:
         return not self.invalid and not self.unreadable
 
 
-def validate_file(stream: TextIO, name: str, totals: Totals) -> Iterator[Finding]:
+def validate_file(stream: TextIO, name: str, totals: FileTotals) -> Iterator[FileFinding]:
     """Yields findings as it reads, and adds what it has seen to `totals`."""
     is_empty = True
     try:
         for record in read_records(stream):
             is_empty = False
-            if isinstance(record, Unreadable):
+            if isinstance(record, UnreadableText):
                 totals.unreadable += 1
-                yield Finding(name, record.line, "", "unreadable", record.message)
+                yield FileFinding(name, record.line, "", "unreadable", record.message)
             else:
                 yield from _findings(record, name, totals)
     except UnicodeDecodeError:
         raise InvalidInputError(f"{name} is not UTF-8 text. Unpack it, or save it again as UTF-8.") from None
     if is_empty:
         totals.unreadable += 1
-        yield Finding(name, 1, "", "unreadable", "holds no event or session, so nothing was checked.")
+        yield FileFinding(name, 1, "", "unreadable", "holds no event or session, so nothing was checked.")
 
 
-def _findings(record: Record, name: str, totals: Totals) -> Iterator[Finding]:
+def _findings(record: Record, name: str, totals: FileTotals) -> Iterator[FileFinding]:
     kind = _kind_of(record)
     if kind is _RecordKind.ERROR_FRAME:
         totals.error_frames += 1
-        yield Finding(name, record.line, record.pointer, "error-frame", _error_frame_message(record.value))
+        yield FileFinding(name, record.line, record.pointer, "error-frame", _error_frame_message(record.value))
         return
     if kind is _RecordKind.SESSION:
         totals.sessions += 1
@@ -81,10 +81,10 @@ def _findings(record: Record, name: str, totals: Totals) -> Iterator[Finding]:
         totals.invalid += 1
         lines = record.lines_of([violation.pointer for violation in violations])
         for line, violation in zip(lines, violations, strict=True):
-            yield Finding(name, line, record.pointer + violation.pointer, "invalid", violation.message)
+            yield FileFinding(name, line, record.pointer + violation.pointer, "invalid", violation.message)
     elif kind is _RecordKind.UNKNOWN:
         message = "has none of an event's fields, so nothing in it was checked."
-        yield Finding(name, record.line, record.pointer, "warning", message)
+        yield FileFinding(name, record.line, record.pointer, "warning", message)
 
 
 def _kind_of(record: Record) -> _RecordKind:

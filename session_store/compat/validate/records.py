@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 from session_store.compat.schema.published import json_pointer
-from session_store.compat.validate.cursor import BrokenJson, Cursor
+from session_store.compat.validate.cursor import BrokenJson, JsonCursor
 
 _SSE_FIELDS = ("data:", "event:", "id:", "retry:", ":")
 
 
 @dataclass(frozen=True)
-class Span:
+class ValueStart:
     """Where a value starts in the file. `text` is kept only if the value has several lines."""
 
     line: int
@@ -29,27 +29,27 @@ class Record:
     # The value came in an SSE frame marked `event: error`.
     named_error: bool = False
     has_bare_constants: bool = False
-    spans: dict[str, Span] = field(default_factory=dict)
+    starts: dict[str, ValueStart] = field(default_factory=dict)
 
     def lines_of(self, pointers: list[str]) -> list[int]:
         """The line of the file on which each pointer's value starts."""
         wanted = {p.rsplit("/", up)[0] for p in pointers for up in range(p.count("/"))}
         lines = {"": self.line}
-        for key, span in self.spans.items():
+        for key, start in self.starts.items():
             if (pointer := json_pointer([key])) in wanted:
-                lines[pointer] = span.line
-                if span.text:
-                    _locate(Cursor(span.text, span.line), pointer, wanted, lines)
+                lines[pointer] = start.line
+                if start.text:
+                    _locate(JsonCursor(start.text, start.line), pointer, wanted, lines)
         return [lines.get(p) or lines["/".join(p.split("/")[:2])] for p in pointers]
 
 
 @dataclass
-class Unreadable:
+class UnreadableText:
     line: int
     message: str
 
 
-def _locate(cursor: Cursor, pointer: str, wanted: set[str], lines: dict[str, int]) -> None:
+def _locate(cursor: JsonCursor, pointer: str, wanted: set[str], lines: dict[str, int]) -> None:
     """Reads the next value, and notes in `lines` where each wanted pointer inside it starts."""
     first = cursor.peek()
     if pointer in wanted:
@@ -61,13 +61,13 @@ def _locate(cursor: Cursor, pointer: str, wanted: set[str], lines: dict[str, int
     cursor.value()
 
 
-def read_records(stream: TextIO) -> Iterator[Record | Unreadable]:
-    cursor = Cursor(read=stream.read)
+def read_records(stream: TextIO) -> Iterator[Record | UnreadableText]:
+    cursor = JsonCursor(read=stream.read)
     is_sse = cursor.peek(max(map(len, _SSE_FIELDS))).startswith(_SSE_FIELDS)
     return _sse_records(cursor) if is_sse else _json_records(cursor)
 
 
-def _json_records(cursor: Cursor) -> Iterator[Record | Unreadable]:
+def _json_records(cursor: JsonCursor) -> Iterator[Record | UnreadableText]:
     is_first = True
     while cursor.peek():
         start = cursor.line
@@ -84,11 +84,11 @@ def _json_records(cursor: Cursor) -> Iterator[Record | Unreadable]:
         except BrokenJson as broken:
             line, last = broken.line or start, cursor.skip_to_record(start)
             unchecked = f" Lines up to {last} were not checked." if last > line else ""
-            yield Unreadable(line, f"cannot be read as JSON: {broken}.{unchecked}")
+            yield UnreadableText(line, f"cannot be read as JSON: {broken}.{unchecked}")
         is_first = False
 
 
-def _record(cursor: Cursor, pointer: str, in_session: bool = False) -> Iterator[Record]:
+def _record(cursor: JsonCursor, pointer: str, in_session: bool = False) -> Iterator[Record]:
     is_object = cursor.peek() == "{"
     record = Record({}, cursor.line, pointer, in_session)
     if not is_object:
@@ -103,12 +103,12 @@ def _record(cursor: Cursor, pointer: str, in_session: bool = False) -> Iterator[
         else:
             line, constants_before = cursor.line, cursor.bare_constants
             record.value[key], text = cursor.value()
-            record.spans[key] = Span(line, text)
+            record.starts[key] = ValueStart(line, text)
             record.has_bare_constants |= cursor.bare_constants > constants_before
     yield record
 
 
-def _sse_records(cursor: Cursor) -> Iterator[Record | Unreadable]:
+def _sse_records(cursor: JsonCursor) -> Iterator[Record | UnreadableText]:
     data: list[str] = []
     start, name = 0, ""
     while True:
@@ -116,7 +116,7 @@ def _sse_records(cursor: Cursor) -> Iterator[Record | Unreadable]:
         try:
             text = cursor.rest_of_line()
         except BrokenJson as broken:
-            yield Unreadable(line, f"cannot be read: {broken}. The rest was not checked.")
+            yield UnreadableText(line, f"cannot be read: {broken}. The rest was not checked.")
             return
         label, _, value = (part.strip() for part in text.partition(":"))
         is_blank = not text or text.isspace()
@@ -135,18 +135,18 @@ def _sse_records(cursor: Cursor) -> Iterator[Record | Unreadable]:
         elif label == "event":
             name = value
         elif not is_blank and not text.lstrip().startswith(_SSE_FIELDS):
-            yield Unreadable(line, "is not a line of an SSE stream. Expected `data:` at its start.")
+            yield UnreadableText(line, "is not a line of an SSE stream. Expected `data:` at its start.")
 
 
-def _frame(text: str, line: int, name: str) -> Iterator[Record | Unreadable]:
-    cursor = Cursor(text, line)
+def _frame(text: str, line: int, name: str) -> Iterator[Record | UnreadableText]:
+    cursor = JsonCursor(text, line)
     try:
         records = list(_record(cursor, ""))
         if cursor.peek():
             raise BrokenJson("more text follows the value", cursor.line)
     except BrokenJson as broken:
         if name != "error":
-            yield Unreadable(broken.line or line, f"cannot be read as JSON: {broken}.")
+            yield UnreadableText(broken.line or line, f"cannot be read as JSON: {broken}.")
             return
         records = [Record(text, line)]
     records[-1].named_error = name == "error"

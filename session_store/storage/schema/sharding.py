@@ -8,7 +8,9 @@ from session_store.errors import SchemaError
 from session_store.storage import tables
 from session_store.storage.phases import Phase
 
-SHARDED_BY = {tables.sessions.name: "id", **{table.name: "session_id" for table in tables.OF_A_SESSION}}
+SHARDED_BY = {tables.sessions.name: "id"} | {
+    t.name: "session_id" for t in (*tables.OF_A_SESSION, tables.files_to_delete)
+}
 ON_EVERY_NODE = [
     *(table.name for table in (tables.user_states, tables.app_states, tables.upgrade, tables.keys, tables.revisions)),
     tables.VERSION_TABLE,

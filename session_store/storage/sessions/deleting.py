@@ -1,7 +1,7 @@
 """Deletes sessions and shared state inside a transaction."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
 
@@ -16,6 +16,7 @@ from session_store.storage.sessions.state import STATE_TABLES
 from session_store.storage.sessions.writing import lock_head
 
 _DELETE_SESSION = tables.sessions.delete().where(THIS_SESSION)
+_FORGET_FILES = tables.files_to_delete.delete().where(matching(*tables.files_to_delete.c))
 
 
 @functools.cache
@@ -43,29 +44,37 @@ class Eraser:
         for key in keys:
             delete_session(self.tx, key)
 
-    def delete_unchanged(self, heads: Sequence[SessionHead]) -> list[SessionHead]:
+    def delete_unchanged(self, heads: Sequence[SessionHead], with_files: bool) -> list[SessionHead]:
         """Deletes the sessions that are still at the given version and have no unfinished run, and returns them."""
         deleted = []
         for head in heads:
             if self.lock_version(head.key) == head.version and not run_rows.unfinished(self.tx, head.key):
                 self.delete([head.key])
                 deleted.append(head)
+        if with_files:
+            rows = [head.key._asdict() | {"session_origin": head.version.origin} for head in deleted]
+            self.tx.upsert(tables.files_to_delete, rows, ("session_origin",))
         return deleted
+
+    def forget_files(self, origins: Mapping[SessionKey, int]) -> None:
+        self.tx.execute_many(_FORGET_FILES, [where((*key, origin)) for key, origin in origins.items()])
 
     def lock_version(self, key: SessionKey) -> SessionVersion | None:
         head = lock_head(self.tx, key)
         return head.version if head else None
 
     def delete_the_rest(self, under: Owner) -> int:
-        """Deletes what outlasts sessions: a user's state, or an app's with that of all its users.
+        """Deletes what outlasts sessions: the state of a user or of a whole app, and their `store_files_to_delete`.
 
         Returns how many more sessions went with it.
         """
         for state in STATE_TABLES[Scope.APP], STATE_TABLES[Scope.USER]:
             if len(state.owner_columns) >= len(under):
                 self.tx.execute(state.table.delete().where(matching(*state.owner_columns[: len(under)])), where(under))
+        owner = list(tables.files_to_delete.primary_key)[: len(under)]
+        self.tx.execute(tables.files_to_delete.delete().where(matching(*owner)), where(under))
         return 0
 
     def tables_with_users(self) -> list[sa.Table]:
         """Between them, they name every app in which a user has anything."""
-        return [tables.sessions, tables.user_states]
+        return [tables.sessions, tables.user_states, tables.files_to_delete]

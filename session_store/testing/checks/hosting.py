@@ -19,7 +19,7 @@ from session_store.testing.processes.launcher import run_in_new_processes
 from session_store.testing.support.check import CheckGroup
 from session_store.testing.support.events import event, event_texts, message
 from session_store.testing.support.expectations import CheckFailed, expect
-from session_store.testing.support.probe import USER, Probe, SessionKey, key_of
+from session_store.testing.support.probe import USER, Probe, SessionIds, key_of
 from session_store.testing.support.services import OpenService, new_service, opened_service
 
 startup = CheckGroup("startup")
@@ -61,10 +61,10 @@ async def _run_together(*calls: Callable[[Barrier], Awaitable[Any]]) -> list[Any
         participants = [
             functools.partial(_call_with_barrier, c, Path(folder), i, len(calls)) for i, c in enumerate(calls)
         ]
-        outcomes = await asyncio.to_thread(run_in_new_processes, *participants)
-    if errors := [outcome.error for outcome in outcomes if outcome.error]:
+        results = await asyncio.to_thread(run_in_new_processes, *participants)
+    if errors := [result.error for result in results if result.error]:
         raise CheckFailed(f"{len(errors)} of {len(calls)} processes failed: {errors[0]}")
-    return [outcome.returned for outcome in outcomes]
+    return [result.returned for result in results]
 
 
 async def _start_replica(open_service: OpenService, app: str, name: str, barrier: Barrier) -> None:
@@ -97,7 +97,7 @@ async def cancelled_first_call(probe: Probe) -> None:
     expect("events", event_texts(await probe.stored(event("works"))), ["works"])
 
 
-async def _write_counts(open_service: OpenService, key: SessionKey, barrier: Barrier) -> None:
+async def _write_counts(open_service: OpenService, key: SessionIds, barrier: Barrier) -> None:
     async with opened_service(open_service) as service:
         session = await service.get_session(**key)
         assert session is not None, "a second process does not find the session"
@@ -112,7 +112,7 @@ class _Snapshot:
     state: dict[str, Any]
 
 
-async def _read_counts(open_service: OpenService, key: SessionKey, barrier: Barrier) -> list[_Snapshot]:
+async def _read_counts(open_service: OpenService, key: SessionIds, barrier: Barrier) -> list[_Snapshot]:
     seen: list[_Snapshot] = []
     async with opened_service(open_service) as service:
         await service.get_session(**key)
@@ -161,7 +161,7 @@ async def two_event_loops(probe: Probe) -> None:
     expect("the sorted events", loaded and sorted(event_texts(loaded), key=str), list("abcd"))
 
 
-class _Counter(BaseAgent):
+class _CountingAgent(BaseAgent):
     async def _run_async_impl(self, ctx: InvocationContext) -> AsyncGenerator[Event, None]:
         yield event(f"saw {len(ctx.session.events)}", author=self.name, invocation_id=ctx.invocation_id)
 
@@ -172,7 +172,7 @@ async def two_sync_runner_turns(probe: Probe) -> None:
 
     def from_a_script() -> None:
         service = asyncio.run(new_service(probe.open_service))
-        runner = Runner(app_name=probe.app, agent=_Counter(name="counter"), session_service=service)
+        runner = Runner(app_name=probe.app, agent=_CountingAgent(name="counter"), session_service=service)
         for text in "one", "two":
             list(runner.run(user_id=USER, session_id=session.id, new_message=message(text, "user")))
         asyncio.run(service.flush())

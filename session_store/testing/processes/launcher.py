@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from session_store.testing.processes import worker
-from session_store.testing.processes.journal import Journal, KilledItself, Raised, Returned, read_journal
+from session_store.testing.processes.notes import KilledItself, Notes, Raised, Returned, read_notes
 from session_store.testing.support.services import KitUsageError, describe_error
 
 # pytest prints the arguments of each frame, and a call may hold a password.
@@ -37,19 +37,19 @@ _BOOTSTRAP = "import os, pickle, sys; replies = os.dup(1); os.dup2(2, 1); pickle
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class ProcessResult:
     """What one process recorded, and why it failed if it did."""
 
-    journal: Journal
+    notes: Notes
     error: str | None
 
     @property
     def returned(self) -> Any:
-        entry = self.journal.last(Returned)
-        return entry.value if entry else None
+        note = self.notes.last(Returned)
+        return note.value if note else None
 
 
-class _Pickler(pickle.Pickler):
+class _CallPickler(pickle.Pickler):
     """Notes the file behind each function and class, for modules that a new process cannot find by name."""
 
     def __init__(self, stream: io.BytesIO) -> None:
@@ -66,7 +66,7 @@ class _Pickler(pickle.Pickler):
 
 def _pickled(call: object) -> worker.PickledCall:
     stream = io.BytesIO()
-    pickler = _Pickler(stream)
+    pickler = _CallPickler(stream)
     try:
         pickler.dump(call)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -77,8 +77,8 @@ def _pickled(call: object) -> worker.PickledCall:
     return worker.PickledCall(stream.getvalue(), pickler.module_files)
 
 
-def _job(call: Callable[[], Any], journal: Path, seconds: float) -> worker.Job:
-    return worker.Job(_pickled(call), journal, seconds, list(sys.path), dict(os.environ), os.getcwd())
+def _process_call(call: Callable[[], Any], notes_file: Path, seconds: float) -> worker.ProcessCall:
+    return worker.ProcessCall(_pickled(call), notes_file, seconds, list(sys.path), dict(os.environ), os.getcwd())
 
 
 def ensure_sendable(value: object) -> None:
@@ -130,24 +130,24 @@ class _Launcher:
         self.fork_server: _Interpreter | None = None
         self.spares: collections.deque[_Interpreter] = collections.deque()
 
-    def fork(self, jobs: list[worker.Job]) -> None:
-        self.fork_server = self.fork_server or _Interpreter(worker.fork_for_each_job)
+    def fork(self, calls: list[worker.ProcessCall]) -> None:
+        self.fork_server = self.fork_server or _Interpreter(worker.fork_for_each_call)
         try:
-            self.fork_server.send(jobs)
+            self.fork_server.send(calls)
             self.fork_server.await_reply()
         except BaseException:
-            # If the process lived on, its reply to these jobs would be mistaken for the reply to the next ones.
+            # If the process lived on, its reply to these calls would be mistaken for the reply to the next ones.
             self.stop()
             raise
 
-    def spawn(self, jobs: list[worker.Job]) -> None:
+    def spawn(self, calls: list[worker.ProcessCall]) -> None:
         spare = min((os.cpu_count() or 1) - 1, _MOST_SPARE_INTERPRETERS)
-        while len(self.spares) < len(jobs) + spare:
-            self.spares.append(_Interpreter(worker.run_one_job))
-        running = [self.spares.popleft() for _ in jobs]
+        while len(self.spares) < len(calls) + spare:
+            self.spares.append(_Interpreter(worker.run_one_call))
+        running = [self.spares.popleft() for _ in calls]
         try:
-            for interpreter, job in zip(running, jobs, strict=True):
-                interpreter.send(job)
+            for interpreter, call in zip(running, calls, strict=True):
+                interpreter.send(call)
             for interpreter in running:
                 interpreter.process.wait()
         finally:
@@ -175,28 +175,28 @@ def start_method() -> str:
     return method
 
 
-def run_in_new_processes(*calls: Callable[[], Any], seconds: float = PROCESS_SECONDS) -> list[Outcome]:
-    """Runs the calls at the same time, one process each. A call may be a coroutine function."""
+def run_in_new_processes(*functions: Callable[[], Any], seconds: float = PROCESS_SECONDS) -> list[ProcessResult]:
+    """Calls the functions at the same time, each in a process of its own. They may be async."""
     launch = _launcher.fork if start_method() == "fork" else _launcher.spawn
     with tempfile.TemporaryDirectory(prefix="session-store-") as folder:
-        jobs = [_job(call, Path(folder, str(index)), seconds) for index, call in enumerate(calls)]
+        calls = [_process_call(each, Path(folder, str(index)), seconds) for index, each in enumerate(functions)]
         with _launcher.lock:
-            launch(jobs)
-        return [_outcome(job) for job in jobs]
+            launch(calls)
+        return [_result_of(call) for call in calls]
 
 
-def _outcome(job: worker.Job) -> Outcome:
-    journal = read_journal(job.journal)
-    if raised := journal.last(Raised):
-        return Outcome(journal, raised.description)
-    if journal.last(Returned) or journal.last(KilledItself):
-        return Outcome(journal, None)
-    log = job.journal.with_suffix(".log")
+def _result_of(call: worker.ProcessCall) -> ProcessResult:
+    notes = read_notes(call.notes_file)
+    if raised := notes.last(Raised):
+        return ProcessResult(notes, raised.description)
+    if notes.last(Returned) or notes.last(KilledItself):
+        return ProcessResult(notes, None)
+    log = call.notes_file.with_suffix(".log")
     output = log.read_bytes() if log.exists() else b""
     # faulthandler prints this when it ends a process at the time limit.
     if b"Timeout (" in output:
-        return Outcome(journal, f"no answer within {job.seconds:g} s")
-    return Outcome(journal, f"the process ended early: {_last_line(output)}")
+        return ProcessResult(notes, f"no answer within {call.seconds:g} s")
+    return ProcessResult(notes, f"the process ended early: {_last_line(output)}")
 
 
 def _last_line(output: bytes) -> str:

@@ -1,4 +1,4 @@
-"""Loads ADK fully in the process from which jobs are forked."""
+"""Loads ADK fully in the process from which calls are forked."""
 
 import asyncio
 
@@ -14,7 +14,7 @@ from session_store.testing.support.stub_model import StubModel
 
 
 def warm_up() -> None:
-    """Runs a small workflow. ADK imports modules and builds schemas on first use, which would cost each job 1 s."""
+    """Runs a small workflow. ADK imports modules and builds schemas on first use, which would cost each call 1 s."""
 
     def lookup() -> str:
         return "found"

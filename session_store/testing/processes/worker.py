@@ -1,4 +1,4 @@
-"""What runs in the processes that `launcher` starts: one job, or a loop that forks for each job it is sent."""
+"""What runs in the processes that `launcher` starts: one call, or a loop that forks for each call it is sent."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from session_store.testing.processes.journal import Imported, Raised, Returned, read_journal, record, start_journal
+from session_store.testing.processes.notes import Imported, Raised, Returned, read_notes, start_notes, write_note
 from session_store.testing.processes.warm_up import warm_up
 from session_store.testing.support.services import awaited, describe_error
 
@@ -35,11 +35,11 @@ class PickledCall:
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class ProcessCall:
     """A call, with its time limit and the parent's surroundings in which to run it."""
 
-    call: PickledCall
-    journal: Path
+    pickled: PickledCall
+    notes_file: Path
     seconds: float
     search_path: list[str]
     environment: dict[str, str]
@@ -72,7 +72,7 @@ def load_module(name: str, file: str) -> Any:
     return module
 
 
-class _Unpickler(pickle.Unpickler):
+class _CallUnpickler(pickle.Unpickler):
     def __init__(self, call: PickledCall) -> None:
         super().__init__(io.BytesIO(call.data))
         self.module_files = call.module_files
@@ -83,63 +83,63 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def _run(job: Job) -> NoReturn:
-    start_journal(job.journal)
+def _run(call: ProcessCall) -> NoReturn:
+    start_notes(call.notes_file)
     try:
-        log = job.journal.with_suffix(".log").open("wb")
+        log = call.notes_file.with_suffix(".log").open("wb")
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-        faulthandler.dump_traceback_later(job.seconds, exit=True)
-        sys.path[:] = job.search_path
+        faulthandler.dump_traceback_later(call.seconds, exit=True)
+        sys.path[:] = call.search_path
         os.environ.clear()
-        os.environ.update(job.environment)
-        os.chdir(job.folder)
+        os.environ.update(call.environment)
+        os.chdir(call.folder)
         inherited = set(sys.modules)
-        call = _Unpickler(job.call).load()
-        record(Returned(asyncio.run(awaited(call()))))
-        record(Imported([name for name in list(sys.modules) if name not in inherited]))
+        function = _CallUnpickler(call.pickled).load()
+        write_note(Returned(asyncio.run(awaited(function()))))
+        write_note(Imported([name for name in list(sys.modules) if name not in inherited]))
     except BaseException as error:
         traceback.print_exc()
-        record(Raised(describe_error(error)))
+        write_note(Raised(describe_error(error)))
     finally:
         # A driver's leftover thread must not keep the process alive.
         os._exit(0)
 
 
 def _preload(names: list[str]) -> None:
-    """Imports what earlier jobs imported, so that later forks start with it."""
+    """Imports what earlier calls imported, so that later forks start with it."""
     for name in names:
         if any(name == package or name.startswith(f"{package}.") for package in _SHARED_PACKAGES):
-            # Errors can be ignored: a job that needs the module imports it again, and reports the error.
+            # Errors can be ignored: a call that needs the module imports it again, and reports the error.
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
     gc.freeze()
 
 
-def run_one_job(_replies: int) -> None:
+def run_one_call(_replies: int) -> None:
     with contextlib.suppress(EOFError):
         _run(pickle.load(sys.stdin.buffer))
 
 
-def fork_for_each_job(replies: int) -> None:
-    """Reads lists of jobs from standard input, and writes one byte to `replies` when a list is done."""
+def fork_for_each_call(replies: int) -> None:
+    """Reads lists of calls from standard input, and writes one byte to `replies` when a list is done."""
 
     warm_up()
     gc.freeze()
     while True:
         try:
-            jobs: list[Job] = pickle.load(sys.stdin.buffer)
+            calls: list[ProcessCall] = pickle.load(sys.stdin.buffer)
         except EOFError:
             os._exit(0)
         children = []
-        for job in jobs:
+        for call in calls:
             if (child := os.fork()) == 0:
                 os.close(replies)
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-                _run(job)
+                _run(call)
             children.append(child)
         for child in children:
             os.waitpid(child, 0)
-        imports = [entry for job in jobs for entry in read_journal(job.journal).all(Imported)]
-        _preload([name for entry in imports for name in entry.modules])
+        imports = [note for call in calls for note in read_notes(call.notes_file).all(Imported)]
+        _preload([name for note in imports for name in note.modules])
         os.write(replies, b".")

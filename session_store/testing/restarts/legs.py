@@ -12,10 +12,10 @@ from google.adk.runners import Runner
 from google.adk.sessions import BaseSessionService, Session
 from google.genai import types
 
-from session_store.testing.processes.journal import Entry, kill_this_process, record
+from session_store.testing.processes.notes import Note, kill_this_process, write_note
 from session_store.testing.support.comparing import as_plain
 from session_store.testing.support.events import PlainEvent, message
-from session_store.testing.support.probe import SessionKey
+from session_store.testing.support.probe import SessionIds
 from session_store.testing.support.services import OpenService, opened_service
 from session_store.testing.support.turns import parts_of
 
@@ -51,21 +51,21 @@ class RunSetup:
     open_service: OpenService
     build: Callable[[], Any]
     """Returns an App, or its root agent."""
-    key: SessionKey
+    key: SessionIds
     state: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-class TurnStarted(Entry):
+class TurnStarted(Note):
     """The client is about to take its next action."""
 
 
 @dataclasses.dataclass(frozen=True)
-class EventAppended(Entry):
+class EventAppended(Note):
     event: PlainEvent
 
 
 @dataclasses.dataclass(frozen=True)
-class FinalState(Entry):
+class FinalState(Note):
     """The session's state as it loads at the end of the leg. Empty if the session is not found."""
 
     state: dict[str, Any]
@@ -95,7 +95,7 @@ def _reply_message(reply: Reply, history: Sequence[PlainEvent]) -> types.Content
     return types.Content(role="user", parts=[part])
 
 
-async def _send(runner: Runner, key: SessionKey, action: Action, history: Sequence[PlainEvent]) -> None:
+async def _send(runner: Runner, key: SessionIds, action: Action, history: Sequence[PlainEvent]) -> None:
     arguments: dict[str, Any] = {"user_id": key["user_id"], "session_id": key["session_id"]}
     if isinstance(action, Rewind):
         await runner.rewind_async(**arguments, rewind_before_invocation_id=history[-1]["invocation_id"])
@@ -121,7 +121,7 @@ def _record_appends(service: BaseSessionService, history: list[PlainEvent]) -> N
             delta = sent["actions"]["state_delta"]
             sent["actions"]["state_delta"] = {k: v for k, v in delta.items() if not k.startswith("temp:")}
             history.append(sent)
-            record(EventAppended(sent))
+            write_note(EventAppended(sent))
         return stored
 
     service.append_event = watched  # type: ignore[method-assign]
@@ -144,10 +144,10 @@ async def run_leg(
         _record_appends(service, history)
         runner = Runner(app=app, session_service=service)
         for action in actions:
-            record(TurnStarted())
+            write_note(TurnStarted())
             await _send(runner, setup.key, action, history)
         if killed:
             kill_this_process()
         await runner.close()  # type: ignore[no-untyped-call, unused-ignore]
         session = await service.get_session(**setup.key)
-        record(FinalState(as_plain(session.state) if session else {}))
+        write_note(FinalState(as_plain(session.state) if session else {}))

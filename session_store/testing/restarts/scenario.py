@@ -12,14 +12,14 @@ from typing import Any
 import google.adk
 
 from session_store.testing.checks.resume import explain_losses
-from session_store.testing.processes.journal import Entry, record
 from session_store.testing.processes.launcher import run_in_new_processes
+from session_store.testing.processes.notes import Note, write_note
 from session_store.testing.restarts.legs import Action, EventAppended, FinalState, RunSetup, run_leg
 from session_store.testing.support.check import Check, Level
 from session_store.testing.support.comparing import as_plain, differences, join_problems
 from session_store.testing.support.events import PlainEvent
 from session_store.testing.support.expectations import CheckFailed, CheckSkipped
-from session_store.testing.support.probe import USER, Probe, SessionKey
+from session_store.testing.support.probe import USER, Probe, SessionIds
 from session_store.testing.support.services import SavedMemoryService
 from session_store.testing.support.turns import last_result
 
@@ -27,13 +27,13 @@ _leg_number = 0
 
 
 @dataclasses.dataclass(frozen=True)
-class WorkDone(Entry):
+class WorkDone(Note):
     name: str
 
 
 def record_work(name: str) -> None:
     """Called by every node and tool whose work must happen once."""
-    record(WorkDone(name))
+    write_note(WorkDone(name))
 
 
 def in_first_leg() -> bool:
@@ -92,20 +92,20 @@ class ScenarioRun:
         return None
 
     def _problem_in(self, number: int, leg: Leg) -> str | None:
-        [outcome] = run_in_new_processes(functools.partial(_run_numbered_leg, self.setup, number, leg, self.history))
-        appended = [entry.event for entry in outcome.journal.all(EventAppended)]
+        [result] = run_in_new_processes(functools.partial(_run_numbered_leg, self.setup, number, leg, self.history))
+        appended = [note.event for note in result.notes.all(EventAppended)]
         self.history += appended
-        expected, actual = leg.runs.split(), [work.name for work in outcome.journal.all(WorkDone)]
+        expected, actual = leg.runs.split(), [work.name for work in result.notes.all(WorkDone)]
         earlier = {name for before in self.scenario.legs[: number - 1] for name in before.runs.split()}
         if again := [name for name in actual if name in earlier and actual.count(name) > expected.count(name)]:
             return f"{', '.join(dict.fromkeys(again))} ran again"
-        if outcome.error and not (leg.raises and leg.raises in outcome.error):
-            return f"the run failed with {outcome.error}"
+        if result.error and not (leg.raises and leg.raises in result.error):
+            return f"the run failed with {result.error}"
         if sorted(actual) != sorted(expected):
             return f"{', '.join(actual) or 'nothing'} ran, instead of {', '.join(expected) or 'nothing'}"
         if number < len(self.scenario.legs):
             return None
-        state = outcome.journal.all(FinalState)[-1].state
+        state = result.notes.all(FinalState)[-1].state
         problems = [
             *differences(self.scenario.result, last_result(appended), "the result"),
             *differences(self.scenario.state, {key: state.get(key) for key in self.scenario.state}, "state"),
@@ -113,13 +113,13 @@ class ScenarioRun:
         return join_problems(problems) or None
 
 
-def problem_in_memory(scenario: Scenario, key: SessionKey) -> str | None:
+def problem_in_memory(scenario: Scenario, key: SessionIds) -> str | None:
     with tempfile.TemporaryDirectory(prefix="session-store-") as folder:
         in_memory = functools.partial(SavedMemoryService, Path(folder, "sessions"))
         return ScenarioRun(scenario, RunSetup(in_memory, scenario.build, key)).problem()
 
 
-async def with_cause(problem: str, probe: Probe, key: SessionKey, history: list[PlainEvent]) -> str:
+async def with_cause(problem: str, probe: Probe, key: SessionIds, history: list[PlainEvent]) -> str:
     """Adds the cause to a problem's text, if the stored events differ from the appended ones in `history`."""
     try:
         session = await probe.find(key)
@@ -132,7 +132,7 @@ async def with_cause(problem: str, probe: Probe, key: SessionKey, history: list[
 
 
 async def _check_scenario(scenario: Scenario, probe: Probe) -> None:
-    key: SessionKey = {"app_name": probe.app, "user_id": USER, "session_id": scenario.name}
+    key: SessionIds = {"app_name": probe.app, "user_id": USER, "session_id": scenario.name}
     probe.created.append(key)
     scenario_run = ScenarioRun(scenario, RunSetup(probe.open_service, scenario.build, key))
     if (problem := await asyncio.to_thread(scenario_run.problem)) is None:

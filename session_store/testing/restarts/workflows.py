@@ -10,7 +10,7 @@ from google.adk.events import Event, EventActions, RequestInput
 from google.adk.workflow import DEFAULT_ROUTE, START, JoinNode, RetryConfig, Workflow, node
 from pydantic import BaseModel
 
-from session_store.testing.processes.journal import kill_this_process
+from session_store.testing.processes.notes import kill_this_process
 from session_store.testing.restarts.legs import Reply, Resume
 from session_store.testing.restarts.scenario import Leg, Scenario, in_first_leg, record_work
 from session_store.testing.support.events import BASE_TIMESTAMP

@@ -13,7 +13,7 @@ from google.adk.sessions import InMemorySessionService
 from google.adk.workflow import BaseNode
 from google.genai import types
 
-from session_store.testing.processes.launcher import Outcome, ensure_sendable, run_in_new_processes
+from session_store.testing.processes.launcher import ProcessResult, ensure_sendable, run_in_new_processes
 from session_store.testing.processes.worker import load_module
 from session_store.testing.restarts.legs import (
     Action,
@@ -30,7 +30,7 @@ from session_store.testing.restarts.scenario import with_cause
 from session_store.testing.running.run_check import clean_up, run_on_own_loop
 from session_store.testing.support.comparing import differences, join_problems, short_repr
 from session_store.testing.support.events import PlainEvent
-from session_store.testing.support.probe import USER, Probe, SessionKey, new_app_name
+from session_store.testing.support.probe import USER, Probe, SessionIds, new_app_name
 from session_store.testing.support.services import KitUsageError, OpenService, without_passwords
 from session_store.testing.support.turns import comparable, last_result, steps_by_branch, steps_of
 
@@ -86,7 +86,7 @@ def assert_survives_restarts(
             still waits for a reply even without restarts.
     """
     probe = Probe(open_service, new_app_name())
-    key: SessionKey = {"app_name": probe.app, "user_id": USER, "session_id": "session"}
+    key: SessionIds = {"app_name": probe.app, "user_id": USER, "session_id": "session"}
     setup = RunSetup(open_service, _builder(agent), key, dict(state or {}))
     actions = [message, *_actions(replies)]
     ensure_sendable((setup, actions))
@@ -168,24 +168,24 @@ class _Transcript:
     def events(self) -> list[PlainEvent]:
         return [event for turn in self.turns for event in turn]
 
-    def add(self, outcome: Outcome) -> None:
-        for entry in outcome.journal.entries:
-            if isinstance(entry, TurnStarted):
+    def add(self, result: ProcessResult) -> None:
+        for note in result.notes.written:
+            if isinstance(note, TurnStarted):
                 self.turns.append([])
-            elif isinstance(entry, EventAppended):
-                self.turns[-1].append(entry.event)
-            elif isinstance(entry, FinalState):
-                self.state = entry.state
+            elif isinstance(note, EventAppended):
+                self.turns[-1].append(note.event)
+            elif isinstance(note, FinalState):
+                self.state = note.state
 
 
 def _run_without_restarts(setup: RunSetup, actions: list[Action]) -> _Transcript:
     in_memory = dataclasses.replace(setup, open_service=InMemorySessionService)
-    [outcome] = run_in_new_processes(functools.partial(run_leg, in_memory, actions, []))
+    [result] = run_in_new_processes(functools.partial(run_leg, in_memory, actions, []))
     baseline = _Transcript()
-    baseline.add(outcome)
-    if outcome.error:
+    baseline.add(result)
+    if result.error:
         turn = f" in turn {len(baseline.turns)}" if baseline.turns else ""
-        raise KitUsageError(f"the run fails{turn} even without restarts: {outcome.error}")
+        raise KitUsageError(f"the run fails{turn} even without restarts: {result.error}")
     if waiting := open_interrupts(baseline.events):
         raise KitUsageError(f"the run still waits for {waiting[0].name} {short_repr(waiting[0].args)}: add a reply")
     return baseline
@@ -193,14 +193,14 @@ def _run_without_restarts(setup: RunSetup, actions: list[Action]) -> _Transcript
 
 def _run_with_restarts(setup: RunSetup, actions: list[Action], restarted: _Transcript) -> str | None:
     for number, action in enumerate(actions, start=1):
-        [outcome] = run_in_new_processes(functools.partial(run_leg, setup, [action], restarted.events))
-        restarted.add(outcome)
-        if outcome.error:
-            return f"turn {number} failed with {outcome.error}"
+        [result] = run_in_new_processes(functools.partial(run_leg, setup, [action], restarted.events))
+        restarted.add(result)
+        if result.error:
+            return f"turn {number} failed with {result.error}"
     return None
 
 
-async def _explained(problem: str, probe: Probe, key: SessionKey, history: list[PlainEvent]) -> str:
+async def _explained(problem: str, probe: Probe, key: SessionIds, history: list[PlainEvent]) -> str:
     try:
         return await with_cause(problem, probe, key, history)
     finally:

@@ -19,7 +19,7 @@ from session_store.testing.running.run_check import (
     CHECKS,
     FIRST_STEPS,
     CheckResult,
-    Status,
+    CheckStatus,
     T,
     run_check,
     run_on_own_loop,
@@ -87,7 +87,7 @@ class CheckReport:
     strict: bool
     removes_shared_state: bool
 
-    def count(self, status: Status, level: Level | None = None) -> int:
+    def count(self, status: CheckStatus, level: Level | None = None) -> int:
         return sum(result.status == status and level in (None, result.level) for result in self.results)
 
     @property

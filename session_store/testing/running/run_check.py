@@ -20,7 +20,7 @@ from session_store.testing.restarts.workflows import WORKFLOW_SCENARIOS
 from session_store.testing.support.check import Check, Level
 from session_store.testing.support.events import event
 from session_store.testing.support.expectations import CheckFailed, CheckSkipped
-from session_store.testing.support.probe import USER, Probe, SessionKey, key_of, new_app_name
+from session_store.testing.support.probe import USER, Probe, SessionIds, key_of, new_app_name
 from session_store.testing.support.services import (
     KitUsageError,
     OpenService,
@@ -30,7 +30,7 @@ from session_store.testing.support.services import (
     without_passwords,
 )
 
-Status = Literal["passed", "failed", "skipped", "blocked"]
+CheckStatus = Literal["passed", "failed", "skipped", "blocked"]
 T = TypeVar("T")
 
 # Start-up comes first, while the database may still be empty.
@@ -49,7 +49,7 @@ _CHECK_SECONDS = 3 * PROCESS_SECONDS
 class CheckResult:
     name: str
     level: Level
-    status: Status
+    status: CheckStatus
     detail: str | None
     effect: str | None
     cleanup_error: str | None
@@ -64,8 +64,8 @@ class CheckResult:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Verdict:
-    status: Status
+class _CheckEnding:
+    status: CheckStatus
     detail: str | None = None
 
 
@@ -79,15 +79,15 @@ def run_check(check: Check, open_service: OpenService) -> CheckResult:
     ensure_sendable(open_service)
     probe = Probe(open_service, new_app_name())
     try:
-        verdict = run_on_own_loop(_run_in_own_process(check, probe) if check.own_process else _run_here(check, probe))
+        ending = run_on_own_loop(_run_in_own_process(check, probe) if check.own_process else _run_here(check, probe))
     finally:
         cleanup_error = run_on_own_loop(clean_up(probe))
-    detail = verdict.detail and without_passwords(verdict.detail, open_service)
-    effect = check.effect if verdict.status == "failed" else None
-    return CheckResult(check.name, check.level, verdict.status, detail, effect, cleanup_error)
+    detail = ending.detail and without_passwords(ending.detail, open_service)
+    effect = check.effect if ending.status == "failed" else None
+    return CheckResult(check.name, check.level, ending.status, detail, effect, cleanup_error)
 
 
-async def _run_here(check: Check, probe: Probe) -> _Verdict:
+async def _run_here(check: Check, probe: Probe) -> _CheckEnding:
     limit = asyncio.timeout(_CHECK_SECONDS)
     try:
         async with limit:
@@ -96,22 +96,22 @@ async def _run_here(check: Check, probe: Probe) -> _Verdict:
             finally:
                 await probe.close()
     except CheckSkipped as reason:
-        return _Verdict("skipped", str(reason))
+        return _CheckEnding("skipped", str(reason))
     except CheckFailed as failure:
-        return _Verdict("failed", str(failure))
+        return _CheckEnding("failed", str(failure))
     except KitUsageError:
         raise
     except Exception as error:
         if limit.expired():
-            return _Verdict("failed", f"no answer within {_CHECK_SECONDS:g} s")
-        return _Verdict("failed", f"the service raised {describe_error(error)}")
-    return _Verdict("passed")
+            return _CheckEnding("failed", f"no answer within {_CHECK_SECONDS:g} s")
+        return _CheckEnding("failed", f"the service raised {describe_error(error)}")
+    return _CheckEnding("passed")
 
 
-async def _run_in_own_process(check: Check, probe: Probe) -> _Verdict:
+async def _run_in_own_process(check: Check, probe: Probe) -> _CheckEnding:
     call = functools.partial(_run_here, check, Probe(probe.open_service, probe.app))
-    [outcome] = await asyncio.to_thread(run_in_new_processes, call)
-    return _Verdict("failed", outcome.error) if outcome.error else outcome.returned
+    [result] = await asyncio.to_thread(run_in_new_processes, call)
+    return _CheckEnding("failed", result.error) if result.error else result.returned
 
 
 async def clean_up(probe: Probe) -> str | None:
@@ -126,7 +126,7 @@ async def clean_up(probe: Probe) -> str | None:
     return None
 
 
-async def _remove_app(service: Any, app: str, created: list[SessionKey]) -> None:
+async def _remove_app(service: Any, app: str, created: list[SessionIds]) -> None:
     if hasattr(service, "delete_app"):
         await awaited(service.delete_app(app_name=app))
         return
@@ -142,7 +142,7 @@ async def _remove_app(service: Any, app: str, created: list[SessionKey]) -> None
             await service.delete_session(**key)
 
 
-async def _blank_shared_state(service: Any, key: SessionKey) -> None:
+async def _blank_shared_state(service: Any, key: SessionIds) -> None:
     """Sets app and user state to None, since `BaseSessionService` has no way to delete it."""
     session = await service.get_session(**key, config=GetSessionConfig(num_recent_events=0))
     state = session.state if session else {}

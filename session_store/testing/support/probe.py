@@ -16,13 +16,13 @@ APP_PREFIX = "session_store_check_"
 USER = "user"
 
 
-class SessionKey(TypedDict):
+class SessionIds(TypedDict):
     app_name: str
     user_id: str
     session_id: str
 
 
-def key_of(session: Session) -> SessionKey:
+def key_of(session: Session) -> SessionIds:
     return {"app_name": session.app_name, "user_id": session.user_id, "session_id": session.id}
 
 
@@ -37,7 +37,7 @@ class Probe:
         self.open_service = open_service
         self.app = app
         self.other_app = f"{app}_other"
-        self.created: list[SessionKey] = []
+        self.created: list[SessionIds] = []
         self._services: dict[str, BaseSessionService] = {}
 
     async def service(self, role: str = "writer") -> BaseSessionService:
@@ -57,7 +57,7 @@ class Probe:
         for event in events:
             await service.append_event(session, event)
 
-    async def find(self, key: SessionKey, **config: Any) -> Session | None:
+    async def find(self, key: SessionIds, **config: Any) -> Session | None:
         """Reads through a second service object, so that the writer's cache cannot hide a loss."""
         await (await self.service()).flush()
         reader = await self.service("reader")

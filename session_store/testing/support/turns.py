@@ -45,7 +45,7 @@ def last_result(history: Sequence[PlainEvent]) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class TurnStep:
     """A node with its outputs, or a tool call with its arguments."""
 
     branch: str
@@ -54,28 +54,29 @@ class Step:
     data: Any
 
 
-def steps_of(turn: Sequence[PlainEvent]) -> list[Step]:
-    steps: list[Step] = []
-    last_node: dict[str, Step] = {}
+def steps_of(turn: Sequence[PlainEvent]) -> list[TurnStep]:
+    steps: list[TurnStep] = []
+    last_node: dict[str, TurnStep] = {}
     for event in turn:
         if event["author"] == "user" or event["actions"]["agent_state"] or event["actions"]["end_of_agent"]:
             continue
         branch = without_ids(event["branch"] or "")
         label = "node " + without_ids(event["node_info"]["path"] or event["author"])
         if branch not in last_node or last_node[branch].label != label:
-            last_node[branch] = Step(branch, label, "outputs", [])
+            last_node[branch] = TurnStep(branch, label, "outputs", [])
             steps.append(last_node[branch])
         if event["output"] is not None:
             last_node[branch].data.append(event["output"])
         steps += [
-            Step(branch, f"tool {call['name']}", "arguments", call["args"]) for call in parts_of(event, "function_call")
+            TurnStep(branch, f"tool {call['name']}", "arguments", call["args"])
+            for call in parts_of(event, "function_call")
         ]
     return steps
 
 
 def steps_by_branch(
     expected: Sequence[PlainEvent], actual: Sequence[PlainEvent]
-) -> Iterator[tuple[list[Step], list[Step]]]:
+) -> Iterator[tuple[list[TurnStep], list[TurnStep]]]:
     """How parallel branches interleave depends on timing, so order can be compared only within a branch."""
     one, other = steps_of(expected), steps_of(actual)
     for branch in dict.fromkeys(step.branch for step in one + other):

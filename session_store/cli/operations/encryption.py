@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
+from session_store.cli.operations.opening import on_store
 from session_store.cli.options import database_url
 from session_store.cli.output import json_option, say, say_json, say_table
 from session_store.cli.progress import shown_progress
-from session_store.cli.store import on_store
 
 
 @click.command("new-key")

@@ -20,7 +20,7 @@ from session_store.events.flatten import flatten
 from session_store.events.ids import check_id
 from session_store.events.jsontext import loads
 from session_store.events.state import Scope, split_state
-from session_store.operations.exporting import FORMAT, RECORD
+from session_store.operations.transfer.exporting import FORMAT, RECORD
 from session_store.storage.owners import Owner, SessionKey
 from session_store.storage.sessions.state import STATE_TABLES
 
@@ -32,7 +32,7 @@ _KEY_FIELDS = ("appName", "userId", "id")
 _SCOPE_BY_RECORD = {"app_state": Scope.APP, "user_state": Scope.USER}
 
 
-class _Refusal(InvalidInputError):
+class _RefusedFile(InvalidInputError):
     """Its message already names the place in the file."""
 
 
@@ -65,7 +65,7 @@ class SessionFile:
 
     def refusal(self, reason: object) -> InvalidInputError:
         place = f"{self._name}, line {self._line}" if self._line else self._name
-        return _Refusal(f"{place}: {str(reason).rstrip('.')}. Nothing was imported.")
+        return _RefusedFile(f"{place}: {str(reason).rstrip('.')}. Nothing was imported.")
 
     def __iter__(self) -> Iterator[FileState | FileSession]:
         """Each session's events must be read to their end before the next item."""
@@ -79,7 +79,7 @@ class SessionFile:
                 else:
                     for session in value if isinstance(value, list) else [value]:
                         yield from self._foreign(session)
-            except _Refusal:
+            except _RefusedFile:
                 raise
             except KeyError as missing:
                 raise self.refusal(f"{missing} is missing") from None

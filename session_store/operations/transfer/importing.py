@@ -17,7 +17,7 @@ from session_store.errors import InvalidInputError
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.ids import hash_of
 from session_store.events.state import Scope
-from session_store.operations.session_files import FileSession, FileState, SessionFile
+from session_store.operations.transfer.session_files import FileSession, FileState, SessionFile
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import tables
 from session_store.storage.interrupts.index import Histories
@@ -35,7 +35,7 @@ _KEY_TIMES = {
 }
 
 
-class _Batch(NamedTuple):
+class _EventBatch(NamedTuple):
     """Some of one session's events."""
 
     session: FileSession
@@ -110,20 +110,20 @@ def _opened(source: str | os.PathLike[str] | IO[bytes]) -> Iterator[IO[str]]:
         yield stack.enter_context(io.TextIOWrapper(stream, "utf-8-sig"))
 
 
-def _in_batches(session: FileSession) -> Iterator[_Batch]:
+def _in_batches(session: FileSession) -> Iterator[_EventBatch]:
     """A session without events has one empty batch."""
     before, size = 0, 0
     events: list[NewEvent] = []
     for event in session.events:
         if len(events) >= reading.EVENTS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
-            yield _Batch(session, before, events, is_last=False)
+            yield _EventBatch(session, before, events, is_last=False)
             before, size, events = before + len(events), 0, []
         events.append(event)
         size += sum(map(len, [*event.row.texts(), *event.row.attachments.values()]))
-    yield _Batch(session, before, events, is_last=True)
+    yield _EventBatch(session, before, events, is_last=True)
 
 
-def _compare(tx: Transaction, codec: Codec, batch: _Batch) -> None:
+def _compare(tx: Transaction, codec: Codec, batch: _EventBatch) -> None:
     key = batch.session.key
     page = reading.event_page(tx, codec, key, batch.events_before, len(batch.events))
     for (seq, stored), event in zip(page, batch.events, strict=False):
@@ -135,7 +135,7 @@ def _compare(tx: Transaction, codec: Codec, batch: _Batch) -> None:
             )
 
 
-def _store(tx: Transaction, codec: Codec, batch: _Batch, histories: Histories) -> tuple[bool, int]:
+def _store(tx: Transaction, codec: Codec, batch: _EventBatch, histories: Histories) -> tuple[bool, int]:
     """Returns whether the session was created, and how many events were new."""
     session, fresh = batch.session, SessionVersion.new()
     key = session.key

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
+from session_store.cli.operations.opening import on_store
 from session_store.cli.options import database_url
 from session_store.cli.output import json_option, say, say_json, say_table
-from session_store.cli.store import on_store
 
 _HEADINGS = {"app_name": "app", "user_id": "user", "session_id": "session", "bytes": "size"}
 _HEADINGS |= {"attachment_bytes": "in attachments"}

@@ -1,0 +1,155 @@
+"""Deletes old sessions.
+
+A session's files can only be deleted after it, because it may become active until the last moment. So the transaction
+that deletes it leaves a row in `store_files_to_delete`, by which the next prune finds the files if this one is killed.
+"""
+
+import asyncio
+import datetime
+import functools
+import logging
+import operator
+import time
+from collections.abc import AsyncIterator
+
+import sqlalchemy as sa
+from google.adk.artifacts.base_artifact_service import BaseArtifactService
+
+from session_store.database.lookups import ForKeys, KeyScan
+from session_store.database.pacing import Pace
+from session_store.database.transaction import Transaction
+from session_store.errors import DatabaseError, InvalidInputError
+from session_store.operations import paging
+from session_store.operations.retention.artifacts import ArtifactFiles
+from session_store.operations.sessions import SessionPosition, session_heads
+from session_store.service import ColumnSessionService, store_of
+from session_store.storage import tables
+from session_store.storage.interrupts.history import OPEN
+from session_store.storage.owners import SessionKey, matching
+from session_store.storage.runs import run_rows
+from session_store.storage.sessions import reading
+from session_store.storage.sessions.records import SessionHead
+from session_store.storage.store import DELETES_AT_ONCE, Store
+from session_store.telemetry.progress import OnProgress, Progress
+from session_store.telemetry.tracing import traced
+
+logger = logging.getLogger("session_store")
+_interrupts = tables.interrupts.c
+_OWNER = [_interrupts.app_name, _interrupts.user_id, _interrupts.session_id]
+_WAITING = ForKeys(sa.select(*_OWNER).where(_interrupts.answered_seq == OPEN), *_OWNER)
+_COUNT_OLD = sa.select(sa.func.count().label("total")).where(
+    matching(tables.sessions.c.app_name), tables.sessions.c.update_time < sa.bindparam("cutoff")
+)
+
+
+@traced("prune")
+async def prune(
+    service: ColumnSessionService,
+    *,
+    older_than: datetime.timedelta,
+    app_name: str | None = None,
+    include_waiting: bool = False,
+    dry_run: bool = False,
+    max_events_per_second: float | None = None,
+    progress: OnProgress | None = None,
+    artifact_service: BaseArtifactService | None = None,
+) -> dict[str, int]:
+    """Deletes old sessions in short batches, with their copies in ADK's tables. User and app state stay.
+
+    Args:
+        service: The store.
+        older_than: Delete the sessions whose last event is older than this.
+        app_name: Only this app's sessions.
+        include_waiting: Whether to delete sessions with an open interrupt too.
+        dry_run: Count, and delete nothing.
+        max_events_per_second: Delete no faster than this. A session without events counts as one event.
+        progress: Called with the name of the current step, how many sessions are done, and their total.
+        artifact_service: Also delete every version of the deleted sessions' files there. `user:` files stay.
+
+    Returns:
+        Always the same six counts. `sessions`, `events` and `files` were deleted, or would be in a dry run. The
+        others are old sessions that were spared: `waiting` have an open interrupt, `unfinished` have a run that has
+        not ended, and `became_active` were used during the prune.
+
+    Raises:
+        InvalidInputError: The age is negative, the rate is not positive, or the app name is not a valid id.
+        StoreError: The artifact service failed. Call this again to finish.
+    """
+    paging.check_ids(app_name=app_name)
+    if older_than < datetime.timedelta():
+        raise InvalidInputError("older_than must not be negative.")
+    pace, step, cutoff = Pace(max_events_per_second), Progress(progress), time.time() - older_than.total_seconds()
+    store = await store_of(service)
+    files = None if artifact_service is None else ArtifactFiles(store, artifact_service)
+    counts = dict.fromkeys(["sessions", "events", "files", "waiting", "unfinished", "became_active"], 0)
+
+    def next_batch(
+        tx: Transaction, app: str, after: SessionPosition | None
+    ) -> tuple[list[SessionHead], list[SessionHead], list[SessionHead]]:
+        """Some old sessions, those of them without an open interrupt, and those without an unfinished run either."""
+        old = session_heads(tx, app, None, {operator.lt: cutoff}, False, after, DELETES_AT_ONCE)
+        waiting = set() if include_waiting else set(map(SessionKey.of, _WAITING.rows(tx, [head.key for head in old])))
+        not_waiting = [head for head in old if head.key not in waiting]
+        return old, not_waiting, [head for head in not_waiting if not run_rows.unfinished(tx, head.key)]
+
+    await store.catch_up(() if app_name is None else (app_name,), pace, step)
+    apps = [app_name] if app_name is not None else await store.browse(lambda tx: reading.app_names(tx, tables.sessions))
+    if progress:
+        step.begin("Pruning", await store.browse(lambda tx: sum(_count_old(tx, app, cutoff) for app in apps)))
+    for app in apps:
+        after = None
+        while True:
+            old, not_waiting, idle = await store.browse(functools.partial(next_batch, app=app, after=after))
+            if not old:
+                break
+            after, deleted = SessionPosition.of(old[-1]), idle
+            if idle and not dry_run:
+                started = time.monotonic()
+                try:
+                    deleted = list(await store.delete_unchanged(idle, files is not None))
+                except DatabaseError as error:
+                    done = f"{counts['sessions']:,} sessions and {counts['events']:,} events"
+                    raise DatabaseError(
+                        f"Pruning stopped in the app {app!r}, after deleting {done}. {error}"
+                    ) from error
+                # On SQLite, live traffic needs the same lock. Leave it free for as long as the batch held it.
+                await asyncio.sleep(time.monotonic() - started)
+                await pace.after(sum(head.version.seq or 1 for head in deleted))
+            if files and deleted:
+                counts["files"] += await _delete_files(files, {h.key: h.version.origin for h in deleted}, dry_run)
+            step.advance(len(old))
+            counts["sessions"] += len(deleted)
+            counts["events"] += sum(head.version.seq for head in deleted)
+            counts["waiting"] += len(old) - len(not_waiting)
+            counts["unfinished"] += len(not_waiting) - len(idle)
+            counts["became_active"] += len(idle) - len(deleted)
+    async for origins in _left_by_earlier_prunes(store, app_name):
+        if files is None:
+            logger.warning("An earlier prune has yet to delete some files. Run this again with its artifact service.")
+            break
+        if dry_run:  # If a new session has the id, the files are either kept or counted already.
+            origins = {key: origin for key, origin in origins.items() if not await files.session_exists(key)}
+        counts["files"] += await _delete_files(files, origins, dry_run)
+    return counts
+
+
+async def _delete_files(files: ArtifactFiles, origins: dict[SessionKey, int], dry_run: bool) -> int:
+    """Deletes these sessions' files, and then their rows in `store_files_to_delete`. Returns the number of files."""
+    if dry_run:
+        return sum([len(await files.of_session(key)) for key in origins])
+    deleted = sum([await files.delete_of_session(key) for key in origins])
+    await files.store.forget_files(origins)
+    return deleted
+
+
+async def _left_by_earlier_prunes(store: Store, app_name: str | None) -> AsyncIterator[dict[SessionKey, int]]:
+    table = tables.files_to_delete
+    select = sa.select(table) if app_name is None else sa.select(table).where(matching(table.c.app_name))
+    scan = KeyScan(select, list(table.primary_key), store.database.dialect.name)
+    async for page in store.database.pages(scan, DELETES_AT_ONCE, {"app": app_name}):
+        yield {SessionKey.of(row): row.session_origin for row in page}
+
+
+def _count_old(tx: Transaction, app: str, cutoff: float) -> int:
+    [found] = tx.rows(_COUNT_OLD, {"app": app, "cutoff": cutoff})
+    return int(found.total)

@@ -1,0 +1,1 @@
+"""Exports a store as JSON Lines, and imports such a file."""
