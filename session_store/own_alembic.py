@@ -37,7 +37,7 @@ def include_name(name: str | None, type_: str, parent_names: Mapping[Any, str | 
 
 
 def include_object(item: Any, name: str | None, type_: str, reflected: bool, compare_to: Any) -> bool:
-    """As `include_name`, for Alembic's other hook. It also holds if your `target_metadata` is reflected.
+    """Like `include_name`, for Alembic's other hook. This one also works if your `target_metadata` is reflected.
 
     Args:
         item: A table, index, column or constraint.
@@ -82,4 +82,4 @@ def run_command(*arguments: str, url: str | None = None) -> None:
             stdin=subprocess.DEVNULL,
         )
     if done.returncode:
-        raise CommandError(f"`{command}` failed, and its output above says why. Mend that, and repeat.")
+        raise CommandError(f"`{command}` failed, and its output above says why. Fix that, and run Alembic again.")

@@ -1,7 +1,7 @@
 """For a team whose own 1.x session service keeps events in a table of its own.
 
 Importing this module gives Alembic `op.add_workflow_columns(table)` and `op.drop_workflow_columns(table)`.
-`to_columns` and `from_columns` fill and read those columns. All five hold text, and all but `isolation_scope` JSON.
+`to_columns` and `from_columns` fill and read those columns. All five are text; all but `isolation_scope` hold JSON.
 """
 
 from collections.abc import Collection, Mapping
@@ -35,10 +35,10 @@ def to_columns(event: Event, *, stored: Collection[str] = ()) -> dict[str, str |
         Each column's text, or None, by its name.
 
     Raises:
-        InvalidInputError: `stored` names something else than a field, or the event is not valid.
+        InvalidInputError: `stored` has a name that is not a field, or the event is not valid.
     """
     if unknown := set(stored) - Event.model_fields.keys():
-        raise InvalidInputError(f"stored= takes names of Event's fields, and {sorted(unknown)} are none.")
+        raise InvalidInputError(f"stored= takes names of Event's fields, and {sorted(unknown)} are not among them.")
     document = event_to_document(event)
     row = Codec().encode_document(document).row
     document["actions"].pop("route", None)

@@ -6,8 +6,8 @@ import click
 
 from session_store.cli import check, compat, demo, replay, upgrade
 from session_store.cli.operations import distribute, encryption, interrupts, retention, sessions, stats, transfer
-from session_store.cli.output import printable
 from session_store.errors import InvalidInputError, StoreError
+from session_store.terminal import printable
 
 # In the order of the help. Each command imports ADK only when it runs, so that help is instant.
 _COMMANDS = [
@@ -59,5 +59,5 @@ class _Commands(click.Group):
 def main() -> None:
     """Store, migrate and inspect Google ADK sessions.
 
-    A URL may come from SESSION_STORE_URL. Exit status: 0 done, 1 the check or job failed, 2 wrong call.
+    A URL may come from SESSION_STORE_URL. Exit status: 0 done, 1 the check or job failed, 2 wrong arguments.
     """

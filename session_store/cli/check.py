@@ -55,7 +55,7 @@ def check_command(service: str, url: str, patterns: tuple[str, ...], strict: boo
             f"{totals['skipped']} skipped"
         )
         if totals["blocked"]:
-            say(f"Blocked by the failure above: {totals['blocked']} more. Mend it, and run the checks again.")
+            say(f"Blocked by the failure above: {totals['blocked']} more. Fix it, and run the checks again.")
         for note in report.left_behind:
             say(f"Left behind: {note}")
     if not report.ok:

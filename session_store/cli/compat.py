@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
-from session_store.cli.output import json_option, printable, say, say_json
+from session_store.cli.output import json_option, say, say_json
 from session_store.errors import InvalidInputError
+from session_store.terminal import printable
 
 if TYPE_CHECKING:
     from session_store.compat.check_schema.report import Rejection, SchemaReport
@@ -59,7 +60,7 @@ def validate_command(files: tuple[str, ...], as_json: bool) -> None:
     """Check events and sessions against the schema.
 
     A FILE holds one event or session, an array, JSON Lines or a captured SSE stream. Use - for standard
-    input. Exits 1 if anything is invalid or unreadable. Error frames are reported, and are not invalid.
+    input. Exits 1 if anything is invalid or unreadable. A stream's error frames are only reported.
 
     Example: session-store validate events.jsonl session.json
     """
@@ -108,11 +109,13 @@ def _schema_report_lines(report: "SchemaReport", fix: bool) -> Iterator[str]:
 @click.argument("theirs", metavar="THEIRS.json", type=_FILE)
 @click.option("--fix", is_flag=True, help="Print the fixed schema. The report goes to standard error.")
 @click.option("--pointer", default="", help="Where the event's schema is in the file, such as /$defs/Event.")
-@click.option("--casing", type=click.Choice(["camel", "snake"]), help="Default: what the schema uses.")
+@click.option(
+    "--casing", type=click.Choice(["camel", "snake"]), help="The spelling of keys. Default: the schema's own."
+)
 @click.option(
     "--nulls/--no-nulls",
     default=None,
-    help="Also try events whose unset fields are null. Default: if it takes them.",
+    help="Also try events whose unset fields are null. Default: if the schema allows those nulls.",
 )
 @click.option("--typescript", is_flag=True, help="Also try events from the TypeScript SDK.")
 @json_option

@@ -9,7 +9,7 @@ from session_store.errors import StoreError
 @click.command("demo")
 @click.argument("url", required=False)
 def demo_command(url: str | None) -> None:
-    """Kill a real workflow's process at an approval and in mid-payment, and finish it in another.
+    """Run a workflow, kill its process at an approval and again during a payment, and finish it in another.
 
     Without a URL it uses a temporary SQLite file, whatever SESSION_STORE_URL says. With one, its session stays
     in that database. It needs no API key.
@@ -31,6 +31,6 @@ def demo_command(url: str | None) -> None:
         raise StoreError(f"The nodes ran as {result.nodes_run}. Each of {EXPECTED_NODES} should have run once.")
     if len(result.charges) != 2:
         raise StoreError(
-            f"The payment was requested {len(result.charges)} times, and not once before and after the kill."
+            f"The payment was requested {len(result.charges)} times. Expected once before the kill, and once after."
         )
     say("Finished after two kills, and every node ran once, except the cut-off pay: it ran again, and paid once.")

@@ -40,14 +40,14 @@ _STORIES = {
     "approve": "a new runner gets the approval",
     "finish": "takes over the run once its lease has lapsed"
     if _ADK_RESUMES
-    else "sends the approval again once the lease has lapsed, as ADK before 2.2 would start a resumed run over",
+    else "sends the approval again once the lease has lapsed, because ADK before 2.2 cannot resume a cut-off run",
 }
 
 
 @dataclass
 class DemoResult:
     key: SessionKey
-    # "pay" stands here once for each payment that was carried out.
+    # Lists "pay" once for each payment that was carried out.
     nodes_run: list[str] = field(default_factory=list)
     # The idempotency key of each request to the payment provider.
     charges: list[str] = field(default_factory=list)
@@ -75,7 +75,7 @@ def run_demo(url: str, tell: Callable[[str], None]) -> DemoResult:
 
 
 def _follow(child: "subprocess.Popen[str]", result: DemoResult, tell: Callable[[str], None]) -> None:
-    """Plays the payment provider, and kills the process at an interrupt or in the middle of the first payment."""
+    """Acts as the payment provider, and kills the process at an interrupt or in the middle of the first payment."""
     assert child.stdin and child.stdout
     with contextlib.suppress(BrokenPipeError):  # Its status is reported below.
         os.write(child.stdin.fileno(), b"start\n")
@@ -115,7 +115,7 @@ async def _run_leg(leg: str, session_id: str) -> None:
     def pay(ctx: Context) -> dict[str, Any]:
         print(f"charging {ctx.state['amount']:.2f} with the idempotency key {idempotency_key(ctx)}", flush=True)
         if leg == "approve":
-            sys.stdin.read()  # Until it is killed, with the payment made and not recorded.
+            sys.stdin.read()  # Wait to be killed, with the payment made and not recorded.
         return {"paid": ctx.state["amount"]}
 
     async def run(runner: Runner, **arguments: Any) -> list[Event]:
@@ -128,7 +128,7 @@ async def _run_leg(leg: str, session_id: str) -> None:
             events = await run(runner, new_message=types.UserContent("A laptop for 1200"))
             for call in (call for event in events for call in event.get_function_calls()):
                 print(f"paused: {(call.args or {})['message']}", flush=True)
-                sys.stdin.read()  # Until it is killed, with its connections open.
+                sys.stdin.read()  # Wait to be killed, with its connections open.
             return
         session = await service.get_session(app_name=_APP, user_id=_USER, session_id=session_id)
         assert session is not None

@@ -34,7 +34,7 @@ def database_url(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def database_url_and_file(command: Callable[..., Any]) -> Callable[..., Any]:
-    """As `database_url`, with a `file` after it. Click itself cannot leave out the first of two arguments."""
+    """Like `database_url`, with a `file` after it. Parsed here, as Click cannot make a first argument optional."""
 
     @click.argument("arguments", nargs=-1, metavar="URL FILE")
     @_schema_option
@@ -44,7 +44,7 @@ def database_url_and_file(command: Callable[..., Any]) -> Callable[..., Any]:
             (os.environ.get("SESSION_STORE_URL"), *arguments) if len(arguments) == 1 else (*arguments, None, None)
         )
         if not url or not file or any(rest) or "://" in file:
-            raise click.UsageError("Name the database's URL and then a file. SESSION_STORE_URL can stand for the URL.")
+            raise click.UsageError("Name the database's URL and then a file. The URL may come from SESSION_STORE_URL.")
         return command(_in_schema(url, schema), file, **options)
 
     return run
@@ -59,8 +59,8 @@ def parse_age(context: click.Context, parameter: click.Parameter, text: str | No
 
 
 def page_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    limit = click.option("--limit", type=int, default=100, show_default=True, help="The size of a page.")
-    return limit(click.option("--cursor", help="Where the page before said to go on.")(command))
+    limit = click.option("--limit", type=int, default=100, show_default=True, help="How many to list at most.")
+    return limit(click.option("--cursor", help="List the next page. The previous page prints this value.")(command))
 
 
 def session_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Printing that keeps stored text as text."""
+"""Prints reports, with control characters escaped so that stored text cannot act on the terminal."""
 
 import json
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from session_store.events.infinity import finite
-from session_store.terminal import printable as printable
+from session_store.terminal import printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 credentials_option = click.option("--show-credentials", is_flag=True, help="Do not mask tokens, keys and passwords.")
@@ -22,7 +22,7 @@ def say_json(report: Any) -> None:
 
 
 def say_table(headings: list[str], rows: list[list[Any]]) -> None:
-    """Aligned, and never cut: an id has to survive copy and paste."""
+    """Aligns the columns, and shortens no cell, so that an id can be copied from it."""
     from rich.cells import cell_len
 
     lines = [["" if cell is None else printable(str(cell)) for cell in row] for row in (headings, *rows)]

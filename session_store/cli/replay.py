@@ -22,9 +22,9 @@ def _shared_options(command: Callable[..., Any]) -> Callable[..., Any]:
         app_option,
         user_option,
         click.option("--session", "session_id", metavar="ID", help="Only this session."),
-        click.option("--limit", type=int, help="Stop after so many sessions."),
-        click.option("--strict", is_flag=True, help="Exit 1 also if a session is not judged."),
-        click.option("--timeout", type=float, default=60, show_default=True, help="Seconds for one session."),
+        click.option("--limit", type=int, help="Stop after this many sessions."),
+        click.option("--strict", is_flag=True, help="Also exit 1 if a session could not be judged."),
+        click.option("--timeout", type=float, default=60, show_default=True, help="Seconds allowed for each session."),
         timezone_option,
         json_option,
     ]
@@ -34,7 +34,7 @@ def _shared_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _run(check: Callable[..., Any], as_json: bool, **options: Any) -> None:
-    # ADK logs a traceback for each session that fails, and the agent may print. The report is what counts.
+    # ADK logs a traceback for each session that fails, and the agent may print. Keep both out of the report.
     adk_logger = logging.getLogger("google_adk")
     level = adk_logger.level
     adk_logger.setLevel(logging.CRITICAL)
@@ -61,7 +61,7 @@ def replay_command(**options: Any) -> None:
     """Replay stored conversations on today's code, and report what differs.
 
     AGENT is a folder as for `adk run`, FILE.py:NAME or MODULE:NAME. SOURCE is the URL of a store or of ADK's own
-    tables, an export, a session file, or a folder of those. Models and tools answer from the record.
+    tables, an export, a session file, or a folder of those. Models and tools give their stored answers.
 
     Example: session-store replay agents/shop sqlite:///sessions.db --app shop --limit 500
     """
@@ -75,7 +75,7 @@ def replay_command(**options: Any) -> None:
 def check_resume_command(**options: Any) -> None:
     """Try each waiting or cut-off session against today's code.
 
-    AGENT and SOURCE are as for `replay`. Each session is resumed on a copy in memory, up to its first real work.
+    AGENT and SOURCE are as for `replay`. Each session is resumed on a copy in memory, and stopped before any new work.
 
     Example: session-store check-resume agents/shop sqlite:///sessions.db --app shop
     """

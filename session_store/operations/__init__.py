@@ -1,4 +1,4 @@
-"""What a production store needs beyond ADK's contract. Each function takes the service first."""
+"""Lists, deletes, exports and repairs what a store holds. Each function takes the service as its first argument."""
 
 from session_store.operations.dismissing import dismiss_interrupt
 from session_store.operations.interrupts import Interrupt, count_interrupts, get_interrupt, list_interrupts

@@ -31,8 +31,8 @@ async def dismiss_interrupt(
 ) -> Interrupt:
     """Closes an open interrupt without running anything. Dismissing it again changes nothing.
 
-    It appends an error response, as ADK does for an aborted run. The reply guards then refuse a reply to an input
-    or a confirmation with `DismissedError`.
+    It appends an error response, as ADK does for an aborted run. After that, a reply to an input request or a tool
+    confirmation is refused with `DismissedError`.
 
     Args:
         service: The store.
@@ -47,7 +47,7 @@ async def dismiss_interrupt(
 
     Raises:
         InvalidInputError: An id cannot be used, or the session has no such interrupt.
-        AlreadyAnsweredError: It has a reply.
+        AlreadyAnsweredError: The interrupt already has a reply.
         SessionBusyError: The session has an unfinished run, which may be an abandoned one.
         UpgradeError: An upgrade or a rollback is unfinished.
     """
@@ -80,7 +80,7 @@ async def dismiss_interrupt(
 
 
 def _dismissal(interrupt: Interrupt, question: Event, reason: str) -> Event:
-    """ADK pairs a response with its call only within one branch and scope. One by "user" would count as a reply."""
+    """Keeps the question's branch and scope, so that ADK pairs the two. The author "user" would make it a reply."""
     error = types.FunctionResponse(id=interrupt.id, name=interrupt.name, response={"error": reason})
     return Event(
         invocation_id=question.invocation_id,

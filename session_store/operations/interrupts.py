@@ -1,4 +1,4 @@
-"""The interrupts that wait for a human, and those that have their answer."""
+"""Lists and reads interrupts: the questions that runs have asked a human, and their answers."""
 
 import datetime
 import functools
@@ -104,7 +104,7 @@ class Interrupt:
         return self.id.startswith("wf_tool_confirmation:")
 
 
-def _given(
+def _filter_values(
     app_name: str | None,
     user_id: str | None,
     session_id: str | None,
@@ -112,7 +112,7 @@ def _given(
     kind: str | None,
     older_than: datetime.timedelta | None,
 ) -> dict[str, Any]:
-    """The values of the filters that are set, by their names in _FILTERS."""
+    """Checks the filters, and returns those that are set, under their names in `_FILTERS`."""
     ids = {"app_name": app_name, "user_id": user_id, "session_id": session_id}
     paging.check_ids(**ids)
     if kind not in (None, *KINDS):
@@ -127,7 +127,7 @@ def _conditions(filters: tuple[str, ...], answered: bool) -> list[sa.ColumnEleme
 
 
 def _order(filters: tuple[str, ...], answered: bool) -> list[sa.Column[Any]]:
-    """The index by age serves only open interrupts, so the others go by the primary key."""
+    """The index by age can only sort open interrupts, so answered ones are listed in primary key order."""
     return [column for column in tables.interrupts.primary_key if column.name not in filters] if answered else _ORDER
 
 
@@ -176,7 +176,7 @@ async def list_interrupts(
     Raises:
         InvalidInputError: An id, the kind, the limit or the cursor cannot be used.
     """
-    given = _given(app_name, user_id, session_id, node, kind, older_than)
+    given = _filter_values(app_name, user_id, session_id, node, kind, older_than)
     kinds = (float if column is _c.timestamp else str for column in _order(tuple(given), answered))
     after = paging.read_cursor(cursor, limit, *kinds)
     store = await store_of(service)
@@ -220,7 +220,7 @@ async def count_interrupts(
     Raises:
         InvalidInputError: An id or the kind cannot be used.
     """
-    given = _given(app_name, user_id, session_id, node, kind, older_than)
+    given = _filter_values(app_name, user_id, session_id, node, kind, older_than)
     store = await store_of(service)
     [row] = await store.browse(lambda tx: tx.rows(_count(tuple(given), answered), given | paging.node_parameters(node)))
     return int(row.total)
@@ -237,7 +237,7 @@ async def get_interrupt(
         app_name: The session's app.
         user_id: The session's user.
         session_id: The session.
-        interrupt_id: The interrupt's id. If a loop has asked under it several times, the last question counts.
+        interrupt_id: The interrupt's id. If a loop has used it for several questions, the last one is returned.
 
     Returns:
         The interrupt. None if there is none, or if a rewind or an aborted run has removed it.

@@ -7,7 +7,7 @@ from typing import Any
 
 MASK = "<masked>"
 
-# Every field of ADK's auth models is in one of these two sets. A test holds that.
+# Every field of ADK's auth models is in one of these two sets. A test checks that.
 SECRET_FIELDS = frozenset(
     {
         *("access_token", "refresh_token", "id_token", "client_secret", "code_verifier"),
@@ -36,21 +36,21 @@ def _folded(name: str) -> str:
 
 # `github_access_token` is a secret too, but `next_page_token` is not.
 _SECRET_ENDINGS = (*(_folded(name) for name in SECRET_FIELDS - {"token"}), "authorization")
-# `error` is the reason for which an auth request was dismissed.
+# `error` holds only the reason why an auth request was dismissed.
 _CLEAR = {*map(_folded, CLEAR_FIELDS), "error"}
 _AUTH_REQUEST = "adk_request_credential"
-# The state key that ADK makes up for a credential. An application may put a bare token there.
-_MADE_UP_KEY = re.compile(r"adk_(apiKey|http|oauth2|openIdConnect)_")
+# The state key that ADK generates for a credential. An application may store a plain token under it.
+_GENERATED_KEY = re.compile(r"adk_(apiKey|http|oauth2|openIdConnect)_")
 _JSON_START = re.compile(r'\{\s*"|\[\s*[{"]|"\{')
 _QUOTED_KEY = re.compile(r"""(["'])([\w:.-]{1,200})\1\s*:\s*(?=["'])""")
 _QUOTED_VALUE = re.compile(r""""(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?""", re.DOTALL)
-# Each failure to parse costs as much as the text before it is long.
+# A failed parse takes time in proportion to its position in the text, so the number of tries is limited.
 _MOST_FALSE_STARTS = 100
 _DECODER = json.JSONDecoder(strict=False)
 
 
 def masked(value: Any) -> Any:
-    """A copy of plain data with MASK for each credential. What is empty, true or false stays."""
+    """A copy of plain data with MASK for each credential. Empty values and booleans are not masked."""
     return _Masker(set(_credential_keys(value))).value(value)
 
 
@@ -90,11 +90,11 @@ class _Masker:
         for key, item in value.items():
             name = _folded(key)
             if under == "properties" and isinstance(item, dict) and item.keys() & {"type", "anyOf"}:
-                result[key] = self.value(item, name, in_credential)  # A schema that asks for a password holds none.
+                result[key] = self.value(item, name, in_credential)  # A JSON Schema of a password is no secret.
             elif _is_secret(key) or (in_credential and name not in _CLEAR) or self._is_bare_token(under, key, item):
                 result[key] = _hidden(item)
             elif key == "response" and value.get("name") == _AUTH_REQUEST:
-                # A workflow takes a bare key or token as the reply.
+                # In a workflow, the whole reply to an auth request may be just the key or token.
                 result[key] = self.value(item, name, True) if isinstance(item, dict) else _hidden(item)
             else:
                 result[key] = self.value(item, name, in_credential and name != "authscheme")
@@ -103,10 +103,10 @@ class _Masker:
     def _is_bare_token(self, under: str, key: str, item: Any) -> bool:
         if under not in ("state", "statedelta") or not isinstance(item, str):
             return False
-        return key in self._credential_keys or bool(_MADE_UP_KEY.match(key))
+        return key in self._credential_keys or bool(_GENERATED_KEY.match(key))
 
     def _text(self, text: str) -> str:
-        """JSON in the text is written anew only if it holds a credential."""
+        """Masks JSON that is embedded in the text. JSON without a credential keeps its formatting."""
         pieces, done, place, false_starts = [], 0, 0, 0
         while false_starts < _MOST_FALSE_STARTS and (start := _JSON_START.search(text, place)):
             try:
@@ -128,7 +128,7 @@ def _is_auth_type(value: Any) -> bool:
 
 
 def _without_quoted_secrets(text: str) -> str:
-    """For what no JSON parser reads: JSON that was cut off, and a dict as Python prints it."""
+    """Masks what a JSON parser cannot read: JSON that was cut off, and a dict as Python prints it."""
     pieces, done = [], 0
     for key in _QUOTED_KEY.finditer(text):
         if key.start() >= done and _is_secret(key[2]) and (value := _QUOTED_VALUE.match(text, key.end())):

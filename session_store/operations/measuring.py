@@ -1,4 +1,4 @@
-"""What a store holds and what waits in it. The database adds the sizes up, so no value is fetched or decrypted."""
+"""Measures a store's size and backlog. The database adds the sizes up, so no value is fetched or decrypted."""
 
 import functools
 import operator
@@ -61,7 +61,7 @@ async def stats(service: ColumnSessionService, *, largest: int = 10) -> dict[str
 
 
 def _sizes_by(dialect: str, table: sa.Table, *owner: str) -> Statement:
-    """Counts the text and the bytes of a row, without its key."""
+    """Adds up the text and binary columns of each owner's rows, leaving out the primary key."""
     values = [c for c in table.c if not c.primary_key and isinstance(c.type, sa.String | sa.LargeBinary)]
     size = sa.func.sum(functools.reduce(operator.add, (value_bytes(dialect, column) for column in values)))
     key = [table.c[name] for name in owner]
@@ -89,7 +89,7 @@ def _apps(tx: Transaction, with_values: list[sa.Table], backlog: Backlog) -> lis
 
 
 def _largest_sessions(tx: Transaction, with_values: list[sa.Table], limit: int) -> list[dict[str, Any]]:
-    """Grouped by the session's key and never joined, so each shard of a cluster finds its own largest."""
+    """Groups by session and uses no join, so that on Citus each shard can find its own largest sessions."""
     parts = sa.union_all(*(_sizes_by(tx.dialect.name, t, *SessionKey._fields) for t in with_values)).subquery()
     key = [parts.c[name] for name in SessionKey._fields]
     sums = {name: sa.func.sum(parts.c[name]).label(name) for name in _SIZES}

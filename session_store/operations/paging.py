@@ -46,7 +46,7 @@ def read_cursor(cursor: str | None, limit: int, *kinds: type) -> list[Any] | Non
 
 
 def next_cursor(positions: Sequence[Sequence[Any]], limit: int) -> str | None:
-    """`positions` has one more than `limit` if another page follows."""
+    """`positions` are the sort keys of the rows that were read. More than `limit` means that another page follows."""
     if len(positions) <= limit:
         return None
     return base64.urlsafe_b64encode(json.dumps(list(positions[limit - 1])).encode()).decode()
@@ -59,7 +59,7 @@ def check_ids(**ids: str | None) -> None:
 
 
 def at_node(column: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
-    """The path is `node`, or passes through a node of that name. LIKE would ignore case on SQLite."""
+    """Whether the path equals `node`, or passes through a node of that name. Not LIKE: SQLite's ignores case."""
     path = sa.literal("/").concat(column)
     step = sa.bindparam("node_step", type_=sa.Text)
     return sa.or_(column == sa.bindparam("node"), sa.func.replace(path, step, "") != path)

@@ -55,6 +55,6 @@ async def reindex_interrupts(service: ColumnSessionService, *, app_name: str | N
             key = SessionKey(row.app_name, row.user_id, row.id)
             counts["repaired"] += await store.write(functools.partial(rebuild, key=key))
         counts["sessions"] += len(page)
-        # On SQLite, live traffic needs the same lock.
+        # On SQLite, live traffic needs the same lock. Leave it free for as long as these sessions held it.
         await asyncio.sleep(time.monotonic() - started)
     return counts

@@ -1,6 +1,6 @@
 """Encrypts every stored value with the first key, in short transactions beside live traffic.
 
-It keeps no position: each value names its key, so a second run finds what the first has left.
+It saves no progress. Each value names its key, so a run after a crash can see what is left to do.
 """
 
 import functools
@@ -37,15 +37,15 @@ from session_store.telemetry.tracing import traced
 _ROWS_IN_A_PAGE = 200
 _CHARACTERS_AT_ONCE = 4 * 2**20
 _attachments = tables.attachments.c
-# Rewrites one owner's rows, which it gets as the values of their key's last column.
+# Encrypts some rows of one owner again. The list names them by the last column of their primary key.
 _Rewrite = Callable[[Transaction, Codec, EncryptionKey, Owner, list[Any]], None]
 
 
 class _EncryptedTable(NamedTuple):
-    """The rows of one table."""
+    """How to find out which key each row of a table uses, and how to encrypt the row again."""
 
-    key: Sequence[sa.Column[Any]]
-    # Gives `key`, `size` and `start`, from which `key_id` tells the encryption key.
+    primary_key: Sequence[sa.Column[Any]]
+    # Selects each row's primary key, its `size`, and the `start` of a value, from which `key_id` reads the key's id.
     outline: sa.Select[Any]
     key_id: Callable[[Any], str]
     rewrite: _Rewrite
@@ -59,35 +59,34 @@ async def rekey(
     max_rows_per_second: float | None = None,
     progress: OnProgress | None = None,
 ) -> dict[str, Any]:
-    """Encrypts a clear store, or moves it to the service's first key. It can be killed and repeated.
+    """Encrypts every value with the service's first key. It can be killed and repeated.
 
-    From its start, the other keys are retired: a process that lacks the first key can no longer write.
+    It begins by retiring the other keys. From then on, a process without the first key can no longer write.
 
     Args:
-        service: The store, with the new key first and every key that it is encrypted with now.
+        service: The store, given the new key first, and then every key that is still in use.
         dry_run: Only count. That needs no keys.
-        max_rows_per_second: A limit on the rows that are rewritten.
-        progress: Called with the name of the current step, how many rows are done, and None.
+        max_rows_per_second: Rewrite no faster than this.
+        progress: Called with the name of the current step, how many rows are done, and that number again as the total.
 
     Returns:
-        The first key's id as `key`, how many rows were `rewritten`, and as `rows` how many are now under each
-        key's id, or `clear`. An event, a state key and an attachment each count as one.
+        `key` is the first key's id, `rewritten` a number of rows, and `rows` maps each key's id, or `clear`, to the
+        number of rows that now use it. An event, a state key and an attachment each count as one row.
 
     Raises:
         InvalidInputError: The service has no keys.
-        EncryptionError: A key is missing, or a value fails its check.
+        EncryptionError: A key is missing, or a stored value was altered.
     """
     store, pace, steps = await store_of(service), Pace(max_rows_per_second), Progress(progress)
     database, key, rewritten = store.database, store.codec.keyring.first, 0
-    # A keyring of its own, because it must read clear text that the service refuses.
+    # A separate keyring, because this must read clear text, which the service's may refuse.
     keyring = Keyring(list(store.codec.keyring.by_id.values()))
     if not dry_run:
         if key is None:
             raise InvalidInputError(f"There is no key to encrypt with. Set {KEYS_VARIABLE}, with the new key first.")
-        if unknown := (await database.read(lambda tx: key_list.read(tx, keyring))).keys() - keyring.by_id.keys():
-            still_used = unknown & (await _count(database, steps)).keys()
-            if still_used:
-                raise keyring.lacking(sorted(still_used))
+        unknown = (await database.read(lambda tx: key_list.read(tx, keyring))).keys() - keyring.by_id.keys()
+        if unknown and (still_used := unknown & (await _count(database, steps)).keys()):
+            raise keyring.lacking(sorted(still_used))
         await database.run(lambda tx: key_list.retire_all_but_first(tx, keyring), Mode.YIELDING)
         rewritten = await _rewrite_all(database, keyring, key, pace, steps.begin("Encrypting"))
     counts = await _count(database, steps)
@@ -110,7 +109,7 @@ async def _rewrite_all(database: Database, keyring: Keyring, key: EncryptionKey,
     def rewrite(tx: Transaction, source: _EncryptedTable, rows: list[Row]) -> None:
         key_list.require_still_in_use(tx, keyring, key)
         keyring.accept_clear = True
-        *owner_names, last = (column.name for column in source.key)
+        *owner_names, last = (column.name for column in source.primary_key)
         for owner, own in itertools.groupby(rows, lambda row: tuple(getattr(row, name) for name in owner_names)):
             try:
                 source.rewrite(tx, Codec(keyring=keyring), key, owner, [getattr(row, last) for row in own])
@@ -129,7 +128,9 @@ async def _rewrite_all(database: Database, keyring: Keyring, key: EncryptionKey,
 
 async def _pages(database: Database) -> AsyncIterator[tuple[_EncryptedTable, Sequence[Row]]]:
     for source in [*_STATE_AND_EVENTS, _ATTACHMENTS]:
-        async for page in database.pages(KeyScan(source.outline, source.key, database.dialect.name), _ROWS_IN_A_PAGE):
+        async for page in database.pages(
+            KeyScan(source.outline, source.primary_key, database.dialect.name), _ROWS_IN_A_PAGE
+        ):
             yield source, page
 
 
@@ -148,7 +149,7 @@ def _in_batches(rows: list[Row]) -> Iterator[list[Row]]:
 def _of_values(
     table: sa.Table, showing_key: Sequence[str], secret: Sequence[str], rewrite: _Rewrite
 ) -> _EncryptedTable:
-    """The first of the `showing_key` columns that is set shows the key."""
+    """The key's id is read from the first of the `showing_key` columns that is not NULL."""
 
     def text(name: str) -> sa.ColumnElement[str]:
         return sa.cast(table.c[name], sa.Text)
@@ -162,7 +163,7 @@ def _of_values(
 
 @functools.cache
 def _statements(table: sa.Table, columns: tuple[str, ...]) -> tuple[Any, Any]:
-    """One locks and reads a range of an owner's rows. The other sets these columns in one row."""
+    """A SELECT that locks a range of an owner's rows, and an UPDATE of these columns in one row."""
     *owner, last = table.primary_key
     within = last.between(sa.bindparam("low", type_=last.type), sa.bindparam("high", type_=last.type))
     values: dict[str, Any] = {name: sa.bindparam(f"new_{name}") for name in columns}
@@ -173,7 +174,7 @@ def _statements(table: sa.Table, columns: tuple[str, ...]) -> tuple[Any, Any]:
 
 
 def _locked(tx: Transaction, select: Any, owner: Owner, items: list[Any]) -> Sequence[Row]:
-    """They are read again under a lock, because a value may have changed since the outline."""
+    """Reads the rows again under a lock, because they may have changed since they were listed."""
     return tx.rows(select, where(owner) | {"low": items[0], "high": items[-1]})
 
 

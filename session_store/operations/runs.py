@@ -20,7 +20,7 @@ from session_store.telemetry.tracing import traced
 _c = tables.runs.c
 _ORDER = [_c.create_time, _c.app_name, _c.user_id, _c.session_id, _c.number]
 _position_of = operator.attrgetter(*(column.name for column in _ORDER))
-# The clock is read once, so that all conditions agree, and so that an index can look up a bound on the age.
+# The clock is read once, so that all conditions agree, and so that a filter on age can use the index.
 _CLOCK = sa.select(DatabaseClock().label("now"))
 _NOW = sa.bindparam("now", type_=tables.EPOCH)
 _IS_LEASED = _c.lease_until > _NOW
@@ -39,7 +39,7 @@ _LISTED = sa.select(tables.runs, (_c.lease_until - _NOW).label("seconds_left"))
 
 @functools.cache
 def _scans(dialect: str, filters: tuple[str, ...], status: str | None, in_one_session: bool) -> list[KeyScan]:
-    """A session's runs come from the primary key. The index for all others begins with the status: one scan each."""
+    """One session's runs are read by primary key. Otherwise each status needs its own scan of the index by status."""
     select = _LISTED.where(*(_FILTERS[name] for name in filters))
     statuses = [condition for each, condition in _HAS_STATUS.items() if status in (None, each)]
     if in_one_session:
@@ -87,7 +87,7 @@ async def list_runs(
     position = paging.read_cursor(cursor, limit, float, str, str, str, int)
     in_one_session = None not in ids.values()
     after = position[-1:] if position and in_one_session else position
-    # The cursor replaces the bound at the start of the listing. With both, a planner might start at the bound.
+    # The cursor makes the time filter at the listing's start needless, and the planner might scan from there.
     ages = {"arrived_by": None if after else older_than, "arrived_after": newer_than}
     store = await store_of(service)
 

@@ -85,10 +85,10 @@ def session_heads(
     after: SessionPosition | None,
     limit: int,
 ) -> list[SessionHead]:
-    """One app's sessions that follow `after`, which may be a session of another app."""
+    """One app's sessions after the position `after`. In a listing of all apps, that may belong to another app."""
     within = None
     if after:
-        # The cursor replaces the bound at the start of the listing. With both, a planner might start at the bound.
+        # The cursor makes the time filter at the listing's start needless, and the planner might scan from there.
         at_start = operator.lt if descending else operator.ge
         bounds = {compare: value for compare, value in bounds.items() if compare is not at_start}
         if app == after.app_name:
@@ -123,7 +123,7 @@ async def page_sessions(
         user_id: Only this user's.
         updated_after: Only those updated at or after this time, in seconds since the epoch.
         updated_before: Only those updated before this time.
-        newest_first: The order.
+        newest_first: Whether to begin with the newest.
         with_state: Whether to load each session's state.
         limit: The size of the page, at most 10,000.
         cursor: The `next_cursor` of the page before.
@@ -167,7 +167,7 @@ def _event_scan(dialect: str, descending: bool, filters: tuple[str, ...]) -> Key
         "after_seq": _events.seq > sa.bindparam("after_seq"),
         "invocation_id": _events.invocation_id == sa.bindparam("invocation_id"),
         "node": at_node(_events.node_path),
-        # JSON has no equality in SQL, and a route may be a list: the exact test follows in Python.
+        # SQL cannot compare JSON, and a route may be a list, so `_takes_route` does the exact test.
         "route": _events.route.is_not(None),
         "errors_only": sa.or_(_events.error_code.is_not(None), _events.error_message.is_not(None)),
     }
@@ -208,7 +208,7 @@ async def page_events(
         node: Only those at this node: a whole node path, or the name of a node on it.
         route: Only those that take this route, alone or in a list. The type must match too.
         errors_only: Only those with an error code or an error message.
-        newest_first: The order.
+        newest_first: Whether to begin with the newest.
         limit: The size of the page, at most 10,000.
         cursor: The `next_cursor` of the page before.
 

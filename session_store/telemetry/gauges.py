@@ -4,6 +4,7 @@ import asyncio
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import threading
 import time
@@ -21,7 +22,7 @@ from session_store.storage.store import Store
 from session_store.telemetry import metrics
 
 logger = logging.getLogger("session_store")
-# A query is stopped after this long, and no other starts sooner. So the gauges of one collection share one.
+# A query's time limit, and the least time between two queries. So one query serves all gauges of a collection.
 QUERY_SECONDS = 5.0
 # How long one collection waits for the databases, all together.
 WAIT_SECONDS = 1.0
@@ -71,7 +72,7 @@ class StoreGauges(ForkAware):
 
     @contextlib.asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
-        """For closing the store: a query that went on would open a connection again."""
+        """Holds queries off while the store is closed, because one would open a connection again."""
         if query := self._query:
             query.cancel()
         async with self._turn.held():
@@ -95,7 +96,7 @@ def _on_an_event_loop() -> bool:
 
 
 def _backlogs(options: CallbackOptions) -> list[tuple[metrics.Attributes, Backlog]]:
-    """One for each database. Where the query has not ended in time, the result of the one before stands in."""
+    """One for each database. If a query does not end in time, the previous result is used."""
     by_database = {tuple(gauges.attributes.items()): gauges for gauges in _of_open_stores()}.values()
     for gauges in by_database:
         gauges.refresh()
@@ -105,16 +106,10 @@ def _backlogs(options: CallbackOptions) -> list[tuple[metrics.Attributes, Backlo
     return [(gauges.attributes, backlog) for gauges in by_database if (backlog := gauges.backlog)]
 
 
-def _open_interrupts(options: CallbackOptions) -> Iterator[Observation]:
+def _interrupts(measure: str, options: CallbackOptions) -> Iterator[Observation]:
     for database, backlog in _backlogs(options):
         for kind, waiting in backlog.by_kind().items():
-            yield Observation(waiting.open, database | {"session_store.interrupt.kind": kind})
-
-
-def _oldest_ages(options: CallbackOptions) -> Iterator[Observation]:
-    for database, backlog in _backlogs(options):
-        for kind, waiting in backlog.by_kind().items():
-            yield Observation(waiting.oldest_age, database | {"session_store.interrupt.kind": kind})
+            yield Observation(getattr(waiting, measure), database | {"session_store.interrupt.kind": kind})
 
 
 def _abandoned_runs(options: CallbackOptions) -> Iterator[Observation]:
@@ -123,7 +118,7 @@ def _abandoned_runs(options: CallbackOptions) -> Iterator[Observation]:
 
 
 def _pools_by_name() -> dict[str, set[sa.QueuePool]]:
-    """Services on one database share the names, and may share a pool. A pool that keeps no connections is left out."""
+    """Pools of several services on one database get the same name. A pool that keeps no connections is left out."""
     found = collections.defaultdict(set)
     for gauges in _of_open_stores():
         host, port, namespace = (
@@ -156,8 +151,9 @@ def register(meter: Meter) -> None:
     counter, gauge = meter.create_observable_up_down_counter, meter.create_observable_gauge
     counter("db.client.connection.count", [_connections], "{connection}", "Open connections, by their state.")
     counter("db.client.connection.max", [_connection_limits], "{connection}", "The most that a pool may open.")
-    gauge("session_store.interrupts.open", [_open_interrupts], "{interrupt}", "Interrupts that wait for a reply.")
-    gauge("session_store.interrupts.oldest_age", [_oldest_ages], "s", "How long the oldest of them has waited.")
+    count, age = functools.partial(_interrupts, "open"), functools.partial(_interrupts, "oldest_age")
+    gauge("session_store.interrupts.open", [count], "{interrupt}", "Interrupts that wait for a reply.")
+    gauge("session_store.interrupts.oldest_age", [age], "s", "How long the oldest of them has waited.")
     gauge("session_store.runs.abandoned", [_abandoned_runs], "{run}", "Runs whose lease has lapsed.")
 
 

@@ -47,7 +47,7 @@ instruments = Instruments(meter)
 
 
 def database_attributes(database: Database) -> Attributes:
-    """From the URL alone, without its user, password and options. Of several hosts none is named."""
+    """Taken from the URL, without its user, password and options. If it lists several hosts, none is named."""
     url = database.engine.url
     query = {name: ",".join(values) for name, values in url.normalized_query.items()}
     host, port = query.get("host", url.host or ""), query.get("port", str(url.port or ""))
@@ -62,7 +62,7 @@ def database_attributes(database: Database) -> Attributes:
 
 
 def error_attributes(error: BaseException) -> Attributes:
-    """The class and the database's own code. A message could quote users' data."""
+    """The error's class and the database's error code. Not the message, which could quote users' data."""
     code = error.__cause__ and _status_code(original(error.__cause__))
     return {"error.type": type(error).__name__, **({"db.response.status_code": str(code)} if code else {})}
 

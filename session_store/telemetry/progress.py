@@ -1,4 +1,4 @@
-"""How a long job tells where it stands, and how that is written to a log."""
+"""Reports the progress of a long job to a callback, or as lines on standard error."""
 
 import contextlib
 import datetime
@@ -11,7 +11,7 @@ from session_store.terminal import printable
 
 # Called with the name of the current step, how many items are done, and how many there are (0 if unknown).
 OnProgress = Callable[[str, int, int], None]
-# Begins the name of a step that interrupts another one.
+# A step whose name starts like this is a wait for a lock, after which the previous step goes on.
 WAITING_FOR = "Waiting for "
 LINE_EVERY_SECONDS = 5.0
 
@@ -32,8 +32,8 @@ class Progress:
         if self._callback is not None:
             self._callback(WAITING_FOR + "; ".join(holders), 0, 0)
 
-    def advance(self, sessions: int) -> None:
-        self._done += sessions
+    def advance(self, items: int) -> None:
+        self._done += items
         if self._callback is not None:
             self._callback(self._step, self._done, max(self._total, self._done))
 
@@ -87,7 +87,7 @@ def _write(line: str) -> None:
 
 @contextlib.contextmanager
 def logged_progress(*, name_steps: bool = True) -> Iterator[OnProgress]:
-    """The counts come from a thread, so that they go on during one long statement."""
+    """A thread writes the lines, so that they keep coming during one long statement."""
     log, ended = ProgressLog(name_steps=name_steps), threading.Event()
 
     def keep_writing() -> None:

@@ -1,4 +1,4 @@
-"""A span and a measured time for each operation. Spans carry ids, and never a payload or an error's message."""
+"""Gives each operation a span and records its duration. Spans carry ids, and never a payload or an error's message."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The commands for encryption keys. No key is ever an argument."""
+"""The commands for encryption keys. Keys come from the environment, never from an argument."""
 
 import sys
 from typing import Any
@@ -37,7 +37,6 @@ def rekey_command(url: str, as_json: bool, dry_run: bool, **options: Any) -> Non
 
     Example: session-store rekey sqlite:///sessions.db
     """
-
     with shown_progress() as progress:
         report = on_store(
             url,
@@ -52,5 +51,5 @@ def rekey_command(url: str, as_json: bool, dry_run: bool, **options: Any) -> Non
             say("Some rows were written meanwhile in clear text or with another key. Run this again.")
         elif not dry_run:
             say(f"Rewrote {report['rewritten']:,} rows. Every row is now under the key {report['key']}.")
-            say("Backups, exports, ADK's own tables and the database's free space still hold what they held.")
+            say("Backups, exports, ADK's own tables and the database's free space are not encrypted by this.")
     sys.exit(1 if is_unfinished else 0)

@@ -37,8 +37,8 @@ def _masked(interrupt: "Interrupt") -> "Interrupt":
 @user_option
 @click.option("--node", metavar="NAME", help="Only at this node: its name, or its whole path.")
 @click.option("--kind", type=click.Choice(["input", "confirmation", "auth", "tool"]), help="Only this kind.")
-@click.option("--older-than", metavar="AGE", callback=parse_age, help="Only those asked this long ago, such as 2h.")
-@click.option("--answered", is_flag=True, help="The answered and the dismissed ones instead, by session.")
+@click.option("--older-than", metavar="AGE", callback=parse_age, help="Only those at least this old, such as 2h.")
+@click.option("--answered", is_flag=True, help="List the answered and the dismissed ones instead.")
 @click.option("--count", is_flag=True, help="Print only how many there are.")
 @page_options
 @credentials_option
@@ -75,7 +75,7 @@ def pending_command(url: str, count: bool, show_credentials: bool, as_json: bool
 @database_url
 @session_options
 @click.option("--interrupt", "interrupt_id", metavar="ID", required=True, help="The interrupt, as `pending` lists it.")
-@click.option("--reason", metavar="TEXT", help="Stored with it. The agent's model may read it.")
+@click.option("--reason", metavar="TEXT", help="Stored as the interrupt's error. The agent's model may read it.")
 @credentials_option
 @json_option
 def dismiss_command(url: str, reason: str | None, show_credentials: bool, as_json: bool, **options: str) -> None:

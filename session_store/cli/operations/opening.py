@@ -12,15 +12,12 @@ T = TypeVar("T")
 
 
 def on_store(url: str, work: Callable[["ColumnSessionService", Any], Awaitable[T]], *, create: bool = False) -> T:
-    """`work` gets the service and the `operations` package, which takes seconds to import.
-
-    `create` sets up an empty database.
-    """
+    """`work` gets the `operations` package too, which is slow to import. `create` sets up an empty database."""
     from session_store import ColumnSessionService, operations
     from session_store.database.connect import opened
     from session_store.events.flatten import WIDEST_LIMITS
 
-    # The commands must take whatever a store has stored, and do not know which limits it was given.
+    # The application may have raised the size limits, and a command must be able to read all that it stored.
     limits = dataclasses.asdict(WIDEST_LIMITS)
 
     async def run() -> T:

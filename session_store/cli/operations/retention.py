@@ -17,7 +17,7 @@ from session_store.cli.progress import shown_progress
 
 
 def _open_artifact_service(context: click.Context, parameter: click.Parameter, uri: str | None) -> Any:
-    """Refuses what ADK would turn into a new, empty service, in which a deletion would seem to succeed."""
+    """Refuses a URI for which ADK would create an empty service, where deleting would succeed and do nothing."""
     if uri is None:
         return None
     from urllib.request import url2pathname
@@ -29,7 +29,9 @@ def _open_artifact_service(context: click.Context, parameter: click.Parameter, u
     except ValueError:
         parts = urlparse("")
     if parts.scheme == "memory":
-        raise click.BadParameter("files in another process's memory are out of reach. Call the function there.")
+        raise click.BadParameter(
+            "this cannot reach files in another process's memory. Call prune() or erase_user() in that process."
+        )
     is_local = parts.netloc in ("", "localhost")
     if parts.scheme == "file" and not (is_local and os.path.isdir(url2pathname(parts.path))):
         raise click.BadParameter("there is no such folder. Write file:// and then its absolute path.")
@@ -56,7 +58,7 @@ artifact_service_option = click.option(
 @click.command("prune")
 @database_url
 @click.option(
-    "--older-than", metavar="AGE", callback=parse_age, required=True, help="The age of the last event, such as 90d."
+    "--older-than", metavar="AGE", callback=parse_age, required=True, help="Time since the last event, such as 90d."
 )
 @app_option
 @click.option("--include-waiting", is_flag=True, help="Delete sessions with an open interrupt too.")
@@ -83,7 +85,7 @@ def prune_command(url: str, as_json: bool, **options: Any) -> None:
 @database_url
 @click.option("--user", "user_id", metavar="ID", required=True, help="The user.")
 @app_option
-@click.option("--yes", is_flag=True, help="Do not ask.")
+@click.option("--yes", is_flag=True, help="Do not ask for confirmation.")
 @artifact_service_option
 @json_option
 def erase_user_command(url: str, yes: bool, as_json: bool, **options: Any) -> None:

@@ -32,9 +32,7 @@ _RUN_STATUSES = ["waiting", "running", "abandoned", "finished", "failed", "cance
 @click.option("--session", "session_id", metavar="ID", help="Only this session.")
 @click.option("--status", type=click.Choice(_RUN_STATUSES), help="Only this status.")
 @click.option("--newer-than", metavar="AGE", callback=parse_age, help="Only those that arrived within this time.")
-@click.option(
-    "--older-than", metavar="AGE", callback=parse_age, help="Only those that arrived this long ago, such as 2h."
-)
+@click.option("--older-than", metavar="AGE", callback=parse_age, help="Only those at least this old, such as 2h.")
 @page_options
 @json_option
 def runs_command(url: str, as_json: bool, **filters: Any) -> None:

@@ -1,4 +1,4 @@
-"""The command that prints a store's size and what waits in it."""
+"""The command that prints a store's size and backlog."""
 
 import datetime
 from typing import Any

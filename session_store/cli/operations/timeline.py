@@ -1,4 +1,4 @@
-"""One session as lines for a person to read."""
+"""Formats one session for `session-store show`."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _VALUE_CHARACTERS = 200
 
 
 def was_cut_off(run: RunInfo) -> bool:
-    """A run that recovery has taken to its end does not count. One that could not be resumed has failed."""
+    """A run that recovery has finished does not count. One that it could not resume has "cut off" in its error."""
     return run.status in (Status.ABANDONED, Status.GIVEN_UP, Status.CANCELLED) or "cut off" in (run.error or "")
 
 
@@ -34,7 +34,7 @@ def describe(
     session: Session, waiting: set[str], cut_off: list[RunInfo], full: bool, show_credentials: bool
 ) -> Iterator[str]:
     def shown(value: Any) -> str:
-        text = value if isinstance(value, _Words) else dumps(value)
+        text = value if isinstance(value, _Unquoted) else dumps(value)
         return text if full else shortened(text, _VALUE_CHARACTERS)
 
     marks: dict[int, list[str]] = {}
@@ -55,8 +55,8 @@ def describe(
         yield from marks.get(seq, ())
 
 
-class _Words(str):
-    """Printed without quotes."""
+class _Unquoted(str):
+    """Text that is printed as it is, not as JSON."""
 
 
 def _asked(event: Document) -> set[str]:
@@ -70,13 +70,13 @@ def _details(event: Document, still_open: set[str]) -> Iterator[tuple[str, Any]]
         if call := part.get("function_call"):
             label = "WAITING" if call.get("id") in still_open else "paused" if call.get("id") in asked else "call"
             arguments = call.get("args") or {}
-            yield label, _Words(f"{call.get('name')} {dumps(arguments.get('message') or arguments)}")
+            yield label, _Unquoted(f"{call.get('name')} {dumps(arguments.get('message') or arguments)}")
         elif response := part.get("function_response"):
             yield "reply" if event["author"] == "user" else "result", response.get("response")
         elif "text" in part:
-            yield "thought" if part.get("thought") else "text", _Words(part["text"])
+            yield "thought" if part.get("thought") else "text", _Unquoted(part["text"])
         else:
-            yield "part", _Words(", ".join(part))
+            yield "part", _Unquoted(", ".join(part))
     actions = event["actions"]
     for label, value in (
         ("route", actions.get("route")),
@@ -87,7 +87,7 @@ def _details(event: Document, still_open: set[str]) -> Iterator[tuple[str, Any]]
         if value is not None:
             yield label, value
     if errors := [event[name] for name in ("error_code", "error_message") if name in event]:
-        yield "ERROR", _Words(": ".join(errors))
+        yield "ERROR", _Unquoted(": ".join(errors))
 
 
 def show_json(session: Session, waiting: set[str], cut_off: list[RunInfo], show_credentials: bool) -> None:

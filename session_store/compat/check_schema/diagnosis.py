@@ -56,7 +56,7 @@ def _branches(error: ValidationError) -> list[list[ValidationError]]:
 
 
 def _innermost_errors(errors: Iterable[ValidationError]) -> Iterator[ValidationError]:
-    """Of each failed `anyOf` or `oneOf`, only the errors of the branch that the value was meant for."""
+    """For a failed `anyOf` or `oneOf`, keeps only the errors of the branch that comes closest to the value."""
     for error in errors:
         candidates = [list(_innermost_errors(b)) for b in _branches(error) if not _branch_has_wrong_type(b)]
         if candidates:

@@ -31,7 +31,7 @@ def _objects(document: Any) -> Iterator[tuple[str, Schema]]:
 
 
 class Forbidden(dict[str, Any]):
-    """Stands in for a property's `false` schema, for which jsonschema reports neither field nor place."""
+    """Replaces a property's `false` schema while checking, because jsonschema does not say where one failed."""
 
 
 def _swap_property_schemas(document: Schema, swap: Callable[[Any], Any]) -> None:

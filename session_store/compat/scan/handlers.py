@@ -1,4 +1,4 @@
-"""Tells what a handler of `BaseException` keeps from ADK, which raises into a node only where the node waits."""
+"""Finds handlers that swallow ADK's interrupt or a cancellation. Both are only raised where a node awaits."""
 
 import ast
 import enum
@@ -15,7 +15,7 @@ class Swallowed(enum.Enum):
 
 
 def swallowed_by(source: ParsedFile, node: ast.ExceptHandler | ast.With) -> Swallowed | None:
-    """The worse of the two that an `except` or a `contextlib.suppress` can catch, and does not pass on."""
+    """What an `except` or a `contextlib.suppress` can catch without passing it on. If both, the interrupt."""
     caught_earlier: set[str] = set()
     if isinstance(node, ast.With):
         if not any(_suppresses_everything(source, item.context_expr) for item in node.items):
@@ -71,7 +71,7 @@ def _passes_on(handler: ast.ExceptHandler) -> bool:
 
 
 def _waits(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """What the statements wait for."""
+    """The expressions that these statements await."""
     for node in _walk(body):
         match node:
             case ast.Await(awaited) | ast.AsyncFor(iter=awaited) | ast.comprehension(iter=awaited, is_async=1):
@@ -81,7 +81,7 @@ def _waits(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 
 def _may_run_a_node(source: ParsedFile, waits: list[ast.AST]) -> bool:
-    """Only a child node interrupts its caller, and to run one takes a context. Follows the names of this file."""
+    """Whether the awaited code may run a child node, the only source of an interrupt. Follows calls in this file."""
     unvisited, seen = list(waits), set()
     while unvisited:
         if (node := unvisited.pop()) in seen:

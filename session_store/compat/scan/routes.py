@@ -7,7 +7,7 @@ from session_store.compat.scan.source import ParsedFile, keyword, last_name
 
 
 def routes_without_default(source: ParsedFile, call: ast.Call) -> Iterator[int]:
-    """If the call makes a workflow: for each such node, the line of its first route."""
+    """If the call builds a workflow, yields the line of the first route of each node that has no default."""
     edges = keyword(call, "edges")
     if edges is None or source.adk_name(call.func) not in ("Workflow", "Graph"):
         return
@@ -32,7 +32,7 @@ def _edges(source: ParsedFile, edges: ast.AST) -> Iterator[tuple[ast.AST, list[a
 
 
 def _parts(source: ParsedFile, edges: ast.AST) -> Iterator[ast.AST]:
-    """All that stands in the list of edges, also by way of a name, or is added to it later."""
+    """Every expression in the list of edges, following variables and what is appended to them."""
     unvisited, seen = [edges], set()
     while unvisited:
         if (part := unvisited.pop()) in seen:

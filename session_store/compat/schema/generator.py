@@ -154,7 +154,7 @@ def _as_draft_07(node: Any) -> Any:
     older = {"definitions" if key == "$defs" else key: _as_draft_07(value) for key, value in node.items()}
     if "$ref" in older:
         reference = {"$ref": older.pop("$ref").replace("$defs", "definitions")}
-        # Draft 7 ignores whatever stands beside a `$ref`.
+        # Draft 7 ignores all keywords next to a `$ref`.
         return {**older, "allOf": [reference]} if older else reference
     return older
 

@@ -66,7 +66,7 @@ async def export_sessions(
         service: The store.
         target: A path or a binary stream. An export can hold credentials, so only its owner can read a new file.
         app_name: Only this app.
-        user_id: Only this user, and no app state.
+        user_id: Only this user. App state is then left out.
         legacy_timezone: For ADK's tables: the zone of the processes that wrote them. By default UTC.
         force_timezone: For ADK's tables: use that zone even if the rows contradict it.
         set_aside: For ADK's tables: leave out the rows that cannot be read, and log a warning that names each.
@@ -128,7 +128,7 @@ async def _from_our_tables(
             [found] = await database.query(sa.select(sa.func.count().label("total")).select_from(select.subquery()))
             step.begin("Exporting", found.total)
         async for page in database.pages(scan, _OWNERS_AT_ONCE):
-            # Written to a spool first, because a transaction that loses its connection runs again.
+            # A transaction runs again if it loses its connection, so it cannot write straight to the output.
             with tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY) as spool:
                 owners = list(map(tuple, page))
                 write = functools.partial(_write, codec=store.codec, scope=scope, owners=owners, to=spool)
@@ -151,7 +151,7 @@ async def _from_adk_tables(
     async with contextlib.aclosing(items):
         async for item in items:
             prefix = STATE_TABLES[item.scope].prefix if isinstance(item, SharedState) else ""
-            # ADK keeps one time for a whole state.
+            # ADK's tables have one update time for a whole state, so every key gets that time.
             values = {prefix + name: value for name, value in item.state.items()}
             state = _state_fields(values, [item.update_time] * len(values))
             if isinstance(item, WholeSession):
@@ -166,7 +166,7 @@ async def _from_adk_tables(
 
 
 def _state_fields(state: dict[str, Any], key_times: list[float]) -> dict[str, Any]:
-    # With `events`, the line is valid against the session schema.
+    # The empty `events` makes `session-store validate` read the line as a session.
     return {"state": state, "key_times": key_times, "events": []}
 
 
@@ -215,7 +215,7 @@ def _write(tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owner],
 
 @contextlib.contextmanager
 def _opened(target: str | os.PathLike[str] | IO[bytes]) -> Iterator[IO[bytes]]:
-    """A path gets the whole export or nothing."""
+    """A path is written under a temporary name, so that a failed export leaves no partial file."""
     if not isinstance(target, str | os.PathLike):
         yield target
         return

@@ -1,4 +1,4 @@
-"""Stores what a file holds. The whole file is checked first, so a bad one changes nothing."""
+"""Imports an export or a session file. The whole file is checked first, so a bad one changes nothing."""
 
 import contextlib
 import functools
@@ -48,7 +48,7 @@ class _EventBatch(NamedTuple):
 async def import_sessions(
     service: ColumnSessionService, source: str | os.PathLike[str] | IO[bytes], *, progress: OnProgress | None = None
 ) -> dict[str, int]:
-    """Stores an export, or a session file of `adk web`. What the store has is skipped, so it can be repeated.
+    """Stores an export, or a session file of `adk web`. It skips what is stored already, so it can be repeated.
 
     Args:
         service: The store.
@@ -74,7 +74,7 @@ async def import_sessions(
         for item in file:
             if isinstance(item, FileSession):
                 if (key_hash := hash_of("\0".join(item.key))) in seen:
-                    raise file.refusal(f"the {item.key} stands in the file twice; import its copies one at a time")
+                    raise file.refusal(f"the {item.key} is in the file twice; import its copies one at a time")
                 seen.add(key_hash)
                 for batch in _in_batches(item):
                     await store.database.read(functools.partial(_compare, codec=codec, batch=batch))
@@ -158,11 +158,11 @@ def _store(tx: Transaction, codec: Codec, batch: _EventBatch, histories: Histori
 
 
 def _store_state(tx: Transaction, codec: Codec, state: FileState) -> None:
-    """A shared key that the store has set since the file was made keeps its value."""
+    """A `user:` or `app:` key keeps its stored value if that is newer than the file's."""
     table, first = STATE_TABLES[state.scope], first_ordinal(state.scope, 0)
-    # A session's own state belongs to its newest events, so the file's always wins.
+    # A session's state is only written when the file has its newest events, so there the file always wins.
     dated = () if state.scope is Scope.SESSION else tx.rows(_KEY_TIMES[state.scope], where(state.owner))
-    # A key that was copied from ADK's tables has no time, and stays.
+    # A key that was copied from ADK's tables has no update time, and is kept.
     stored = {row.name_hash: math.inf if row.update_time is None else row.update_time for row in dated}
     rows = [
         row

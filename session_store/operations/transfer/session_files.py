@@ -1,4 +1,4 @@
-"""Reads our own exports, and the session files of `adk web`, as a stream of things to store."""
+"""Reads our own exports, and the session files of `adk web`, as a stream of sessions and shared state."""
 
 import dataclasses
 import itertools
@@ -58,7 +58,7 @@ class SessionFile:
         self._stream = stream
         self._name = name
         self._codec = codec
-        # An attachment is a third larger in the file. The row's own size is checked too.
+        # Base64 makes an attachment larger in the file, so allow more here. `_rows` checks the real size.
         room = codec.limits.max_event_bytes * (2 if codec.min_attachment_bytes else 1)
         self._with_base64 = dataclasses.replace(codec.limits, max_event_bytes=room)
         self._line = 0
@@ -149,7 +149,7 @@ class SessionFile:
             return _spell_out_shorthands(foreign.to_document(event, f"imported-{next(places)}", moment))
 
         rows = list(self._rows(iter(events), len(events), to_document))
-        # State is never dated by the clock, or a repeated import would undo what has been set since.
+        # If state got the current time, a second import would overwrite values that were set after the first.
         state_time = rows[-1].row.timestamp if rows else moment
         updated = state_time if rows or given else time.time()
         if not isinstance(state := fields.get("state", {}), dict):

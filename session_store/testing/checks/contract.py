@@ -44,7 +44,7 @@ def _step(what: str) -> Iterator[None]:
 
 @contract.required("first_steps", "an ordinary conversation fails at that step")
 async def first_steps(probe: Probe) -> None:
-    """The steps that nearly every other check takes on its way. It compares no field, as other checks do that."""
+    """Creates, appends and loads, which nearly every other check needs too. It leaves comparing fields to those."""
     await probe.service()
     with _step("create_session"):
         session = await probe.create()

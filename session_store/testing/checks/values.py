@@ -39,7 +39,7 @@ def _in_every_scope(key: str, value: Any) -> dict[str, Any]:
 
 
 def _event_holding(value: Any) -> Event:
-    """An event with the value wherever free-form data can stand."""
+    """An event with the value in every field that takes free-form data."""
     call = types.FunctionCall(id="call", name="tool", args={"value": value})
     response = types.FunctionResponse(id="call", name="tool", response={"value": value})
     parts = [types.Part(function_call=call), types.Part(function_response=response)]
@@ -113,7 +113,7 @@ async def nan_and_infinity(probe: Probe) -> None:
     for name, number in ("nan", math.nan), ("up", math.inf), ("down", -math.inf):
         delta |= _in_every_scope(name, number)
     loaded = await probe.stored(numbered_event(0, delta=dict(delta)))
-    # JSON has none of the three, so None may stand for them.
+    # JSON has none of the three, so a service may store None instead.
     allowed = {key: None if loaded.state.get(key) is None else number for key, number in delta.items()}
     expect("state", loaded.state, allowed)
     expect("unlike the state, state_delta", loaded.events[0].actions.state_delta, allowed)

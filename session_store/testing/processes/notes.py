@@ -35,12 +35,9 @@ class Imported(Note):
 NoteT = TypeVar("NoteT", bound=Note)
 
 
-@dataclasses.dataclass(frozen=True)
-class Notes:
-    written: list[Note]
-
+class Notes(list[Note]):
     def all(self, kind: type[NoteT]) -> list[NoteT]:
-        return [note for note in self.written if isinstance(note, kind)]
+        return [note for note in self if isinstance(note, kind)]
 
     def last(self, kind: type[NoteT]) -> NoteT | None:
         return next(reversed(self.all(kind)), None)
@@ -62,11 +59,11 @@ def write_note(note: Note) -> None:
 
 
 def read_notes(path: Path) -> Notes:
-    written = []
+    notes = Notes()
     with contextlib.suppress(FileNotFoundError, EOFError), path.open("rb") as file:
         while True:
-            written.append(pickle.load(file))
-    return Notes(written)
+            notes.append(pickle.load(file))
+    return notes
 
 
 def kill_this_process() -> NoReturn:

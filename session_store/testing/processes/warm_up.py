@@ -1,4 +1,4 @@
-"""Loads ADK fully in the process from which calls are forked."""
+"""Loads ADK fully in the process that the kit forks the others from."""
 
 import asyncio
 
@@ -14,7 +14,7 @@ from session_store.testing.support.stub_model import StubModel
 
 
 def warm_up() -> None:
-    """Runs a small workflow. ADK imports modules and builds schemas on first use, which would cost each call 1 s."""
+    """Runs a small workflow. ADK imports modules and builds schemas on first use, which would cost each fork 1 s."""
 
     def lookup() -> str:
         return "found"

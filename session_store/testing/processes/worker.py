@@ -36,7 +36,7 @@ class PickledCall:
 
 @dataclasses.dataclass(frozen=True)
 class ProcessCall:
-    """A call, with its time limit and the parent's surroundings in which to run it."""
+    """A call, with its time limit and the parent's import path, environment and folder."""
 
     pickled: PickledCall
     notes_file: Path

@@ -134,7 +134,7 @@ async def run_leg(
     clock: Callable[[], float] = time.time,
     killed: bool = False,
 ) -> None:
-    """Runs in a new process. `history` holds the events of earlier legs, for the client's use only."""
+    """Runs in a new process. `history` has the events of earlier legs, and is only used to build the next action."""
     set_time_provider(clock)
     root, name = setup.build(), setup.key["app_name"]
     app = root.model_copy(update={"name": name}) if isinstance(root, App) else App(name=name, root_agent=root)

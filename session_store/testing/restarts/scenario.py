@@ -49,7 +49,7 @@ class Leg:
     """The nodes and tools that must run, separated by spaces. Order is not compared, as some run in parallel."""
     raises: str | None = None
     killed: bool = False
-    """Whether the process ends by SIGKILL: when the Runner returns, unless a node has killed it before."""
+    """Whether to end the process with SIGKILL when the Runner returns. A node may have killed it earlier."""
     clock: Callable[[], float] = time.time
 
 

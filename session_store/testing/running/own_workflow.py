@@ -169,7 +169,7 @@ class _Transcript:
         return [event for turn in self.turns for event in turn]
 
     def add(self, result: ProcessResult) -> None:
-        for note in result.notes.written:
+        for note in result.notes:
             if isinstance(note, TurnStarted):
                 self.turns.append([])
             elif isinstance(note, EventAppended):

@@ -162,7 +162,7 @@ def check_service(
         if result.status != "passed" and not results:
             _run_or_give_up(_list_no_sessions(open_service), open_service)
         if result.status == "failed" and first_steps().status == "failed":
-            # The cause comes first, and is reported even if it was not selected.
+            # Report the underlying failure first, even if that check was not selected.
             add(first_steps())
             result = result.blocked()
         add(result)

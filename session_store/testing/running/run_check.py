@@ -33,7 +33,7 @@ from session_store.testing.support.services import (
 CheckStatus = Literal["passed", "failed", "skipped", "blocked"]
 T = TypeVar("T")
 
-# Start-up comes first, while the database may still be empty.
+# The `startup` group comes first, while the database may still be empty.
 CONFORMANCE_CHECKS: list[Check] = [*startup, *contract, *resume, *fields, *values, *writes, *hosting]
 SCENARIOS = {scenario.name: scenario for scenario in (*WORKFLOW_SCENARIOS, *AGENT_SCENARIOS)}
 RESTART_CHECKS = [scenario.as_check() for scenario in SCENARIOS.values()]
@@ -59,14 +59,8 @@ class CheckResult:
         return f"{self.detail}. What users would see: {self.effect}."
 
     def blocked(self) -> "CheckResult":
-        """This failure, put down to that of `FIRST_STEPS`."""
+        """This failure, marked as a consequence of the failure of `FIRST_STEPS`."""
         return dataclasses.replace(self, status="blocked", detail=f"blocked by {FIRST_STEPS.name}", effect=None)
-
-
-@dataclasses.dataclass(frozen=True)
-class _CheckEnding:
-    status: CheckStatus
-    detail: str | None = None
 
 
 def run_on_own_loop(call: Coroutine[Any, Any, T]) -> T:
@@ -79,15 +73,16 @@ def run_check(check: Check, open_service: OpenService) -> CheckResult:
     ensure_sendable(open_service)
     probe = Probe(open_service, new_app_name())
     try:
-        ending = run_on_own_loop(_run_in_own_process(check, probe) if check.own_process else _run_here(check, probe))
+        run = _run_in_own_process if check.own_process else _run_here
+        status, detail = run_on_own_loop(run(check, probe))
     finally:
         cleanup_error = run_on_own_loop(clean_up(probe))
-    detail = ending.detail and without_passwords(ending.detail, open_service)
-    effect = check.effect if ending.status == "failed" else None
-    return CheckResult(check.name, check.level, ending.status, detail, effect, cleanup_error)
+    detail = detail and without_passwords(detail, open_service)
+    effect = check.effect if status == "failed" else None
+    return CheckResult(check.name, check.level, status, detail, effect, cleanup_error)
 
 
-async def _run_here(check: Check, probe: Probe) -> _CheckEnding:
+async def _run_here(check: Check, probe: Probe) -> tuple[CheckStatus, str | None]:
     limit = asyncio.timeout(_CHECK_SECONDS)
     try:
         async with limit:
@@ -96,22 +91,22 @@ async def _run_here(check: Check, probe: Probe) -> _CheckEnding:
             finally:
                 await probe.close()
     except CheckSkipped as reason:
-        return _CheckEnding("skipped", str(reason))
+        return "skipped", str(reason)
     except CheckFailed as failure:
-        return _CheckEnding("failed", str(failure))
+        return "failed", str(failure)
     except KitUsageError:
         raise
     except Exception as error:
         if limit.expired():
-            return _CheckEnding("failed", f"no answer within {_CHECK_SECONDS:g} s")
-        return _CheckEnding("failed", f"the service raised {describe_error(error)}")
-    return _CheckEnding("passed")
+            return "failed", f"no answer within {_CHECK_SECONDS:g} s"
+        return "failed", f"the service raised {describe_error(error)}"
+    return "passed", None
 
 
-async def _run_in_own_process(check: Check, probe: Probe) -> _CheckEnding:
+async def _run_in_own_process(check: Check, probe: Probe) -> tuple[CheckStatus, str | None]:
     call = functools.partial(_run_here, check, Probe(probe.open_service, probe.app))
     [result] = await asyncio.to_thread(run_in_new_processes, call)
-    return _CheckEnding("failed", result.error) if result.error else result.returned
+    return ("failed", result.error) if result.error else result.returned
 
 
 async def clean_up(probe: Probe) -> str | None:

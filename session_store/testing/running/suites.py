@@ -7,7 +7,7 @@ from session_store.testing.running.run_check import CHECKS, CONFORMANCE_CHECKS, 
 from session_store.testing.support.check import Check
 from session_store.testing.support.services import KitUsageError, OpenService
 
-# For each suite whose service fails the first steps, the one check whose test says so.
+# For each suite whose service fails `FIRST_STEPS`: the one check whose test reports that failure.
 _reporters: dict[type, str] = {}
 
 
@@ -35,7 +35,7 @@ class _Suite:
         if result.status == "skipped":
             pytest.skip(str(result.detail))
         if first_steps.status == "failed":
-            # One test fails whichever were selected, so that skips cannot make a broken service look sound.
+            # Fail one test and skip the others. If all were skipped, a broken service would seem to pass.
             if _reporters.setdefault(type(self), check.name) != check.name and check is not FIRST_STEPS:
                 pytest.skip(f"blocked by {FIRST_STEPS.name}")
             pytest.fail(f"{FIRST_STEPS.name}, required: {first_steps.explanation}", pytrace=False)

@@ -28,7 +28,7 @@ def as_plain(value: Any) -> Any:
 
 
 def short_repr(value: Any) -> str:
-    # repr spells out half a surrogate pair, which a terminal or a JUnit file would refuse.
+    # repr spells out half a surrogate pair, which a terminal or a JUnit file could not hold.
     text = repr(value)
     return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}... ({len(text)} in all)"
 

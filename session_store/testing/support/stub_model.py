@@ -41,5 +41,5 @@ class StubModel(BaseLlm):
                 call = types.FunctionCall(name=name, args=arguments)
                 return types.Content(role="model", parts=[types.Part(function_call=call)])
         seen = sorted((word for word in self.watches if word in text), key=text.index)
-        # In capitals, so that an answer is never taken for the word itself in a later prompt.
+        # In capitals, so that this answer does not itself match a watched word in a later prompt.
         return message(self.says or " ".join(["saw", *seen]).upper())

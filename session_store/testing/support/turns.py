@@ -11,7 +11,7 @@ _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|\b[0-9a-f]{12}4
 
 
 def without_ids(text: str) -> str:
-    """With a placeholder for each UUID, since ADK draws those at random."""
+    """Replaces each UUID with a placeholder, since ADK draws those at random."""
     return _UUID.sub("<id>", text)
 
 
