@@ -92,7 +92,7 @@ async def test_erasing_waits_for_a_1x_create_that_has_not_committed(postgresql_u
             await creating.execute(sa.text("INSERT INTO sessions VALUES ('shop', 'zoe', 'late', '{}', now(), now())"))
             erasing = asyncio.create_task(operations.erase_user(new, user_id="zoe"))
             await replication.until(lambda: sql(postgresql_url, "SELECT 1 FROM pg_locks WHERE NOT granted"))
-        assert await erasing == 2
+        assert await erasing == {"sessions": 2, "files": 0}
     for table in ("sessions", "user_states"):
         assert await sql(postgresql_url, f"SELECT 1 FROM {table} WHERE user_id = 'zoe'") == []
 
@@ -112,7 +112,8 @@ async def test_prune_goes_by_what_only_1x_has_written(url, old, new, app_name):
     age = datetime.datetime.now(datetime.UTC) - datetime.datetime(2002, 1, 1, tzinfo=datetime.UTC)
     for dry_run in (True, False):
         counts = await operations.prune(new, older_than=age, app_name=app_name, dry_run=dry_run)
-        assert counts == {"sessions": 2, "events": 3 if app_name else 2, "waiting": 0, "became_active": 0}
+        spared = {"waiting": 0, "unfinished": 0, "became_active": 0}
+        assert counts == {"sessions": 2, "events": 3 if app_name else 2, "files": 0, **spared}
     assert [each.id for each in (await old.list_sessions(app_name="other")).sessions] == ["revived"]
 
 
