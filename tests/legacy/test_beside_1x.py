@@ -67,15 +67,16 @@ async def test_an_event_deleted_by_hand_hides_no_append_and_is_reported(url, old
 
 
 async def test_erasing_takes_a_session_that_1x_creates_before_its_last_step(url, old, new, monkeypatch):
-    key, last_step = KEY | {"user_id": "zoe"}, BridgedStore._erase_the_rest
+    key, first_step = KEY | {"user_id": "zoe"}, BridgedStore._erase_sessions
     await new.create_session(**key, state={"user:secret": 1})
 
     async def overtaken(store, under):
+        erased = await first_step(store, under)
         session = await old.create_session(**key | {"session_id": "late"}, state={"user:more": 2})
         await old.append_event(session, said("late"))
-        return await last_step(store, under)
+        return erased
 
-    monkeypatch.setattr(BridgedStore, "_erase_the_rest", overtaken)
+    monkeypatch.setattr(BridgedStore, "_erase_sessions", overtaken)
     assert await operations.erase_user(new, user_id="zoe", app_name="shop") == {"sessions": 2, "files": 0}
     assert await new.get_user_state(app_name="shop", user_id="zoe") == {}
     for table in ("sessions", "events", "user_states", "store_sessions", "store_user_states"):
