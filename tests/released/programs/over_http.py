@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 from fastapi import FastAPI
@@ -16,6 +17,7 @@ from tests.released.programs.agents.shop.agent import root_agent, send
 from tests.released.shell import AGENTS, python, release, report
 
 URL = sys.argv[1]
+tempfile.tempdir = str(Path.cwd())  # `adk run` keeps a log there.
 
 
 @contextlib.contextmanager
@@ -44,14 +46,16 @@ def with_services_yaml():
     with adk_server("with_yaml") as client:
         client.post("/apps/shop/users/alice/sessions/yaml", json={}).raise_for_status()
         assert run(client, "yaml", {"text": "20"}).json()[-1]["output"] == "refunded 20"
-    assert [each["id"] for each in report(f"sessions {URL}")["sessions"]] == ["yaml"]
+    assert [each["id"] for each in report(f"sessions --app shop {URL}")["sessions"]] == ["yaml"]
 
 
 def in_adk_run():
     shutil.copytree(AGENTS / "shop", "terminal")
     Path("terminal/services.py").write_text("import session_store\nsession_store.register(reconnect_patience=60)\n")
-    python(f"-m google.adk.cli run --session_service_uri store+{URL} terminal", stdin="500\nexit\n")
-    assert [each["message"] for each in report(f"pending --app terminal {URL}")["interrupts"]] == ["Refund 500?"]
+    assert "Refund 500?" in python(
+        f"-m google.adk.cli run --session_service_uri store+{URL} terminal", stdin='500\n{"ok": true}\nexit\n'
+    )
+    assert [each["answer"] for each in report(f"pending --answered {URL}")["interrupts"]] == [{"ok": True}]
 
 
 def with_durable_runs(name, durable):
