@@ -1,12 +1,13 @@
 """Rewrites docs/reference.md from the docstrings and the commands' help: `python -m scripts.write_reference`."""
 
-import ast
 import importlib
 import inspect
 from pathlib import Path
 
+import griffe
+from griffe import ParameterKind as Kind
+
 from scripts import public_api
-from scripts.public_api import Function
 from session_store.cli import main
 
 TARGET = Path(__file__).parent.parent / "docs" / "reference.md"
@@ -15,6 +16,8 @@ _INTRODUCTION = """# Reference
 Everything that is public: the Python API, then the [commands](#commands). `python -m scripts.write_reference` writes
 this page from the docstrings and the help texts."""
 _WIDTH = 100
+_HEADINGS = {"parameters": "Args", "raises": "Raises", "attributes": "Attributes"}
+_STARS = {Kind.var_positional: "*", Kind.var_keyword: "**"}
 
 
 def code(text):
@@ -22,26 +25,25 @@ def code(text):
     return f"```py\n{text}\n```"
 
 
+def written_argument(argument, module):
+    """As in the source, but a default that is a named number or text shows its value."""
+    default = argument.default
+    if isinstance(default, griffe.ExprName):
+        value = getattr(importlib.import_module(module.path), default.name)
+        default = repr(value) if isinstance(value, int | float | str) else default
+    if stars := _STARS.get(argument.kind):
+        return f"{stars}{argument.name}: {argument.annotation}"
+    return f"{argument.name}: {argument.annotation}" + (f" = {default}" if default else "")
+
+
 def written_arguments(function):
-    """Each argument as in the source, but a default that is a named number or text shows its value."""
-    given, module = function.node.args, importlib.import_module(function.module)
-
-    def written(argument, default=None, stars=""):
-        text = stars + ast.unparse(argument)
-        if isinstance(default, ast.Name) and isinstance(value := getattr(module, default.id), int | float | str):
-            default = ast.Constant(value)
-        return f"{text} = {ast.unparse(default)}" if default else text
-
-    positional = given.posonlyargs + given.args
-    defaults = [None] * (len(positional) - len(given.defaults)) + given.defaults
-    parts = list(map(written, positional, defaults))
-    if given.posonlyargs:
-        parts.insert(len(given.posonlyargs), "/")
-    if given.vararg or given.kwonlyargs:
-        parts.append(written(given.vararg, stars="*") if given.vararg else "*")
-    parts += map(written, given.kwonlyargs, given.kw_defaults)
-    parts += [written(given.kwarg, stars="**")] if given.kwarg else []
-    return [part for part in parts if part not in ("self", "cls")]
+    arguments = public_api.arguments_of(function)
+    kinds, parts = [each.kind for each in arguments], [written_argument(each, function.module) for each in arguments]
+    if Kind.keyword_only in kinds and Kind.var_positional not in kinds:
+        parts.insert(kinds.index(Kind.keyword_only), "*")
+    if Kind.positional_only in kinds:
+        parts.insert(kinds.count(Kind.positional_only), "/")
+    return parts
 
 
 def signature(start, arguments, end=""):
@@ -49,70 +51,69 @@ def signature(start, arguments, end=""):
     return line if len(line) <= _WIDTH else "\n".join([f"{start}(", *(f"    {a}," for a in arguments), f"){end}"])
 
 
-def documentation(docstring):
-    prose, sections = public_api.split_docstring(docstring)
-    yield prose
-    for heading, section in sections.items():
-        if heading in ("Returns", "Yields"):
-            yield f"**{heading}:** {' '.join(section.split())}"
+def one_line(text):
+    return " ".join(text.split())
+
+
+def documentation(documented):
+    for kind, value in public_api.sections_of(documented):
+        if kind == "text":
+            yield value
+        elif kind in ("returns", "yields"):
+            [result] = value
+            # griffe takes a first word before a colon for the result's name.
+            yield f"**{kind.title()}:** {one_line(': '.join(filter(None, [result.name, result.description])))}"
         else:
-            yield f"**{heading}:**"
-            yield "\n".join(f"- `{name}`: {text}" for name, text in public_api.entries_of(section))
+            yield f"**{_HEADINGS[kind]}:**"
+            names = [each.annotation if kind == "raises" else each.name for each in value]
+            yield "\n".join(f"- `{n}`: {one_line(each.description)}" for n, each in zip(names, value, strict=True))
 
 
 def function_section(function):
-    node = function.node
-    result = ast.unparse(node.returns)
-    if public_api.is_property(node):
-        yield code(f"{function.name}: {result}")
+    if function.is_function:
+        start = f"{'async def' if 'async' in function.labels else 'def'} {function.name}"
+        yield code(signature(start, written_arguments(function), f" -> {function.returns}"))
     else:
-        start = f"{'async def' if isinstance(node, ast.AsyncFunctionDef) else 'def'} {function.name}"
-        yield code(signature(start, written_arguments(function), f" -> {result}"))
-    yield from documentation(function.docstring)
+        yield code(assignment(function))  # A property.
+    yield from documentation(function)
+
+
+def assignment(attribute):
+    annotation = f": {attribute.annotation}" if attribute.annotation else ""
+    shows_value = attribute.value and not (annotation and isinstance(attribute.value, griffe.ExprCall))
+    return attribute.name + annotation + (f" = {attribute.value}" if shows_value else "")  # Not `field(...)`.
 
 
 def class_section(cls):
     members = public_api.members(cls)
-    methods = {member.name: member for member in members if isinstance(member.node, Function)}
+    methods = {member.name: member for member in members if public_api.is_method(member)}
     fields = [member for member in members if member.name not in methods]
     constructor = methods.pop("__init__", None)
-    bases = [base for base in map(ast.unparse, cls.node.bases) if not base.startswith("_")]
+    bases = [base for base in map(str, cls.bases) if not base.startswith("_")]
     lines = [signature(f"class {cls.name}", bases) if bases else f"class {cls.name}"]
-    lines += [f"    {written_field(field)}" for field in fields]
+    lines += [f"    {assignment(field)}" for field in fields]
     lines += ["", signature(cls.name, written_arguments(constructor))] if constructor else []
     yield code("\n".join(lines))
-    yield from documentation(cls.docstring)
-    yield from documentation(constructor.docstring if constructor else "")
-    yield "\n".join(f"- `{field.name}`: {text}" for field in fields if (text := field_docstring(field)))
+    yield from documentation(cls)
+    yield from documentation(constructor) if constructor else ()
+    yield "\n".join(f"- `{field.name}`: {one_line(field.docstring.value)}" for field in fields if field.docstring)
     for method in methods.values():
         yield f"#### {cls.name}.{method.name}"
         yield from function_section(method)
 
 
-def written_field(field):
-    if isinstance(field.node, ast.AnnAssign) and isinstance(field.node.value, ast.Call):
-        return f"{field.name}: {ast.unparse(field.node.annotation)}"  # Without `dataclasses.field(...)`.
-    return ast.unparse(field.node)
-
-
-def field_docstring(field):
-    classes = [node for node in public_api.tree_of(field.module).body if isinstance(node, ast.ClassDef)]
-    [owner] = [node for node in classes if field.node in node.body]
-    return public_api.docstring_after(field.node, owner.body)
-
-
 def module_section(module):
-    yield f"## {module}"
-    yield ast.get_docstring(public_api.tree_of(module))
+    yield f"## {module.path}"
+    yield module.docstring.value
     for definition in public_api.exports(module):
         yield f"### {definition.name}"
-        if isinstance(definition.node, ast.ClassDef):
+        if definition.is_class:
             yield from class_section(definition)
-        elif isinstance(definition.node, Function):
+        elif definition.is_function:
             yield from function_section(definition)
         else:
-            yield code(ast.unparse(definition.node))
-            yield definition.docstring
+            yield code(assignment(definition))
+            yield definition.docstring and one_line(definition.docstring.value)
 
 
 def placeholder(parameter):

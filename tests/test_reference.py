@@ -1,68 +1,50 @@
 """docs/reference.md is current, and the code has all that it needs: docstrings, and an export for each type."""
 
-import ast
-import importlib
 import re
 
+import griffe
 import pytest
 
 from scripts import public_api, write_reference
-from scripts.public_api import Function
 from tests.support import ROOT
 
 EXPORTED = [definition for module in public_api.MODULES for definition in public_api.exports(module)]
-CLASSES = [each for each in EXPORTED if isinstance(each.node, ast.ClassDef)]
-MEMBERS = [(cls, member) for cls in CLASSES for member in public_api.members(cls)]
+CLASSES = [each for each in EXPORTED if each.is_class]
+PUBLIC = EXPORTED + [member for cls in CLASSES for member in public_api.members(cls)]
+FUNCTIONS = list(filter(public_api.is_method, PUBLIC))
 
 
-def functions():
-    """Each public function with its docstring. A class's docstring counts for its constructor."""
-    yield from ((each.name, each.node, each.docstring) for each in EXPORTED if isinstance(each.node, Function))
-    for cls, member in MEMBERS:
-        if isinstance(member.node, Function):
-            docstrings = [cls.docstring] * (member.name == "__init__") + [member.docstring]
-            yield f"{cls.name}.{member.name}", member.node, "\n\n".join(docstrings)
+def entries(function, kind):
+    """What its docstring has in sections of that kind. A class's docstring counts for its constructor."""
+    owners = [function.parent, function] if function.name == "__init__" else [function]
+    values = [value for owner in owners for found, value in public_api.sections_of(owner) if found == kind]
+    return values if kind == "text" else [entry for value in values for entry in value if entry.description]
 
 
-def gaps_in(function, docstring):
-    prose, sections = public_api.split_docstring(docstring)
-    arguments = {each.arg for each in public_api.arguments_of(function)}
-    documented = {name.lstrip("*") for name, text in public_api.entries_of(sections.get("Args", "")) if text}
+def gaps_in(function):
+    arguments = {each.name for each in public_api.arguments_of(function)} if function.is_function else set()
+    documented = {each.name.lstrip("*") for each in entries(function, "parameters")}
     gaps = [f"{name} is not an argument" for name in sorted(documented - arguments)]
     if function.name == "__init__":
-        documented |= {name for name, text in public_api.entries_of(sections.get("Attributes", "")) if text}
+        documented |= {each.name for each in entries(function, "attributes")}
     gaps += [f"Args: lacks {name}" for name in sorted(arguments - documented)]
-    has_result = ast.unparse(function.returns) != "None" and not public_api.is_property(function)
-    if has_result and not (sections.get("Returns") or sections.get("Yields") or "").strip():
+    has_result = function.is_function and str(function.returns) != "None"
+    if has_result and not entries(function, "returns") + entries(function, "yields"):
         gaps.append("no Returns:")
-    return gaps if prose else ["no summary", *gaps]
+    return gaps if any(entries(function, "text")) else ["no summary", *gaps]
 
 
-def annotations_of(node):
-    if isinstance(node, Function):
-        return [node.returns, *(each.annotation for each in public_api.arguments_of(node))]
-    if isinstance(node, ast.AnnAssign):
-        return [node.annotation]
-    return [node.value] if isinstance(node, ast.Assign) else []  # An alias of a type.
-
-
-def our_types_in(annotation, module):
-    match annotation:
-        case ast.Subscript(value=ast.Name(id="Literal")) | ast.Call() | None:
-            return
-        case ast.Constant(value=str(quoted)) if quoted.isidentifier():
-            yield from our_types_in(ast.Name(quoted), module)
-        case ast.Name(id=name):
-            found = public_api.find(module, name)
-            if found and "TypeVar(" not in ast.unparse(found.node).partition("\n")[0]:
+def our_types_in(definition):
+    if definition.is_function:
+        annotations = [definition.returns, *(each.annotation for each in definition.parameters)]
+    else:  # Without an annotation, an attribute may be an alias of a type.
+        annotations = [definition.annotation or definition.value] if definition.is_attribute else []
+    types = [each for each in annotations if isinstance(each, griffe.Expr) and not isinstance(each, griffe.ExprCall)]
+    for name in (part for each in types for part in each.iterate(flat=True) if isinstance(part, griffe.ExprName)):
+        if name.canonical_path.startswith(f"{public_api.PACKAGE.name}."):
+            found = public_api.definition_of(public_api.PACKAGE.modules_collection[name.canonical_path])
+            if found.is_class or (found.is_attribute and not str(found.value).startswith("TypeVar(")):
                 yield found
-        case ast.Attribute(value=ast.Name(id=owner), attr=name):
-            imported = getattr(getattr(importlib.import_module(module), owner, None), "__name__", "")
-            if imported.startswith(public_api.PACKAGE):
-                yield from our_types_in(ast.Name(name), imported)
-        case _:
-            for child in ast.iter_child_nodes(annotation):
-                yield from our_types_in(child, module)
 
 
 def test_the_page_is_current():
@@ -70,29 +52,24 @@ def test_the_page_is_current():
 
 
 def test_every_function_documents_its_arguments_and_result():
-    assert {name: gaps for name, node, docstring in functions() if (gaps := gaps_in(node, docstring))} == {}
+    assert {function.path: gaps for function in FUNCTIONS if (gaps := gaps_in(function))} == {}
 
 
 def test_every_class_has_a_docstring():
-    assert [cls.name for cls in CLASSES if not cls.docstring] == []
+    assert [cls.name for cls in CLASSES if not cls.has_docstring] == []
 
 
 def test_every_type_in_a_signature_is_exported():
-    hidden = {
-        f"{used.module}.{used.name}"
-        for definition in EXPORTED + [member for _, member in MEMBERS]
-        for annotation in annotations_of(definition.node)
-        for used in our_types_in(annotation, definition.module)
-        if used not in EXPORTED
-    }
-    assert sorted(hidden) == []
+    used = {each.path for definition in PUBLIC for each in our_types_in(definition)}
+    assert used, "no signature has a type of ours"
+    assert sorted(used - {each.path for each in EXPORTED}) == []
 
 
 def test_every_error_of_ours_that_a_docstring_names_is_exported():
-    sources = [path.read_text("utf-8") for path in (ROOT / public_api.PACKAGE).rglob("*.py")]
+    sources = [path.read_text("utf-8") for path in (ROOT / public_api.PACKAGE.name).rglob("*.py")]
     ours = set(re.findall(r"^class (\w+)", "\n".join(sources), re.M))
-    sections = [public_api.split_docstring(docstring)[1].get("Raises", "") for _, _, docstring in functions()]
-    named = {word for text in sections for names, _ in public_api.entries_of(text) for word in re.split(r"\W+", names)}
+    raised = [str(each.annotation) for function in FUNCTIONS for each in entries(function, "raises")]
+    named = set(re.findall(r"\w+", " ".join(raised)))
     assert named & ours, "no docstring has a Raises: section"
     assert sorted((named & ours) - {each.name for each in EXPORTED}) == []
 
@@ -106,5 +83,6 @@ def test_every_error_of_ours_that_a_docstring_names_is_exported():
     ],
 )
 def test_gaps_in_a_docstring_are_found(docstring, gaps):
-    [function] = ast.parse("def add(a, **more) -> int: ...").body
-    assert gaps_in(function, docstring) == gaps
+    code = f"def add(a, **more) -> int: {docstring!r}"
+    with griffe.temporary_visited_module(code, docstring_parser="google") as module:
+        assert gaps_in(module["add"]) == gaps
