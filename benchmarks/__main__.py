@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import functools
 import logging
 import sys
 import warnings
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from benchmarks import bloat, growth, protection, release, replaying, report, sharding, speed, upgrading
 from tests import servers
+from tests.released import source
 
 PARTS = {
     "speed": speed.run,
@@ -41,7 +43,9 @@ def main():
     parser.add_argument("--database", action="append", choices=["postgresql", "sqlite"], help="default: both")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
+    parser.add_argument("--release", choices=source.COMMITS, default=source.LAST_RELEASE, help="for --part release")
     options = parser.parse_args()
+    PARTS["release"] = functools.partial(release.run, release=options.release)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     beside_peers = {}

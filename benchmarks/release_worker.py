@@ -8,10 +8,13 @@ import sys
 import warnings
 from pathlib import Path
 
+from google.adk.events import Event
+
 import session_store
 from benchmarks import speed
 from benchmarks.workload import append_all, events, milliseconds, new_session
 from session_store import ColumnSessionService, legacy
+from tests.support import asks, reply_to
 
 _long_sessions = {}
 
@@ -23,6 +26,20 @@ async def load(contender, again):
     return await speed.load(contender, _long_sessions[contender.url], again)
 
 
+async def create(contender, count=100):
+    async def create_all():
+        for _ in range(count):
+            await contender.service.create_session(app_name="bench", user_id="u", state={"cart": []})
+
+    return await milliseconds(create_all(), count)
+
+
+async def ask_and_answer(contender, count=50):
+    questions = [asks(f"question-{number}") for number in range(count)]
+    batch = [event for each in questions for event in (each, Event(author="user", content=reply_to(each, ok=True)))]
+    return await milliseconds(append_all(contender.service, await new_session(contender.service), batch), count)
+
+
 async def upgrade(url):
     report = await legacy.upgrade(url)
     assert report.ok, report.lines()
@@ -32,6 +49,9 @@ WORKS = {
     "One append": speed.one_append,
     "32 sessions appending at once, per event": speed.many_sessions,
     "A 10-node turn": speed.ten_node_turn,
+    speed.DURABLE_TURN: functools.partial(speed.ten_node_turn, durable=True),
+    "Creating a session": create,
+    "Storing a question and its answer": ask_and_answer,
     "First load of 1,000 events": functools.partial(load, again=False),
     "Loading them again after another's append": functools.partial(load, again=True),
 }

@@ -5,7 +5,7 @@ from xml.sax.saxutils import escape
 
 from benchmarks.peers import ADK, ENCRYPTED, OURS
 
-WORKING_TREE, RELEASE = "working tree", "last release"
+WORKING_TREE, RELEASE = "working tree", "release"
 _COLOURS = {"postgresql": "#2f6690", "sqlite": "#d17a22"}
 
 

@@ -1,7 +1,7 @@
 """Programs that follow the last release's manual pass on that release, and on the working tree.
 
 Each runs in an empty folder, with the URL of an empty database as its argument. Change one only for a break that
-CHANGELOG.md announces.
+CHANGELOG.md announces, and then run `pytest -m slow` on this file, which tries them on the release.
 """
 
 from pathlib import Path
@@ -12,7 +12,11 @@ from tests.conftest import DATABASES
 from tests.released import source
 
 PROGRAMS = Path(__file__).with_name("programs")
-NOT_ONLY_ON_SQLITE = {"on_postgresql": ["postgresql"], "sql_reports": ["sqlite", "postgresql", "mysql"]}
+NOT_ONLY_ON_SQLITE = {
+    "on_postgresql": ["postgresql"],
+    "on_mysql": ["mysql"],
+    "sql_reports": ["sqlite", "postgresql", "mysql"],
+}
 CASES = [
     (program.stem, database)
     for program in sorted(PROGRAMS.glob("*.py"))
@@ -22,7 +26,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("program", "database"), CASES)
-@pytest.mark.parametrize("code", [source.LAST_RELEASE, source.WORKING_TREE])
+@pytest.mark.parametrize("code", [source.WORKING_TREE, pytest.param(source.LAST_RELEASE, marks=pytest.mark.slow)])
 def test_a_program_passes(code, program, database, python_on, released_source, tmp_path, request):
     url = request.getfixturevalue(f"{database}_url")
     variables = {"RELEASE_FOLDER": str(released_source)}

@@ -81,7 +81,9 @@ def with_assertions():
 
 def with_commands():
     assert report(f"replay {FOLDER} {URL} --app shop {ONLY_OPTIONS}")["counts"]["same"] == 1
-    assert report(f"check-resume {FOLDER}/agent.py:root_agent {URL} --app shop {ONLY_OPTIONS}")["counts"]["resumes"] == 1
+    assert (
+        report(f"check-resume {FOLDER}/agent.py:root_agent {URL} --app shop {ONLY_OPTIONS}")["counts"]["resumes"] == 1
+    )
     Path("changed.py").write_text(CHANGED)
     desk = f"replay changed:desk {URL} --app desk"
     command(desk)

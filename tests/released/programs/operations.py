@@ -87,7 +87,9 @@ async def measuring(service):
 
 async def moving(service):
     steps, stream = [], io.BytesIO()
-    counts = await operations.export_sessions(service, target=stream, **ALICE, progress=lambda *step: steps.append(step))
+    counts = await operations.export_sessions(
+        service, target=stream, **ALICE, progress=lambda *step: steps.append(step)
+    )
     assert (counts["sessions"], counts["events"], steps[-1][1]) == (3, 5, 3)
     async with ColumnSessionService("sqlite:///copy.db") as copy:
         steps.clear()

@@ -14,7 +14,11 @@ from tests.released.programs.agents.shop.agent import help_desk, root_agent, sen
 from tests.released.shell import release
 
 URL = make_url(sys.argv[1])
-DATABASES = {"sqlite": ("SQLite", "aiosqlite"), "postgresql": ("PostgreSQL", "asyncpg"), "mysql": ("MariaDB", "aiomysql")}
+DATABASES = {
+    "sqlite": ("SQLite", "aiosqlite"),
+    "postgresql": ("PostgreSQL", "asyncpg"),
+    "mysql": ("MariaDB", "aiomysql"),
+}
 NAME, DRIVER = DATABASES[URL.get_backend_name()]
 RECIPES = dict(re.findall(r"^### ([^\n]*).*?^```sql\n(.*?)^```", (release() / "docs/sql.md").read_text(), re.M | re.S))
 

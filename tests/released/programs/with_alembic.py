@@ -5,11 +5,12 @@ from pathlib import Path
 import sqlalchemy as sa
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
+from alembic.util import CommandError
 from google.adk.events import Event
 
 import session_store
 from session_store import own_alembic, own_tables
-from tests.released.shell import database_of_1x, python, report, sqlite
+from tests.released.shell import database_of_1x, python, raises, report, sqlite
 
 ENV = """
 import sqlalchemy as sa
@@ -50,6 +51,8 @@ def in_their_pipeline():
     python("-m alembic downgrade base")
     assert report(f"status {url}")["phase"] == "rolled_back"
 
+    with Operations.context(MigrationContext.configure(url=url, opts={"as_sql": True})), raises(CommandError):
+        own_alembic.run_command("upgrade")
     assert own_alembic.include_name(name="store_orders", type_="table", parent_names={})
     table = sa.Table("store_events", sa.MetaData())
     assert not own_alembic.include_object(item=table, name=table.name, type_="table", reflected=True, compare_to=None)
@@ -58,7 +61,9 @@ def in_their_pipeline():
 def on_the_stores_revisions():
     url, _ = database_of_1x("checkout.db")
     alembic = f"-m alembic -c {Path(session_store.__file__).parents[1] / 'alembic.ini'}"
-    options = "legacy-timezone=UTC force-timezone=true adk-version=1.14 set-aside=true jobs=1 max-events-per-second=9999"
+    options = (
+        "legacy-timezone=UTC force-timezone=true adk-version=1.14 set-aside=true jobs=1 max-events-per-second=9999"
+    )
     python(f"{alembic} -x url={url} -x live=true -x {options.replace(' ', ' -x ')} upgrade head")
     assert report(f"status {url}")["phase"] == "live"
     python(f"{alembic} -x recopy=true upgrade head", variables={"SESSION_STORE_URL": url})
