@@ -55,4 +55,4 @@ assert checked["ok"] and not checked["left_behind"] and {each["status"] for each
 assert {"name", "level", "status", "detail", "effect"} <= set(checked["checks"][0])
 
 command(f"demo {URL}")
-assert [run["status"] for run in report(f"runs {URL}")["runs"]] == ["finished"] * 2
+assert len(report(f"sessions {URL}")["sessions"]) == 1

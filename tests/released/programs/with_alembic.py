@@ -5,12 +5,11 @@ from pathlib import Path
 import sqlalchemy as sa
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
-from alembic.util import CommandError
 from google.adk.events import Event
 
 import session_store
 from session_store import own_alembic, own_tables
-from tests.released.shell import database_of_1x, python, raises, report, sqlite
+from tests.released.shell import database_of_1x, python, report, sqlite
 
 ENV = """
 import sqlalchemy as sa
@@ -48,11 +47,10 @@ def in_their_pipeline():
         python("-m alembic upgrade head")
         python("-m alembic check")
     assert report(f"status {url}")["phase"] == "finished"
+    assert "FAILED" in python("-m alembic upgrade head --sql", status=255)  # Alembic's answer to a CommandError.
     python("-m alembic downgrade base")
     assert report(f"status {url}")["phase"] == "rolled_back"
 
-    with Operations.context(MigrationContext.configure(url=url, opts={"as_sql": True})), raises(CommandError):
-        own_alembic.run_command("upgrade")
     assert own_alembic.include_name(name="store_orders", type_="table", parent_names={})
     table = sa.Table("store_events", sa.MetaData())
     assert not own_alembic.include_object(item=table, name=table.name, type_="table", reflected=True, compare_to=None)
