@@ -116,7 +116,7 @@ async def deleting_with_functions(service):
     assert steps and ids(await operations.page_sessions(service, **ALICE)) == ["waiting", "new"]
 
     erased = await operations.erase_user(service, user_id="bob", app_name="shop", artifact_service=FILES)
-    assert isinstance(erased, operations.Erased) and erased.files == 1
+    assert (erased["files"] if isinstance(erased, dict) else erased.files) == 1  # A dict from 0.3.0 on.
     assert ids(await operations.page_sessions(service, user_id="bob")) == []
 
     options["older_than"] = 0 * DAY
