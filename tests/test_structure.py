@@ -9,6 +9,7 @@ import pytest
 
 from session_store.storage import tables
 from session_store.storage.runs.states import TRANSITIONS
+from session_store.storage.schema import sharding
 from tests.support import ROOT, said
 
 PACKAGE = ROOT / "session_store"
@@ -93,7 +94,9 @@ def test_a_folder_has_about_a_dozen_modules():
 
 def test_every_table_with_a_sessions_rows_is_deleted_with_it():
     ours = [table for table in tables.metadata.tables.values() if not table.name.startswith("store_legacy")]
-    assert {table for table in ours if "session_id" in table.c} == set(tables.OF_A_SESSION)
+    # The list of files to delete is written when its session is deleted. Erasure removes it.
+    assert {table for table in ours if "session_id" in table.c} == {*tables.OF_A_SESSION, tables.files_to_delete}
+    assert set(sharding.SHARDED_BY) == {table.name for table in ours if "session_id" in table.c} | {"store_sessions"}
 
 
 def test_the_picture_of_a_runs_states_is_the_table_in_the_code():

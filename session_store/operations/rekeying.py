@@ -1,6 +1,6 @@
 """Encrypts every stored value with the first key, in short transactions beside live traffic.
 
-It keeps no position: each value names its key, so a second run finds what the first has left.
+It saves no progress. Each value names its key, so a run after a crash can see what is left to do.
 """
 
 import functools
@@ -37,15 +37,15 @@ from session_store.telemetry.tracing import traced
 _ROWS_IN_A_PAGE = 200
 _CHARACTERS_AT_ONCE = 4 * 2**20
 _attachments = tables.attachments.c
-# Rewrites one owner's rows, which it gets as the values of their key's last column.
+# Encrypts some rows of one owner again. The list names them by the last column of their primary key.
 _Rewrite = Callable[[Transaction, Codec, EncryptionKey, Owner, list[Any]], None]
 
 
-class _Kind(NamedTuple):
-    """The rows of one table."""
+class _EncryptedTable(NamedTuple):
+    """How to find out which key each row of a table uses, and how to encrypt the row again."""
 
-    key: Sequence[sa.Column[Any]]
-    # Gives `key`, `size` and `start`, from which `key_id` tells the encryption key.
+    primary_key: Sequence[sa.Column[Any]]
+    # Selects each row's primary key, its `size`, and the `start` of a value, from which `key_id` reads the key's id.
     outline: sa.Select[Any]
     key_id: Callable[[Any], str]
     rewrite: _Rewrite
@@ -59,35 +59,34 @@ async def rekey(
     max_rows_per_second: float | None = None,
     progress: OnProgress | None = None,
 ) -> dict[str, Any]:
-    """Encrypts a clear store, or moves it to the service's first key. It can be killed and repeated.
+    """Encrypts every value with the service's first key. It can be killed and repeated.
 
-    From its start, the other keys are retired: a process that lacks the first key can no longer write.
+    It begins by retiring the other keys. From then on, a process without the first key can no longer write.
 
     Args:
-        service: The store, with the new key first and every key that it is encrypted with now.
+        service: The store, given the new key first, and then every key that is still in use.
         dry_run: Only count. That needs no keys.
-        max_rows_per_second: A limit on the rows that are rewritten.
-        progress: Called with the name of the current step, how many rows are done, and None.
+        max_rows_per_second: Rewrite no faster than this.
+        progress: Called with the name of the current step, how many rows are done, and that number again as the total.
 
     Returns:
-        The first key's id as `key`, how many rows were `rewritten`, and as `rows` how many are now under each
-        key's id, or `clear`. An event, a state key and an attachment each count as one.
+        `key` is the first key's id, `rewritten` a number of rows, and `rows` maps each key's id, or `clear`, to the
+        number of rows that now use it. An event, a state key and an attachment each count as one row.
 
     Raises:
         InvalidInputError: The service has no keys.
-        EncryptionError: A key is missing, or a value fails its check.
+        EncryptionError: A key is missing, or a stored value was altered.
     """
     store, pace, steps = await store_of(service), Pace(max_rows_per_second), Progress(progress)
     database, key, rewritten = store.database, store.codec.keyring.first, 0
-    # A keyring of its own, because it must read clear text that the service refuses.
+    # A separate keyring, because this must read clear text, which the service's may refuse.
     keyring = Keyring(list(store.codec.keyring.by_id.values()))
     if not dry_run:
         if key is None:
             raise InvalidInputError(f"There is no key to encrypt with. Set {KEYS_VARIABLE}, with the new key first.")
-        if unknown := (await database.read(lambda tx: key_list.read(tx, keyring))).keys() - keyring.by_id.keys():
-            still_used = unknown & (await _count(database, steps)).keys()
-            if still_used:
-                raise keyring.lacking(sorted(still_used))
+        unknown = (await database.read(lambda tx: key_list.read(tx, keyring))).keys() - keyring.by_id.keys()
+        if unknown and (still_used := unknown & (await _count(database, steps)).keys()):
+            raise keyring.lacking(sorted(still_used))
         await database.run(lambda tx: key_list.retire_all_but_first(tx, keyring), Mode.YIELDING)
         rewritten = await _rewrite_all(database, keyring, key, pace, steps.begin("Encrypting"))
     counts = await _count(database, steps)
@@ -100,37 +99,39 @@ async def rekey(
 async def _count(database: Database, progress: Progress) -> Counter[str]:
     counts: Counter[str] = Counter()
     progress.begin("Counting")
-    async for kind, page in _pages(database):
-        counts.update(kind.key_id(row.start) for row in page)
+    async for source, page in _pages(database):
+        counts.update(source.key_id(row.start) for row in page)
         progress.advance(len(page))
     return counts
 
 
 async def _rewrite_all(database: Database, keyring: Keyring, key: EncryptionKey, pace: Pace, progress: Progress) -> int:
-    def rewrite(tx: Transaction, kind: _Kind, rows: list[Row]) -> None:
+    def rewrite(tx: Transaction, source: _EncryptedTable, rows: list[Row]) -> None:
         key_list.require_still_in_use(tx, keyring, key)
         keyring.accept_clear = True
-        *owner_names, last = (column.name for column in kind.key)
+        *owner_names, last = (column.name for column in source.primary_key)
         for owner, own in itertools.groupby(rows, lambda row: tuple(getattr(row, name) for name in owner_names)):
             try:
-                kind.rewrite(tx, Codec(keyring=keyring), key, owner, [getattr(row, last) for row in own])
+                source.rewrite(tx, Codec(keyring=keyring), key, owner, [getattr(row, last) for row in own])
             except InvalidInputError as error:
                 raise InvalidInputError(f"A value of {owner} is too large once it is encrypted. {error}") from None
 
     rewritten = 0
-    async for kind, page in _pages(database):
-        for batch in _in_batches([row for row in page if kind.key_id(row.start) != key.id]):
-            await database.run(functools.partial(rewrite, kind=kind, rows=batch), Mode.YIELDING)
+    async for source, page in _pages(database):
+        for batch in _in_batches([row for row in page if source.key_id(row.start) != key.id]):
+            await database.run(functools.partial(rewrite, source=source, rows=batch), Mode.YIELDING)
             rewritten += len(batch)
             await pace.after(len(batch))
         progress.advance(len(page))
     return rewritten
 
 
-async def _pages(database: Database) -> AsyncIterator[tuple[_Kind, Sequence[Row]]]:
-    for kind in [*_KINDS, _ATTACHMENTS]:
-        async for page in database.pages(KeyScan(kind.outline, kind.key, database.dialect.name), _ROWS_IN_A_PAGE):
-            yield kind, page
+async def _pages(database: Database) -> AsyncIterator[tuple[_EncryptedTable, Sequence[Row]]]:
+    for source in [*_STATE_AND_EVENTS, _ATTACHMENTS]:
+        async for page in database.pages(
+            KeyScan(source.outline, source.primary_key, database.dialect.name), _ROWS_IN_A_PAGE
+        ):
+            yield source, page
 
 
 def _in_batches(rows: list[Row]) -> Iterator[list[Row]]:
@@ -145,22 +146,24 @@ def _in_batches(rows: list[Row]) -> Iterator[list[Row]]:
         yield batch
 
 
-def _of_values(table: sa.Table, telling: Sequence[str], secret: Sequence[str], rewrite: _Rewrite) -> _Kind:
-    """The first of the `telling` columns that is set shows the key."""
+def _of_values(
+    table: sa.Table, showing_key: Sequence[str], secret: Sequence[str], rewrite: _Rewrite
+) -> _EncryptedTable:
+    """The key's id is read from the first of the `showing_key` columns that is not NULL."""
 
     def text(name: str) -> sa.ColumnElement[str]:
         return sa.cast(table.c[name], sa.Text)
 
-    shown = sa.func.coalesce(*map(text, telling), sa.null())
+    shown = sa.func.coalesce(*map(text, showing_key), sa.null())
     start = sa.func.substr(shown, sa.literal_column("1"), sa.literal_column(str(len(ENCRYPTED_START) + KEY_ID_LENGTH)))
     first, *others = (sa.func.coalesce(sa.func.length(text(name)), sa.literal_column("0")) for name in secret)
     outline = sa.select(*table.primary_key, start.label("start"), sum(others, first).label("size"))
-    return _Kind(list(table.primary_key), outline, key_id_in, rewrite)
+    return _EncryptedTable(list(table.primary_key), outline, key_id_in, rewrite)
 
 
 @functools.cache
 def _statements(table: sa.Table, columns: tuple[str, ...]) -> tuple[Any, Any]:
-    """One locks and reads a range of an owner's rows. The other sets these columns in one row."""
+    """A SELECT that locks a range of an owner's rows, and an UPDATE of these columns in one row."""
     *owner, last = table.primary_key
     within = last.between(sa.bindparam("low", type_=last.type), sa.bindparam("high", type_=last.type))
     values: dict[str, Any] = {name: sa.bindparam(f"new_{name}") for name in columns}
@@ -171,7 +174,7 @@ def _statements(table: sa.Table, columns: tuple[str, ...]) -> tuple[Any, Any]:
 
 
 def _locked(tx: Transaction, select: Any, owner: Owner, items: list[Any]) -> Sequence[Row]:
-    """They are read again under a lock, because a value may have changed since the outline."""
+    """Reads the rows again under a lock, because they may have changed since they were listed."""
     return tx.rows(select, where(owner) | {"low": items[0], "high": items[-1]})
 
 
@@ -206,14 +209,14 @@ def _rewrite_attachments(tx: Transaction, codec: Codec, key: EncryptionKey, owne
 
 
 _DELETE_ATTACHMENT = tables.attachments.delete().where(matching(*attachments.NAMED))
-_KINDS = [
+_STATE_AND_EVENTS = [
     *(
         _of_values(state.table, ["value"], ["value"], functools.partial(_rewrite_state, state))
         for state in STATE_TABLES.values()
     ),
     _of_values(tables.events, ["content", "actions"], SECRET_COLUMNS, _rewrite_events),
 ]
-_ATTACHMENTS = _Kind(
+_ATTACHMENTS = _EncryptedTable(
     attachments.NAMED,
     sa.select(
         *attachments.NAMED, _attachments.key_id.label("start"), sa.func.length(_attachments.data).label("size")

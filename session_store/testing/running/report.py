@@ -19,7 +19,7 @@ from session_store.testing.running.run_check import (
     CHECKS,
     FIRST_STEPS,
     CheckResult,
-    Status,
+    CheckStatus,
     T,
     run_check,
     run_on_own_loop,
@@ -87,7 +87,7 @@ class CheckReport:
     strict: bool
     removes_shared_state: bool
 
-    def count(self, status: Status, level: Level | None = None) -> int:
+    def count(self, status: CheckStatus, level: Level | None = None) -> int:
         return sum(result.status == status and level in (None, result.level) for result in self.results)
 
     @property
@@ -162,7 +162,7 @@ def check_service(
         if result.status != "passed" and not results:
             _run_or_give_up(_list_no_sessions(open_service), open_service)
         if result.status == "failed" and first_steps().status == "failed":
-            # The cause comes first, and is reported even if it was not selected.
+            # Report the underlying failure first, even if that check was not selected.
             add(first_steps())
             result = result.blocked()
         add(result)

@@ -1,4 +1,4 @@
-"""Stores what a file holds. The whole file is checked first, so a bad one changes nothing."""
+"""Imports an export or a session file. The whole file is checked first, so a bad one changes nothing."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from session_store.errors import InvalidInputError
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.ids import hash_of
 from session_store.events.state import Scope
-from session_store.operations.session_files import FileSession, FileState, SessionFile
+from session_store.operations.transfer.session_files import FileSession, FileState, SessionFile
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import tables
 from session_store.storage.interrupts.index import Histories
@@ -35,7 +35,7 @@ _KEY_TIMES = {
 }
 
 
-class _Batch(NamedTuple):
+class _EventBatch(NamedTuple):
     """Some of one session's events."""
 
     session: FileSession
@@ -48,7 +48,7 @@ class _Batch(NamedTuple):
 async def import_sessions(
     service: ColumnSessionService, source: str | os.PathLike[str] | IO[bytes], *, progress: OnProgress | None = None
 ) -> dict[str, int]:
-    """Stores an export, or a session file of `adk web`. What the store has is skipped, so it can be repeated.
+    """Stores an export, or a session file of `adk web`. It skips what is stored already, so it can be repeated.
 
     Args:
         service: The store.
@@ -74,7 +74,7 @@ async def import_sessions(
         for item in file:
             if isinstance(item, FileSession):
                 if (key_hash := hash_of("\0".join(item.key))) in seen:
-                    raise file.refusal(f"the {item.key} stands in the file twice; import its copies one at a time")
+                    raise file.refusal(f"the {item.key} is in the file twice; import its copies one at a time")
                 seen.add(key_hash)
                 for batch in _in_batches(item):
                     await store.database.read(functools.partial(_compare, codec=codec, batch=batch))
@@ -110,20 +110,20 @@ def _opened(source: str | os.PathLike[str] | IO[bytes]) -> Iterator[IO[str]]:
         yield stack.enter_context(io.TextIOWrapper(stream, "utf-8-sig"))
 
 
-def _in_batches(session: FileSession) -> Iterator[_Batch]:
+def _in_batches(session: FileSession) -> Iterator[_EventBatch]:
     """A session without events has one empty batch."""
     before, size = 0, 0
     events: list[NewEvent] = []
     for event in session.events:
         if len(events) >= reading.EVENTS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
-            yield _Batch(session, before, events, is_last=False)
+            yield _EventBatch(session, before, events, is_last=False)
             before, size, events = before + len(events), 0, []
         events.append(event)
         size += sum(map(len, [*event.row.texts(), *event.row.attachments.values()]))
-    yield _Batch(session, before, events, is_last=True)
+    yield _EventBatch(session, before, events, is_last=True)
 
 
-def _compare(tx: Transaction, codec: Codec, batch: _Batch) -> None:
+def _compare(tx: Transaction, codec: Codec, batch: _EventBatch) -> None:
     key = batch.session.key
     page = reading.event_page(tx, codec, key, batch.events_before, len(batch.events))
     for (seq, stored), event in zip(page, batch.events, strict=False):
@@ -135,7 +135,7 @@ def _compare(tx: Transaction, codec: Codec, batch: _Batch) -> None:
             )
 
 
-def _store(tx: Transaction, codec: Codec, batch: _Batch, histories: Histories) -> tuple[bool, int]:
+def _store(tx: Transaction, codec: Codec, batch: _EventBatch, histories: Histories) -> tuple[bool, int]:
     """Returns whether the session was created, and how many events were new."""
     session, fresh = batch.session, SessionVersion.new()
     key = session.key
@@ -158,11 +158,11 @@ def _store(tx: Transaction, codec: Codec, batch: _Batch, histories: Histories) -
 
 
 def _store_state(tx: Transaction, codec: Codec, state: FileState) -> None:
-    """A shared key that the store has set since the file was made keeps its value."""
+    """A `user:` or `app:` key keeps its stored value if that is newer than the file's."""
     table, first = STATE_TABLES[state.scope], first_ordinal(state.scope, 0)
-    # A session's own state belongs to its newest events, so the file's always wins.
+    # A session's state is only written when the file has its newest events, so there the file always wins.
     dated = () if state.scope is Scope.SESSION else tx.rows(_KEY_TIMES[state.scope], where(state.owner))
-    # A key that was copied from ADK's tables has no time, and stays.
+    # A key that was copied from ADK's tables has no update time, and is kept.
     stored = {row.name_hash: math.inf if row.update_time is None else row.update_time for row in dated}
     rows = [
         row

@@ -1,4 +1,4 @@
-"""Reads our own exports, and the session files of `adk web`, as a stream of things to store."""
+"""Reads our own exports, and the session files of `adk web`, as a stream of sessions and shared state."""
 
 import dataclasses
 import itertools
@@ -20,7 +20,7 @@ from session_store.events.flatten import flatten
 from session_store.events.ids import check_id
 from session_store.events.jsontext import loads
 from session_store.events.state import Scope, split_state
-from session_store.operations.exporting import FORMAT, RECORD
+from session_store.operations.transfer.exporting import FORMAT, RECORD
 from session_store.storage.owners import Owner, SessionKey
 from session_store.storage.sessions.state import STATE_TABLES
 
@@ -32,7 +32,7 @@ _KEY_FIELDS = ("appName", "userId", "id")
 _SCOPE_BY_RECORD = {"app_state": Scope.APP, "user_state": Scope.USER}
 
 
-class _Refusal(InvalidInputError):
+class _RefusedFile(InvalidInputError):
     """Its message already names the place in the file."""
 
 
@@ -58,14 +58,14 @@ class SessionFile:
         self._stream = stream
         self._name = name
         self._codec = codec
-        # An attachment is a third larger in the file. The row's own size is checked too.
+        # Base64 makes an attachment larger in the file, so allow more here. `_rows` checks the real size.
         room = codec.limits.max_event_bytes * (2 if codec.min_attachment_bytes else 1)
         self._with_base64 = dataclasses.replace(codec.limits, max_event_bytes=room)
         self._line = 0
 
     def refusal(self, reason: object) -> InvalidInputError:
         place = f"{self._name}, line {self._line}" if self._line else self._name
-        return _Refusal(f"{place}: {str(reason).rstrip('.')}. Nothing was imported.")
+        return _RefusedFile(f"{place}: {str(reason).rstrip('.')}. Nothing was imported.")
 
     def __iter__(self) -> Iterator[FileState | FileSession]:
         """Each session's events must be read to their end before the next item."""
@@ -79,7 +79,7 @@ class SessionFile:
                 else:
                     for session in value if isinstance(value, list) else [value]:
                         yield from self._foreign(session)
-            except _Refusal:
+            except _RefusedFile:
                 raise
             except KeyError as missing:
                 raise self.refusal(f"{missing} is missing") from None
@@ -149,7 +149,7 @@ class SessionFile:
             return _spell_out_shorthands(foreign.to_document(event, f"imported-{next(places)}", moment))
 
         rows = list(self._rows(iter(events), len(events), to_document))
-        # State is never dated by the clock, or a repeated import would undo what has been set since.
+        # If state got the current time, a second import would overwrite values that were set after the first.
         state_time = rows[-1].row.timestamp if rows else moment
         updated = state_time if rows or given else time.time()
         if not isinstance(state := fields.get("state", {}), dict):

@@ -1,14 +1,14 @@
-"""The commands for encryption keys. No key is ever an argument."""
+"""The commands for encryption keys. Keys come from the environment, never from an argument."""
 
 import sys
 from typing import Any
 
 import click
 
+from session_store.cli.operations.opening import on_store
 from session_store.cli.options import database_url
 from session_store.cli.output import json_option, say, say_json, say_table
 from session_store.cli.progress import shown_progress
-from session_store.cli.store import on_store
 
 
 @click.command("new-key")
@@ -37,7 +37,6 @@ def rekey_command(url: str, as_json: bool, dry_run: bool, **options: Any) -> Non
 
     Example: session-store rekey sqlite:///sessions.db
     """
-
     with shown_progress() as progress:
         report = on_store(
             url,
@@ -52,5 +51,5 @@ def rekey_command(url: str, as_json: bool, dry_run: bool, **options: Any) -> Non
             say("Some rows were written meanwhile in clear text or with another key. Run this again.")
         elif not dry_run:
             say(f"Rewrote {report['rewritten']:,} rows. Every row is now under the key {report['key']}.")
-            say("Backups, exports, ADK's own tables and the database's free space still hold what they held.")
+            say("Backups, exports, ADK's own tables and the database's free space are not encrypted by this.")
     sys.exit(1 if is_unfinished else 0)
