@@ -52,13 +52,13 @@ def needing_a_server():
 
 @pytest.fixture(scope="session")
 def postgresql_server():
-    with needing_a_server(), servers.server("postgresql") as url:
+    with needing_a_server(), servers.server("postgresql", durable=False) as url:
         yield url
 
 
 @pytest.fixture(scope="session")
 def mysql_server():
-    with needing_a_server(), servers.server("mysql") as url:
+    with needing_a_server(), servers.server("mysql", durable=False) as url:
         yield url
 
 

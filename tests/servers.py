@@ -19,6 +19,12 @@ from sqlalchemy.ext.asyncio import create_async_engine
 DRIVERS = {"sqlite": "aiosqlite", "postgresql": "asyncpg", "mysql": "aiomysql", "mariadb": "aiomysql"}
 
 
+_WITHOUT_SYNCING = {
+    "postgresql": ["ALTER SYSTEM SET fsync = off", "SELECT pg_reload_conf()"],
+    "mysql": ["SET GLOBAL innodb_flush_log_at_trx_commit = 2"],
+}
+
+
 class NoServer(Exception):
     pass
 
@@ -248,8 +254,11 @@ def container(kind):
 
 
 @contextlib.contextmanager
-def server(kind):
-    """An administrator's URL for `postgresql` or `mysql`. Raises NoServer when there is no way to get one."""
+def server(kind, durable=True):
+    """An administrator's URL for `postgresql` or `mysql`. Raises NoServer when there is no way to get one.
+
+    Without `durable`, a local server does not sync its files, which makes creating and dropping databases quicker.
+    """
     variable = f"TEST_{kind.upper()}_URL"
     if os.environ.get(variable):
         yield os.environ[variable]
@@ -259,6 +268,8 @@ def server(kind):
     else:
         try:
             with local_server(kind) as local:
+                if not durable:
+                    asyncio.run(sql(local.url, *_WITHOUT_SYNCING[kind]))
                 yield local.url
         except NoServer as missing:
             raise NoServer(f"no {kind} server: {variable} is unset, Docker does not answer, and {missing}") from None
