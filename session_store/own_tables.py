@@ -13,7 +13,6 @@ from google.adk.events.event import Event
 
 from session_store.errors import InvalidInputError
 from session_store.events.codec import Codec
-from session_store.events.documents import event_to_document
 from session_store.events.flatten import flatten
 from session_store.events.hydrate import build_event
 from session_store.events.jsontext import dumps, loads
@@ -39,7 +38,7 @@ def to_columns(event: Event, *, stored: Collection[str] = ()) -> dict[str, str |
     """
     if unknown := set(stored) - Event.model_fields.keys():
         raise InvalidInputError(f"stored= takes names of Event's fields, and {sorted(unknown)} are not among them.")
-    document = event_to_document(event)
+    document = flatten(event)
     row = Codec().encode_document(document).row
     document["actions"].pop("route", None)
     in_columns = {"node_info", "output"} | (

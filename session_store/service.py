@@ -6,11 +6,7 @@ from typing import Any, Self
 from google.adk.events.event import Event
 from google.adk.platform import time as adk_time
 from google.adk.platform import uuid as adk_uuid
-from google.adk.sessions.base_session_service import (
-    BaseSessionService,
-    GetSessionConfig,
-    ListSessionsResponse,
-)
+from google.adk.sessions.base_session_service import BaseSessionService, GetSessionConfig, ListSessionsResponse
 from google.adk.sessions.session import Session
 from sqlalchemy import URL
 from sqlalchemy.ext.asyncio import AsyncEngine
@@ -56,7 +52,7 @@ class ColumnSessionService(BaseSessionService):
         create_tables: Whether the first use sets up the tables, or migrates those of an earlier release.
         max_event_bytes: The largest event, or initial state, as stored.
         max_depth: The deepest nesting of an event or a state, at most 400.
-        cache_bytes: Memory for the rows of recently loaded sessions. 0 turns the cache off.
+        cache_bytes: Memory for the attachments of recently loaded sessions. 0 turns the cache off.
         guard_replies: Whether to refuse a malformed or a repeated reply to an interrupt.
         reply_quiet_period: Seconds without a write to the session, after which a reply may be repeated.
         reconnect_patience: Seconds for which a call waits for a server that is restarting or failing over.

@@ -34,15 +34,6 @@ async def test_a_batch_does_not_read_a_session_that_statistics_take_for_short(po
     assert (await plans.index_entries_read(postgresql_url))["store_events"] < 400
 
 
-async def test_a_reload_does_not_read_the_events_that_it_has(postgresql_url):
-    async with ColumnSessionService(postgresql_url) as service:
-        await plans.fill(postgresql_url, service, sessions=2000)
-        await service.append_events(await service.create_session(**KEY), [said("hi") for _ in range(200)])
-        for _ in range(10):
-            assert len((await service.get_session(**KEY)).events) == 200
-    assert (await plans.index_entries_read(postgresql_url))["store_events"] < 600
-
-
 @pytest.mark.parametrize("way", ["recent", "page", "export"])
 async def test_a_few_events_of_a_long_session_are_read_without_the_rest(postgresql_url, way):
     """Sessions interleave and have 40 events on average, for which reading all and sorting is the cheaper plan."""

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from session_store import ColumnSessionService
 from session_store.events import hydrate
-from session_store.events.documents import event_to_document
+from session_store.events.flatten import flatten
 from tests.support import exactly
 
 # A high half directly before a low half is one character to every JSON reader.
@@ -87,9 +87,9 @@ def test_any_event_comes_back_as_it_was(url):
 
 @given(events)
 def test_assembling_an_event_gives_what_validating_it_gives(event):
-    validated = Event.model_validate(event_to_document(event))
+    validated = Event.model_validate(flatten(event))
     with mock.patch.object(hydrate, "_validated", side_effect=AssertionError("it was validated, not assembled")):
-        assembled = hydrate.build_event(event_to_document(event))
+        assembled = hydrate.build_event(flatten(event))
     for model in (Event, EventActions, types.Content, types.Part):
         assert hydrate._model_reader(model) != model.model_validate
     assert assembled == validated

@@ -25,27 +25,3 @@ from session_store.adk.replies import (
 )
 from session_store.adk.server import on_server_app, on_server_runner, server_is_imported
 from session_store.adk.sessions import marker_of, require_marker, set_marker
-
-__all__ = [
-    "ABORTED",
-    "FIRST_TO_RESUME_WORKFLOWS",
-    "INERT_MODEL_HOOKS",
-    "PASSES_OVER_OLD_ANSWERS",
-    "RELEASE",
-    "RESTORED_EVENT_KEY",
-    "STAMPS_KEY",
-    "AlreadyExistsError",
-    "SessionNotFoundError",
-    "StaleSessionError",
-    "confirmation_reply_fault",
-    "input_reply_fault",
-    "is_stale",
-    "marker_of",
-    "on_server_app",
-    "on_server_runner",
-    "reply_validator",
-    "require_marker",
-    "server_is_imported",
-    "set_marker",
-    "validates_replies_to_a_model",
-]

@@ -64,7 +64,6 @@ class Database:
     """
 
     driver_errors: ClassVar[tuple[type[Exception], ...]] = ()
-    transactional_ddl: ClassVar[bool] = True
     # Whether tables may be spread over several servers, which rules some statements out.
     is_sharded = False
 

@@ -10,9 +10,9 @@ from google.adk.events.event import Event
 from session_store.errors import InvalidInputError
 from session_store.events import attachments
 from session_store.events.attachments import NO_ATTACHMENTS, Attachments
-from session_store.events.documents import Document, check_document, event_to_document
+from session_store.events.documents import Document, check_document
 from session_store.events.encryption import ENCRYPTED_START, Altered, EncryptionKey, Keyring, altered
-from session_store.events.flatten import DEFAULT_LIMITS, Limits, flatten_state
+from session_store.events.flatten import DEFAULT_LIMITS, Limits, flatten, flatten_state
 from session_store.events.hydrate import build_event
 from session_store.events.ids import hash_of
 from session_store.events.interrupts import Signals, function_calls, signals_of
@@ -111,10 +111,10 @@ class Codec:
         if self.min_attachment_bytes:
             content = attachments.numbering_large_data(event.content, self.min_attachment_bytes, taken)
         if not taken:
-            return Draft(event_to_document(event, self.limits), 0)
+            return Draft(flatten(event, self.limits), 0)
         if (size := sum(map(len, taken))) > self.limits.max_event_bytes:
             raise self.limits.too_large()
-        document = event_to_document(event.model_copy(update={"content": content}), self.limits)
+        document = flatten(event.model_copy(update={"content": content}), self.limits)
         document["content"] = attachments.with_data(document["content"], lambda d: taken[d] if type(d) is int else d)
         return Draft(document, size)
 

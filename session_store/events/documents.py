@@ -3,22 +3,15 @@
 import math
 from typing import Any
 
-from google.adk.events.event import Event
 from google.adk.events.event_actions import EventActions
 
 from session_store.errors import InvalidInputError
-from session_store.events.flatten import DEFAULT_LIMITS, Limits, flatten
 from session_store.events.hydrate import build_event
 from session_store.events.ids import check_id
 
 Document = dict[str, Any]
 _EMPTY_BY_DEFAULT = {name for name, field in EventActions.model_fields.items() if field.default_factory is dict}
 _SCHEME_ALIASES = {"type_": "type", "in_": "in"}
-
-
-def event_to_document(event: Event, limits: Limits = DEFAULT_LIMITS) -> Document:
-    document: Document = flatten(event, limits)
-    return document
 
 
 def check_document(document: Document) -> None:
@@ -43,7 +36,7 @@ def without_defaults(actions: Document) -> Document:
 
 
 def to_actions(dumped: Document) -> Document:
-    """Turns actions that other code has dumped into the form that `event_to_document` writes."""
+    """Turns actions that other code has dumped into the form that `flatten` writes."""
     actions = without_defaults(dumped)
     if isinstance(configs := actions.get("requested_auth_configs"), dict):
         actions["requested_auth_configs"] = {call: _with_scheme_aliases(config) for call, config in configs.items()}

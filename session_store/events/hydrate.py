@@ -194,8 +194,9 @@ def _model_reader(model: type[BaseModel]) -> _Reader:
     as_is = {name: kinds for name, (kinds, _) in readings.items()}
     readers = {name: reader for name, (_, reader) in readings.items()}
     defaults = {name: field.default for name, field in fields.items()}
+    # A field that is required, or whose default must be copied, leaves the model to Pydantic.
     factories: list[tuple[str, Any]] = [
-        (name, field.default_factory or _missing(field.default))
+        (name, field.default_factory or functools.partial(_refuse, None))
         for name, field in fields.items()
         if field.default is not None and type(field.default) not in _SCALARS
     ]
@@ -220,8 +221,3 @@ def _model_reader(model: type[BaseModel]) -> _Reader:
         return instance
 
     return read_model
-
-
-def _missing(default: Any) -> Callable[[], Any]:
-    """Leaves the model to Pydantic: the field is required, or has a default that must be copied."""
-    return functools.partial(_refuse, default)

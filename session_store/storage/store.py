@@ -22,7 +22,7 @@ from session_store.storage.phases import Phase, UnfinishedUpgradeError, read_pha
 from session_store.storage.runs.run_rows import Lease
 from session_store.storage.schema import revisions
 from session_store.storage.sessions import appending, loading, quick_append, reading, writing
-from session_store.storage.sessions.cache import NOTHING_CACHED, Cached, RowCache
+from session_store.storage.sessions.cache import AttachmentCache
 from session_store.storage.sessions.deleting import Eraser
 from session_store.storage.sessions.loading import Selection
 from session_store.storage.sessions.records import Appended, SessionHead, SessionVersion, StoredSession, Unmarked
@@ -79,7 +79,7 @@ class Store:
     ) -> None:
         self.database = database
         self.codec = codec
-        self._cache = RowCache(cache_bytes)
+        self._cache = AttachmentCache(cache_bytes)
         self._create_tables = create_tables
         self.quiet_period = quiet_period
         self.guards_replies = quiet_period is not None
@@ -152,29 +152,19 @@ class Store:
 
     @_or_on_the_bridge
     async def load(self, key: SessionKey, selection: Selection) -> StoredSession | None:
-        cached = self._cache.get(key) if selection == Selection() else NOTHING_CACHED
-        while True:
-            rows = await self.database.query(*loading.load_query(key, selection, cached.last_known))
-            to_decrypt = loading.bytes_to_decrypt(self.codec, rows)
-            phase, session = await aside(to_decrypt, functools.partial(loading.parse_load, self.codec, key, rows))
-            require_settled(phase)
-            if session and reading.attachments_needed(session.events):
-                session = await self._load_with_attachments(key, selection, cached)
-            if session is None:
-                self._cache.forget(key)
-            if session is None or selection != Selection():
-                return session
-            if whole := self._cache.complete(self.codec, cached, session):
-                return whole
-            cached = NOTHING_CACHED
-
-    async def _load_with_attachments(
-        self, key: SessionKey, selection: Selection, cached: Cached
-    ) -> StoredSession | None:
-        """Reads the events again, so that they and their attachments are of one snapshot."""
-        return await self.read(
-            lambda tx: loading.load(tx, self.codec, key, selection, cached.last_known, cached.attachments)
-        )
+        rows = await self.database.query(*loading.load_query(key, selection))
+        to_decrypt = loading.bytes_to_decrypt(self.codec, rows)
+        phase, session = await aside(to_decrypt, functools.partial(loading.parse_load, self.codec, key, rows))
+        require_settled(phase)
+        cached = self._cache.get(key)
+        if session and (needed := reading.attachments_needed(session.events)):
+            if all(sizes.keys() <= cached.keys() for sizes in needed.values()):
+                reading.attach(session.events, needed, cached)
+            else:  # The events are read again, so that they and their attachments are of one snapshot.
+                session = await self.read(lambda tx: loading.load(tx, self.codec, key, selection, cached))
+            events = session.events if session else ()
+            self._cache.put(key, {digest: data for _, row in events for digest, data in row.attachments.items()})
+        return session
 
     @_or_on_the_bridge
     async def list(self, app_name: str, user_id: str | None) -> Sequence[StoredSession]:

@@ -7,8 +7,8 @@ from typing import Any
 from google.adk.sessions.session import Session
 
 from session_store.cli.output import say_json
-from session_store.events.documents import Document, event_to_document
-from session_store.events.flatten import WIDEST_LIMITS
+from session_store.events.documents import Document
+from session_store.events.flatten import WIDEST_LIMITS, flatten
 from session_store.events.interrupts import signals_of
 from session_store.events.jsontext import dumps
 from session_store.operations.masking import masked
@@ -25,7 +25,7 @@ def was_cut_off(run: RunInfo) -> bool:
 
 def _document(session: Session, show_credentials: bool) -> Document:
     """Masked as a whole, because an auth request in one event names the state key that another fills."""
-    events = [event_to_document(event, WIDEST_LIMITS) for event in session.events]
+    events = [flatten(event, WIDEST_LIMITS) for event in session.events]
     document = {"state": session.state, "events": events}
     return document if show_credentials else masked(document)
 

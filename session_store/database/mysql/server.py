@@ -45,8 +45,6 @@ def _code(error: BaseException) -> int:
 
 
 class MySqlDatabase(Database):
-    transactional_ddl = False
-
     @classmethod
     def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
         return url_options.configure(url, options)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
 from typing import Any
 
 from session_store.database.tasks.cancelling import mark_as_seen
@@ -20,8 +20,13 @@ class Locks(ForkAware):
         self._guard = threading.Lock()
         self._waiting: dict[Hashable, deque[asyncio.Future[None]]] = {}
 
-    def held(self, key: Hashable = None) -> "_Held":
-        return _Held(self, key)
+    @contextlib.asynccontextmanager
+    async def held(self, key: Hashable = None) -> AsyncIterator[None]:
+        await self.acquire(key)
+        try:
+            yield
+        finally:
+            self.release(key)
 
     async def run_to_its_end(self, key: Hashable, attempt: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Runs work that is safe to repeat under the lock. If it is cancelled, it gets a second to run once more.
@@ -80,15 +85,3 @@ class Locks(ForkAware):
 def _wake(turn: asyncio.Future[None]) -> None:
     if not turn.done():
         turn.set_result(None)
-
-
-class _Held:
-    def __init__(self, locks: Locks, key: Hashable) -> None:
-        self._locks = locks
-        self._key = key
-
-    async def __aenter__(self) -> None:
-        await self._locks.acquire(self._key)
-
-    async def __aexit__(self, *_: object) -> None:
-        self._locks.release(self._key)

@@ -13,6 +13,7 @@ from session_store.events.ids import hash_of
 from session_store.events.interrupts import signals_of
 from session_store.storage import tables
 from session_store.storage.interrupts.history import (
+    Changes,
     Entry,
     History,
     Snapshot,
@@ -72,11 +73,10 @@ def track_new_sessions(tx: Transaction, sessions: Mapping[SessionKey, NumberedEv
     """As `track`, for the first events of many sessions, in one statement."""
     rows = []
     for key, events in sessions.items():
-        history = History()
+        entries: Changes = {}
         for seq, event in events:
-            if event.signals:
-                history.add(seq, event.row, event.signals)
-        rows += _rows(key, {id_hash: entry_in(history.now, id_hash) for id_hash in differing({}, history.now)})
+            entries |= changes_by(seq, event.row, event.signals, entries.get) if event.signals else {}
+        rows += _rows(key, entries)
     tx.upsert(tables.interrupts, rows, Entry._fields)
 
 

@@ -17,7 +17,7 @@ from session_store.database.transaction import Parameters, Row, Statement, Trans
 from session_store.events.attachments import NO_ATTACHMENTS, Attachments
 from session_store.events.codec import COLUMN_NAMES, Codec
 from session_store.storage import tables
-from session_store.storage.owners import SessionKey, matching
+from session_store.storage.owners import SessionKey
 from session_store.storage.sessions.reading import (
     EVENT_COLUMNS,
     ITS_EVENTS,
@@ -43,16 +43,6 @@ class Selection(NamedTuple):
     since: float | None = None
 
 
-class LastKnown(NamedTuple):
-    """The caller has the session's events up to this one, so a load may leave those out."""
-
-    version: SessionVersion
-    event_id: str
-
-
-NOTHING_KNOWN = LastKnown(SessionVersion(0, 0, 0), "")
-
-
 class Loaded(NamedTuple):
     phase: str | None
     session: StoredSession | None
@@ -71,17 +61,7 @@ def _events_to_load(recent: bool, since: bool) -> sa.Select[Any]:
         events = events.where(_events.timestamp >= sa.bindparam("since"))
     if recent:
         return events.order_by(_events.seq.desc()).limit(Unplanned(sa.bindparam("recent", type_=sa.BigInteger)))
-    if since:
-        return events
-    # The id is compared too: after a restore from a backup, the same number may belong to another event.
-    known = tables.events.alias("known").c
-    still_there = sa.select(known.seq).where(
-        matching(known.app_name, known.user_id, known.session_id, known.id),
-        known.seq == sa.bindparam("known_seq"),
-    )
-    first_unknown = _events.seq > sa.func.coalesce(still_there.scalar_subquery(), sa.literal_column("0"))
-    # Without the order PostgreSQL may use the index by id, and read the known events too.
-    return events.where(first_unknown).order_by(_events.seq)
+    return events
 
 
 @functools.cache
@@ -97,12 +77,10 @@ def _load_statement(recent: bool, since: bool) -> Statement:
     return sa.union_all(events, head.where(THIS_SESSION), *states, _part(_PHASE, phase=tables.upgrade.c.phase))
 
 
-def load_query(key: SessionKey, selection: Selection, known: LastKnown = NOTHING_KNOWN) -> tuple[Statement, Parameters]:
+def load_query(key: SessionKey, selection: Selection) -> tuple[Statement, Parameters]:
     parameters = key.where | {
         "recent": min(selection.recent or 0, _LARGEST_LIMIT),
         "since": max(-sys.float_info.max, min(selection.since or 0.0, sys.float_info.max)),
-        "item": known.event_id,
-        "known_seq": known.version.seq,
     }
     return _load_statement(selection.recent is not None, selection.since is not None), parameters
 
@@ -129,10 +107,9 @@ def load(
     codec: Codec,
     key: SessionKey,
     selection: Selection,
-    known: LastKnown = NOTHING_KNOWN,
     known_attachments: Attachments = NO_ATTACHMENTS,
 ) -> StoredSession | None:
-    rows = tx.rows(*load_query(key, selection, known))
+    rows = tx.rows(*load_query(key, selection))
     if session := tx.aside(bytes_to_decrypt(codec, rows), lambda: parse_load(codec, key, rows)).session:
         with_attachments(tx, codec, key, session.events, known_attachments)
     return session

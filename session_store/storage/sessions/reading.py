@@ -10,12 +10,7 @@ import sqlalchemy as sa
 
 from session_store.database.lookups import ForUniqueKeys, KeyScan, Unplanned
 from session_store.database.transaction import Row, Statement, Transaction
-from session_store.events.attachments import (
-    NO_ATTACHMENTS,
-    REFERENCE_START,
-    Attachments,
-    references_in,
-)
+from session_store.events.attachments import NO_ATTACHMENTS, REFERENCE_START, Attachments, references_in
 from session_store.events.codec import COLUMN_NAMES, SECRET_COLUMNS, Codec, EventRow
 from session_store.events.state import Scope
 from session_store.storage import tables
@@ -78,11 +73,14 @@ def with_attachments(
     """Reads the attachments that the events refer to, unless they are `known`. Changes the list, and returns it."""
     if needed := attachments_needed(events):
         sizes = {digest: size for sizes in needed.values() for digest, size in sizes.items() if digest not in known}
-        found = {**known, **attachments.read(tx, codec.keyring, key, sizes)}
-        for place, digests in needed.items():
-            seq, row = events[place]
-            events[place] = NumberedRow(seq, row._replace(attachments={digest: found[digest] for digest in digests}))
+        attach(events, needed, {**known, **attachments.read(tx, codec.keyring, key, sizes)})
     return events
+
+
+def attach(events: list[NumberedRow], needed: dict[int, dict[str, int]], found: Attachments) -> None:
+    for place, digests in needed.items():
+        seq, row = events[place]
+        events[place] = NumberedRow(seq, row._replace(attachments={digest: found[digest] for digest in digests}))
 
 
 def whole_events(tx: Transaction, codec: Codec, key: SessionKey, rows: Iterable[Row]) -> list[NumberedRow]:

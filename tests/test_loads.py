@@ -6,6 +6,7 @@ import pytest
 
 from session_store import ColumnSessionService
 from session_store.adk import StaleSessionError
+from tests.protection.support import sends
 from tests.relay import Relay
 from tests.servers import sql
 from tests.support import KEY, ROOT, said, texts
@@ -48,6 +49,11 @@ async def test_a_backup_is_restored_and_the_session_goes_on(url, service, cached
     assert texts(await service.get_session(**KEY)) == ["a", "b"]
 
 
+async def test_a_row_that_is_redacted_with_sql_is_loaded_as_it_now_is(url, service, cached):
+    await sql(url, "UPDATE store_events SET content = :content", content='{"parts":[{"text":"***"}]}')
+    assert texts(await service.get_session(**KEY)) == ["***"]
+
+
 async def test_a_caller_edits_what_it_got(service, session, cached):
     for edited in (cached, await service.get_session(**KEY)):
         edited.events[0].content.parts[0].text = "edited"
@@ -64,14 +70,16 @@ async def test_a_caller_edits_what_it_got(service, session, cached):
 )
 async def test_only_what_fits_the_bound_is_not_read_again(postgresql_url, cache_bytes, sent_again):
     keys = [KEY | {"session_id": id} for id in "12"]
-    async with Relay(postgresql_url) as relay, ColumnSessionService(relay.url, cache_bytes=cache_bytes) as service:
+    options = {"cache_bytes": cache_bytes, "min_attachment_bytes": 1000}
+    async with Relay(postgresql_url) as relay, ColumnSessionService(relay.url, **options) as service:
         for key in keys:
-            await service.append_event(await service.create_session(**key), said("x" * 200_000))
+            await service.append_event(await service.create_session(**key), sends(b"x" * 200_000))
             await service.get_session(**key)
         found = []
         for key in reversed(keys):
             before = relay.bytes_to_client
-            assert texts(await service.get_session(**key)) == ["x" * 200_000]
+            [event] = (await service.get_session(**key)).events
+            assert event.content.parts[-1].inline_data.data == b"x" * 200_000
             found.append((relay.bytes_to_client - before) // 200_000)
     assert found == sent_again
 
