@@ -203,13 +203,19 @@ class ColumnSessionService(BaseSessionService):
             await self._store.delete(SessionKey(app_name, user_id, session_id))
 
     @traced("delete_app")
-    async def delete_app(self, *, app_name: str) -> None:
+    async def delete_app(self, *, app_name: str, visible_rows_only: bool = False) -> None:
         """Deletes an app's sessions with its user and app state, for which ADK's contract has no call.
 
         Args:
             app_name: The app.
+            visible_rows_only: Go on even if row-level security may hide rows from this role.
+
+        Raises:
+            StoreError: Row-level security may hide rows, or some are still there afterwards.
         """
         if await self._may_hold(app_name):
+            if not visible_rows_only:
+                await self._store.require_every_row_to_delete()
             await self._store.erase((app_name,))
 
     @traced("get_user_state")

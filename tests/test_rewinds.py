@@ -80,7 +80,7 @@ async def test_an_import_replays_each_event_once(url, service, work, monkeypatch
     await assert_indexed(url, 20)
 
 
-async def test_an_import_that_stops_leaves_a_whole_index(url, service, monkeypatch):
+async def test_an_import_that_stops_leaves_nothing_in_the_index(url, service, monkeypatch):
     file, insert = await exported(history(6)), writing.insert_events
     monkeypatch.setattr(reading, "EVENTS_AT_ONCE", 14)
 
@@ -92,21 +92,21 @@ async def test_an_import_that_stops_leaves_a_whole_index(url, service, monkeypat
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(writing, "insert_events", failing)
         await operations.import_sessions(service, io.BytesIO(file))
-    await assert_indexed(url, 4)
+    assert await sql(url, "SELECT 1 FROM store_interrupts") == []
     await operations.import_sessions(service, io.BytesIO(file))
     await assert_indexed(url, 6)
 
 
 async def test_a_batch_that_is_rolled_back_and_repeated_is_indexed(url, service, monkeypatch):
-    file, write = await exported(history(6)), service._store.write
+    file, write = await exported(history(6)), service._store.write_in_phase
     monkeypatch.setattr(reading, "EVENTS_AT_ONCE", 14)
 
     async def twice(work):
         with pytest.raises(ZeroDivisionError):
-            await write(lambda tx: (work(tx), 1 / 0))
+            await write(lambda tx, phase: (work(tx, phase), 1 / 0))
         return await write(work)
 
-    monkeypatch.setattr(service._store, "write", twice)
+    monkeypatch.setattr(service._store, "write_in_phase", twice)
     await operations.import_sessions(service, io.BytesIO(file))
     await assert_indexed(url, 6)
 

@@ -12,6 +12,9 @@ import click
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 app_option = click.option("--app", "app_name", metavar="NAME", help="Only this app.")
 user_option = click.option("--user", "user_id", metavar="ID", help="Only this user.")
+visible_rows_option = click.option(
+    "--visible-rows-only", is_flag=True, help="Go on even if row-level security may hide rows from this role."
+)
 _schema_option = click.option("--schema", metavar="NAME", help="The PostgreSQL schema of the tables.")
 
 

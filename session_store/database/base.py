@@ -176,6 +176,9 @@ class Database:
         A process that is frozen in mid-transaction would otherwise keep its locks until it wakes.
         """
 
+    async def forget_deleted_data(self) -> None:
+        """Removes the copies of deleted rows from the database's files, where a client can."""
+
     def exists(self) -> bool:
         """False if connecting would create the database. A command must not do that for a mistyped name."""
         return True

@@ -34,8 +34,22 @@ def _folded(name: str) -> str:
     return name.rpartition(":")[2].replace("_", "").replace("-", "").lower()
 
 
-# `github_access_token` is a secret too, but `next_page_token` is not.
-_SECRET_ENDINGS = (*(_folded(name) for name in SECRET_FIELDS - {"token"}), "authorization")
+# A name that ends in one of these is a secret too, as `github_access_token` and `rapt_token` are.
+_SECRET_ENDINGS = (
+    *map(_folded, SECRET_FIELDS),
+    *("authorization", "cookie", "passwd", "passphrase", "secret", "secretkey", "accesskey"),
+    # Of the Gemini API. A handle lets whoever has it continue a live session.
+    *("apikeystring", "newhandle", "resumptionhandle"),
+)
+_HARMLESS_ENDINGS = ("pagetoken", "continuationtoken")
+_IN_A_URL = re.compile(r"(?<=[?&#])([\w.-]{1,200})=([^\s&#\"'<>\\]+)")
+_SECRET_ONLY_IN_A_URL = ("key", "code", "sig", "signature", "xgoogsignature", "xamzsignature")
+# Each has the text before the secret as its one group.
+_KNOWN_BY_THEIR_FORM = (
+    re.compile(r"(://[^\s/:@\"']{0,200}:)[^\s/@\"']{1,1000}(?=@)"),
+    re.compile(r"\b(Bearer )[\w.~+/=-]{16,}"),
+    re.compile(r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----)(?:[\w+/=\s\\:,]|-(?!-))+"),
+)
 # `error` holds only the reason why an auth request was dismissed.
 _CLEAR = {*map(_folded, CLEAR_FIELDS), "error"}
 _AUTH_REQUEST = "adk_request_credential"
@@ -66,7 +80,7 @@ def _credential_keys(value: Any) -> Iterator[str]:
 
 
 def _is_secret(name: str) -> bool:
-    return (folded := _folded(name)) == "token" or folded.endswith(_SECRET_ENDINGS)
+    return (folded := _folded(name)).endswith(_SECRET_ENDINGS) and not folded.endswith(_HARMLESS_ENDINGS)
 
 
 def _hidden(value: Any) -> Any:
@@ -101,6 +115,8 @@ class _Masker:
         return result
 
     def _is_bare_token(self, under: str, key: str, item: Any) -> bool:
+        if (under, key) == ("sessionresumption", "handle"):
+            return True
         if under not in ("state", "statedelta") or not isinstance(item, str):
             return False
         return key in self._credential_keys or bool(_GENERATED_KEY.match(key))
@@ -120,11 +136,21 @@ class _Masker:
                 return MASK
             pieces += [text[done : start.start()], shown]
             done = place
-        return _without_quoted_secrets("".join([*pieces, text[done:]]))
+        return _without_known_forms(_without_quoted_secrets("".join([*pieces, text[done:]])))
 
 
 def _is_auth_type(value: Any) -> bool:
     return isinstance(value, str) and _folded(value) in ("apikey", "http", "oauth2", "openidconnect", "serviceaccount")
+
+
+def _without_known_forms(text: str) -> str:
+    def parameter(found: re.Match[str]) -> str:
+        is_secret = _is_secret(found[1]) or _folded(found[1]) in _SECRET_ONLY_IN_A_URL
+        return f"{found[1]}={MASK}" if is_secret else found[0]
+
+    for form in _KNOWN_BY_THEIR_FORM:
+        text = form.sub(rf"\1{MASK}", text)
+    return _IN_A_URL.sub(parameter, text)
 
 
 def _without_quoted_secrets(text: str) -> str:

@@ -27,12 +27,13 @@ _SESSIONS_BY_APP = sa.select(tables.sessions.c.app_name, sa.func.count().label("
 
 
 @traced("stats")
-async def stats(service: ColumnSessionService, *, largest: int = 10) -> dict[str, Any]:
+async def stats(service: ColumnSessionService, *, largest: int = 10, visible_rows_only: bool = False) -> dict[str, Any]:
     """Measures the store. It needs no encryption key and only the right to read, and it reads every row.
 
     Args:
         service: The store.
         largest: How many of the largest sessions to list, at most 10,000. With 0 the rows are read once, not twice.
+        visible_rows_only: Go on even if row-level security may hide rows from this role.
 
     Returns:
         Plain data. `tables` has the bytes on disk by name, `apps` and `largest_sessions` are lists with the largest
@@ -40,10 +41,13 @@ async def stats(service: ColumnSessionService, *, largest: int = 10) -> dict[str
 
     Raises:
         InvalidInputError: `largest` is out of range.
+        StoreError: Row-level security may hide rows.
     """
     if type(largest) is not int or not 0 <= largest <= MAX_LARGEST:
         raise InvalidInputError(f"largest must be a whole number from 0 to {MAX_LARGEST:,}.")
     store = await store_of(service)
+    if not visible_rows_only:
+        await store.require_every_row()
 
     def read(tx: Transaction) -> dict[str, Any]:
         of_sessions = [tables.events, tables.session_states, tables.attachments]

@@ -20,12 +20,15 @@ _SESSIONS_BETWEEN_PAUSES = 20
 
 
 @traced("reindex_interrupts")
-async def reindex_interrupts(service: ColumnSessionService, *, app_name: str | None = None) -> dict[str, int]:
+async def reindex_interrupts(
+    service: ColumnSessionService, *, app_name: str | None = None, visible_rows_only: bool = False
+) -> dict[str, int]:
     """Rebuilds `store_interrupts` from the events, one session at a time under its lock. No event changes.
 
     Args:
         service: The store.
         app_name: Only this app's sessions.
+        visible_rows_only: Go on even if row-level security may hide rows from this role.
 
     Returns:
         How many `sessions` were read, and how many of them had a wrong index and were `repaired`.
@@ -33,10 +36,13 @@ async def reindex_interrupts(service: ColumnSessionService, *, app_name: str | N
     Raises:
         InvalidInputError: The app name is not a valid id.
         UpgradeError: An upgrade or a rollback is unfinished.
+        StoreError: Row-level security may hide rows.
     """
     paging.check_ids(app_name=app_name)
     store = await store_of(service)
     await store.require_settled()
+    if not visible_rows_only:
+        await store.require_every_row()
 
     def rebuild(tx: Transaction, key: SessionKey) -> bool:
         head = writing.lock_head(tx, key)

@@ -76,8 +76,10 @@ async def rekey(
     Raises:
         InvalidInputError: The service has no keys.
         EncryptionError: A key is missing, or a stored value was altered.
+        StoreError: Row-level security may hide rows from this role.
     """
     store, pace, steps = await store_of(service), Pace(max_rows_per_second), Progress(progress)
+    await store.require_every_row(has_option=False)
     database, key, rewritten = store.database, store.codec.keyring.first, 0
     # A separate keyring, because this must read clear text, which the service's may refuse.
     keyring = Keyring(list(store.codec.keyring.by_id.values()))
@@ -90,8 +92,10 @@ async def rekey(
         await database.run(lambda tx: key_list.retire_all_but_first(tx, keyring), Mode.YIELDING)
         rewritten = await _rewrite_all(database, keyring, key, pace, steps.begin("Encrypting"))
     counts = await _count(database, steps)
+    await store.require_every_row(has_option=False)  # A policy may have been added meanwhile.
     if key and not dry_run and counts.keys() <= {key.id}:
         await database.write(key_list.forbid_clear_text)
+        await database.forget_deleted_data()
     await database.read(lambda tx: key_list.read(tx, store.codec.keyring))
     return {"key": key and key.id, "rewritten": rewritten, "rows": dict(sorted(counts.items()))}
 

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
-import sqlalchemy as sa
 from google.adk.events.event import Event
 
 from session_store.database.base import Database
@@ -14,16 +13,17 @@ from session_store.database.pacing import Pace
 from session_store.database.tasks.large import aside
 from session_store.database.tasks.locks import Locks
 from session_store.database.transaction import Transaction
+from session_store.errors import StoreError
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.state import StateChanges, only_changes_state
-from session_store.storage import key_list
+from session_store.storage import key_list, row_security
 from session_store.storage.owners import Owner, SessionKey, matching, names_a_user, where
 from session_store.storage.phases import Phase, UnfinishedUpgradeError, read_phase, require_settled
 from session_store.storage.runs.run_rows import Lease
 from session_store.storage.schema import revisions
-from session_store.storage.sessions import appending, loading, quick_append, reading, writing
+from session_store.storage.sessions import appending, loading, owned_rows, quick_append, reading, writing
 from session_store.storage.sessions.cache import AttachmentCache
-from session_store.storage.sessions.deleting import Eraser
+from session_store.storage.sessions.deleting import Eraser, not_deleted
 from session_store.storage.sessions.loading import Selection
 from session_store.storage.sessions.records import Appended, SessionHead, SessionVersion, StoredSession, Unmarked
 from session_store.storage.whole import ReadOptions, SharedState, WholeSession
@@ -36,6 +36,8 @@ T = TypeVar("T")
 
 # Sessions are deleted in batches this small, so that each transaction holds its locks only briefly.
 DELETES_AT_ONCE = 20
+# An erasure starts over if something was written meanwhile.
+_ERASURE_ROUNDS = 3
 
 
 class BridgeIsOff(Exception):
@@ -113,9 +115,12 @@ class Store:
         return await self.database.read(settled)
 
     async def write(self, work: Callable[[Transaction], T]) -> T:
+        return await self.write_in_phase(lambda tx, phase: work(tx))
+
+    async def write_in_phase(self, work: Callable[[Transaction, str | None], T]) -> T:
         def settled(tx: Transaction) -> T:
-            require_settled(read_phase(tx, hold=True))
-            return work(tx)
+            require_settled(phase := read_phase(tx, hold=True))
+            return work(tx, phase)
 
         return await self.database.write(settled)
 
@@ -142,13 +147,13 @@ class Store:
 
     @_or_on_the_bridge
     async def create(self, key: SessionKey, first: SessionVersion, now: float, state: StateChanges) -> StoredSession:
-        def create(tx: Transaction) -> StoredSession:
-            writing.create(tx, self.codec, key, first, now, state)
+        def create(tx: Transaction, phase: str | None) -> StoredSession:
+            writing.create(tx, self.codec, key, first, now, state, phase)
             created = loading.load(tx, self.codec, key, Selection())
             assert created is not None
             return created
 
-        return await self.write(create)
+        return await self.write_in_phase(create)
 
     @_or_on_the_bridge
     async def load(self, key: SessionKey, selection: Selection) -> StoredSession | None:
@@ -218,26 +223,50 @@ class Store:
         await self._erasing(lambda eraser: eraser.forget_files(origins))
 
     async def apps_with_users(self) -> Sequence[str]:
-        """Every app in which some user has a session, state or files to delete."""
+        """Every app in which some user has anything."""
         return await self._erasing(
             lambda eraser: sorted({app for t in eraser.tables_with_users() for app in reading.app_names(eraser.tx, t)})
         )
 
-    async def erase(self, under: Owner) -> int:
-        """Deletes the sessions and the state of an app, or of one user in it. Returns the number of sessions."""
-        erased = await self._erase_sessions(under)
-        erased += await self._erasing(lambda eraser: eraser.delete_the_rest(under))
-        self._cache.forget(under)
+    async def require_every_row(self, *, has_option: bool = True) -> None:
+        """Raises if row-level security may hide some of our rows from this role. It only reads."""
+        schema, among = self.database.schema, row_security.WITH_DATA
+        await self.database.read(lambda tx: row_security.require_every_row(tx, schema, among, has_option=has_option))
+
+    async def require_every_row_to_delete(self) -> None:
+        """The same for the tables that a deletion reaches, which may include ADK's."""
+        schema = self.database.schema
+        await self._erasing(lambda e: row_security.require_every_row(e.tx, schema, e.all_tables(), has_option=True))
+
+    async def erase(self, *owners: Owner) -> int:
+        """Deletes all that these apps or users have, and checks that nothing is left. Returns the number of sessions.
+
+        One of which only some rows were left counts too.
+        """
+        erased = sum([await self._erase_until_empty(under) for under in owners])
+        await self.database.forget_deleted_data()
         return erased
+
+    async def _erase_until_empty(self, under: Owner) -> int:
+        erased = 0
+        for _ in range(_ERASURE_ROUNDS):
+            erased += await self._erase_sessions(under)
+            erased += await self._erasing(lambda eraser: eraser.delete_the_rest(under))
+            self._cache.forget(under)
+            if not (left := await self._erasing(lambda eraser: eraser.tables_with_rows(under))):
+                return erased
+        raise StoreError(f"The erasure in the app {under[0]!r} is not complete. {not_deleted(left)}")
 
     async def _erasing(self, work: Callable[[Eraser], T]) -> T:
         return await self.write(lambda tx: work(Eraser(tx)))
 
     async def _erase_sessions(self, under: Owner) -> int:
-        columns, erased = reading.SESSION_KEY, 0
-        select = sa.select(*columns).where(matching(*columns[: len(under)]))
-        scan = KeyScan(select, columns, self.database.dialect.name, few_rows=names_a_user(under))
-        async for page in self.database.pages(scan, DELETES_AT_ONCE, where(under)):
-            await self.delete(*(SessionKey(row.app_name, row.user_id, row.id) for row in page))
-            erased += len(page)
+        erased = 0
+        for table in await self._erasing(lambda eraser: eraser.tables_with_sessions()):
+            columns = owned_rows.key_columns(table)
+            select = owned_rows.keys_in(table).where(matching(*columns[: len(under)]))
+            scan = KeyScan(select, columns, self.database.dialect.name, few_rows=names_a_user(under))
+            async for page in self.database.pages(scan, DELETES_AT_ONCE, where(under)):
+                await self.delete(*map(SessionKey._make, page))
+                erased += len(page)
         return erased

@@ -226,6 +226,9 @@ legacy_mirrors = _table(
     sa.Column("adk_version", WORD, nullable=False),
 )
 
+# The tables that tie a session to its copy in ADK's tables.
+OF_A_COPY = (legacy_sessions, legacy_mirrors)
+
 # Unreadable rows of ADK's tables that an operator chose to go on without.
 legacy_set_aside = _table(
     "store_legacy_set_aside",

@@ -149,7 +149,10 @@ def test_a_file_without_events_does_not_pass(report, text):
 
 
 def test_an_object_that_is_nothing_like_an_event_gets_a_warning(report):
-    assert places(report("validate", '{"eval_cases": []}')) == [(1, "warning", "")]
+    among_events = report("validate", '{"eval_cases": []}\n{"author": "a"}')
+    assert (places(among_events), among_events["ok"]) == ([(1, "warning", "")], True)
+    alone = report("validate", '{"eval_cases": []}')
+    assert (places(alone), alone["ok"]) == ([(1, "warning", ""), (1, "unreadable", "")], False)
 
 
 def test_limits(report, monkeypatch):

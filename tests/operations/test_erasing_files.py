@@ -157,9 +157,10 @@ def by_another_name(url):
 async def test_a_second_call_finishes_after_a_crash_at_any_point(url, service, files, monkeypatch, first, second):
     # As in Cloud Storage, the files of a deleted session cannot be found.
     async def nowhere(*_):
-        return {}
+        return set()
 
-    monkeypatch.setattr("session_store.operations.retention.artifacts.ArtifactFiles.places_of", nowhere)
+    for listing in ("apps_of", "sessions_of"):
+        monkeypatch.setattr(f"session_store.operations.retention.artifacts.ArtifactFiles.{listing}", nowhere)
     calls = {
         "prune": lambda service: prune(service, older_than=DAY, artifact_service=files),
         "erase": lambda service: erase_user(service, user_id="alice", artifact_service=files),
@@ -215,7 +216,9 @@ async def test_deleting_a_user_or_an_app_removes_their_list_of_files(url, servic
     await erase_user(service, user_id="bob")
     await service.delete_app(app_name="bank")
     assert await sql(url, TO_DELETE)
-    await erase_user(service, user_id="alice")
+    with pytest.raises(InvalidInputError, match="An earlier prune has yet to delete the files of the session 's1'"):
+        await erase_user(service, user_id="alice")
+    await erase_user(service, user_id="alice", keep_files=True)
     assert await sql(url, TO_DELETE) == []
     await cut_off_prune(service, files, monkeypatch)
     await service.delete_app(app_name="shop")
@@ -233,18 +236,17 @@ async def cut_off_prune(service, files, monkeypatch):
     assert await service.get_session(**KEY) is None
 
 
-async def test_what_a_cut_off_prune_left_is_kept_from_dry_runs_other_apps_and_other_stores(
-    service, files, monkeypatch, caplog
-):
+async def test_what_a_cut_off_prune_left_is_kept_from_dry_runs_other_apps_and_other_stores(service, files, monkeypatch):
     await cut_off_prune(service, files, monkeypatch)
     before = contents(files)
     assert (await prune(service, older_than=DAY, artifact_service=files, dry_run=True))["files"] == 1
     await prune(service, older_than=DAY, artifact_service=files, app_name="bank")
     async with ColumnSessionService("sqlite://") as other:
         await prune(other, older_than=DAY, artifact_service=files)
-    assert "earlier prune" not in caplog.text
-    await prune(service, older_than=DAY)
-    assert "An earlier prune has yet to delete some files" in caplog.text
+    await prune(service, older_than=DAY, app_name="bank")
+    with pytest.raises(InvalidInputError, match="An earlier prune has yet to delete the files"):
+        await prune(service, older_than=DAY)
+    await prune(service, older_than=DAY, keep_files=True)
     assert contents(files) == before
     assert (await prune(service, older_than=DAY, artifact_service=files))["files"] == 1
 

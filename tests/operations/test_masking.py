@@ -7,6 +7,7 @@ from google.adk.auth import auth_credential, auth_tool
 from google.adk.auth.auth_tool import AuthConfig
 from google.adk.events import Event, EventActions
 from google.genai import types
+from google.oauth2.credentials import Credentials
 from pydantic import BaseModel
 from pydantic.alias_generators import to_camel
 
@@ -80,8 +81,9 @@ def test_a_secret_field_is_masked_in_every_spelling_and_wrapping(name):
         {"auth_type": "oauth2", "oauth2": {"clientId": "me", "authUri": "https://login"}},
         '{ "a" :\n1.0, "b": NaN } and {"cut',
         '{"' * 100_000,
+        "The Bearer of https://host:8080/a?q=token&pageToken=2, says me@host",
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_is_no_credential_stays_as_it_is(value):
     assert masked(value) == value
@@ -92,6 +94,26 @@ def test_secrets_that_have_no_known_name():
     assert masked({"state": {"adk_apiKey_1_": "hush"}}) == {"state": {"adk_apiKey_1_": MASK}}
     assert masked({"X-Api-Key": "a", "Authorization": "b"}) == {"X-Api-Key": MASK, "Authorization": MASK}
     assert masked('{"a":' * 100_000) == MASK
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *({name: "hush"} for name in ("rapt_token", "apiKeyString", "session_token", "aws_secret_access_key")),
+        *({name: "hush"} for name in ("Set-Cookie", "webhookSecret", "sessionResumptionHandle")),
+        types.LiveServerSessionResumptionUpdate(new_handle="hush").to_json_dict(),
+        types.LiveConnectConfig(session_resumption={"handle": "hush"}).to_json_dict(),
+        Credentials("hush", refresh_token="hush", client_secret="hush", rapt_token="hush").to_json(),
+        "GET https://host/path?page=2&key=hush&X-Goog-Signature=hush#access_token=hush failed",
+        "postgresql://me:hush@host/db",
+        "sent Bearer hush.hush.hush.hush",
+        "-----BEGIN RSA PRIVATE KEY-----\nhush+/\nhush=\n-----END RSA PRIVATE KEY-----",
+    ],
+    ids=range(14),
+)
+def test_credentials_from_outside_adks_auth_models(value):
+    shown = json.dumps(masked(value))
+    assert ("hush" in shown, MASK in shown) == (False, True), shown
 
 
 def call(id, name, **args):
@@ -116,6 +138,7 @@ async def secrets(service, session):
         call("i1", "adk_request_input", message='Use {"apiKey": "hush-message"}?'),
         call("i2", "adk_request_input"),
         reply("i2", "adk_request_input", password="hush-answer"),
+        Event(author="agent", live_session_resumption_update={"new_handle": "hush-handle"}),
         Event(author="agent", output={"refreshToken": "hush-output"}, error_message="{'id_token': 'hush-error'}"),
     ):
         await service.append_event(session, event)

@@ -51,7 +51,7 @@ async def test_prune_sees_what_1x_wrote_and_removes_old_copies(url):
     await legacy.upgrade(url, live=True)
     await old_append(url, truth["sessions"][1], when="2100-01-01 00:00:00")
     async with ColumnSessionService(url) as service:
-        await prune(service, older_than=DAY, app_name="shop", include_waiting=True)
+        await prune(service, older_than=DAY, app_name="shop", include_waiting=True, keep_files=True)
     assert await sql(url, "SELECT id FROM sessions WHERE app_name = 'shop'") == [(truth["sessions"][1]["id"],)]
 
 
@@ -74,8 +74,12 @@ async def test_erasing_a_user_leaves_no_row_of_theirs(url, live):
     assert await traces_of(url, "alice") >= {"events", "user_states", "store_events", "store_interrupts"}
     async with ColumnSessionService(url) as service:
         assert (await cli("erase-user", url, "--user", "alice", input="n\n")).exit_code == 1
+        assert "has saved files" in (await cli("erase-user", url, "--user", "alice", "--yes")).output
         assert await erase_user(service, user_id="alice", app_name="travel") == {"sessions": 1, "files": 0}
-        assert await cli_json("erase-user", url, "--user", "alice", "--yes") == {"sessions": 1, "files": 0}
+        assert await cli_json("erase-user", url, "--user", "alice", "--yes", "--keep-files") == {
+            "sessions": 1,
+            "files": 0,
+        }
         assert await traces_of(url, "alice") == set()
         other = truth["sessions"][1]
         assert (await service.get_session(**key_of(other))).state == other["state"]

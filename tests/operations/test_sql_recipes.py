@@ -18,7 +18,7 @@ from tests.support import KEY, ROOT, approval_runner, asks, run_turn, said
 PAGE = (ROOT / "docs/sql.md").read_text("utf-8")
 RECIPES = dict(re.findall(r"^### ([^\n]*)\n.*?^```sql\n(.*?)^```", PAGE, re.M | re.S))
 NAMES = {"sqlite": "SQLite", "postgresql": "PostgreSQL", "mysql": "MariaDB"}
-ON_EVERY_DATABASE = ["Routes taken", "Failing nodes", "Oldest open approvals", "Encrypted events"]
+ON_EVERY_DATABASE = ["Routes taken", "Failing nodes", "Oldest open approvals"]
 MIDNIGHT = (time.time() // 86400 - 2) * 86400
 DAY_BEFORE, DAY = (str(datetime.datetime.fromtimestamp(MIDNIGHT + s, datetime.UTC).date()) for s in (-1, 0))
 AWKWARD = ["a\0b", "\ud800", "x\udfff", "\udc00\ud800 😀", "\\\0", "\\u0000", "\\\\ud800", "\\ud8", '"function_call"']
@@ -82,17 +82,17 @@ async def test_tokens_and_tool_calls_are_counted_whatever_the_messages_hold(url)
     }
     for before in ([], settings[kind_of(url)]):
         assert set(await report(url, "Tokens", *before)) == {
-            (DAY_BEFORE, "shop", "flash", 10, 2, 15),
-            (DAY, "other", "flash", 10, 2, 15),
-            (DAY, "shop", "flash", 100, 20, 150),
-            (DAY, "shop", None, 10, 2, 15),
+            (DAY_BEFORE, "shop", "flash", 10, 2, 15, 0),
+            (DAY, "other", "flash", 10, 2, 15, 0),
+            (DAY, "shop", "flash", 100, 20, 150, 0),
+            (DAY, "shop", None, 10, 2, 15, 0),
         }
         assert set(await report(url, "Tool calls", *before)) == {
-            (DAY_BEFORE, "shop", "Search", 1),
-            (DAY_BEFORE, "shop", "search", 1),
-            (DAY, "other", "pay", 1),
-            (DAY, "shop", "pay", 10),
-            (DAY, "shop", "search", 20),
+            (DAY_BEFORE, "shop", "Search", 1, 0),
+            (DAY_BEFORE, "shop", "search", 1, 0),
+            (DAY, "other", "pay", 1, 0),
+            (DAY, "shop", "pay", 10, 0),
+            (DAY, "shop", "search", 20, 0),
         }
 
 
@@ -104,10 +104,10 @@ async def test_awkward_names_and_deep_nesting_spoil_no_other_row(url, service, s
     await service.append_events(session, events)
     replaced = r"\u0000\ud800" if kind_of(url) == "sqlite" else "\ufffd\ufffd"
     too_deep = kind_of(url) == "mysql"
-    tokens = {"flash": 15, f"m{replaced}": 15} | ({"(too deep)": None} if too_deep else {"pro": 15})
-    assert {row[2]: row[-1] for row in await report(url, "Tokens")} == tokens
-    calls = {"pay": 1, f"t{replaced}": 1, "(too deep)" if too_deep else "nest": 1}
-    assert {row[2]: row[-1] for row in await report(url, "Tool calls")} == calls
+    tokens = {"flash": (15, 0), f"m{replaced}": (15, 0)} | ({"(too deep)": (None, 1)} if too_deep else {"pro": (15, 0)})
+    assert {row[2]: row[-2:] for row in await report(url, "Tokens")} == tokens
+    calls = {"pay": (1, 0), f"t{replaced}": (1, 0)} | ({"(too deep)": (0, 1)} if too_deep else {"nest": (1, 0)})
+    assert {row[2]: row[-2:] for row in await report(url, "Tool calls")} == calls
 
 
 async def test_nulls_and_floats_that_a_copied_row_may_hold(url, service, session):
@@ -116,18 +116,18 @@ async def test_nulls_and_floats_that_a_copied_row_may_hold(url, service, session
     usage = '{"usage_metadata":{"prompt_token_count":null,"total_token_count":3.0}}'
     for seq, overflow in enumerate([usage, '{"model_version":"none","usage_metadata":null}'], 1):
         await sql(url, f"UPDATE store_events SET content = :c, overflow = :o WHERE seq = {seq}", c=content, o=overflow)
-    assert await report(url, "Tokens") == [(DAY, "shop", None, None, None, 3)]
-    assert await report(url, "Tool calls") == [(DAY, "shop", "pay", 2)]
+    assert await report(url, "Tokens") == [(DAY, "shop", None, None, None, 3, 0)]
+    assert await report(url, "Tool calls") == [(DAY, "shop", "pay", 2, 0)]
 
 
-async def test_encrypted_events_are_left_out_and_can_be_counted(url, service, session):
+async def test_a_report_shows_the_encrypted_events_that_it_could_not_count(url, service, session):
     await service.append_event(session, answer("clear"))
-    assert await report(url, "Encrypted events") == []
     async with with_keys(url, OLD) as encrypting:
-        await encrypting.append_events(await encrypting.get_session(**KEY), [answer("hidden"), Event()])
-    assert await report(url, "Tokens") == [(DAY, "shop", "flash", 10, 2, 15)]
-    assert await report(url, "Tool calls") == [(DAY, "shop", "clear", 1)]
-    assert await report(url, "Encrypted events") == [("shop", 2)]
+        events = [answer("hidden"), answer(), Event(timestamp=MIDNIGHT)]
+        await encrypting.append_events(await encrypting.get_session(**KEY), events)
+    tokens = {(DAY, "shop", "flash", 10, 2, 15, 0), (DAY, "shop", "(encrypted)", None, None, None, 2)}
+    assert set(await report(url, "Tokens")) == tokens
+    assert set(await report(url, "Tool calls")) == {(DAY, "shop", "clear", 1, 0), (DAY, "shop", "(encrypted)", 0, 2)}
 
 
 async def test_postgresql_needs_the_replacement(postgresql_url):

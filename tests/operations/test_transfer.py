@@ -1,9 +1,11 @@
 """Export and import."""
 
+import datetime
 import io
 import json
 import os
 import re
+import time
 
 import pytest
 from google.adk.events import Event
@@ -12,10 +14,10 @@ from google.genai import types
 
 from session_store import ColumnSessionService
 from session_store.errors import InvalidInputError
-from session_store.operations import export_sessions, import_sessions, list_interrupts
+from session_store.operations import export_sessions, import_sessions, list_interrupts, prune
 from tests.compat import corpus
 from tests.servers import sql
-from tests.support import KEY, approval_runner, cli, cli_json, exactly, run_turn, said
+from tests.support import KEY, approval_runner, asks, cli, cli_json, exactly, reply_to, run_turn, said
 
 HARD = {"z\0": "\ud800\u2028", "a": [1e23, -0.0, 10**40, float("inf"), True], "user:k": None, "app:k": {"b": 1, "a": 2}}
 
@@ -74,8 +76,8 @@ async def test_a_bad_file_changes_nothing(source, service):
     for damaged, cause in [
         (b"", r"^[^,]*: the file is empty"),
         (b"".join(lines[:-1]), "cut off"),
-        (b"".join(lines[:-3] + lines[-1:]), "cut off"),
-        (whole[:-400], r"line \d+.*not valid JSON"),
+        (b"".join(lines[:9] + lines[-1:]), "cut off"),
+        (whole[:-20], r"line \d+.*not valid JSON"),
         (whole.replace(b'"route":"large"', b'"route":{}'), r"line \d+.*actions\.route"),
         (whole.replace(b'"format":1', b'"format":2'), "later release"),
         (whole.decode().encode("utf-16"), "not UTF-8"),
@@ -153,11 +155,23 @@ async def test_a_session_file_may_break_its_first_line_after_a_brace(service):
     assert await import_sessions(service, io.BytesIO(file)) == {"sessions": 1, "events": 1}
 
 
-@pytest.mark.parametrize(("updated", "expected"), [(5, 5), (None, 946_684_800)])
-async def test_an_event_without_a_time_takes_its_sessions_or_a_fixed_one(service, updated, expected):
-    file = session_file({"author": "user"}, {"timestamp": 1e9}, lastUpdateTime=updated)
-    for _ in range(2):
-        assert [event.timestamp for event in (await imported(service, file)).events] == [expected, 1e9]
+async def test_an_event_without_a_time_takes_its_sessions(service):
+    for updated in (5, 5, 6):
+        file = session_file({"author": "user"}, {"timestamp": 1e9}, lastUpdateTime=updated)
+        assert [event.timestamp for event in (await imported(service, file)).events] == [5, 1e9]
+
+
+@pytest.mark.parametrize("unset", [None, 0, "0001-01-01T00:00:00Z"])
+async def test_a_session_without_times_is_dated_by_its_import(service, unset):
+    events = {"none": [], "undated": [{"author": "user"}], "unset": [{"timestamp": unset}]}
+    file, began = [session_file(*each, id=id, lastUpdateTime=unset) for id, each in events.items()], time.time()
+    await imported(service, file)
+    first = await exported(service)
+    assert (await prune(service, older_than=datetime.timedelta(hours=1)))["sessions"] == 0
+    [event] = (await service.get_session(**KEY | {"session_id": "undated"})).events
+    assert began <= event.timestamp <= time.time()
+    await imported(service, file)
+    assert await exported(service) == first
 
 
 async def test_a_recording_without_times_loads_as_in_adk_and_can_be_imported_again(sqlite_url, tmp_path):
@@ -205,11 +219,11 @@ async def test_a_faulty_session_file_gets_its_cause_once(sqlite_url, fields, cau
     assert result.output.count("Nothing was imported") == 1
 
 
-async def test_an_old_file_leaves_migrated_and_own_state_in_place(url, service):
-    await service.create_session(**KEY, state={"mine": 1, "app:limit": 5})
+async def test_an_old_file_leaves_migrated_state_in_place(url, service):
+    await service.create_session(**KEY, state={"app:limit": 5})
     await sql(url, "UPDATE store_app_states SET update_time = NULL")
     loaded = await imported(service, session_file({}, state={"theirs": 2, "app:limit": 999, "app:new": 3}))
-    assert loaded.state == {"mine": 1, "theirs": 2, "app:limit": 5, "app:new": 3}
+    assert loaded.state == {"theirs": 2, "app:limit": 5, "app:new": 3}
 
 
 async def test_a_session_that_stands_twice_is_refused_before_any_write(service):
@@ -225,7 +239,10 @@ async def test_milliseconds_in_a_compaction_are_converted(service):
 
 
 async def test_the_command_takes_what_a_store_with_raised_limits_exported(sqlite_url):
-    deep = json.loads("[" * 300 + "]" * 300)
+    deep = json.loads('{"a":' * 390 + "1" + "}" * 390)
     async with ColumnSessionService("sqlite://", max_depth=400) as source:
-        await source.append_event(await source.create_session(**KEY), Event(output=deep))
-        assert await cli_json("import", sqlite_url, "-", input=await exported(source)) == {"sessions": 1, "events": 1}
+        events = [Event(output=deep, state={"user:deep": deep}), question := asks("q")]
+        events.append(Event(author="user", content=reply_to(question)))
+        events[-1].content.parts[0].function_response.response = deep
+        await source.append_events(await source.create_session(**KEY), events)
+        assert await cli_json("import", sqlite_url, "-", input=await exported(source)) == {"sessions": 1, "events": 3}

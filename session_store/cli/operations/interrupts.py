@@ -14,6 +14,7 @@ from session_store.cli.options import (
     parse_age,
     session_options,
     user_option,
+    visible_rows_option,
 )
 from session_store.cli.output import credentials_option, json_option, say, say_counts, say_json, say_page
 from session_store.terminal import as_time, shortened
@@ -94,6 +95,7 @@ def dismiss_command(url: str, reason: str | None, show_credentials: bool, as_jso
 @click.command("reindex")
 @database_url
 @app_option
+@visible_rows_option
 @json_option
 def reindex_command(url: str, as_json: bool, **options: Any) -> None:
     """Rebuild the index of interrupts from the events, beside live traffic.

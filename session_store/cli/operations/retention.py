@@ -11,6 +11,7 @@ from session_store.cli.options import (
     app_option,
     database_url,
     parse_age,
+    visible_rows_option,
 )
 from session_store.cli.output import json_option, say_counts
 from session_store.cli.progress import shown_progress
@@ -53,6 +54,7 @@ artifact_service_option = click.option(
     callback=_open_artifact_service,
     help="Delete the files in this artifact service too: gs://BUCKET or file:///FOLDER, as for `adk web`.",
 )
+keep_files_option = click.option("--keep-files", is_flag=True, help="Go on even if saved files are left behind.")
 
 
 @click.command("prune")
@@ -65,6 +67,8 @@ artifact_service_option = click.option(
 @click.option("--dry-run", is_flag=True, help="Count, and delete nothing.")
 @click.option("--max-events-per-second", type=float, metavar="N", help="Delete no faster.")
 @artifact_service_option
+@keep_files_option
+@visible_rows_option
 @json_option
 def prune_command(url: str, as_json: bool, **options: Any) -> None:
     """Delete old sessions, in short batches beside live traffic.
@@ -87,9 +91,11 @@ def prune_command(url: str, as_json: bool, **options: Any) -> None:
 @app_option
 @click.option("--yes", is_flag=True, help="Do not ask for confirmation.")
 @artifact_service_option
+@keep_files_option
+@visible_rows_option
 @json_option
 def erase_user_command(url: str, yes: bool, as_json: bool, **options: Any) -> None:
-    """Delete one user's sessions, events, runs and user state, with their copies in ADK's old tables.
+    """Delete one user's sessions, events, runs and user state, in ADK's old tables too, and check that none is left.
 
     Example: session-store erase-user --user alice sqlite:///sessions.db
     """
@@ -98,5 +104,5 @@ def erase_user_command(url: str, yes: bool, as_json: bool, **options: Any) -> No
     counts = on_store(url, lambda service, operations: operations.erase_user(service, **options))
     sentence = "Erased {sessions} sessions, {files} files, and the user's state."
     if options["artifact_service"] is None:
-        sentence = "Erased {sessions} sessions, and the user's state. To erase files too, add --artifact-service-uri."
+        sentence = "Erased {sessions} sessions, and the user's state. No artifact service was searched for files."
     say_counts(counts, sentence, as_json)

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from session_store.cli.operations.opening import on_store
-from session_store.cli.options import database_url
+from session_store.cli.options import database_url, visible_rows_option
 from session_store.cli.output import json_option, say, say_json, say_table
 
 _HEADINGS = {"app_name": "app", "user_id": "user", "session_id": "session", "bytes": "size"}
@@ -28,15 +28,16 @@ def _say_rows(rows: list[dict[str, Any]]) -> None:
 @click.command("stats")
 @database_url
 @click.option("--largest", type=int, default=10, show_default=True, metavar="N", help="How many sessions to list.")
+@visible_rows_option
 @json_option
-def stats_command(url: str, largest: int, as_json: bool) -> None:
+def stats_command(url: str, as_json: bool, **options: Any) -> None:
     """Print the size of each table and app, the largest sessions, open interrupts and abandoned runs.
 
     It reads every row, changes nothing, and needs no encryption key.
 
     Example: session-store stats sqlite:///sessions.db
     """
-    report = on_store(url, lambda service, operations: operations.stats(service, largest=largest))
+    report = on_store(url, lambda service, operations: operations.stats(service, **options))
     if as_json:
         say_json(report)
         return

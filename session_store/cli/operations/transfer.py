@@ -10,6 +10,7 @@ from session_store.cli.options import (
     app_option,
     database_url_and_file,
     user_option,
+    visible_rows_option,
 )
 from session_store.cli.output import json_option, say_counts
 from session_store.cli.progress import shown_progress
@@ -23,6 +24,7 @@ from session_store.cli.upgrade import force_timezone_option, set_aside_option, t
 @timezone_option
 @force_timezone_option
 @set_aside_option
+@visible_rows_option
 @json_option
 def export_command(url: str, file: str, as_json: bool, **options: Any) -> None:
     """Write sessions, events and state to FILE as JSON Lines, or to standard output for -.
@@ -43,17 +45,19 @@ def export_command(url: str, file: str, as_json: bool, **options: Any) -> None:
 
 @click.command("import")
 @database_url_and_file
+@click.option("--replace", is_flag=True, help="If a stored session differs from the file's, delete it and store that.")
 @json_option
-def import_command(url: str, file: str, as_json: bool) -> None:
+def import_command(url: str, file: str, as_json: bool, **options: Any) -> None:
     """Store an export, or a session file from `adk web`. FILE may be - for standard input.
 
-    A file with any fault changes nothing. What the store already has is skipped.
+    A file with any fault changes nothing. Stored sessions are brought up to date, and what is newer stays.
 
     Example: session-store import postgresql://localhost/agents backup.jsonl
     """
     source = sys.stdin.buffer if file == "-" else file
     with shown_progress(name_steps=False) as progress:
+        options["progress"] = progress
         counts = on_store(
-            url, lambda service, operations: operations.import_sessions(service, source, progress=progress), create=True
+            url, lambda service, operations: operations.import_sessions(service, source, **options), create=True
         )
     say_counts(counts, "Imported {sessions} new sessions and {events} new events.", as_json)

@@ -50,7 +50,7 @@ def validate_file(stream: TextIO, name: str, totals: FileTotals) -> Iterator[Fil
     is_empty = True
     try:
         for record in read_records(stream):
-            is_empty = False
+            is_empty &= isinstance(record, Record) and _kind_of(record) is _RecordKind.UNKNOWN
             if isinstance(record, UnreadableText):
                 totals.unreadable += 1
                 yield FileFinding(name, record.line, "", "unreadable", record.message)

@@ -25,12 +25,14 @@ from session_store.database.tasks.greenlets import await_, greenlet_spawn
 from session_store.database.tasks.groups import Groups
 from session_store.database.tasks.locks import Locks
 from session_store.database.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
+from session_store.errors import DatabaseError
 
 logger = logging.getLogger("session_store")
 T = TypeVar("T")
 
 BUSY_TIMEOUT_SECONDS = 30
 _LARGEST_GROUP = 64
+_CHECKPOINT_MILLISECONDS = 200
 _DATABASE_LIST = sa.text("PRAGMA database_list")
 
 
@@ -102,6 +104,21 @@ class SqliteDatabase(Database):
         if not _can_run_on_its_thread():
             return await self.write(work)
         return await self._groups.run(None, work, lambda: self.write(work), together)
+
+    async def forget_deleted_data(self) -> None:
+        """Until a checkpoint, the file has the old pages. Until the log is emptied, that may have them too."""
+        deadline = time.monotonic() + BUSY_TIMEOUT_SECONDS
+        while True:
+            # In the writers' turn, but not in a transaction. With one connection, `run` takes that turn itself.
+            async with contextlib.nullcontext() if self._one_connection else self._turn(Mode.WRITE):
+                if await self.run(_empty_the_log, Mode.STATEMENT):
+                    return
+            if time.monotonic() > deadline:
+                raise DatabaseError(
+                    f"The old text is still in the files of {self.name}, because another connection is in a long "
+                    "transaction. End that, and run this again."
+                )
+            await asyncio.sleep(_CHECKPOINT_MILLISECONDS / 1000)
 
     def _turn(self, mode: Mode) -> contextlib.AbstractAsyncContextManager[None]:
         # SQLite waits for its lock by sleeping and trying again, so the writers of one process queue here instead.
@@ -188,6 +205,16 @@ class SqliteDatabase(Database):
             "SQLITE_FULL": "Free some disk space, and try again.",
             "SQLITE_NOTADB": "Check the path in the URL.",
         }.get(name, "")
+
+
+def _empty_the_log(tx: Transaction) -> bool:
+    """It keeps all writers out while it waits for readers, so it waits only briefly."""
+    [(usual,)] = tx.rows(sa.text("PRAGMA busy_timeout"))
+    tx.execute(sa.text(f"PRAGMA busy_timeout = {_CHECKPOINT_MILLISECONDS}"))
+    try:
+        return not tx.rows(sa.text("PRAGMA wal_checkpoint(TRUNCATE)"))[0].busy
+    finally:
+        tx.execute(sa.text(f"PRAGMA busy_timeout = {usual}"))
 
 
 def _is_busy(error: BaseException) -> bool:

@@ -13,6 +13,7 @@ from session_store.legacy.sync.ledger import UpgradeContext
 from session_store.storage import tables
 from session_store.storage.owners import Owner, SessionKey, matching, where
 from session_store.storage.phases import Phase, require_settled
+from session_store.storage.sessions import owned_rows
 from session_store.storage.sessions.deleting import Eraser, delete_session
 from session_store.storage.sessions.records import SessionVersion
 
@@ -50,9 +51,33 @@ class EraserAfterAnUpgrade(Eraser):
         self.tx.execute_many(_FORGET_SET_ASIDE, [{"item": row.row_hash} for row in theirs])
         return late_sessions + super().delete_the_rest(under)
 
+    def tables_with_sessions(self) -> list[sa.Table]:
+        return [*super().tables_with_sessions(), *(tables.OF_A_COPY if self.context else ())]
+
     def tables_with_users(self) -> list[sa.Table]:
         old = [self.context.old.sessions, self.context.old.shared[Scope.USER].table] if self.context else []
         return [*super().tables_with_users(), *old]
+
+    def all_tables(self) -> list[sa.Table]:
+        old = [self.context.old.events, self.context.old.shared[Scope.APP].table] if self.context else []
+        return [*super().all_tables(), *old]
+
+    def tables_with_rows(self, under: Owner) -> list[str]:
+        old = _old_tables_with_rows(self.tx, self.context, under) if self.context else []
+        return [*super().tables_with_rows(under), *old]
+
+
+def _old_tables_with_rows(tx: Transaction, context: UpgradeContext, under: Owner) -> list[str]:
+    old, found = context.old, []
+    for table in old.sessions, old.events, *(state.table for state in old.shared.values()):
+        owner = owned_rows.key_columns(table)[: len(under)]
+        select = sa.select(*owner).where(matching(*owner))
+        if table is old.events:  # The others belong to a session that was just looked at.
+            select = select.where(~sa.exists().where(old.event_is_of_session)).distinct()
+        # A case-insensitive collation also finds other spellings, which belong to somebody else.
+        if len(owner) == len(under) and under in map(tuple, tx.rows(select, where(under))):
+            found.append(table.name)
+    return found
 
 
 def _delete_on_both_sides(tx: Transaction, context: UpgradeContext, key: SessionKey) -> None:

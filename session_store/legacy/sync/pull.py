@@ -25,7 +25,7 @@ from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContex
 from session_store.storage import tables
 from session_store.storage.interrupts.index import Histories
 from session_store.storage.owners import Owner, SessionKey
-from session_store.storage.sessions import writing
+from session_store.storage.sessions import owned_rows, writing
 from session_store.storage.sessions.deleting import delete_session
 from session_store.storage.sessions.reading import EVENT_OWNER, HEADS
 from session_store.storage.sessions.records import SessionVersion
@@ -248,10 +248,12 @@ class _PendingRows:
         self._links: dict[SessionKey, SessionLink] = {}
         self._states: dict[Owner, Document] = {}
         self._had_state: list[SessionKey] = []
+        self._new: list[SessionKey] = []
 
     def add(self, key: SessionKey, pair: SessionPair, rows: list[NewEvent], state: Document | Problem) -> SessionPair:
         created = _creation_epoch(pair)
         before = pair.version or SessionVersion.new()
+        self._new += [] if pair.version else [key]
         self.events[key] = numbered = list(enumerate(rows, start=before.seq + 1))
         version = before.after(self._codec, (event.row for event in rows))
         update_time = rows[-1].row.timestamp if rows else pair.update_time if pair.version else created
@@ -267,6 +269,7 @@ class _PendingRows:
     def write(self, tx: Transaction, histories: Histories | None) -> None:
         codec = self._codec
         tx.upsert(tables.sessions, self._sessions, writing.ADVANCING)
+        owned_rows.delete_leftovers(tx, self._new)
         writing.insert_events(tx, codec, self.events, histories=histories)
         states.copy_in(
             tx, codec, Scope.SESSION, self._states, states.read_ours(tx, codec, Scope.SESSION, self._had_state)

@@ -7,10 +7,10 @@ that deletes it leaves a row in `store_files_to_delete`, by which the next prune
 import asyncio
 import datetime
 import functools
-import logging
 import operator
 import time
 from collections.abc import AsyncIterator
+from typing import NamedTuple
 
 import sqlalchemy as sa
 from google.adk.artifacts.base_artifact_service import BaseArtifactService
@@ -20,7 +20,8 @@ from session_store.database.pacing import Pace
 from session_store.database.transaction import Transaction
 from session_store.errors import DatabaseError, InvalidInputError
 from session_store.operations import paging
-from session_store.operations.retention.artifacts import ArtifactFiles
+from session_store.operations.retention import saved_files
+from session_store.operations.retention.artifacts import ArtifactFiles, Reach
 from session_store.operations.sessions import SessionPosition, session_heads
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import tables
@@ -33,13 +34,20 @@ from session_store.storage.store import DELETES_AT_ONCE, Store
 from session_store.telemetry.progress import OnProgress, Progress
 from session_store.telemetry.tracing import traced
 
-logger = logging.getLogger("session_store")
 _interrupts = tables.interrupts.c
 _OWNER = [_interrupts.app_name, _interrupts.user_id, _interrupts.session_id]
 _WAITING = ForKeys(sa.select(*_OWNER).where(_interrupts.answered_seq == OPEN), *_OWNER)
 _COUNT_OLD = sa.select(sa.func.count().label("total")).where(
     matching(tables.sessions.c.app_name), tables.sessions.c.update_time < sa.bindparam("cutoff")
 )
+
+
+class _Batch(NamedTuple):
+    old: list[SessionHead]
+    # Those of them without an open interrupt.
+    not_waiting: list[SessionHead]
+    # Those without an unfinished run either.
+    idle: list[SessionHead]
 
 
 @traced("prune")
@@ -53,6 +61,8 @@ async def prune(
     max_events_per_second: float | None = None,
     progress: OnProgress | None = None,
     artifact_service: BaseArtifactService | None = None,
+    keep_files: bool = False,
+    visible_rows_only: bool = False,
 ) -> dict[str, int]:
     """Deletes old sessions in short batches, with their copies in ADK's tables. User and app state stay.
 
@@ -65,6 +75,8 @@ async def prune(
         max_events_per_second: Delete no faster than this. A session without events counts as one event.
         progress: Called with the name of the current step, how many sessions are done, and their total.
         artifact_service: Also delete every version of the deleted sessions' files there. `user:` files stay.
+        keep_files: Go on without an artifact service even if old sessions have saved files.
+        visible_rows_only: Go on even if row-level security may hide rows from this role.
 
     Returns:
         Always the same six counts. `sessions`, `events` and `files` were deleted, or would be in a dry run. The
@@ -72,71 +84,90 @@ async def prune(
         not ended, and `became_active` were used during the prune.
 
     Raises:
-        InvalidInputError: The age is negative, the rate is not positive, or the app name is not a valid id.
-        StoreError: The artifact service failed. Call this again to finish.
+        InvalidInputError: The age is negative, the rate is not positive, the app name is not a valid id, or files
+            would be left behind.
+        EncryptionError: A key is missing, so it is not known whether files would be left behind.
+        StoreError: Row-level security may hide rows. Or the artifact service failed, or deleted rows are still there:
+            then call this again to finish.
     """
     paging.check_ids(app_name=app_name)
     if older_than < datetime.timedelta():
         raise InvalidInputError("older_than must not be negative.")
+    saved_files.check_choice(artifact_service, keep_files)
     pace, step, cutoff = Pace(max_events_per_second), Progress(progress), time.time() - older_than.total_seconds()
     store = await store_of(service)
-    files = None if artifact_service is None else ArtifactFiles(store, artifact_service)
+    if not visible_rows_only:
+        await store.require_every_row_to_delete()
+    files = None if artifact_service is None else ArtifactFiles(store, artifact_service, Reach.SESSIONS)
     counts = dict.fromkeys(["sessions", "events", "files", "waiting", "unfinished", "became_active"], 0)
-
-    def next_batch(
-        tx: Transaction, app: str, after: SessionPosition | None
-    ) -> tuple[list[SessionHead], list[SessionHead], list[SessionHead]]:
-        """Some old sessions, those of them without an open interrupt, and those without an unfinished run either."""
-        old = session_heads(tx, app, None, {operator.lt: cutoff}, False, after, DELETES_AT_ONCE)
-        waiting = set() if include_waiting else set(map(SessionKey.of, _WAITING.rows(tx, [head.key for head in old])))
-        not_waiting = [head for head in old if head.key not in waiting]
-        return old, not_waiting, [head for head in not_waiting if not run_rows.unfinished(tx, head.key)]
 
     await store.catch_up(() if app_name is None else (app_name,), pace, step)
     apps = [app_name] if app_name is not None else await store.browse(lambda tx: reading.app_names(tx, tables.sessions))
-    if progress:
-        step.begin("Pruning", await store.browse(lambda tx: sum(_count_old(tx, app, cutoff) for app in apps)))
+    total = await store.browse(lambda tx: sum(_count_old(tx, app, cutoff) for app in apps)) if progress else 0
+    refuses_files = files is None and not keep_files
+    batches = functools.partial(_old_sessions, store, apps, cutoff, include_waiting, refuses_files)
+    if refuses_files:
+        async for origins in _left_by_earlier_prunes(store, app_name):
+            raise saved_files.refusal(f"An earlier prune has yet to delete the files of the {min(origins)}")
+    if refuses_files and not dry_run:  # All are looked at first, so that a refusal deletes nothing.
+        step.begin("Looking for files", total)
+        async for batch in batches():
+            step.advance(len(batch.old))
+    step.begin("Pruning", total)
+    async for old, not_waiting, idle in batches():
+        deleted = idle
+        if idle and not dry_run:
+            started = time.monotonic()
+            try:
+                deleted = list(await store.delete_unchanged(idle, files is not None))
+            except DatabaseError as error:
+                app, done = old[0].key.app_name, f"{counts['sessions']:,} sessions and {counts['events']:,} events"
+                raise DatabaseError(f"Pruning stopped in the app {app!r}, after deleting {done}. {error}") from error
+            # On SQLite, live traffic needs the same lock. Leave it free for as long as the batch held it.
+            await asyncio.sleep(time.monotonic() - started)
+            await pace.after(sum(head.version.seq or 1 for head in deleted))
+        if files and deleted:
+            counts["files"] += await _delete_files(files, {h.key: h.version.origin for h in deleted}, dry_run)
+        step.advance(len(old))
+        counts["sessions"] += len(deleted)
+        counts["events"] += sum(head.version.seq for head in deleted)
+        counts["waiting"] += len(old) - len(not_waiting)
+        counts["unfinished"] += len(not_waiting) - len(idle)
+        counts["became_active"] += len(idle) - len(deleted)
+    if files:
+        async for origins in _left_by_earlier_prunes(store, app_name):
+            if dry_run:  # If a new session has the id, the files are either kept or counted already.
+                origins = {key: origin for key, origin in origins.items() if not await files.session_exists(key)}
+            counts["files"] += await _delete_files(files, origins, dry_run)
+    if not dry_run:
+        await store.database.forget_deleted_data()
+    return counts
+
+
+async def _old_sessions(
+    store: Store, apps: list[str], cutoff: float, include_waiting: bool, refuses_files: bool
+) -> AsyncIterator[_Batch]:
+    def next_batch(tx: Transaction, app: str, after: SessionPosition | None) -> _Batch:
+        old = session_heads(tx, app, None, {operator.lt: cutoff}, False, after, DELETES_AT_ONCE)
+        waiting = set() if include_waiting else set(map(SessionKey.of, _WAITING.rows(tx, [head.key for head in old])))
+        not_waiting = [head for head in old if head.key not in waiting]
+        idle = [head for head in not_waiting if not run_rows.unfinished(tx, head.key)]
+        if refuses_files:
+            with saved_files.asking_if_unreadable():
+                saved_files.require_none(tx, store.codec, [head.key for head in idle], with_user_files=False)
+        return _Batch(old, not_waiting, idle)
+
     for app in apps:
         after = None
-        while True:
-            old, not_waiting, idle = await store.browse(functools.partial(next_batch, app=app, after=after))
-            if not old:
-                break
-            after, deleted = SessionPosition.of(old[-1]), idle
-            if idle and not dry_run:
-                started = time.monotonic()
-                try:
-                    deleted = list(await store.delete_unchanged(idle, files is not None))
-                except DatabaseError as error:
-                    done = f"{counts['sessions']:,} sessions and {counts['events']:,} events"
-                    raise DatabaseError(
-                        f"Pruning stopped in the app {app!r}, after deleting {done}. {error}"
-                    ) from error
-                # On SQLite, live traffic needs the same lock. Leave it free for as long as the batch held it.
-                await asyncio.sleep(time.monotonic() - started)
-                await pace.after(sum(head.version.seq or 1 for head in deleted))
-            if files and deleted:
-                counts["files"] += await _delete_files(files, {h.key: h.version.origin for h in deleted}, dry_run)
-            step.advance(len(old))
-            counts["sessions"] += len(deleted)
-            counts["events"] += sum(head.version.seq for head in deleted)
-            counts["waiting"] += len(old) - len(not_waiting)
-            counts["unfinished"] += len(not_waiting) - len(idle)
-            counts["became_active"] += len(idle) - len(deleted)
-    async for origins in _left_by_earlier_prunes(store, app_name):
-        if files is None:
-            logger.warning("An earlier prune has yet to delete some files. Run this again with its artifact service.")
-            break
-        if dry_run:  # If a new session has the id, the files are either kept or counted already.
-            origins = {key: origin for key, origin in origins.items() if not await files.session_exists(key)}
-        counts["files"] += await _delete_files(files, origins, dry_run)
-    return counts
+        while (batch := await store.browse(functools.partial(next_batch, app=app, after=after))).old:
+            yield batch
+            after = SessionPosition.of(batch.old[-1])
 
 
 async def _delete_files(files: ArtifactFiles, origins: dict[SessionKey, int], dry_run: bool) -> int:
     """Deletes these sessions' files, and then their rows in `store_files_to_delete`. Returns the number of files."""
     if dry_run:
-        return sum([len(await files.of_session(key)) for key in origins])
+        return sum([await files.count_of_session(key) for key in origins])
     deleted = sum([await files.delete_of_session(key) for key in origins])
     await files.store.forget_files(origins)
     return deleted

@@ -1,6 +1,7 @@
 """Writes a store as JSON Lines. docs/operations.md describes the format."""
 
 import contextlib
+import difflib
 import functools
 import logging
 import os
@@ -20,10 +21,13 @@ from session_store.events.codec import Codec
 from session_store.events.jsontext import dumps
 from session_store.events.state import Scope
 from session_store.operations import paging
+from session_store.operations.transfer.replacing import replacing
+from session_store.operations.transfer.session_files import FORMAT, RECORD
+from session_store.operations.transfer.spool import IN_MEMORY_BYTES
 from session_store.service import ColumnSessionService, unprepared_store_of
 from session_store.storage import tables
 from session_store.storage.owners import Owner, SessionKey
-from session_store.storage.sessions.reading import HEADS, SESSION_KEY, all_events
+from session_store.storage.sessions.reading import HEADS, SESSION_KEY, all_events, app_names
 from session_store.storage.sessions.state import STATE_TABLES
 from session_store.storage.store import Store
 from session_store.storage.whole import ReadOptions, SharedState, WholeSession
@@ -32,10 +36,7 @@ from session_store.telemetry.tracing import traced
 from session_store.terminal import printable
 
 logger = logging.getLogger("session_store")
-RECORD = "session_store_record"
-FORMAT = 1
 _OWNERS_AT_ONCE = 64
-_SPOOLED_IN_MEMORY = 8 * 2**20
 _HEADS = ForKeys(HEADS.add_columns(tables.sessions.c.create_time).order_by(*SESSION_KEY), *SESSION_KEY)
 _DATED_ENTRIES = {
     scope: ForKeys(
@@ -56,6 +57,7 @@ async def export_sessions(
     legacy_timezone: str | None = None,
     force_timezone: bool = False,
     set_aside: bool = False,
+    visible_rows_only: bool = False,
     progress: OnProgress | None = None,
 ) -> dict[str, int]:
     """Writes sessions, events and state as JSON Lines.
@@ -70,13 +72,16 @@ async def export_sessions(
         legacy_timezone: For ADK's tables: the zone of the processes that wrote them. By default UTC.
         force_timezone: For ADK's tables: use that zone even if the rows contradict it.
         set_aside: For ADK's tables: leave out the rows that cannot be read, and log a warning that names each.
+        visible_rows_only: For the store's tables: go on even if row-level security may hide rows from this role.
         progress: Called with the name of the current step, how many sessions are done, and their total.
 
     Returns:
         The numbers of `sessions` and `events`, and of the rows `set_aside` if there are any.
 
     Raises:
-        InvalidInputError: The file cannot be written, or exists and is not an earlier export.
+        InvalidInputError: There is no such app, or the file cannot be written. Or it exists, and is not an earlier
+            export of the same data.
+        StoreError: Row-level security may hide rows.
         UnreadableEventError: Rows of a session's events are missing, or rows of ADK's tables cannot be read.
         UpgradeError: An upgrade or a rollback is unfinished, or ADK's tables hide rows or contradict the time zone.
     """
@@ -102,23 +107,40 @@ async def export_sessions(
                 "--legacy-timezone, --force-timezone and --set-aside are for ADK's own tables, but these sessions "
                 "are in the store's. Leave them out."
             )
-    with _opened(target) as output:
+        if not visible_rows_only:
+            await store.require_every_row()
+    wanted = {name: value for name, value in (("app_name", app_name), ("user_id", user_id)) if value is not None}
+    apps: set[str] = set()
+    with _opened(target, wanted, apps) as output:
         if old is None:
-            counts.update(await _from_our_tables(store, output, app_name, user_id, progress))
+            counts.update(await _from_our_tables(store, output, wanted, apps, progress))
         else:
-            counts.update(
-                await _from_adk_tables(old, store.codec, output, Progress(progress), with_app_state=user_id is None)
-            )
+            counts.update(await _from_adk_tables(old, store.codec, output, wanted, apps, Progress(progress)))
+        if app_name is not None and not apps:
+            await _require_app(None if old else store, app_name)
         _line(output, {RECORD: "end", "format": FORMAT, "state": {}, "events": [], "counts": dict(counts)})
     return dict(counts)
 
 
+async def _require_app(store: Store | None, app_name: str) -> None:
+    """For an export that came out empty. That is right for a user who has nothing in an app that exists."""
+
+    def names(tx: Transaction) -> set[str]:
+        return {app for t in (tables.sessions, tables.user_states, tables.app_states) for app in app_names(tx, t)}
+
+    if app_name not in (known := await store.read(names) if store else set()):
+        likely = "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(app_name, known, 1))
+        raise InvalidInputError(f"There is nothing to export in the app {app_name!r}. Check its name.{likely}")
+
+
 async def _from_our_tables(
-    store: Store, output: IO[bytes], app_name: str | None, user_id: str | None, progress: OnProgress | None
+    store: Store, output: IO[bytes], wanted: dict[str, str], apps: set[str], progress: OnProgress | None
 ) -> Counter[str]:
-    database, wanted = store.database, {"app_name": app_name, "user_id": user_id}
+    """Adds the apps that it has written something of to `apps`."""
+    database, user_id = store.database, wanted.get("user_id")
     counts: Counter[str] = Counter()
-    for scope in (Scope.APP, Scope.USER, Scope.SESSION) if user_id is None else (Scope.USER, Scope.SESSION):
+    # Shared state is read last, so that it has every change that an exported event made.
+    for scope in (Scope.SESSION, Scope.USER, Scope.APP) if user_id is None else (Scope.SESSION, Scope.USER):
         columns = SESSION_KEY if scope is Scope.SESSION else STATE_TABLES[scope].owner_columns
         conditions = [column == value for column in columns if (value := wanted.get(column.name)) is not None]
         select = sa.select(*columns).where(*conditions).distinct()
@@ -129,12 +151,13 @@ async def _from_our_tables(
             step.begin("Exporting", found.total)
         async for page in database.pages(scan, _OWNERS_AT_ONCE):
             # A transaction runs again if it loses its connection, so it cannot write straight to the output.
-            with tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY) as spool:
+            with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as spool:
                 owners = list(map(tuple, page))
                 write = functools.partial(_write, codec=store.codec, scope=scope, owners=owners, to=spool)
                 counts.update(await database.read(write))
                 spool.seek(0)
                 shutil.copyfileobj(spool, output)
+            apps.update(row.app_name for row in page)
             step.advance(len(page))
     return counts
 
@@ -143,8 +166,9 @@ async def _from_adk_tables(
     items: AsyncGenerator[SharedState | WholeSession, None],
     codec: Codec,
     output: IO[bytes],
+    wanted: dict[str, str],
+    apps: set[str],
     progress: Progress,
-    with_app_state: bool,
 ) -> Counter[str]:
     counts: Counter[str] = Counter()
     progress.begin("Exporting")
@@ -159,9 +183,11 @@ async def _from_adk_tables(
                 for row in item.events:
                     _line(output, codec.to_document(row))
                 counts.update(sessions=1, events=len(item.events))
+                apps.add(item.key.app_name)
                 progress.advance(1)
-            elif item.scope is Scope.USER or with_app_state:
+            elif item.scope is Scope.USER or "user_id" not in wanted:
                 _line(output, _owner_fields(item.scope, item.owner) | state)
+                apps.add(item.owner[0])
     return counts
 
 
@@ -214,26 +240,9 @@ def _write(tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owner],
 
 
 @contextlib.contextmanager
-def _opened(target: str | os.PathLike[str] | IO[bytes]) -> Iterator[IO[bytes]]:
-    """A path is written under a temporary name, so that a failed export leaves no partial file."""
-    if not isinstance(target, str | os.PathLike):
+def _opened(target: str | os.PathLike[str] | IO[bytes], wanted: dict[str, str], apps: set[str]) -> Iterator[IO[bytes]]:
+    if isinstance(target, str | os.PathLike):
+        with replacing(Path(target), wanted, apps) as output:
+            yield output
+    else:
         yield target
-        return
-    path = Path(target)
-    if path.exists() and not (path.is_file() and _is_export_or_empty(path)):
-        raise InvalidInputError(f"{path} exists and is not an earlier export. Remove it, or name another file.")
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
-            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as output:
-                yield output
-                output.flush()
-                os.fsync(output.fileno())
-            os.replace(output.name, path)
-    except OSError as error:
-        raise InvalidInputError(f"Cannot write {path}: {error.strerror}.") from None
-
-
-def _is_export_or_empty(path: Path) -> bool:
-    with path.open("rb") as existing:
-        start = existing.read(100)
-    return not start or RECORD.encode() in start

@@ -1,23 +1,30 @@
-"""Imports an export or a session file. The whole file is checked first, so a bad one changes nothing."""
+"""Imports an export or a session file. The whole file is checked first, so a bad one changes nothing.
+
+Then shared state is stored, and after it each session in one transaction. So a client never finds a part of one.
+"""
 
 import contextlib
 import functools
 import io
+import itertools
+import logging
 import math
 import os
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
-from typing import IO, NamedTuple
-
-import sqlalchemy as sa
+from typing import IO, Any, NamedTuple
 
 from session_store.database.transaction import Transaction
-from session_store.errors import InvalidInputError
+from session_store.errors import DatabaseError, InvalidInputError
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.ids import hash_of
+from session_store.events.jsontext import canonical, loads
 from session_store.events.state import Scope
+from session_store.operations.transfer.comparing import SessionDiffers, require_agreement
 from session_store.operations.transfer.session_files import FileSession, FileState, SessionFile
+from session_store.operations.transfer.spool import Spool
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import tables
 from session_store.storage.interrupts.index import Histories
@@ -25,74 +32,80 @@ from session_store.storage.owners import where
 from session_store.storage.sessions import reading, writing
 from session_store.storage.sessions.records import SessionVersion
 from session_store.storage.sessions.state import STATE_TABLES, first_ordinal
+from session_store.storage.store import Store
 from session_store.telemetry.progress import OnProgress, Progress
 from session_store.telemetry.tracing import traced
 
+logger = logging.getLogger("session_store")
 _CHARACTERS_AT_ONCE = 8 * 2**20
-_KEY_TIMES = {
-    scope: sa.select(state.table.c.name_hash, state.table.c.update_time).where(state.owned).with_for_update()
+_SESSIONS_NAMED = 10
+_IF_IT_DIFFERS = "Take such a session out of the file, or add --replace (replace=True) to overwrite the stored one"
+_LOCKED_ENTRIES = {
+    scope: state.entries.add_columns(state.table.c.name_hash, state.table.c.update_time)
+    .where(state.owned)
+    .order_by(state.table.c.name_hash)
+    .with_for_update()
     for scope, state in STATE_TABLES.items()
 }
 
 
-class _EventBatch(NamedTuple):
-    """Some of one session's events."""
+class _SpooledSession(NamedTuple):
+    """A session whose events can be read more than once."""
 
     session: FileSession
-    events_before: int
-    events: list[NewEvent]
-    is_last: bool
+    batches: Spool[list[NewEvent]]
+
+    def events(self) -> Iterator[NewEvent]:
+        return itertools.chain.from_iterable(self.batches)
 
 
 @traced("import_sessions")
 async def import_sessions(
-    service: ColumnSessionService, source: str | os.PathLike[str] | IO[bytes], *, progress: OnProgress | None = None
+    service: ColumnSessionService,
+    source: str | os.PathLike[str] | IO[bytes],
+    *,
+    replace: bool = False,
+    progress: OnProgress | None = None,
 ) -> dict[str, int]:
-    """Stores an export, or a session file of `adk web`. It skips what is stored already, so it can be repeated.
+    """Stores an export, or a session file of `adk web`. Each session appears at once, with its state.
+
+    A session that is stored already is brought up to date, so this can be repeated. What is newer in the store stays.
 
     Args:
         service: The store.
         source: A path or a binary stream.
+        replace: If a stored session differs from the file's, delete it and store the file's.
         progress: Called with the name of the current step, how many sessions are done, and their total.
 
     Returns:
         How many `sessions` and `events` were new.
 
     Raises:
-        InvalidInputError: The file is faulty, or a stored session differs from the file's. Nothing was imported.
+        InvalidInputError: The file is faulty, or a stored session differs from the file's. Nothing was imported,
+            unless the message says how far it came.
         UpgradeError: An upgrade or a rollback is unfinished.
     """
-    counts = {"sessions": 0, "events": 0}
-    with _opened(source) as stream:
+    counts: Counter[str] = Counter()
+    with _opened(source) as stream, Spool[FileState]() as shared:
         store = await store_of(service)
         await store.require_settled()
-        codec = store.codec
-        file = SessionFile(stream, str(source) if isinstance(source, str | os.PathLike) else "The input", codec)
-        seen = set()
-        histories: Histories = {}
-        step = Progress(progress).begin("Checking")
-        for item in file:
-            if isinstance(item, FileSession):
-                if (key_hash := hash_of("\0".join(item.key))) in seen:
-                    raise file.refusal(f"the {item.key} is in the file twice; import its copies one at a time")
-                seen.add(key_hash)
-                for batch in _in_batches(item):
-                    await store.database.read(functools.partial(_compare, codec=codec, batch=batch))
-                step.advance(1)
-        step.begin("Importing", len(seen))
-        for item in file:
-            if isinstance(item, FileState):
-                if item.values:
-                    await store.write(functools.partial(_store_state, codec=codec, state=item))
-                continue
-            for batch in _in_batches(item):
-                created, events = await store.write(
-                    functools.partial(_store, codec=codec, batch=batch, histories=histories)
-                )
-                counts["sessions"] += created
-                counts["events"] += events
+        file = SessionFile(stream, str(source) if isinstance(source, str | os.PathLike) else "The input", store.codec)
+        step = Progress(progress)
+        total = await _check(store, file, shared, replace, step.begin("Checking"))
+        step.begin("Importing", total)
+        for state in shared:
+            counts["keys_kept"] += await store.write(functools.partial(_store_shared, codec=store.codec, state=state))
+        for done, session in enumerate(item for item in file if isinstance(item, FileSession)):
+            try:
+                counts.update(await _import_session(store, session, replace))
+            except (InvalidInputError, DatabaseError) as error:
+                stopped = f"The import stopped at the {session.key}, after {done:,} of {total:,} sessions."
+                raise type(error)(f"{stopped} {error} Then run it again.") from error
             step.advance(1)
-    return counts
+    if counts["ahead"] or counts["keys_kept"]:
+        kept = counts["ahead"], counts["keys_kept"]
+        logger.warning("The store is newer than the file in %s sessions and %s user: or app: keys, which stay.", *kept)
+    return {"sessions": counts["sessions"], "events": counts["events"]}
 
 
 @contextlib.contextmanager
@@ -110,64 +123,127 @@ def _opened(source: str | os.PathLike[str] | IO[bytes]) -> Iterator[IO[str]]:
         yield stack.enter_context(io.TextIOWrapper(stream, "utf-8-sig"))
 
 
-def _in_batches(session: FileSession) -> Iterator[_EventBatch]:
-    """A session without events has one empty batch."""
-    before, size = 0, 0
-    events: list[NewEvent] = []
-    for event in session.events:
-        if len(events) >= reading.EVENTS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
-            yield _EventBatch(session, before, events, is_last=False)
-            before, size, events = before + len(events), 0, []
-        events.append(event)
+@contextlib.contextmanager
+def _spooled(session: FileSession) -> Iterator[_SpooledSession]:
+    with Spool[list[NewEvent]]() as batches:
+        batches.extend(_in_batches(session.events))
+        yield _SpooledSession(session, batches)
+
+
+def _in_batches(events: Iterator[NewEvent]) -> Iterator[list[NewEvent]]:
+    batch: list[NewEvent] = []
+    size = 0
+    for event in events:
+        batch.append(event)
         size += sum(map(len, [*event.row.texts(), *event.row.attachments.values()]))
-    yield _EventBatch(session, before, events, is_last=True)
+        if len(batch) >= reading.EVENTS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
-def _compare(tx: Transaction, codec: Codec, batch: _EventBatch) -> None:
-    key = batch.session.key
-    page = reading.event_page(tx, codec, key, batch.events_before, len(batch.events))
-    for (seq, stored), event in zip(page, batch.events, strict=False):
-        # A file from `adk web` spells default values out, so its rows can differ where the events do not.
-        if not codec.same_event(stored, event.row) and codec.to_event(stored) != codec.to_event(event.row):
-            raise InvalidInputError(
-                f"The store already has {key}, and its event {seq} differs from the file's. "
-                "Delete that session, or take it out of the file."
-            )
+async def _check(store: Store, file: SessionFile, shared: Spool[FileState], replace: bool, step: Progress) -> int:
+    """Reads the whole file, and writes nothing. Fills `shared`, and returns the number of sessions."""
+
+    def compare(tx: Transaction, spooled: _SpooledSession) -> None:
+        if head := tx.first(reading.THIS_HEAD, spooled.session.key.where):
+            require_agreement(tx, store.codec, spooled.session, spooled.events(), head.seq)
+
+    seen, differing, named = set(), 0, []
+    for item in file:
+        if isinstance(item, FileState):
+            shared.extend([item] if item.values else [])
+            continue
+        if (key_hash := hash_of("\0".join(item.key))) in seen:
+            raise file.refusal(f"the {item.key} is in the file twice; import its copies one at a time")
+        seen.add(key_hash)
+        with _spooled(item) as spooled:
+            try:
+                await store.database.read(functools.partial(compare, spooled=spooled))
+            except SessionDiffers as how:
+                differing += 1
+                named += [f"The store has the {item.key}, and {how}."] if differing <= _SESSIONS_NAMED else []
+        step.advance(1)
+    if differing and not replace:
+        more = [f"{differing - len(named):,} more differ."] if differing > len(named) else []
+        raise InvalidInputError(" ".join([*named, *more, f"{_IF_IT_DIFFERS}. Nothing was imported."]))
+    return len(seen)
 
 
-def _store(tx: Transaction, codec: Codec, batch: _EventBatch, histories: Histories) -> tuple[bool, int]:
-    """Returns whether the session was created, and how many events were new."""
-    session, fresh = batch.session, SessionVersion.new()
-    key = session.key
-    tx.upsert(tables.sessions, [writing.session_row(key, fresh, session.create_time, session.update_time)], ())
-    head = writing.lock_head(tx, key)
-    if head is None or head.version.seq < batch.events_before:
-        raise InvalidInputError(f"The {key} was deleted during the import. Run the import again.")
-    created = head.version == fresh
-    if not created:
-        _compare(tx, codec, batch)
-    if new := batch.events[head.version.seq - batch.events_before :]:
-        version = head.version.after(codec, (event.row for event in new))
-        updated = session.update_time if batch.is_last else new[-1].row.timestamp
-        row = writing.session_row(key, version, session.create_time, updated)
-        tx.upsert(tables.sessions, [row], writing.ADVANCING)
-        writing.insert_events(tx, codec, {key: list(enumerate(new, start=head.version.seq + 1))}, histories=histories)
-    if batch.is_last and (created or new):
-        _store_state(tx, codec, session.state)
-    return created, len(new)
+async def _import_session(store: Store, session: FileSession, replace: bool) -> dict[str, int]:
+    with _spooled(session) as spooled:
+        write = functools.partial(_store_session, codec=store.codec, spooled=spooled, first=SessionVersion.new())
+        while True:
+            try:
+                return await store.write_in_phase(write)
+            except SessionDiffers as how:
+                if not replace:
+                    raise InvalidInputError(f"It was written to meanwhile, and {how}. {_IF_IT_DIFFERS}.") from None
+            await store.delete(session.key)
+            replace = False
 
 
-def _store_state(tx: Transaction, codec: Codec, state: FileState) -> None:
-    """A `user:` or `app:` key keeps its stored value if that is newer than the file's."""
+def _store_session(
+    tx: Transaction, phase: str | None, codec: Codec, spooled: _SpooledSession, first: SessionVersion
+) -> dict[str, int]:
+    """`first` is the version of a new session. Its origin shows an earlier try that did commit."""
+    session, table = spooled.session, STATE_TABLES[Scope.SESSION]
+    key, values = session.key, session.state.values
+    if head := writing.lock_head(tx, key):
+        before, differing = head.version, require_agreement(tx, codec, session, spooled.events(), head.version.seq)
+    else:
+        before, differing = first, set(values)
+        writing.insert_session(tx, key, first, session.create_time, session.update_time, phase)
+    if before.seq > session.length:
+        return {"ahead": 1}
+    version = _insert_events(tx, codec, spooled, before)
+    if head and differing and version == before:  # The handles that have the old state must become stale.
+        row = writing.session_row(key, version.disowned(), session.create_time, head.update_time)
+        tx.upsert(tables.sessions, [row], ("incarnation",))
+    if differing or version != before:
+        table.store(tx, codec, _state_rows(codec, session.state))
+        gone = sorted(differing - values.keys())
+        tx.execute_many(table.delete_entry, [key.where | {"item": hash_of(name)} for name in gone])
+    created = before.origin == first.origin
+    return {"sessions": int(created), "events": session.length - (0 if created else before.seq)}
+
+
+def _insert_events(tx: Transaction, codec: Codec, spooled: _SpooledSession, version: SessionVersion) -> SessionVersion:
+    """Inserts those after `version`, and returns the version that they lead to."""
+    session, read = spooled.session, 0
+    histories: Histories = {}
+    for batch in spooled.batches:
+        if new := batch[version.seq - read :]:
+            numbered = list(enumerate(new, start=version.seq + 1))
+            version = version.after(codec, (event.row for event in new))
+            row = writing.session_row(session.key, version, session.create_time, session.update_time)
+            tx.upsert(tables.sessions, [row], writing.ADVANCING)
+            writing.insert_events(tx, codec, {session.key: numbered}, histories=histories)
+        read += len(batch)
+    return version
+
+
+def _state_rows(codec: Codec, state: FileState) -> list[dict[str, Any]]:
     table, first = STATE_TABLES[state.scope], first_ordinal(state.scope, 0)
-    # A session's state is only written when the file has its newest events, so there the file always wins.
-    dated = () if state.scope is Scope.SESSION else tx.rows(_KEY_TIMES[state.scope], where(state.owner))
-    # A key that was copied from ADK's tables has no update time, and is kept.
-    stored = {row.name_hash: math.inf if row.update_time is None else row.update_time for row in dated}
-    rows = [
-        row
-        for entry, when in sorted(zip(codec.encode_state(state.values), state.times, strict=True))
-        if when >= stored.get(entry.name_hash, when)
-        for row in table.rows(state.owner, [entry], first, when)
-    ]
-    table.store(tx, codec, rows)
+    dated = sorted(zip(codec.encode_state(state.values), state.times, strict=True))
+    return [row for entry, when in dated for row in table.rows(state.owner, [entry], first, when)]
+
+
+def _store_shared(tx: Transaction, codec: Codec, state: FileState) -> int:
+    """A `user:` or `app:` key keeps its stored value if that is newer. Returns how many of those differ."""
+    table, kept = STATE_TABLES[state.scope], 0
+    stored = {row.name_hash: row for row in tx.rows(_LOCKED_ENTRIES[state.scope], where(state.owner))}
+    absent, newer = [], []
+    for row in _state_rows(codec, state):
+        if (ours := stored.get(row["name_hash"])) is None:
+            absent.append(row)
+        # A key that was copied from ADK's tables has no update time, and is kept.
+        elif row["update_time"] >= (math.inf if ours.update_time is None else ours.update_time):
+            newer.append(row)
+        else:
+            kept += canonical(loads(codec.decrypt_value(state.owner, ours))) != canonical(loads(row["value"]))
+    # An insert, because an absent key has no lock. If a client sets it first, the transaction runs again.
+    tx.insert(table.table, table.as_stored(tx, codec, absent))
+    table.store(tx, codec, newer)
+    return kept

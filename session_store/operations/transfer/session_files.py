@@ -20,14 +20,13 @@ from session_store.events.flatten import flatten
 from session_store.events.ids import check_id
 from session_store.events.jsontext import loads
 from session_store.events.state import Scope, split_state
-from session_store.operations.transfer.exporting import FORMAT, RECORD
 from session_store.storage.owners import Owner, SessionKey
 from session_store.storage.sessions.state import STATE_TABLES
 
+RECORD = "session_store_record"
+FORMAT = 1
 # A session file is parsed whole; an export only a line at a time.
 MAX_JSON_CHARACTERS = 2**30
-# For events in a file that gives no time at all: 2000-01-01. It is fixed, so that each import stores the same.
-_UNKNOWN_TIME = 946_684_800.0
 _KEY_FIELDS = ("appName", "userId", "id")
 _SCOPE_BY_RECORD = {"app_state": Scope.APP, "user_state": Scope.USER}
 
@@ -50,7 +49,10 @@ class FileSession:
     create_time: float
     update_time: float
     state: FileState
+    length: int
     events: Iterator[NewEvent]
+    # The ids of those that have no time in the file.
+    undated_events: frozenset[str] = frozenset()
 
 
 class SessionFile:
@@ -124,7 +126,8 @@ class SessionFile:
             if not isinstance(count, int) or not 0 <= count <= sys.maxsize:
                 raise ValueError("event_lines is not a count, such as 12")
             events = self._rows(itertools.islice(following, count), count, dict)
-            yield FileSession(key, _time(record["create_time"]), _time(record["last_update_time"]), state, events)
+            times = _time(record["create_time"]), _time(record["last_update_time"])
+            yield FileSession(key, *times, state, count, events)
         elif kind != "end" or record["format"] != FORMAT:
             raise ValueError("a later release of adk-session-store wrote this export; upgrade the package")
 
@@ -140,8 +143,9 @@ class SessionFile:
             if fields.get(name.lower(), "") == "":
                 raise ValueError(f'the session\'s {name} is missing. Add one, as in "{name}": "example"')
         key = SessionKey(*(fields[name.lower()] for name in _KEY_FIELDS))
-        given = foreign.to_seconds(fields.get("lastupdatetime"))
-        places, moment = itertools.count(1), _time(given or _UNKNOWN_TIME)
+        # Some SDKs write a time that is not set as 0, or as the year 1.
+        given = max(_time(foreign.to_seconds(fields.get("lastupdatetime") or 0)), 0.0)
+        places, moment = itertools.count(1), given or time.time()
         if not isinstance(events := fields.get("events", []), list):
             raise ValueError("events is not a JSON array")
 
@@ -149,15 +153,16 @@ class SessionFile:
             return _spell_out_shorthands(foreign.to_document(event, f"imported-{next(places)}", moment))
 
         rows = list(self._rows(iter(events), len(events), to_document))
-        # If state got the current time, a second import would overwrite values that were set after the first.
-        state_time = rows[-1].row.timestamp if rows else moment
-        updated = state_time if rows or given else time.time()
+        undated = frozenset(new.row.id for new, raw in zip(rows, events, strict=True) if raw.get("timestamp") is None)
+        times = [new.row.timestamp for new in rows if new.row.timestamp > 0] or [moment]
+        # Not the time of the import, or a second one would overwrite values that were set after the first.
+        state_time = max([given, *(new.row.timestamp for new in rows if new.row.id not in undated)])
         if not isinstance(state := fields.get("state", {}), dict):
             raise ValueError("state is not a JSON object")
         for scope in Scope.APP, Scope.USER:
             yield self._state(scope, STATE_TABLES[scope].owner_of(key), state, [state_time] * len(state))
         own = self._state(Scope.SESSION, key, state, [state_time] * len(state))
-        yield FileSession(key, rows[0].row.timestamp if rows else updated, updated, own, iter(rows))
+        yield FileSession(key, times[0], times[-1], own, len(rows), iter(rows), undated)
 
     def _state(self, scope: Scope, owner: Owner, state: Any, times: list[Any]) -> FileState:
         for field, value in zip(SessionKey._fields, owner, strict=False):

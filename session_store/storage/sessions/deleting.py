@@ -1,15 +1,16 @@
 """Deletes sessions and shared state inside a transaction."""
 
-import functools
 from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
 
-from session_store.database.transaction import Statement, Transaction
+from session_store.database.transaction import Transaction
+from session_store.errors import StoreError
 from session_store.events.state import Scope
 from session_store.storage import tables
 from session_store.storage.owners import Owner, SessionKey, matching, where
 from session_store.storage.runs import run_rows
+from session_store.storage.sessions import owned_rows
 from session_store.storage.sessions.reading import THIS_SESSION
 from session_store.storage.sessions.records import SessionHead, SessionVersion
 from session_store.storage.sessions.state import STATE_TABLES
@@ -19,19 +20,17 @@ _DELETE_SESSION = tables.sessions.delete().where(THIS_SESSION)
 _FORGET_FILES = tables.files_to_delete.delete().where(matching(*tables.files_to_delete.c))
 
 
-@functools.cache
-def _deletes_of_its_rows(in_one_statement: bool) -> list[Statement]:
-    first, *others = [
-        t.delete().where(matching(t.c.app_name, t.c.user_id, t.c.session_id)) for t in tables.OF_A_SESSION
-    ]
-    return [first.add_cte(*(other.cte() for other in others))] if in_one_statement else [first, *others]
-
-
 def delete_session(tx: Transaction, key: SessionKey) -> None:
     # The session's row goes first. That waits for an append in flight, so the other deletes see what it wrote.
     tx.execute(_DELETE_SESSION, key.where)
-    for statement in _deletes_of_its_rows(tx.dialect.name == "postgresql"):
-        tx.execute(statement, key.where)
+    owned_rows.delete(tx, key)
+
+
+def not_deleted(table_names: Sequence[str]) -> str:
+    return (
+        f"Rows are still in {', '.join(table_names)} after they were deleted. Stop whatever writes them, or remove "
+        "the trigger, rule or policy that keeps them, and run this again."
+    )
 
 
 class Eraser:
@@ -51,6 +50,9 @@ class Eraser:
             if self.lock_version(head.key) == head.version and not run_rows.unfinished(self.tx, head.key):
                 self.delete([head.key])
                 deleted.append(head)
+        keys = [head.key for head in deleted]
+        if left := owned_rows.tables_with_rows(self.tx, keys, self.tables_with_sessions()):
+            raise StoreError(not_deleted(left))
         if with_files:
             rows = [head.key._asdict() | {"session_origin": head.version.origin} for head in deleted]
             self.tx.upsert(tables.files_to_delete, rows, ("session_origin",))
@@ -75,6 +77,23 @@ class Eraser:
         self.tx.execute(tables.files_to_delete.delete().where(matching(*owner)), where(under))
         return 0
 
+    def tables_with_sessions(self) -> list[sa.Table]:
+        """Ours that have a session's key. Each may have rows of a session that the others lack."""
+        return [tables.sessions, *tables.OF_A_SESSION]
+
     def tables_with_users(self) -> list[sa.Table]:
         """Between them, they name every app in which a user has anything."""
-        return [tables.sessions, tables.user_states, tables.files_to_delete]
+        return [*self.tables_with_sessions(), tables.user_states, tables.files_to_delete]
+
+    def all_tables(self) -> list[sa.Table]:
+        """Those that it deletes from."""
+        return [*self.tables_with_users(), tables.app_states]
+
+    def tables_with_rows(self, under: Owner) -> list[str]:
+        """The names of those that still have something of an app, or of one user in it."""
+        found = []
+        for table in (each for each in self.all_tables() if each.metadata is tables.metadata):
+            owner = owned_rows.key_columns(table)[: len(under)]
+            select = sa.select(owner[0]).where(matching(*owner)).limit(sa.literal_column("1"))
+            found += [table.name] if len(owner) == len(under) and self.tx.rows(select, where(under)) else []
+        return found

@@ -10,6 +10,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import sqlalchemy as sa
+
 from session_store.database.base import Database
 from session_store.database.tasks.large import LARGE_BYTES
 from session_store.events.codec import COLUMN_NAMES, Codec, NewEvent
@@ -20,7 +22,7 @@ from session_store.storage.phases import SETTLED_PHASES
 from session_store.storage.runs.run_rows import Lease
 from session_store.storage.sessions.reading import EVENT_COLUMNS, payload_bytes
 from session_store.storage.sessions.records import SessionVersion
-from session_store.storage.sessions.state import STATE_TABLES, Delta, changed_rows
+from session_store.storage.sessions.state import STATE_TABLES, Delta, changed_rows, later_time
 
 # The PostgreSQL type of each column, by its name.
 _Types = Mapping[str, str]
@@ -35,6 +37,7 @@ _STATE: _Types = {
     "ordinal": "bigint",
     "update_time": "float8",
 }
+_NEW_TIME: sa.ColumnElement[float] = sa.literal_column("excluded.update_time")
 _OWNER = ("$app", "$user", "$session")
 # Stands for the schema until the parameters are numbered, because its name may hold a dollar sign.
 _SCHEMA = "{schema}"
@@ -156,10 +159,11 @@ def _text(variant: _Variant, waiting: str) -> str:
     previous = "head"
     for scope in variant.scopes:
         table, owner = STATE_TABLES[scope].table.name, STATE_TABLES[scope].owner_names
+        when = _NEW_TIME if scope is Scope.SESSION else later_time(sa.literal_column(f"{table}.update_time"), _NEW_TIME)
         steps.append(
             f"""{scope}_state AS ({_insert_from_arrays(table, owner, scope, _STATE, previous)}
             ON CONFLICT ({", ".join(owner)}, name_hash)
-            DO UPDATE SET value = excluded.value, update_time = excluded.update_time RETURNING 1)"""
+            DO UPDATE SET value = excluded.value, update_time = {when} RETURNING 1)"""
         )
         previous = f"{scope}_state"
     if variant.names_invocation:

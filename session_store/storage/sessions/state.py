@@ -1,14 +1,16 @@
 """The tables of session, user and app state: one row for each key."""
 
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from session_store.database.lookups import ForKeys
-from session_store.database.transaction import Row, Transaction
+from session_store.database.transaction import MYSQL_DIALECTS, Row, Statement, Transaction
 from session_store.events.codec import Codec
 from session_store.events.encryption import EncryptionKey
 from session_store.events.state import Scope, StateChanges, StateEntry
@@ -65,10 +67,12 @@ class StateTable:
         ]
 
     def store(self, tx: Transaction, codec: Codec, rows: list[dict[str, Any]]) -> None:
-        if rows:
-            key = key_list.key_to_write_with(tx, codec.keyring)
-            size = sum(len(row["value"]) for row in rows) if key else 0
-            tx.upsert(self.table, tx.aside(size, lambda: self.encrypted(codec, key, rows)), ("value", "update_time"))
+        tx.upsert(self.table, self.as_stored(tx, codec, rows), ("value", "update_time"))
+
+    def as_stored(self, tx: Transaction, codec: Codec, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        key = key_list.key_to_write_with(tx, codec.keyring) if rows else None
+        size = sum(len(row["value"]) for row in rows) if key else 0
+        return tx.aside(size, lambda: self.encrypted(codec, key, rows))
 
     def encrypted(self, codec: Codec, key: EncryptionKey | None, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Encrypts the rows' values in place, and returns the rows. All state is written through this."""
@@ -106,7 +110,8 @@ def changed_rows(key: Sequence[str], deltas: Sequence[Delta]) -> dict[Scope, lis
         latest: dict[str, dict[str, Any]] = {}
         for seq, timestamp, changes in deltas:
             if scope in changes:
-                for row in table.rows(key, changes[scope], first_ordinal(scope, seq), timestamp):
+                when = timestamp if scope is Scope.SESSION else time.time()
+                for row in table.rows(key, changes[scope], first_ordinal(scope, seq), when):
                     row["ordinal"] = latest.get(row["name_hash"], row)["ordinal"]
                     latest[row["name_hash"]] = row
         if latest:
@@ -116,4 +121,28 @@ def changed_rows(key: Sequence[str], deltas: Sequence[Delta]) -> dict[Scope, lis
 
 def write_state(tx: Transaction, codec: Codec, key: Sequence[str], deltas: Sequence[Delta]) -> None:
     for scope, rows in changed_rows(key, deltas).items():
-        STATE_TABLES[scope].store(tx, codec, rows)
+        state = STATE_TABLES[scope]
+        if scope is Scope.SESSION:
+            state.store(tx, codec, rows)
+        else:
+            tx.execute_many(_upsert_as_later(tx.dialect.name, state.table), state.as_stored(tx, codec, rows))
+
+
+def later_time(stored: sa.ColumnElement[Any], new: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
+    """The `update_time` of a shared key that is overwritten. An import goes by it to tell the newer value.
+
+    It is the time of the write, and rises with each one even if the writers' clocks disagree.
+    """
+    return sa.case((stored >= new, stored * sa.literal_column("1.000000000000001")), else_=new)
+
+
+@functools.cache
+def _upsert_as_later(dialect: str, table: sa.Table) -> Statement:
+    def values(new: Any) -> dict[str, Any]:
+        return {"value": new["value"], "update_time": later_time(table.c.update_time, new["update_time"])}
+
+    if dialect in MYSQL_DIALECTS:
+        for_mysql = mysql.insert(table)
+        return for_mysql.on_duplicate_key_update(values(for_mysql.inserted))
+    insert = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=values(insert.excluded))

@@ -12,7 +12,8 @@ from session_store.events.state import StateChanges
 from session_store.storage import key_list, tables
 from session_store.storage.interrupts import index
 from session_store.storage.owners import SessionKey
-from session_store.storage.sessions import attachments
+from session_store.storage.phases import Phase
+from session_store.storage.sessions import attachments, owned_rows
 from session_store.storage.sessions.reading import THIS_SESSION, payload_bytes
 from session_store.storage.sessions.records import SessionVersion
 from session_store.storage.sessions.state import Delta, write_state
@@ -65,17 +66,32 @@ def already_exists(key: SessionKey) -> Exception:
     return AlreadyExistsError(f"Session with id {key.session_id} already exists.")
 
 
+def insert_session(
+    tx: Transaction, key: SessionKey, first: SessionVersion, create_time: float, update_time: float, phase: str | None
+) -> None:
+    """The caller has found no such session. If another writer is quicker, the transaction runs again."""
+    tx.insert(tables.sessions, [session_row(key, first, create_time, update_time)])
+    # A rollback must not take the new session for the one that ADK's tables still have under this id.
+    links = tables.OF_A_COPY if phase == Phase.FINISHED else ()
+    owned_rows.delete_leftovers(tx, [key], (*tables.OF_A_SESSION, *links))
+
+
 def create(
-    tx: Transaction, codec: Codec, key: SessionKey, first: SessionVersion, now: float, state: StateChanges
+    tx: Transaction,
+    codec: Codec,
+    key: SessionKey,
+    first: SessionVersion,
+    now: float,
+    state: StateChanges,
+    phase: str | None = None,
 ) -> None:
     """If the row exists, its origin shows whether it is from an earlier try of this call or from another caller."""
     key_list.key_to_write_with(tx, codec.keyring)
-    tx.upsert(tables.sessions, [session_row(key, first, now, now)], ())
-    head = lock_head(tx, key)
-    if head is None or head.version.origin != first.origin:
-        raise already_exists(key)
-    if head.version.seq == 0:
+    if (head := lock_head(tx, key)) is None:
+        insert_session(tx, key, first, now, now, phase)
         write_state(tx, codec, key, [Delta(0, now, state)])
+    elif head.version.origin != first.origin:
+        raise already_exists(key)
 
 
 def insert_events(
