@@ -134,6 +134,7 @@ class ColumnSessionService(BaseSessionService):
             InvalidInputError: An id or the state is past a limit.
         """
         key = _checked_key(app_name, user_id, session_id or adk_uuid.new_uuid())
+        self._codec.keyring.require_none_set_later()
         changes = self._codec.encode_initial_state(state or {})
         await self._store.prepare()
         return to_session(
@@ -283,6 +284,7 @@ class ColumnSessionService(BaseSessionService):
         whole = [event for event in events if not event.partial]
         if whole:
             key = _checked_key(session.app_name, session.user_id, session.id)
+            self._codec.keyring.require_none_set_later()
             # Copied before the first await, because the caller's nodes may go on changing what an event holds.
             drafts = [self._codec.draft(event) for event in whole]
             await self._store.prepare()

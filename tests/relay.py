@@ -15,6 +15,7 @@ class Relay:
         self.round_trips = 0
         self.bytes_to_client = 0
         self.lose_next_answer = False
+        self.is_silent = False
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
@@ -49,6 +50,8 @@ class Relay:
                 if self.lose_next_answer:
                     self.lose_next_answer = False
                     break
+                if self.is_silent:
+                    continue
                 answered = True
                 self.bytes_to_client += len(data)
                 to_client.write(data)

@@ -3,21 +3,25 @@
 import collections
 import dataclasses
 import io
+import json
+import math
 import tracemalloc
 from types import SimpleNamespace
-from typing import Any
+from typing import Annotated, Any
 
 import pytest
 from google.adk import plugins
 from google.adk.events import Event
 from google.genai import types
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PlainSerializer, SecretStr
 
-from session_store import operations, own_tables
+from session_store import ColumnSessionService, operations, own_tables
 from session_store.errors import DuplicateEventError, InvalidInputError
 from session_store.events.codec import Codec
 from session_store.events.flatten import Limits, flatten
-from tests.support import KEY
+from tests.protection.support import NEW
+from tests.servers import sql
+from tests.support import KEY, exactly
 
 
 class Model(BaseModel):
@@ -140,3 +144,59 @@ async def test_a_stamp_holds_and_a_resent_call_is_the_same(service, session):
 
 def test_a_set_without_a_stamp_is_sorted():
     assert flatten(calls(ids={8, 0}))["content"]["parts"][0]["function_call"]["args"] == {"ids": [0, 8]}
+
+
+@pytest.mark.parametrize("keys", [[], [NEW]], ids=["clear", "encrypted"])
+async def test_nan_is_kept_and_is_null_for_sql(url, keys):
+    value = [math.nan, None, "NaN", "null\t \t"]
+    async with ColumnSessionService(url, encryption_keys=keys) as service:
+        session = await service.create_session(**KEY, state={"user:k": math.nan})
+        event = await service.append_event(session, Event(output=value, state={"k": value}, avg_logprobs=math.nan))
+        await service.append_event(session, event)
+        loaded = await service.get_session(**KEY)
+    [stored] = loaded.events
+    found = [stored.output, loaded.state["k"], stored.avg_logprobs, loaded.state["user:k"]]
+    assert exactly(found) == exactly([value, value, math.nan, math.nan])
+    if not keys:
+        [(text,)] = await sql(url, "SELECT output FROM store_events")
+        assert (text if isinstance(text, list) else json.loads(text))[:3] == [None, None, "NaN"]
+
+
+@dataclasses.dataclass
+class Holder:
+    held: Any
+
+
+class Login(BaseModel):
+    user: str = "ann"
+    password: Any
+
+
+@pytest.mark.parametrize("wrap", [lambda v: v, lambda v: [v], Holder, lambda v: Login(password=v)])
+@pytest.mark.parametrize("kind", [io.BytesIO, io.StringIO, iter, SecretStr])
+def test_a_stream_or_a_secret_has_no_json_form_and_is_left_as_it_is(kind, wrap, caplog):
+    value = kind(b"one line" if kind is io.BytesIO else "one line")
+    with pytest.raises(InvalidInputError, match=f"type {type(value).__name__} has no JSON form"):
+        Codec().encode_event(Event(output=wrap(value)))
+    stored = Codec().encode_event(Event(state={"k": wrap(value)})).row.actions
+    assert (str(value) in stored, "stored as text" in caplog.text) == (True, True)
+    assert kind is SecretStr or next(value)
+
+
+def test_a_model_that_writes_its_secret_out_itself_is_stored():
+    class Revealing(BaseModel):
+        token: Annotated[SecretStr, PlainSerializer(lambda secret: secret.get_secret_value())]
+
+    assert Codec().encode_event(Event(output=Revealing(token="t"))).row.output == '{"token":"t"}'
+
+
+@pytest.mark.parametrize("part", ["\0" * 2**16, "銀" * 2**16, '"' * 2**16, [-1.2345678901234567e-300] * 2**14])
+def test_escapes_count_before_a_value_is_written_out(part):
+    codec, event = Codec(Limits(max_event_bytes=2**24)), Event(output=[part] * 250)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidInputError, match="max_event_bytes"):
+            codec.encode_event(event)
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()

@@ -25,7 +25,8 @@ def cluster():
 class Writers:
     """Each creates a session, and appends to it and loads it in turn. Any error fails the test."""
 
-    def __init__(self, services):
+    def __init__(self, services, prefix=""):
+        self._prefix = prefix
         self.acknowledged = {}
         self._stop = False
         self._tasks = [asyncio.ensure_future(self._write(each, str(n))) for n, each in enumerate(services)]
@@ -35,7 +36,9 @@ class Writers:
         session = await service.create_session(**KEY | {"session_id": id})
         while not self._stop:
             batch = [str(len(acknowledged) + n) for n in range(1 + int(id) % 2)]
-            await service.append_events(session, [said(text, state={"last": text}) for text in batch])
+            await service.append_events(
+                session, [said(text, state={f"{self._prefix}last{id}": text}) for text in batch]
+            )
             acknowledged += batch
             assert texts(await service.get_session(**KEY | {"session_id": id})) == acknowledged
 
@@ -55,7 +58,8 @@ class Writers:
         async with ColumnSessionService(url) as service:
             for id, acknowledged in self.acknowledged.items():
                 session = await service.get_session(**KEY | {"session_id": id})
-                assert (texts(session), session.state) == (acknowledged, {"last": acknowledged[-1]})
+                assert (texts(session), session.state[f"{self._prefix}last{id}"]) == (acknowledged, acknowledged[-1])
+                assert len(session.state) == (len(self.acknowledged) if self._prefix else 1)
 
 
 async def test_with_synchronous_replication_no_call_fails_and_nothing_is_lost(cluster):

@@ -21,9 +21,9 @@ from tests.support import exactly
 # A high half directly before a low half is one character to every JSON reader.
 text = st.text(st.characters() | st.sampled_from("\0\ud800\udfff\\\"'%"), max_size=8).filter(
     lambda value: not re.search("[\ud800-\udbff][\udc00-\udfff]", value)
-) | st.sampled_from(["Infinity", '"Infinity', "NaN", "null"])
+) | st.sampled_from(["Infinity", '"Infinity', "NaN", "null", "null\t \t"])
 values = st.recursive(
-    st.none() | st.booleans() | st.integers(-(10**45), 10**45) | st.floats(allow_nan=False) | text,
+    st.none() | st.booleans() | st.integers(-(10**45), 10**45) | st.floats() | text,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(text, inner, max_size=3),
     max_leaves=6,
 )

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import ssl
 import types
 
 import aiomysql
@@ -11,7 +12,7 @@ import pytest
 
 from session_store import ColumnSessionService
 from session_store.database.mysql import connecting
-from session_store.errors import DatabaseError, DependencyError
+from session_store.errors import DatabaseError, DependencyError, InvalidInputError
 from tests import servers
 from tests.conftest import needing_a_server
 from tests.support import said, texts
@@ -86,6 +87,9 @@ async def test_postgresql_connects(postgresql, driver, rest, monkeypatch):
         ("127.0.0.1", "sslmode=disable", "no encryption"),
         ("127.0.0.1", "sslmode=verify-full&sslrootcert={files}/certified.crt", "certificate verify failed"),
         ("127.0.0.1", "sslmode=require&sslrootcert={files}/certified.crt", "certificate verify failed"),
+        ("127.0.0.1", "ssl=true", "certificate verify failed.*sslmode=require"),
+        ("127.0.0.1", "ssl=true&sslmode=require", "certificate verify failed"),
+        ("localhost", "ssl=true&sslrootcert={files}/server.crt", "mismatch|does not match"),
         ("127.0.0.1", "sslrootcert=system", "certificate verify failed"),
         ("localhost", "sslmode=verify-full&sslrootcert={files}/server.crt", "mismatch|does not match"),
         ("127.0.0.1", "sslmode=require&ssl_min_protocol_version=TLSv1.3", "protocol version"),
@@ -100,7 +104,8 @@ async def test_postgresql_is_refused(postgresql, driver, host, query, reason):
 @pytest.mark.parametrize(
     "rest",
     [
-        "root@127.0.0.1:{port}/shop?ssl=true",
+        "root@127.0.0.1:{port}/shop?ssl=true&ssl_ca={files}/server.crt",
+        "root@localhost:{port}/shop?ssl-mode=REQUIRED",
         "root@127.0.0.1:{port}/shop?ssl-mode=PREFERRED",
         "root@127.0.0.1:{port}/shop?ssl_ca={files}/server.crt",
         "root@localhost:{port}/shop?ssl_ca={files}/server.crt&ssl_check_hostname=false",
@@ -120,6 +125,8 @@ async def test_mysql_connects(mysql, driver, rest):
         ("127.0.0.1", "ssl=false", "Access denied|insecure transport"),
         ("127.0.0.1", "ssl_ca={files}/certified.crt", "certificate verify failed"),
         ("127.0.0.1", "ssl-mode=REQUIRED&ssl_ca={files}/certified.crt", "certificate verify failed"),
+        ("127.0.0.1", "ssl=true", "certificate verify failed.*ssl-mode=REQUIRED"),
+        ("127.0.0.1", "useSSL=true", "certificate verify failed"),
         ("127.0.0.1", "ssl-mode=VERIFY_CA", "certificate verify failed"),
         ("localhost", "ssl=true&ssl_ca={files}/server.crt", "mismatch"),
     ],
@@ -185,3 +192,21 @@ async def test_an_asyncpg_that_hides_its_socket_is_refused(postgresql_url, monke
     monkeypatch.setattr(asyncpg, "connect", without_transport)
     with pytest.raises(DependencyError, match="keepalives cannot be set"):
         await converse(postgresql_url)
+
+
+@pytest.mark.parametrize(
+    ("host", "query"),
+    [("127.0.0.1", ""), ("127.0.0.1", "&sslmode=require"), ("localhost", "&sslrootcert={files}/server.crt")],
+)
+async def test_asyncpg_checks_the_certificate_in_place_of_channel_binding(postgresql, host, query):
+    with pytest.raises(DatabaseError, match="certificate verify failed"):
+        await converse(postgresql(f"postgresql://postgres@{host}:{{port}}/postgres?channel_binding=require{query}"))
+
+
+@pytest.mark.parametrize("url", ["postgresql://u@h/d?sslmode=verify-full", "mysql://u@h/d?ssl=true"])
+def test_connect_args_cannot_weaken_the_urls_tls(url):
+    unchecked = ssl.create_default_context()
+    ColumnSessionService(url, connect_args={"ssl": unchecked})
+    unchecked.check_hostname = False
+    with pytest.raises(InvalidInputError, match="would override its TLS parameters"):
+        ColumnSessionService(url, connect_args={"ssl": unchecked})

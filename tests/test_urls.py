@@ -2,6 +2,7 @@
 
 import socket
 import ssl
+from urllib.parse import urlencode
 
 import pytest
 import sqlalchemy as sa
@@ -15,6 +16,9 @@ from tests.support import KEY, said, texts
 
 CLOUD_SQL = "/cloudsql/project:region:instance"
 TWO_HOSTS = {"host": ["h1", "h2"], "port": [5432, 5433], "target_session_attrs": "read-write"}
+VERIFIED = "postgresql://?" + urlencode(
+    {"sslmode": "verify-full", "sslrootcert": ssl.get_default_verify_paths().cafile}
+)
 UNCHECKED, CA_CHECKED, HOST_CHECKED = (ssl.CERT_NONE, False), (ssl.CERT_REQUIRED, False), (ssl.CERT_REQUIRED, True)
 # Each URL, and some of what the driver gets. Nothing connects to these hosts.
 FORMS = {
@@ -32,18 +36,18 @@ FORMS = {
     "postgresql://%2Frun%2Fpostgresql/d": {"host": "/run/postgresql"},
     f"postgresql+psycopg2://u:p@/d?host={CLOUD_SQL}": {"host": CLOUD_SQL},
     f"postgresql+pg8000://u:p@/d?unix_sock={CLOUD_SQL}/.s.PGSQL.5433": {"host": CLOUD_SQL, "port": 5433},
-    "postgresql://u@h/d?sslmode=require&channel_binding=require": {"dsn": "postgresql://?sslmode=require"},
+    "postgresql://u@h/d?sslmode=require&channel_binding=require": {"dsn": VERIFIED},
     "postgresql://u@h/d?options=endpoint%3Dep-1": {"dsn": "postgresql://?options=endpoint%3Dep-1"},
     "postgres://u.ref@h:6543/d?pgbouncer=true&supa=base-pooler.x": {"statement_cache_size": 0},
-    "postgresql://u@h/d?ssl=true": {"dsn": "postgresql://?sslmode=require"},
-    "postgresql://u@h/d?ssl=true&sslmode=verify-full": {"dsn": "postgresql://?sslmode=verify-full"},
+    "postgresql://u@h/d?ssl=true": {"dsn": VERIFIED},
+    "postgresql://u@h/d?ssl=true&sslmode=verify-full": {"dsn": VERIFIED},
     "postgresql+asyncpg://u@h/d?ssl=verify-ca": {"dsn": "postgresql://?sslmode=verify-ca"},
     "postgresql://u@h/d?statement_cache_size=0&command_timeout=2.5": {"command_timeout": 2.5},
-    "postgresql+psycopg://u@h/d?ssl=1&gssencmode=require": {"sslmode": "require", "gssencmode": "require"},
+    "postgresql+psycopg://u@h/d?ssl=1&gssencmode=require": {"sslmode": "verify-full", "gssencmode": "require"},
     "postgresql+psycopg://u@h/d?pgbouncer=1&keepalives=1": {"prepare_threshold": None, "keepalives": "1"},
     f"mysql+pymysql://u:p@/d?unix_socket={CLOUD_SQL}": {"unix_socket": CLOUD_SQL, "ssl": None},
     "mysql://u@h/d?ssl=false&charset=latin1": {"ssl": None, "charset": "utf8mb4"},
-    "mysql://u@h/d?ssl=true": {"ssl": UNCHECKED},
+    "mysql://u@h/d?ssl=true": {"ssl": (ssl.CERT_REQUIRED, True)},
     "mysql://u@h/d?ssl-mode=REQUIRED": {"ssl": UNCHECKED},
     "mysql+mysqldb://u@h/d?ssl_mode=VERIFY_CA": {"ssl": CA_CHECKED},
     "mysql+mysqlconnector://u@h/d?ssl_verify_cert=true&ssl_disabled=false": {"ssl": CA_CHECKED},
@@ -105,12 +109,6 @@ def test_what_cannot_be_honoured_is_refused(url):
 def test_messages_name_every_host_and_no_password():
     url = parse_url(with_schema("postgresql://u:secret@h1,h2:1/d?sslpassword=secret", "s"))
     assert shown(url) == "postgresql://u:***@/d?host=h1,h2&port=5432,1"
-
-
-def test_what_is_not_enforced_is_logged(caplog):
-    ColumnSessionService("postgresql://h/d?channel_binding=require&sslmode=verify-full", connect_args={"ssl": False})
-    assert "cannot enforce channel_binding" in caplog.text
-    assert "ssl in connect_args overrides" in caplog.text
 
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="Only Linux has it")

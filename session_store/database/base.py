@@ -13,7 +13,14 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from session_store.database import command_lock
 from session_store.database.lookups import KeyScan
 from session_store.database.pools import Pools
-from session_store.database.retries import DEFAULT_RECONNECT_PATIENCE, CannotConnect, Disconnected, Failure, Retries
+from session_store.database.retries import (
+    DEFAULT_RECONNECT_PATIENCE,
+    CannotConnect,
+    Conflict,
+    Disconnected,
+    Failure,
+    Retries,
+)
 from session_store.database.tasks.cancelling import with_connection
 from session_store.database.tasks.greenlets import greenlet_spawn
 from session_store.database.transaction import (
@@ -43,18 +50,23 @@ class Mode(enum.Enum):
     READ = "one snapshot"
     WRITE = "all or nothing"
     ONE_WRITE = "one writing statement, which is all or nothing by itself"
+    URGENT = "as ONE_WRITE, but it does not queue behind this process's writers, whose event loop may be blocked"
     AUTOCOMMIT = "for DDL that refuses to run in a transaction"
     YIELDING = "a write that waits only briefly for a lock and then tries again, so that nobody queues behind it"
     ONE_TRY = "a write that waits only briefly for a lock, and then fails"
 
 
 SHORT_WAITS = (Mode.YIELDING, Mode.ONE_TRY)
-WRITING = (Mode.WRITE, Mode.ONE_WRITE, *SHORT_WAITS)
+WRITING = (Mode.WRITE, Mode.ONE_WRITE, Mode.URGENT, *SHORT_WAITS)
 _REMEDIES = {
     Failure.LOCK_TIMEOUT: "Another transaction holds a lock. End it, and try again.",
     Failure.READ_ONLY: "The server is read-only. Name the primary in the URL, or all hosts of the cluster.",
     Failure.NO_TABLE: "If it is one of the store's, run `session-store upgrade URL`.",
 }
+
+
+class _Undo(Exception):
+    """Rolls a transaction back."""
 
 
 class Database:
@@ -82,7 +94,7 @@ class Database:
         self.on_blocked: Callable[[list[str]], None] = lambda holders: None
         self._pools = Pools(engine, owned=owned)
         self._errors: tuple[type[Exception], ...] = (sa.exc.SQLAlchemyError, OSError, Disconnected, CannotConnect)
-        self._errors += (self.dialect.loaded_dbapi.Error, *self.driver_errors)
+        self._errors += (Conflict, self.dialect.loaded_dbapi.Error, *self.driver_errors)
         self._compiled = functools.lru_cache(maxsize=512)(
             functools.partial(Compiled, dialect=engine.dialect, schema=schema)
         )
@@ -144,6 +156,20 @@ class Database:
 
     async def look_for_shards(self) -> None:
         """Sets `is_sharded`."""
+
+    async def wait_until_visible(self, write: Callable[[Transaction], object]) -> None:
+        """For a committed write to a table that every Citus node has a copy of.
+
+        Citus reports the commit even if a worker has crashed before it committed its own copy. Writing the same rows
+        again waits until that worker has caught up. This second write is rolled back.
+        """
+
+        def write_and_undo(tx: Transaction) -> None:
+            write(tx)
+            raise _Undo
+
+        with contextlib.suppress(_Undo):
+            await self.write(write_and_undo)
 
     @contextlib.contextmanager
     def schema_lock(self, connection: sa.Connection) -> Iterator[None]:
@@ -230,28 +256,23 @@ class Database:
         return await with_connection(lambda: self._connect(engine.connect), transact, give_back)
 
     def _needs_begin_statement(self, connection: sa.Connection, mode: Mode) -> bool:
-        return mode not in (Mode.STATEMENT, Mode.AUTOCOMMIT) and self._autocommits(connection)
+        return mode is not Mode.AUTOCOMMIT and self._autocommits(connection)
 
     def _autocommits(self, connection: sa.Connection) -> bool:
         """Asks the driver, because SQLAlchemy does not know of an `autocommit` in `connect_args`."""
         raise NotImplementedError
 
     def _begin(self, connection: sa.Connection, mode: Mode, by_statement: bool) -> None:
-        """Sets the isolation level for this transaction only, so the connection stays as its owner set it up."""
-        if mode is Mode.AUTOCOMMIT and not self._autocommits(connection):
-            connection.execution_options(isolation_level="AUTOCOMMIT")
-        if mode in (Mode.STATEMENT, Mode.AUTOCOMMIT):
-            return
-        level = "REPEATABLE READ" if mode is Mode.READ else "READ COMMITTED"
-        set_elsewhere = not self._owned or "isolation_level" in connection.get_execution_options()
-        if by_statement:
-            for statement in self._begin_statements(level):
+        """Sets what the work relies on, for this transaction only. The connection stays as its owner set it up."""
+        if mode is not Mode.AUTOCOMMIT:
+            level = "REPEATABLE READ" if mode is Mode.READ else "READ COMMITTED"
+            for statement in self._begin_statements(connection, level, by_statement):
                 connection.exec_driver_sql(statement)
-        elif set_elsewhere or level != connection.default_isolation_level:
-            connection.exec_driver_sql(f"SET TRANSACTION ISOLATION LEVEL {level}")
+        elif not self._autocommits(connection):
+            connection.execution_options(isolation_level="AUTOCOMMIT")
 
-    def _begin_statements(self, level: str) -> list[str]:
-        return [f"BEGIN ISOLATION LEVEL {level}"]
+    def _begin_statements(self, connection: sa.Connection, level: str, by_statement: bool) -> list[str]:
+        raise NotImplementedError
 
     def _connect(self, connect: Callable[[], T]) -> T:
         try:
@@ -289,7 +310,7 @@ class Database:
         return False
 
     def _failure(self, error: Exception) -> Failure:
-        failure = self._classify(original(error))
+        failure = Failure.RACE if isinstance(error, Conflict) else self._classify(original(error))
         if isinstance(error, CannotConnect):
             outage = failure is Failure.UNAVAILABLE or (self._has_connected and failure is not Failure.DENIED)
             return Failure.UNAVAILABLE if outage else Failure.OTHER

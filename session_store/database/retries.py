@@ -29,6 +29,10 @@ class Disconnected(Exception):
     """Raised from a driver's error when the connection died under it."""
 
 
+class Conflict(Exception):
+    """Raised by work that has lost a race with another writer, and must start again."""
+
+
 class CannotConnect(Exception):
     """Raised from a driver's error when no connection could be made."""
 

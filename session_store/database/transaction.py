@@ -152,7 +152,7 @@ def lock_out_readers(tx: Transaction, table: sa.Table) -> None:
 
 
 class DatabaseClock(sa.sql.functions.FunctionElement[float]):
-    """Seconds since the epoch on the database server, when the statement began."""
+    """Seconds since the epoch on the database server, when the statement began. No time zone has a part in it."""
 
     type = sa.Double(asdecimal=False)
     inherit_cache = True
@@ -163,4 +163,4 @@ def _compile_clock(element: DatabaseClock, compiler: SQLCompiler, **kw: Any) -> 
     return {
         "postgresql": "date_part('epoch', statement_timestamp())",
         "sqlite": "((julianday('now') - 2440587.5) * 86400.0)",
-    }.get(compiler.dialect.name, "(UNIX_TIMESTAMP(NOW(6)) + 0e0)")
+    }.get(compiler.dialect.name, "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6)")

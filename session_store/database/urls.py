@@ -2,6 +2,7 @@
 
 import configparser
 import re
+import ssl
 from urllib.parse import unquote
 
 import sqlalchemy as sa
@@ -117,6 +118,12 @@ def is_on(name: str, value: str) -> bool:
     if (on := configparser.ConfigParser.BOOLEAN_STATES.get(value.lower())) is None:
         raise ValueError(f"{name} must be true or false")
     return on
+
+
+def require_as_strict(given: object) -> None:
+    """For an `ssl` in `connect_args`, which takes the place of the URL's TLS parameters and must not weaken them."""
+    if not (isinstance(given, ssl.SSLContext) and given.check_hostname):
+        raise ValueError("the ssl in connect_args would override its TLS parameters. Give only one of the two")
 
 
 def shown(url: sa.URL) -> str:

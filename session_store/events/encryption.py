@@ -79,6 +79,7 @@ class Keyring:
         self.writing = self.first
         # False once the store is known to be wholly encrypted.
         self.accept_clear = True
+        self._follows_the_environment = False
 
     @classmethod
     def parse(cls, given: Sequence[str | bytes] | str | None) -> "Keyring":
@@ -87,7 +88,17 @@ class Keyring:
         if given is None:
             source, given = KEYS_VARIABLE, os.environ.get(KEYS_VARIABLE, "").strip() or ()
         listed = given.split(",") if isinstance(given, str) else given
-        return cls([_key(text, f"Key {number} of {source}") for number, text in enumerate(listed, start=1)])
+        keyring = cls([_key(text, f"Key {number} of {source}") for number, text in enumerate(listed, start=1)])
+        keyring._follows_the_environment = source == KEYS_VARIABLE
+        return keyring
+
+    def require_none_set_later(self) -> None:
+        """Before a write. A `.env` file is often loaded only after the service has been made."""
+        if self._follows_the_environment and not self.first and os.environ.get(KEYS_VARIABLE, "").strip():
+            raise EncryptionError(
+                f"{KEYS_VARIABLE} was set after this service was made, so it would store clear text. "
+                "Set the variable, or load your .env file, before you make the service."
+            )
 
     def get(self, key_id: str) -> EncryptionKey:
         if key := self.by_id.get(key_id):

@@ -20,7 +20,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from session_store.errors import InvalidInputError
-from session_store.events.sizes import Sizes, without_excluded
+from session_store.events.sizes import Sizes, fields_of, without_excluded, written_size
 from session_store.events.stamps import has_stamps
 
 logger = logging.getLogger("session_store")
@@ -36,6 +36,10 @@ _LONG_INTEGER = 2**64
 # A value may refer to one part many times. Parts of this size are remembered, so that each is flattened only once.
 # Smaller parts are sampled, one each time that the result has grown by this much, which finds the frequent ones.
 _LARGE_PART = 2048
+_MOST_BYTES_FOR_ONE = len("-1.2345678901234567e-308")
+# A row holds neither the names nor the empty values of the fields that have a column.
+_FIELD_NAME_BYTES = 1024
+_MASK = "**********"
 
 
 @dataclass(frozen=True)
@@ -148,6 +152,10 @@ class _Flattener:
         except RecursionError:
             raise self._limits.too_deep() from None
         self._take_room(0)
+        # So far each character and each number has counted as one byte. Written out, it can take many more.
+        limit = self._limits.max_event_bytes
+        if (limit - self._room) * _MOST_BYTES_FOR_ONE > limit and written_size(flat) > limit + _FIELD_NAME_BYTES:
+            raise self._limits.too_large()
         return flat
 
     def _value(self, value: Any, levels: int, style: _Style) -> Any:
@@ -155,18 +163,13 @@ class _Flattener:
         if kind is str:
             self._room -= len(value)
             return value
-        if value is None or kind is bool:
+        if value is None or kind is bool or kind is float:
             return value
         if kind is int:
             if abs(value) > _LONG_INTEGER:
                 if abs(value) > _INTEGER_BOUND:
                     raise InvalidInputError("An integer has 4,300 digits or more. Store it as text.")
                 self._take_room(self._sizes.of(value))
-            return value
-        if kind is float:
-            if value != value:
-                logger.warning("JSON has no NaN: one was stored as null.")
-                return None
             return value
         room = self._room
         if self._parts and (part := self._parts.get(id(value))) and part.levels <= levels and part.style is style:
@@ -251,16 +254,21 @@ class _Flattener:
         if isinstance(value, bytes | bytearray):
             return self._bytes(value, style)
         # Pydantic and `str` write every occurrence of a shared part out, and cannot be stopped halfway.
-        if Sizes().of(value) > self._room:
+        sizes = Sizes()
+        if sizes.of(value) > self._room:
             raise self._limits.too_large()
-        if isinstance(value, BaseModel):
+        # Pydantic would read a stream to its end, and write stars for a secret.
+        if not sizes.met_a_stream:
             with contextlib.suppress(TypeError, ValueError):
-                return _dumped(value, by_alias=style.as_state or None)
-        with contextlib.suppress(TypeError, ValueError):
-            return to_jsonable_python(value, by_alias=style.as_state, bytes_mode="base64")
+                dumped = _dumped(value, style)
+                if not (sizes.met_a_secret and _MASK in str(dumped)):
+                    return dumped
+        if (sizes.met_a_stream or sizes.met_a_secret) and (fields := fields_of(value)) is not None:
+            return fields
         if not style.unknown_as_text:
             raise InvalidInputError(
-                f"A value of type {type(value).__name__} has no JSON form. Use plain data or a Pydantic model."
+                f"A value of type {type(value).__name__} has no JSON form. Use plain data or a Pydantic model. "
+                "Give a secret or a stream to the next step under a temp: key of the state."
             )
         logger.warning("A state value of type %s has no JSON form, and was stored as text.", type(value).__name__)
         return str(value)
@@ -276,13 +284,15 @@ class _Flattener:
             return base64.b64encode(data).decode()
 
 
-def _dumped(model: BaseModel, by_alias: bool | None) -> Any:
-    """Uses the model's own JSON form, which it can load again. If it has none, returns its Python values."""
-    in_python = model.model_dump(by_alias=by_alias)
-    try:
-        return _with_floats(model.model_dump(mode="json", by_alias=by_alias), in_python)
-    except (TypeError, ValueError):
-        return in_python
+def _dumped(value: Any, style: _Style) -> Any:
+    """A model gives its own JSON form, which it can load again. If it has none, it gives its Python values."""
+    if isinstance(value, BaseModel):
+        with contextlib.suppress(TypeError, ValueError):
+            in_python = value.model_dump(by_alias=style.as_state or None)
+            with contextlib.suppress(TypeError, ValueError):
+                return _with_floats(value.model_dump(mode="json", by_alias=style.as_state or None), in_python)
+            return in_python
+    return to_jsonable_python(value, by_alias=style.as_state, bytes_mode="base64")
 
 
 def _with_floats(in_json: Any, in_python: Any) -> Any:

@@ -37,10 +37,6 @@ _APPS_WITH_UNFINISHED_RUNS = (
 
 
 def extend(server: Any, app: FastAPI, *, durable: bool | Mapping[str, Any]) -> None:
-    if not isinstance(server.session_service, ColumnSessionService):
-        if durable is not False:
-            logger.warning("Runs are NOT durable, because --session_service_uri does not start with store+.")
-        return
     # The last is the innermost, so ADK's own middleware still adds its CORS headers to a refusal.
     app.user_middleware.append(Middleware(RefusalMiddleware))
     if durable is False:

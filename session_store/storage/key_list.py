@@ -2,6 +2,7 @@
 
 import sqlalchemy as sa
 
+from session_store.database.retries import Conflict
 from session_store.database.transaction import MYSQL_DIALECTS, Transaction, lock_out_readers, share_locked
 from session_store.errors import EncryptionError
 from session_store.events.encryption import CLEAR, EncryptionKey, Keyring
@@ -52,15 +53,30 @@ def _choose(tx: Transaction, keyring: Keyring) -> EncryptionKey | None:
 
 
 def _add(tx: Transaction, keyring: Keyring, key: EncryptionKey, *, is_first: bool) -> None:
-    holds_clear_text = is_first and any(tx.rows(select) for select in _ANY_VALUE)
+    holds_clear_text = is_first and _holds_values(tx)
+    if is_first and not holds_clear_text:
+        # A process without keys may be writing the store's first value just now.
+        _wait_for_writers(tx)
+        if read(tx, keyring):
+            raise Conflict
+        holds_clear_text = _holds_values(tx)
     keyring.accept_clear = holds_clear_text if is_first else keyring.accept_clear
     tx.upsert(tables.keys, [{"id": id, "retired": 0} for id in [key.id, *[CLEAR] * holds_clear_text]], ())
+
+
+def _holds_values(tx: Transaction) -> bool:
+    return any(tx.rows(select) for select in _ANY_VALUE)
+
+
+def _wait_for_writers(tx: Transaction) -> None:
+    """For those that have read the list of keys. Later ones wait until this transaction has ended."""
+    lock_out_readers(tx, tables.revisions if tx.dialect.name in MYSQL_DIALECTS else tables.keys)
 
 
 def retire_all_but_first(tx: Transaction, keyring: Keyring) -> None:
     """From now on every process writes with this key, or not at all."""
     assert keyring.first
-    lock_out_readers(tx, tables.revisions if tx.dialect.name in MYSQL_DIALECTS else tables.keys)
+    _wait_for_writers(tx)
     listed = read(tx, keyring)
     _add(tx, keyring, keyring.first, is_first=not listed)
     rows = [{"id": id, "retired": int(id != keyring.first.id)} for id in sorted({*listed, keyring.first.id})]

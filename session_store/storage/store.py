@@ -26,6 +26,7 @@ from session_store.storage.sessions.cache import AttachmentCache
 from session_store.storage.sessions.deleting import Eraser
 from session_store.storage.sessions.loading import Selection
 from session_store.storage.sessions.records import Appended, SessionHead, SessionVersion, StoredSession, Unmarked
+from session_store.storage.sessions.state import Delta, write_state
 from session_store.storage.whole import ReadOptions, SharedState, WholeSession
 
 if TYPE_CHECKING:
@@ -148,7 +149,9 @@ class Store:
             assert created is not None
             return created
 
-        return await self.write(create)
+        created = await self.write(create)
+        await self._wait_for_shared_state(key, [state])
+        return created
 
     @_or_on_the_bridge
     async def load(self, key: SessionKey, selection: Selection) -> StoredSession | None:
@@ -189,7 +192,15 @@ class Store:
             require_settled(read_phase(tx, hold=True))
             return appending.append(tx, codec, key, seen, events, self.quiet_period, lease)
 
-        return await database.share_commit(append)
+        appended = await database.share_commit(append)
+        await self._wait_for_shared_state(key, [event.state for event in events])
+        return appended
+
+    async def _wait_for_shared_state(self, key: SessionKey, changes: Sequence[StateChanges]) -> None:
+        if self.database.is_sharded:
+            shared = [{scope: each[scope] for scope in each if scope.prefix} for each in changes]
+            if deltas := [Delta(0, 0.0, each) for each in shared if each]:
+                await self.database.wait_until_visible(lambda tx: write_state(tx, self.codec, key, deltas))
 
     async def state_writes_after(self, key: SessionKey, seen: SessionVersion) -> tuple[SessionVersion, Sequence[Event]]:
         """The version that the state-only events right after `seen` lead to, and those events."""

@@ -35,10 +35,10 @@ def with_a_spare_worker(citus_server):
 
 
 @contextlib.asynccontextmanager
-async def writing(url):
+async def writing(url, prefix=""):
     """Eight sessions on two drivers. No call may fail, and all that is acknowledged must be there at the end."""
     async with ColumnSessionService(url) as one, ColumnSessionService(url.replace("://", "+psycopg://")) as other:
-        writers = Writers([one, one, other, other] * 2)
+        writers = Writers([one, one, other, other] * 2, prefix)
         await writers.go_on()
         yield writers
         await writers.go_on()
@@ -173,9 +173,11 @@ async def test_only_shared_state_takes_a_commit_in_two_phases(citus_url):
         assert await two_phase_commits() - before
 
 
-async def test_calls_wait_for_a_worker_that_is_killed_and_nothing_is_lost(database):
+@pytest.mark.parametrize("prefix", ["", "user:"])
+async def test_calls_wait_for_a_worker_that_is_killed_and_nothing_is_lost(database, prefix):
+    await sql(database, "ALTER SYSTEM SET citus.recover_2pc_interval = '2s'", "SELECT pg_reload_conf()")
     await clusters.distribute(database)
-    async with writing(database) as writers:
+    async with writing(database, prefix) as writers:
         for worker in await clusters.workers_of(database) * 10:
             # When one of its processes dies of SIGKILL, PostgreSQL ends all others and recovers from its log.
             with pytest.raises((sa.exc.DBAPIError, OSError, asyncpg.PostgresError)):

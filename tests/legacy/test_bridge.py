@@ -199,3 +199,15 @@ async def test_after_finish_an_append_is_one_round_trip_again(postgresql_url):
         before = relay.round_trips
         await service.append_event(session, said("direct"))
         assert relay.round_trips - before == 1
+
+
+async def test_numbers_that_json_lacks_cross_the_bridge(url):
+    await restore(WITH_JSON[kind_of(url)], url)
+    await legacy.upgrade(url, live=True, adk_version="1.22")
+    state = {f"{scope}odd": [float("nan"), float("inf")] for scope in ("", "user:", "app:")}
+    async with ColumnSessionService(url) as service:
+        session = await service.create_session(app_name="new", user_id="u")
+        await service.append_event(session, said("odd", state=dict(state)))
+        assert (await legacy.finish(url)).ok
+        loaded = await service.get_session(app_name="new", user_id="u", session_id=session.id)
+    assert repr(sorted(loaded.state.items())) == repr(sorted(state.items()))

@@ -1,4 +1,4 @@
-"""Opens a connection with TLS, and logs in without it only where the URL allows that and the server offers none."""
+"""Opens a connection in time. It goes without TLS only where the URL allows that."""
 
 import asyncio
 import contextlib
@@ -19,16 +19,19 @@ class _NoTlsOffered(ConnectionError):
         super().__init__("TLS is required, but the server offers none")
 
 
-async def connect_with_tls(driver: str, *, is_optional: bool, **arguments: Any) -> Any:
-    if driver not in _probed:
+async def connect(driver: str, tls_is_optional: bool, /, **arguments: Any) -> Any:
+    arguments.setdefault("ssl", None)
+    if arguments["ssl"] and driver not in _probed:
         await _require_refusal_without_tls(driver)
         _probed.add(driver)
-    try:
-        return await _connect(driver, arguments)
-    except _NoTlsOffered:
-        if not is_optional:
-            raise
-    return await _connect(driver, arguments | {"ssl": None})
+    # The drivers' own limit covers only the TCP connection, and not a server that then stays silent.
+    async with asyncio.timeout(float(arguments.get("connect_timeout") or 0) or None):
+        try:
+            return await _connect(driver, arguments)
+        except _NoTlsOffered:
+            if not tls_is_optional:
+                raise
+        return await _connect(driver, arguments | {"ssl": None})
 
 
 async def _connect(driver: str, arguments: dict[str, Any]) -> Any:
@@ -56,7 +59,11 @@ async def _with_aiomysql(arguments: dict[str, Any]) -> Any:
             await super()._request_authentication()
 
     connection = TlsOnly(**arguments)
-    await connection._connect()
+    try:
+        await connection._connect()
+    except asyncio.CancelledError:
+        connection.close()
+        raise
     return connection
 
 
@@ -66,6 +73,9 @@ async def _with_asyncmy(arguments: dict[str, Any]) -> Any:
     connection: Any = asyncmy.Connection(**arguments)  # type: ignore[no-untyped-call]
     try:
         await connection.connect()
+    except asyncio.CancelledError:
+        connection.close()
+        raise
     except Exception:
         # asyncmy starts the TLS handshake whatever the server offers, and fails in it.
         if arguments["ssl"] and not getattr(connection, "server_capabilities", _OFFERS_TLS) & _OFFERS_TLS:

@@ -75,8 +75,12 @@ class MySqlDatabase(Database):
     def _autocommits(self, connection: sa.Connection) -> bool:
         return bool(connection.connection.driver_connection.get_autocommit())  # type: ignore[union-attr]
 
-    def _begin_statements(self, level: str) -> list[str]:
-        return [f"SET TRANSACTION ISOLATION LEVEL {level}", "START TRANSACTION"]
+    def _begin_statements(self, connection: sa.Connection, level: str, by_statement: bool) -> list[str]:
+        # Our own engine sets its level on each new connection.
+        is_set = self._owned and "isolation_level" not in connection.get_execution_options()
+        if is_set and level == connection.default_isolation_level and not by_statement:
+            return []
+        return [f"SET TRANSACTION ISOLATION LEVEL {level}", *["START TRANSACTION"] * by_statement]
 
     def _begin(self, connection: sa.Connection, mode: Mode, by_statement: bool) -> None:
         super()._begin(connection, mode, by_statement)
@@ -98,6 +102,8 @@ class MySqlDatabase(Database):
         return _FAILURES.get(_code(error), Failure.OTHER)
 
     def _remedy(self, error: BaseException) -> str:
+        if "certificate verify failed" in str(error):
+            return "Name the server's CA in ssl_ca. To encrypt without checking who answers, use ssl-mode=REQUIRED."
         if _code(error) in _TOO_MANY_CONNECTIONS:
             return TOO_MANY_CONNECTIONS
         if _code(error) in (1217, 1451, 1452):

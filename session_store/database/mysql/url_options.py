@@ -2,17 +2,14 @@
 
 import enum
 import functools
-import logging
 import ssl
 from typing import Any
 
 import sqlalchemy as sa
 
 from session_store.database.base import CONNECT_TIMEOUT_SECONDS
-from session_store.database.mysql.connecting import connect_with_tls
-from session_store.database.urls import is_on, last_values
-
-logger = logging.getLogger("session_store")
+from session_store.database.mysql.connecting import connect
+from session_store.database.urls import is_on, last_values, require_as_strict
 
 
 class TlsMode(enum.IntEnum):
@@ -60,15 +57,13 @@ def _configure_tls(query: dict[str, str], arguments: dict[str, Any], driver: str
         arguments |= {f"ssl_{name}": value for name, value in arguments["ssl"].items()} | {"ssl": True}
     if isinstance(arguments.get("ssl"), ssl.SSLContext | dict):
         if settings:
-            logger.warning("The ssl in connect_args overrides parameters of the database URL.")
+            require_as_strict(arguments["ssl"])
         mode = TlsMode.REQUIRED
     else:
         settings |= _take_tls_settings(arguments)
-        if (mode := _mode(settings)) is TlsMode.DISABLED:
-            return
-        arguments["ssl"] = _context(mode, settings)
-    connect = functools.partial(connect_with_tls, driver, is_optional=mode is TlsMode.PREFERRED)
-    arguments.setdefault("async_creator_fn", connect)
+        if (mode := _mode(settings)) is not TlsMode.DISABLED:
+            arguments["ssl"] = _context(mode, settings)
+    arguments.setdefault("async_creator_fn", functools.partial(connect, driver, mode is TlsMode.PREFERRED))
 
 
 def _take_tls_settings(given: dict[str, Any]) -> dict[str, str]:
@@ -78,13 +73,15 @@ def _take_tls_settings(given: dict[str, Any]) -> dict[str, str]:
 
 
 def _mode(settings: dict[str, str]) -> TlsMode:
-    """The strictest that any setting asks for. A CA is always checked, and so is the host unless a setting says no."""
+    """The strictest that any setting asks for. `ssl=true` or a CA checks the host too, unless a level is named."""
     asked = {name: mode for name, value in settings.items() if (mode := _mode_asked_by(name, value))}
     has_ca = bool(settings.keys() & {"sslca", "sslcapath"})
     modes = set(asked.values())
-    if has_ca:
-        names_a_level = asked.keys() & {"sslmode", "sslverifycert", "sslverifyidentity", "sslcheckhostname"}
-        modes.add(TlsMode.VERIFY_CA if names_a_level else TlsMode.VERIFY_IDENTITY)
+    names_a_level = asked.keys() & {"sslmode", "sslverifycert", "sslverifyidentity", "sslcheckhostname"}
+    if (has_ca or TlsMode.REQUIRED in (asked.get("ssl"), asked.get("usessl"))) and not names_a_level:
+        modes.add(TlsMode.VERIFY_IDENTITY)
+    elif has_ca:
+        modes.add(TlsMode.VERIFY_CA)
     if TlsMode.DISABLED in modes and len(modes) > 1:
         raise ValueError("its parameters turn TLS both on and off")
     return max(modes, default=TlsMode.DISABLED)

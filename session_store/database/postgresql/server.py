@@ -3,7 +3,7 @@
 import contextlib
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import asyncpg
@@ -24,10 +24,14 @@ T = TypeVar("T")
 _SHORT_LOCK_WAITS = "SET LOCAL lock_timeout = '150ms'"
 _BEGIN = {
     Mode.READ: "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
-    Mode.WRITE: "BEGIN ISOLATION LEVEL READ COMMITTED",
+    **dict.fromkeys((Mode.WRITE, Mode.ONE_WRITE, Mode.URGENT), "BEGIN ISOLATION LEVEL READ COMMITTED"),
     **dict.fromkeys(SHORT_WAITS, f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SHORT_LOCK_WAITS}"),
 }
-_HAS_CITUS = sa.text("SELECT to_regclass('pg_catalog.pg_dist_partition') IS NOT NULL AS found")
+# psycopg gets values as text, whose form depends on these. asyncpg gets them in binary.
+_EXACT_TEXT = "; SET LOCAL extra_float_digits = 3; SET LOCAL DateStyle = ISO"
+_ABOUT_THE_SERVER = sa.text("""
+    SELECT to_regclass('pg_catalog.pg_dist_partition') IS NOT NULL AS has_citus,
+           current_setting('default_transaction_isolation') AS isolation""")
 # One connection to each worker. A read then has one snapshot of it, and a write sees all that it has written there.
 _ON_CITUS = "SET LOCAL citus.multi_shard_modify_mode = 'sequential'"
 # What Citus refuses statements with.
@@ -104,6 +108,9 @@ def _is_worker_out_of_reach(error: BaseException) -> bool:
 class PostgresDatabase(Database):
     """Any async driver, through SQLAlchemy."""
 
+    # Whether a statement outside a transaction runs at the isolation level that our writes are made for.
+    _is_read_committed = False
+
     @classmethod
     def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
         return url_options.for_psycopg(url, options)
@@ -136,8 +143,8 @@ class PostgresDatabase(Database):
         return JobLock(take, free, _NO_IDLE_TIMEOUT)
 
     async def look_for_shards(self) -> None:
-        [citus] = await self.query(_HAS_CITUS)
-        self.is_sharded = citus.found
+        [server] = await self.query(_ABOUT_THE_SERVER)
+        self.is_sharded, self._is_read_committed = server.has_citus, server.isolation == "read committed"
 
     async def _has_become_sharded(self, error: BaseException) -> bool:
         if self.is_sharded or _code(error) not in _NOT_SUPPORTED:
@@ -155,6 +162,10 @@ class PostgresDatabase(Database):
     def _autocommits(self, connection: sa.Connection) -> bool:
         return bool(connection.connection.dbapi_connection.autocommit)  # type: ignore[union-attr]
 
+    def _begin_statements(self, connection: sa.Connection, level: str, by_statement: bool) -> list[str]:
+        begin = f"{'BEGIN' if by_statement else 'SET TRANSACTION'} ISOLATION LEVEL {level}"
+        return [begin if self.dialect.driver == "asyncpg" else begin + _EXACT_TEXT]
+
     def _begin(self, connection: sa.Connection, mode: Mode, by_statement: bool) -> None:
         if self._keeps_no_connections and self.dialect.driver == "psycopg":
             connection.connection.driver_connection.prepare_threshold = None  # type: ignore[union-attr]
@@ -170,6 +181,8 @@ class PostgresDatabase(Database):
         return Failure.RACE if _is_outdated_plan(error) else _FAILURES.get(_code(error), Failure.OTHER)
 
     def _remedy(self, error: BaseException) -> str:
+        if re.search("certificate verify failed|does not match host name", str(error)):
+            return "Name the server's CA in sslrootcert. To skip the check, keep only sslmode=require in the URL."
         pooler = (
             "Behind PgBouncer in transaction mode, add ?pgbouncer=true to the URL. "
             "For your own engine, see PgBouncer in docs/deployment.md."
@@ -203,7 +216,7 @@ class AsyncpgDatabase(PostgresDatabase):
         def transact(driver: Any) -> T:
             tx = _AsyncpgTransaction(driver, self.dialect, self._compiled, self.schema)
             tx.is_sharded = self.is_sharded
-            if mode in (Mode.STATEMENT, Mode.ONE_WRITE):
+            if mode is Mode.STATEMENT or (mode in (Mode.ONE_WRITE, Mode.URGENT) and self._is_read_committed):
                 return work(tx)
             on_citus = f"; {_ON_CITUS}" if self.is_sharded else ""
             await_(driver.execute(_BEGIN[mode] + self._limit_on_stalls + on_citus))
@@ -239,12 +252,24 @@ class AsyncpgDatabase(PostgresDatabase):
 
     async def write_in_one_statement(self, sql: str, arguments: Sequence[Any]) -> bool:
         def send(driver: Any) -> bool:
+            return bool(self._read_committed(driver, lambda: driver.fetch(sql, *arguments)))
+
+        async def attempt(engine: sa.Engine) -> bool:
             try:
-                return bool(await_(driver.fetch(sql, *arguments)))
+                return await self._with_driver(engine, send)
             except asyncpg.UniqueViolationError:
                 return False
 
-        return await self._retrying(lambda engine: self._with_driver(engine, send), Mode.WRITE)
+        return await self._retrying(attempt, Mode.WRITE)
+
+    def _read_committed(self, driver: Any, send: Callable[[], Awaitable[T]]) -> T:
+        """Under a stricter default, writers of one `user:` key would fail instead of waiting for each other."""
+        if self._is_read_committed:
+            return await_(send())
+        await_(driver.execute(_BEGIN[Mode.WRITE]))
+        result = await_(send())
+        await_(driver.execute("COMMIT"))
+        return result
 
     async def share_commit_of_statement(self, alone: str, in_company: str, arguments: Sequence[Any]) -> bool:
         async def together(many: list[Sequence[Any]]) -> list[bool]:
@@ -252,7 +277,9 @@ class AsyncpgDatabase(PostgresDatabase):
             sql, numbered = f"{in_company} RETURNING ${len(arguments) + 1}::int", [(*e, n) for n, e in enumerate(many)]
             try:
                 rows = await self._pools.run(
-                    lambda engine: self._with_driver(engine, lambda driver: await_(driver.fetchmany(sql, numbered)))
+                    lambda engine: self._with_driver(
+                        engine, lambda driver: self._read_committed(driver, lambda: driver.fetchmany(sql, numbered))
+                    )
                 )
             except self._errors as error:
                 await self._has_become_sharded(error)

@@ -1,7 +1,7 @@
 """Turns the parameters of a PostgreSQL URL, which are libpq's, into what each driver takes."""
 
 import functools
-import logging
+import os
 import ssl
 import uuid
 from typing import Any
@@ -11,13 +11,12 @@ import sqlalchemy as sa
 
 from session_store.database.base import CONNECT_TIMEOUT_SECONDS
 from session_store.database.postgresql import asyncpg_connect
-from session_store.database.urls import is_on, last_values
-
-logger = logging.getLogger("session_store")
+from session_store.database.urls import is_on, last_values, require_as_strict
 
 # An execution option of the engine.
 BEHIND_PGBOUNCER = "session_store_behind_pgbouncer"
 _ENCRYPTING_MODES = ("require", "verify-ca", "verify-full")
+_MODES = ("disable", "allow", "prefer", *_ENCRYPTING_MODES)
 # asyncpg understands these in a DSN, but not as the keywords that SQLAlchemy makes of them.
 _IN_ASYNCPG_DSN = (
     "sslmode",
@@ -52,7 +51,7 @@ _ONLY_IN_LIBPQ = {
 
 
 def for_psycopg(url: sa.URL, options: dict[str, Any]) -> sa.URL:
-    query, arguments = _for_any_driver(url), options["connect_args"]
+    query, arguments = _for_any_driver(url, binds_channels=True), options["connect_args"]
     if "connect_timeout" not in query:
         arguments.setdefault("connect_timeout", CONNECT_TIMEOUT_SECONDS)
     if _behind_pgbouncer(query, options):
@@ -62,7 +61,7 @@ def for_psycopg(url: sa.URL, options: dict[str, Any]) -> sa.URL:
 
 
 def for_asyncpg(url: sa.URL, options: dict[str, Any]) -> sa.URL:
-    query, arguments = _for_any_driver(url), options["connect_args"]
+    query, arguments = _for_any_driver(url, binds_channels=False), options["connect_args"]
     _drop_what_asyncpg_lacks(query)
     arguments.setdefault("timeout", float(query.pop("connect_timeout", CONNECT_TIMEOUT_SECONDS)) or None)
     for name in query.keys() & _ASYNCPG_NUMBERS:
@@ -76,23 +75,39 @@ def for_asyncpg(url: sa.URL, options: dict[str, Any]) -> sa.URL:
     if name := query.pop("fallback_application_name", ""):
         query.setdefault("application_name", name)
     if libpq := {name: query.pop(name) for name in _IN_ASYNCPG_DSN if name in query}:
-        if overriding := arguments.keys() & ({"dsn", "ssl"} if any("ssl" in name for name in libpq) else {"dsn"}):
-            logger.warning("The %s in connect_args overrides parameters of the database URL.", min(overriding))
+        if "dsn" in arguments:
+            raise ValueError(f"the dsn in connect_args would override its {min(libpq)}. Give only one of the two")
+        if "ssl" in arguments and any("ssl" in name for name in libpq):
+            require_as_strict(arguments["ssl"])
         arguments.setdefault("dsn", f"postgresql://?{urlencode(libpq)}")
     connect = functools.partial(asyncpg_connect.connect, asyncpg_connect.take_socket_options(query))
     arguments.setdefault("async_creator_fn", connect)
     return url.set(query=query)
 
 
-def _for_any_driver(url: sa.URL) -> dict[str, str]:
+def _for_any_driver(url: sa.URL, *, binds_channels: bool) -> dict[str, str]:
     query = last_values(url)
     query.pop("client_encoding", None)
     query.pop("supa", None)  # Supabase's label for where the URL was copied from.
     if "timeout" in query:
         query.setdefault("connect_timeout", query.pop("timeout"))
+    # `ssl=true` checks the certificate in JDBC and in asyncpg. Without channel binding, only that check gives the same
+    # protection. Neon puts `channel_binding=require` into every URL, so it is not refused.
+    must_verify = query.get("ssl") not in (None, *_MODES) and is_on("ssl", query["ssl"])
     for name in ("ssl", "requiressl"):
         if name in query:
             _merge_into_sslmode(query, name, query.pop(name))
+    if not binds_channels and query.get("channel_binding") == "require":
+        del query["channel_binding"]
+        query["sslmode"], must_verify = "verify-full", True
+    if must_verify and query["sslmode"] != "verify-ca":
+        query["sslmode"] = "verify-full"
+        if not (
+            query.keys() & {"sslrootcert", "service"}
+            or os.environ.get("PGSSLROOTCERT")
+            or os.path.exists(os.path.expanduser("~/.postgresql/root.crt"))
+        ):
+            query["sslrootcert"] = "system"
     if query.get("sslrootcert") == "system":
         if query.setdefault("sslmode", "verify-full") != "verify-full":
             raise ValueError("sslrootcert=system needs sslmode=verify-full, as anyone can get a public certificate")
@@ -103,7 +118,7 @@ def _for_any_driver(url: sa.URL) -> dict[str, str]:
 
 def _merge_into_sslmode(query: dict[str, str], name: str, value: str) -> None:
     """`ssl=` holds a mode in asyncpg's URLs, and a switch in JDBC's."""
-    if value in ("disable", "allow", "prefer", *_ENCRYPTING_MODES):
+    if value in _MODES:
         agreeing: tuple[str, ...] = (value,)
     else:
         agreeing = _ENCRYPTING_MODES if is_on(name, value) else ("disable", "allow", "prefer")
@@ -118,10 +133,6 @@ def _behind_pgbouncer(query: dict[str, str], options: dict[str, Any]) -> bool:
 
 
 def _drop_what_asyncpg_lacks(query: dict[str, str]) -> None:
-    # Neon puts this into every URL, so it is not refused like the others.
-    if query.get("channel_binding") == "require":
-        del query["channel_binding"]
-        logger.warning("asyncpg cannot enforce channel_binding=require. Use sslmode=verify-full in its place.")
     if query.get("sslrootcert") == "system":
         raise ValueError("this system has no file of trusted certificates. Name one in sslrootcert or SSL_CERT_FILE")
     for name, harmless in _ONLY_IN_LIBPQ.items():

@@ -18,7 +18,7 @@ from session_store.database.base import WRITING, Database, Mode
 from session_store.database.command_lock import JOB_POLL_SECONDS
 from session_store.database.pools import SharedConnection
 from session_store.database.retries import Disconnected, Failure
-from session_store.database.sqlite import read_only
+from session_store.database.sqlite import checkpoints, read_only
 from session_store.database.sqlite.forks import close_before_forks
 from session_store.database.tasks.cancelling import with_connection
 from session_store.database.tasks.greenlets import await_, greenlet_spawn
@@ -43,6 +43,7 @@ class SqliteDatabase(Database):
         super().__init__(engine, owned=owned, schema=schema)
         self._one_connection = isinstance(engine.pool, sa.StaticPool)
         self._turns = Locks()
+        self._checkpoints = checkpoints.Checkpoints()
         self._groups = Groups(largest=_LARGEST_GROUP, one_at_a_time=True)
         if self._one_connection or _in_memory(engine.url):
             self._pools = SharedConnection(engine, owned=owned)
@@ -103,9 +104,15 @@ class SqliteDatabase(Database):
             return await self.write(work)
         return await self._groups.run(None, work, lambda: self.write(work), together)
 
+    def _connect(self, connect: Callable[[], T]) -> T:
+        if not self._has_connected:
+            _create_privately(self.engine.url)
+        return super()._connect(connect)
+
     def _turn(self, mode: Mode) -> contextlib.AbstractAsyncContextManager[None]:
         # SQLite waits for its lock by sleeping and trying again, so the writers of one process queue here instead.
-        return self._turns.held() if mode in WRITING or self._one_connection else contextlib.nullcontext()
+        queues = self._one_connection or (mode in WRITING and mode is not Mode.URGENT)
+        return self._turns.held() if queues else contextlib.nullcontext()
 
     async def _run_once(self, engine: sa.Engine, work: Callable[[Transaction], T], mode: Mode) -> T:
         if not _can_run_on_its_thread():
@@ -122,6 +129,8 @@ class SqliteDatabase(Database):
             finally:
                 if connection.in_transaction:
                     connection.execute("ROLLBACK")
+            if checkpoints.HAS_THE_RACE and mode in WRITING:
+                self._checkpoints.run_if_due(connection)
             return result
 
         def borrow() -> sa.PoolProxiedConnection:
@@ -190,6 +199,13 @@ class SqliteDatabase(Database):
         }.get(name, "")
 
 
+def _create_privately(url: sa.URL) -> None:
+    """SQLite would let every user of the machine read a new file. Its log gets the same mode as the file."""
+    if not _in_memory(url) and url.query.get("mode", "rwc") == "rwc":
+        with contextlib.suppress(OSError):  # It exists, or connecting will say what is wrong.
+            read_only.path_of(url).touch(0o600, exist_ok=False)
+
+
 def _is_busy(error: BaseException) -> bool:
     return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
 
@@ -234,6 +250,9 @@ def _use_synced_wal(cursor: Any) -> None:
     cursor.execute("PRAGMA synchronous=FULL")
     # Otherwise what is deleted or encrypted stays readable in the file's free pages.
     cursor.execute("PRAGMA secure_delete=ON")
+    if checkpoints.HAS_THE_RACE and _can_run_on_its_thread():
+        for setting in checkpoints.SETTINGS:
+            cursor.execute(setting)
 
 
 class _SqliteTransaction(Transaction):

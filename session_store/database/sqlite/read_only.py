@@ -12,10 +12,14 @@ from urllib.parse import unquote, urlsplit
 import sqlalchemy as sa
 
 
+def path_of(url: sa.URL) -> Path:
+    name = url.database or ""
+    return Path(unquote(urlsplit(name).path) if name.startswith("file:") else name).resolve()
+
+
 def file_of(url: sa.URL) -> Path | None:
     """The file, if it, its folder or the URL forbids writing."""
-    name = url.database or ""
-    path = Path(unquote(urlsplit(name).path) if name.startswith("file:") else name).resolve()
+    path = path_of(url)
     writable = url.query.get("mode") != "ro" and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
     return path if path.is_file() and not writable else None
 

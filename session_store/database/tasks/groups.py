@@ -6,10 +6,10 @@ next pass, or as soon as the group before it has committed. No write ever waits 
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
-from session_store.database.tasks.cancelling import mark_as_seen
 from session_store.database.tasks.forks import ForkAware
 from session_store.database.tasks.locks import Locks
 
@@ -24,7 +24,7 @@ _TRY_ALONE: Any = object()
 class _Group(Generic[Item]):
     def __init__(self) -> None:
         self.members: dict[asyncio.Future[Any], Item] = {}
-        self.task: asyncio.Task[None] | None = None
+        self.task: asyncio.Task[dict[asyncio.Future[Any], Any]] | None = None
 
 
 class Groups(ForkAware):
@@ -59,7 +59,8 @@ class Groups(ForkAware):
         if group is None or len(group.members) >= self._largest:
             group = self._open[loop, kind] = _Group()
             group.task = loop.create_task(self._send(loop, kind, group, together))
-            group.task.add_done_callback(mark_as_seen)
+            # A callback, because a task that is cancelled before its first step runs none of its own code.
+            group.task.add_done_callback(functools.partial(self._answer, loop, kind, group))
         answer = loop.create_future()
         group.members[answer] = item
         try:
@@ -76,15 +77,17 @@ class Groups(ForkAware):
 
     async def _send(
         self, loop: asyncio.AbstractEventLoop, kind: Hashable, group: _Group[Item], together: Together[Item, Any]
-    ) -> None:
-        results: dict[asyncio.Future[Any], Any] = {}
-        try:
-            async with self._turns.held(loop) if self._turns else contextlib.nullcontext():
-                self._close(loop, kind, group)
-                members = dict(group.members)
-                results = dict(zip(members, await together(list(members.values())), strict=True))
-        finally:
+    ) -> "dict[asyncio.Future[Any], Any]":
+        async with self._turns.held(loop) if self._turns else contextlib.nullcontext():
             self._close(loop, kind, group)
-            for answer in group.members:
-                if not answer.done():
-                    answer.set_result(results.get(answer, _TRY_ALONE))
+            members = dict(group.members)
+            return dict(zip(members, await together(list(members.values())), strict=True))
+
+    def _answer(
+        self, loop: asyncio.AbstractEventLoop, kind: Hashable, group: _Group[Any], task: "asyncio.Task[Any]"
+    ) -> None:
+        self._close(loop, kind, group)
+        results = {} if task.cancelled() or task.exception() else task.result()
+        for answer in group.members:
+            if not answer.done():
+                answer.set_result(results.get(answer, _TRY_ALONE))

@@ -6,7 +6,6 @@ from typing import Any
 
 from session_store.events import foreign
 from session_store.events.documents import Document, to_actions
-from session_store.events.flatten import WIDEST_LIMITS, flatten
 from session_store.events.jsontext import loads
 from session_store.legacy.adk_tables import times
 from session_store.legacy.adk_tables.layouts import TOOL_IDS, V0_FLAGS, V0_JSON, V0_TEXT
@@ -20,11 +19,9 @@ def _json(column: str, stored: Any) -> Any:
     if not isinstance(stored, (str, bytes)):
         return stored
     try:
-        value = loads(stored)
+        return loads(stored)
     except (ValueError, RecursionError):
         raise ValueError(f"its {column} is not valid JSON") from None
-    has_nan = b"NaN" in stored if isinstance(stored, bytes) else "NaN" in stored
-    return flatten(value, WIDEST_LIMITS) if has_nan else value
 
 
 def _text(stored: str | bytes) -> str:

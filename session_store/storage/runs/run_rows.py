@@ -178,8 +178,7 @@ async def renew(database: Database, lease: Lease) -> Row | None:
         return tx.first(FIND_HELD, lease.where)
 
     started = time.monotonic()
-    # Not as a write: on SQLite those queue in this process, maybe behind a task on an event loop that is blocked.
-    if row := await database.run(extend, Mode.STATEMENT):
+    if row := await database.run(extend, Mode.URGENT):
         lease.renewed_at = started
     return row
 

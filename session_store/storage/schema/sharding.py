@@ -24,7 +24,7 @@ _PLACED = sa.text("""
 
 async def steps(database: Database) -> list[list[str]]:
     """The statements that are left to run, by transaction. Raises SchemaError if the store cannot be distributed."""
-    await _require_ready(database)
+    await _require_no_adk_tables(database)
     # In the order in which writers lock them.
     names = list(dict.fromkeys([tables.upgrade.name, *SHARDED_BY, *ON_EVERY_NODE]))
     prefix = _prefix(database.schema)
@@ -79,7 +79,7 @@ def _literal(text: str) -> str:
     return "E" + quoted.replace("\\", "\\\\") if "\\" in text else quoted
 
 
-async def _require_ready(database: Database) -> None:
+async def require_cluster(database: Database) -> None:
     await database.look_for_shards()
     if not database.is_sharded:
         raise SchemaError(
@@ -88,6 +88,9 @@ async def _require_ready(database: Database) -> None:
         )
     if not await database.query(_WORKERS):
         raise SchemaError(f"The cluster of {database.name} has no worker. Add one with citus_add_node, and try again.")
+
+
+async def _require_no_adk_tables(database: Database) -> None:
     for row in await database.query(sa.select(tables.upgrade.c.phase)):
         if row.phase != Phase.DROPPED:
             raise SchemaError(

@@ -149,6 +149,7 @@ def _text(variant: _Variant, waiting: str) -> str:
             WHERE app_name = $app AND user_id = $user AND id = $session
               AND incarnation = $seen_incarnation AND seq = $seen_seq
               AND NOT EXISTS (SELECT FROM {_SCHEMA}store_upgrade WHERE phase NOT IN ({_SETTLED}))
+              AND current_setting('transaction_isolation') = 'read committed'
               AND {key_is_allowed} {waiting}
               {f"AND EXISTS (SELECT FROM {_SCHEMA}store_runs WHERE {held})" if variant.is_leased else ""}
             RETURNING seq)"""
