@@ -23,6 +23,7 @@ def distribute_command(url: str, only_print: bool) -> None:
 
     async def run() -> None:
         async with opened(url) as database:
+            await sharding.require_cluster(database)
             await revisions.require_current(database)
             transactions = await sharding.steps(database)
             if only_print:
