@@ -81,7 +81,7 @@ async def test_each_long_command_writes_counts_beside_clean_json(sqlite_url, tmp
         ("Verifying", "verify"),
         ("Verifying", "drop-legacy", "--yes"),
         ("Exporting", "export", file),
-        ("Pruning", "prune", "--older-than", "0s"),
+        ("Pruning", "prune", "--older-than", "0s", "--keep-files"),
         ("Importing", "import", file),
     ]:
         result = await cli(command, sqlite_url, *arguments, "--json")

@@ -11,6 +11,7 @@ import asyncpg
 import pytest
 import sqlalchemy as sa
 from google.adk.events import Event
+from sqlalchemy.ext.asyncio import create_async_engine
 
 from session_store import ColumnSessionService, legacy
 from session_store.errors import DatabaseError, StoreError, UpgradeError
@@ -21,8 +22,8 @@ from tests.legacy.support import WITH_JSON, key_of, kind_of, restore
 from tests.operations.test_retention import traces_of
 from tests.operations.test_transfer import exported
 from tests.protection.support import NEW, dump, with_keys
-from tests.servers import sql
-from tests.support import KEY, cli, said, texts
+from tests.servers import sql, with_driver
+from tests.support import KEY, cli, cli_json, said, texts
 
 DAY = datetime.timedelta(days=1)
 
@@ -160,16 +161,31 @@ async def test_a_session_that_is_created_during_the_erasure_goes_too(url, servic
     assert await traces_of(url, "alice") == set()
 
 
-@pytest.mark.parametrize("way", ["erase-user", "prune", "delete_app", "rekey"])
-async def test_sqlites_files_lose_the_text_while_a_service_has_them_open(sqlite_url, way):
-    draw = random.Random(0)
+async def test_no_fragment_of_an_erased_user_stays_in_sqlites_files(sqlite_url):
+    """Rows of many sizes arrive in any order, so they move between pages."""
+    draw, users = random.Random(0), [f"user{n}." for n in range(20)]
     async with ColumnSessionService(sqlite_url) as service:
-        owners = [("shop", "alice", "SECRET", 1), ("bank", "bob", "public", 4e9)]
-        sessions = [(await service.create_session(app_name=a, user_id=u), *rest) for a, u, *rest in owners * 20]
-        for _ in range(600):
-            session, word, when = draw.choice(sessions)
-            text = word * draw.choice([1, 10, 100, 2000])
-            await service.append_event(session, said(text, state={f"k{draw.randrange(9)}": text}, timestamp=when))
+        sessions = [await service.create_session(app_name="shop", user_id=user) for user in users * 3]
+        for session in draw.choices(sessions, k=1000):
+            await service.append_event(session, said(session.user_id * draw.choice([3, 20, 100])))
+        for user in users:
+            assert user.encode() in dump(sqlite_url)
+            await erase_user(service, user_id=user)
+            assert dump(sqlite_url).count(user.encode()) == 0
+
+
+async def test_rewriting_the_file_keeps_the_order_of_adks_rows(sqlite_url):
+    await restore(WITH_JSON["sqlite"], sqlite_url)
+    await legacy.upgrade(sqlite_url, live=True)
+    before = await sql(sqlite_url, others := "SELECT rowid, id FROM events WHERE user_id <> 'alice'")
+    await cli_json("erase-user", sqlite_url, "--user", "alice", "--yes", "--keep-files")
+    assert await sql(sqlite_url, others) == before != []
+
+
+@pytest.mark.parametrize("way", ["erase-user", "prune", "delete_app", "rekey"])
+async def test_sqlites_log_loses_the_text_while_a_service_has_it_open(sqlite_url, way):
+    async with ColumnSessionService(sqlite_url) as service:
+        await service.append_event(await service.create_session(**KEY), said("SECRET", timestamp=1))
         assert b"SECRET" in dump(sqlite_url)
         if way == "delete_app":
             await service.delete_app(app_name="shop")
@@ -177,9 +193,21 @@ async def test_sqlites_files_lose_the_text_while_a_service_has_them_open(sqlite_
             async with with_keys(sqlite_url, NEW) as encrypting:
                 await rekey(encrypting)
         else:
-            options = ["--older-than", "1d"] if way == "prune" else ["--user", "alice", "--yes"]
-            assert (await cli(way, sqlite_url, *options)).exit_code == 0
+            options = ["--older-than", "1d"] if way == "prune" else ["--user", "alice", "--yes", "--no-vacuum"]
+            await cli_json(way, sqlite_url, *options)
         assert dump(sqlite_url).count(b"SECRET") == 0
+
+
+@pytest.mark.parametrize("way", ["in memory", "the caller's engine", "through SQLAlchemy"])
+async def test_an_erasure_works_on_every_kind_of_sqlite_connection(sqlite_url, way, monkeypatch):
+    if way == "through SQLAlchemy":
+        monkeypatch.setattr("session_store.database.sqlite.file._can_run_on_its_thread", lambda: False)
+    engine = create_async_engine(with_driver("sqlite://" if way == "in memory" else sqlite_url))
+    async with ColumnSessionService(db_engine=engine) as service:
+        await service.append_event(await service.create_session(**KEY), said("SECRET"))
+        assert (await erase_user(service, user_id="alice"))["sessions"] == 1
+        assert b"SECRET" not in dump(sqlite_url)
+    await engine.dispose()
 
 
 async def test_a_long_reader_of_sqlite_fails_the_erasure_and_holds_up_no_writer(sqlite_url, monkeypatch):

@@ -190,8 +190,9 @@ async def test_a_backup_is_not_replaced_by_a_part_of_it(sqlite_url, tmp_path, op
     async with ColumnSessionService(sqlite_url) as service:
         for app in ("shop", "bank"):
             await service.create_session(**KEY | {"app_name": app})
+    backup = tmp_path / "backup.jsonl"
     for same_again in ([], [], ["--user", "alice"], []):
-        assert (await cli("export", sqlite_url, backup := tmp_path / "backup.jsonl", *same_again)).exit_code == 0
+        assert (await cli("export", sqlite_url, backup, *same_again)).exit_code == 0
     before = backup.read_bytes()
     refused = await cli("export", sqlite_url, backup, *options)
     assert (refused.exit_code, cause in refused.output, backup.read_bytes()) == (2, True, before), refused.output

@@ -93,6 +93,9 @@ def prune_command(url: str, as_json: bool, **options: Any) -> None:
 @artifact_service_option
 @keep_files_option
 @visible_rows_option
+@click.option(
+    "--vacuum/--no-vacuum", default=True, help="Rewrite a SQLite file, so that no fragment of text stays. Default: yes."
+)
 @json_option
 def erase_user_command(url: str, yes: bool, as_json: bool, **options: Any) -> None:
     """Delete one user's sessions, events, runs and user state, in ADK's old tables too, and check that none is left.

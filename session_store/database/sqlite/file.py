@@ -18,7 +18,7 @@ from session_store.database.base import WRITING, Database, Mode
 from session_store.database.command_lock import JOB_POLL_SECONDS
 from session_store.database.pools import SharedConnection
 from session_store.database.retries import Disconnected, Failure
-from session_store.database.sqlite import read_only
+from session_store.database.sqlite import checkpoints, read_only
 from session_store.database.sqlite.forks import close_before_forks
 from session_store.database.tasks.cancelling import with_connection
 from session_store.database.tasks.greenlets import await_, greenlet_spawn
@@ -32,7 +32,9 @@ T = TypeVar("T")
 
 BUSY_TIMEOUT_SECONDS = 30
 _LARGEST_GROUP = 64
-_CHECKPOINT_MILLISECONDS = 200
+_CHANGING_THE_FILE = (*WRITING, Mode.AUTOCOMMIT)
+# `secure_delete` wipes a row where it is now, and not the copies that were left when it moved between pages.
+_VACUUM = sa.text("VACUUM")
 _DATABASE_LIST = sa.text("PRAGMA database_list")
 
 
@@ -45,6 +47,7 @@ class SqliteDatabase(Database):
         super().__init__(engine, owned=owned, schema=schema)
         self._one_connection = isinstance(engine.pool, sa.StaticPool)
         self._turns = Locks()
+        self._checkpoints = checkpoints.Checkpoints()
         self._groups = Groups(largest=_LARGEST_GROUP, one_at_a_time=True)
         if self._one_connection or _in_memory(engine.url):
             self._pools = SharedConnection(engine, owned=owned)
@@ -105,24 +108,28 @@ class SqliteDatabase(Database):
             return await self.write(work)
         return await self._groups.run(None, work, lambda: self.write(work), together)
 
-    async def forget_deleted_data(self) -> None:
+    async def forget_deleted_data(self, *, vacuum: bool = False) -> None:
         """Until a checkpoint, the file has the old pages. Until the log is emptied, that may have them too."""
+        if vacuum:
+            await self.run(lambda tx: tx.execute(_VACUUM), Mode.AUTOCOMMIT)
         deadline = time.monotonic() + BUSY_TIMEOUT_SECONDS
-        while True:
-            # In the writers' turn, but not in a transaction. With one connection, `run` takes that turn itself.
-            async with contextlib.nullcontext() if self._one_connection else self._turn(Mode.WRITE):
-                if await self.run(_empty_the_log, Mode.STATEMENT):
-                    return
+        while not await self.run(checkpoints.empty_the_log, Mode.AUTOCOMMIT):
             if time.monotonic() > deadline:
                 raise DatabaseError(
                     f"The old text is still in the files of {self.name}, because another connection is in a long "
                     "transaction. End that, and run this again."
                 )
-            await asyncio.sleep(_CHECKPOINT_MILLISECONDS / 1000)
+            await asyncio.sleep(checkpoints.WAIT_SECONDS)
+
+    def _connect(self, connect: Callable[[], T]) -> T:
+        if not self._has_connected:
+            _create_privately(self.engine.url)
+        return super()._connect(connect)
 
     def _turn(self, mode: Mode) -> contextlib.AbstractAsyncContextManager[None]:
         # SQLite waits for its lock by sleeping and trying again, so the writers of one process queue here instead.
-        return self._turns.held() if mode in WRITING or self._one_connection else contextlib.nullcontext()
+        queues = self._one_connection or (mode in _CHANGING_THE_FILE and mode is not Mode.URGENT)
+        return self._turns.held() if queues else contextlib.nullcontext()
 
     async def _run_once(self, engine: sa.Engine, work: Callable[[Transaction], T], mode: Mode) -> T:
         if not _can_run_on_its_thread():
@@ -130,7 +137,7 @@ class SqliteDatabase(Database):
 
         def transact(connection: sqlite3.Connection) -> T:
             try:
-                if mode is not Mode.STATEMENT:
+                if mode not in (Mode.STATEMENT, Mode.AUTOCOMMIT):
                     connection.execute("BEGIN" if mode is Mode.READ else "BEGIN IMMEDIATE")
                 result = work(_SqliteTransaction(connection, self.dialect, self._compiled))
                 # As statements, because the driver's own methods do nothing when it is set to autocommit.
@@ -139,6 +146,8 @@ class SqliteDatabase(Database):
             finally:
                 if connection.in_transaction:
                     connection.execute("ROLLBACK")
+            if checkpoints.HAS_THE_RACE and mode in WRITING:
+                self._checkpoints.run_if_due(connection)
             return result
 
         def borrow() -> sa.PoolProxiedConnection:
@@ -182,7 +191,8 @@ class SqliteDatabase(Database):
         _make_durable(connection.connection, mode)
         connection.begin()
         # The driver begins no transaction before DDL or a read, unless the caller's engine has a hook for it.
-        return not connection.connection.driver_connection.in_transaction  # type: ignore[union-attr]
+        driver: Any = connection.connection.driver_connection
+        return mode is not Mode.AUTOCOMMIT and not driver.in_transaction
 
     def _begin(self, connection: sa.Connection, mode: Mode, by_statement: bool) -> None:
         if by_statement:
@@ -207,14 +217,11 @@ class SqliteDatabase(Database):
         }.get(name, "")
 
 
-def _empty_the_log(tx: Transaction) -> bool:
-    """It keeps all writers out while it waits for readers, so it waits only briefly."""
-    [(usual,)] = tx.rows(sa.text("PRAGMA busy_timeout"))
-    tx.execute(sa.text(f"PRAGMA busy_timeout = {_CHECKPOINT_MILLISECONDS}"))
-    try:
-        return not tx.rows(sa.text("PRAGMA wal_checkpoint(TRUNCATE)"))[0].busy
-    finally:
-        tx.execute(sa.text(f"PRAGMA busy_timeout = {usual}"))
+def _create_privately(url: sa.URL) -> None:
+    """SQLite would let every user of the machine read a new file. Its log gets the same mode as the file."""
+    if not _in_memory(url) and url.query.get("mode", "rwc") == "rwc":
+        with contextlib.suppress(OSError):  # It exists, or connecting will say what is wrong.
+            read_only.path_of(url).touch(0o600, exist_ok=False)
 
 
 def _is_busy(error: BaseException) -> bool:
@@ -242,7 +249,7 @@ def _on_its_thread(pooled: sa.PoolProxiedConnection, work: Callable[[sqlite3.Con
 
 def _make_durable(pooled: sa.PoolProxiedConnection, mode: Mode) -> None:
     """Turns on WAL and synced commits. That waits for a connection's first write, so that reading changes no file."""
-    if mode in WRITING and "session_store.durable" not in pooled.info:
+    if mode in _CHANGING_THE_FILE and "session_store.durable" not in pooled.info:
         _use_synced_wal(pooled.cursor())
         pooled.info["session_store.durable"] = True
 
@@ -261,6 +268,9 @@ def _use_synced_wal(cursor: Any) -> None:
     cursor.execute("PRAGMA synchronous=FULL")
     # Otherwise what is deleted or encrypted stays readable in the file's free pages.
     cursor.execute("PRAGMA secure_delete=ON")
+    if checkpoints.HAS_THE_RACE and _can_run_on_its_thread():
+        for setting in checkpoints.SETTINGS:
+            cursor.execute(setting)
 
 
 class _SqliteTransaction(Transaction):

@@ -28,6 +28,7 @@ async def erase_user(
     artifact_service: BaseArtifactService | None = None,
     keep_files: bool = False,
     visible_rows_only: bool = False,
+    vacuum: bool = True,
 ) -> dict[str, int]:
     """Deletes a user's sessions, events, runs and user state, in ADK's old tables too, and checks that none is left.
 
@@ -38,6 +39,7 @@ async def erase_user(
         artifact_service: Also delete every version of the user's files there, `user:` files included.
         keep_files: Go on without an artifact service even if the user's sessions have saved files.
         visible_rows_only: Go on even if row-level security may hide rows from this role.
+        vacuum: Whether to rewrite a SQLite file at the end, while writers wait. Otherwise fragments of text can stay.
 
     Returns:
         How many `sessions` and `files` were deleted. `files` is 0 without an artifact service.
@@ -58,14 +60,17 @@ async def erase_user(
     try:
         if artifact_service is not None:
             files = ArtifactFiles(store, artifact_service, Reach.USER if app_name is None else Reach.USER_IN_ONE_APP)
-            return await _erase_with_files(files, user_id, apps)
-        owners = [(app, user_id) for app in apps]
-        for owner in () if keep_files else owners:
-            with saved_files.asking_if_unreadable():
-                await store.browse(functools.partial(_require_no_files, store=store, owner=owner), owner)
-        return {"sessions": await store.erase(*owners), "files": 0}
+            counts = await _erase_with_files(files, user_id, apps)
+        else:
+            owners = [(app, user_id) for app in apps]
+            for owner in () if keep_files else owners:
+                with saved_files.asking_if_unreadable():
+                    await store.browse(functools.partial(_require_no_files, store=store, owner=owner), owner)
+            counts = {"sessions": sum([await store.erase(owner) for owner in owners]), "files": 0}
+        await store.database.forget_deleted_data(vacuum=vacuum)
     except DatabaseError as error:
         raise DatabaseError(f"The user is not fully erased. {error}") from error
+    return counts
 
 
 @functools.cache
@@ -111,6 +116,4 @@ async def _erase_with_files(files: ArtifactFiles, user: str, apps: list[str]) ->
             keys |= created_meanwhile
         counts["sessions"] += await store.erase((app, user))
         await delete_files(app, keys)  # A run may have saved more in the meantime.
-    if not apps:  # An earlier call may have failed at this last step.
-        await store.database.forget_deleted_data()
     return counts

@@ -47,7 +47,7 @@ def asking_if_unreadable() -> Iterator[None]:
     try:
         yield
     except (EncryptionError, UpgradeError) as error:
-        raise type(error)(
+        raise (EncryptionError if isinstance(error, EncryptionError) else UpgradeError)(
             f"The events must be read to see whether they saved files. {error} Or, to leave any files, {_KEEP}."
         ) from error
 
