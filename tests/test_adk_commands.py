@@ -79,7 +79,7 @@ def test_options_in_the_url_are_converted_and_win():
     query = "guard_replies=false&reconnect_patience=2.5&pool_size=3&schema=mine"
     service = service_from_uri(f"store+postgresql://u:p%3F@127.0.0.1/db?{query}", pool_size=9, max_depth=7)
     store = service._store
-    assert (store._quiet_period, store.database.reconnect_patience, store.codec.limits.max_depth) == (None, 2.5, 7)
+    assert (store.quiet_period, store.database.reconnect_patience, store.codec.limits.max_depth) == (None, 2.5, 7)
     assert (service.db_engine.pool.size(), service.db_engine.url.password) == (3, "p?")
     assert "mine" in store.database.prefix
 
