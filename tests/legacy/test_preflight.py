@@ -84,11 +84,11 @@ async def test_a_foreign_key_that_stops_a_deletion_is_named(url, truth, monkeypa
         newest = max(sessions, key=lambda session: session.last_update_time)
         await sql(url, "INSERT INTO feedback VALUES (:app_name, :user_id, :session_id)", **key_of(dict(newest)))
         with pytest.raises(DatabaseError, match=r"about_a_session.*Drop that foreign key") as stopped:
-            await prune(service, older_than=datetime.timedelta(), app_name=app, include_waiting=True)
+            await prune(service, older_than=datetime.timedelta(), app_name=app, include_waiting=True, keep_files=True)
         deleted = len(sessions) - len((await service.list_sessions(app_name=app)).sessions)
         assert deleted and f"after deleting {deleted} sessions" in str(stopped.value)
         with pytest.raises(DatabaseError, match=r"not fully erased.*about_a_session.*Drop that foreign key"):
-            await erase_user(service, user_id=newest.user_id)
+            await erase_user(service, user_id=newest.user_id, keep_files=True)
 
 
 async def test_a_sqlite_view_that_cannot_be_planned_is_judged_by_its_text(sqlite_url):

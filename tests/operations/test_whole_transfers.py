@@ -198,13 +198,12 @@ async def test_a_backup_is_not_replaced_by_a_part_of_it(sqlite_url, tmp_path, op
     assert (refused.exit_code, cause in refused.output, backup.read_bytes()) == (2, True, before), refused.output
 
 
-async def test_a_backup_is_not_replaced_from_an_empty_or_an_unrelated_store(service, session, elsewhere, tmp_path):
-    await export_sessions(service, backup := tmp_path / "backup.jsonl")
+async def test_a_backup_is_not_replaced_from_an_empty_store(service, session, elsewhere, tmp_path):
+    for each in (elsewhere, elsewhere, service):
+        await export_sessions(each, backup := tmp_path / "backup.jsonl")
     before = backup.read_bytes()
-    for _ in ("empty", "unrelated"):
-        with pytest.raises(InvalidInputError, match="has the app 'shop', of which this export would have nothing"):
-            await export_sessions(elsewhere, backup)
-        await elsewhere.create_session(app_name="bank", user_id="alice")
+    with pytest.raises(InvalidInputError, match=r"This export is empty, and .*backup.jsonl is not"):
+        await export_sessions(elsewhere, backup)
     assert (backup.read_bytes(), list(tmp_path.glob(".backup*"))) == (before, [])
 
 

@@ -79,8 +79,8 @@ async def export_sessions(
         The numbers of `sessions` and `events`, and of the rows `set_aside` if there are any.
 
     Raises:
-        InvalidInputError: There is no such app, or the file cannot be written. Or it exists, and is not an earlier
-            export of the same data.
+        InvalidInputError: There is no such app, or the file cannot be written. Or it exists and is no export, or
+            this one would be empty or narrower.
         StoreError: Row-level security may hide rows.
         UnreadableEventError: Rows of a session's events are missing, or rows of ADK's tables cannot be read.
         UpgradeError: An upgrade or a rollback is unfinished, or ADK's tables hide rows or contradict the time zone.
@@ -110,14 +110,14 @@ async def export_sessions(
         if not visible_rows_only:
             await store.require_every_row()
     wanted = {name: value for name, value in (("app_name", app_name), ("user_id", user_id)) if value is not None}
-    apps: set[str] = set()
-    with _opened(target, wanted, apps) as output:
+    with _opened(target, wanted) as output:
         if old is None:
-            counts.update(await _from_our_tables(store, output, wanted, apps, progress))
+            written = await _from_our_tables(store, output, wanted, progress)
         else:
-            counts.update(await _from_adk_tables(old, store.codec, output, wanted, apps, Progress(progress)))
-        if app_name is not None and not apps:
+            written = await _from_adk_tables(old, store.codec, output, Progress(progress), user_id is None)
+        if app_name is not None and not written.total():
             await _require_app(None if old else store, app_name)
+        counts.update(sessions=written["sessions"], events=written["events"])
         _line(output, {RECORD: "end", "format": FORMAT, "state": {}, "events": [], "counts": dict(counts)})
     return dict(counts)
 
@@ -134,9 +134,8 @@ async def _require_app(store: Store | None, app_name: str) -> None:
 
 
 async def _from_our_tables(
-    store: Store, output: IO[bytes], wanted: dict[str, str], apps: set[str], progress: OnProgress | None
+    store: Store, output: IO[bytes], wanted: dict[str, str], progress: OnProgress | None
 ) -> Counter[str]:
-    """Adds the apps that it has written something of to `apps`."""
     database, user_id = store.database, wanted.get("user_id")
     counts: Counter[str] = Counter()
     # Shared state is read last, so that it has every change that an exported event made.
@@ -157,7 +156,6 @@ async def _from_our_tables(
                 counts.update(await database.read(write))
                 spool.seek(0)
                 shutil.copyfileobj(spool, output)
-            apps.update(row.app_name for row in page)
             step.advance(len(page))
     return counts
 
@@ -166,9 +164,8 @@ async def _from_adk_tables(
     items: AsyncGenerator[SharedState | WholeSession, None],
     codec: Codec,
     output: IO[bytes],
-    wanted: dict[str, str],
-    apps: set[str],
     progress: Progress,
+    with_app_state: bool,
 ) -> Counter[str]:
     counts: Counter[str] = Counter()
     progress.begin("Exporting")
@@ -183,11 +180,10 @@ async def _from_adk_tables(
                 for row in item.events:
                     _line(output, codec.to_document(row))
                 counts.update(sessions=1, events=len(item.events))
-                apps.add(item.key.app_name)
                 progress.advance(1)
-            elif item.scope is Scope.USER or "user_id" not in wanted:
+            elif item.scope is Scope.USER or with_app_state:
                 _line(output, _owner_fields(item.scope, item.owner) | state)
-                apps.add(item.owner[0])
+                counts.update(shared_states=1)
     return counts
 
 
@@ -223,7 +219,7 @@ def _write(tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owner],
     if scope is not Scope.SESSION:
         for owner in owners:
             _line(to, _owner_fields(scope, owner) | state_of(owner))
-        return counts
+        return Counter(shared_states=len(owners))
     for head in _HEADS.rows(tx, owners):
         key = SessionKey.of(head)
         _line(to, _session_fields(key, head.create_time, head.update_time, head.seq) | state_of(key))
@@ -240,9 +236,9 @@ def _write(tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owner],
 
 
 @contextlib.contextmanager
-def _opened(target: str | os.PathLike[str] | IO[bytes], wanted: dict[str, str], apps: set[str]) -> Iterator[IO[bytes]]:
+def _opened(target: str | os.PathLike[str] | IO[bytes], wanted: dict[str, str]) -> Iterator[IO[bytes]]:
     if isinstance(target, str | os.PathLike):
-        with replacing(Path(target), wanted, apps) as output:
+        with replacing(Path(target), wanted) as output:
             yield output
     else:
         yield target
