@@ -13,8 +13,7 @@ revision = "0004"
 down_revision = "0003"
 
 # 0.1.0 knew of no runs, so it left their rows behind when it deleted a session.
-DELETE_ORPHANED_RUNS = """
-    DELETE FROM store_runs WHERE NOT EXISTS (
+ORPHANED_RUNS = """FROM store_runs WHERE NOT EXISTS (
         SELECT 1 FROM store_sessions s
         WHERE s.app_name = store_runs.app_name AND s.user_id = store_runs.user_id AND s.id = store_runs.session_id
           AND (s.incarnation >> 32) = store_runs.session_origin)"""
@@ -37,12 +36,25 @@ def upgrade() -> None:
         *key("app_name", "user_id", "session_id"),
         sa.Column("session_origin", sa.BigInteger, nullable=False),
     )
-    op.execute(DELETE_ORPHANED_RUNS)
+    if op.get_context().dialect.name == "postgresql" and not op.get_context().as_sql:
+        require_sight_of_sessions()
+    op.execute(f"DELETE {ORPHANED_RUNS}")
     if op.get_context().dialect.name in ("mysql", "mariadb") and not op.get_context().as_sql:
         require_right_to_see_triggers()
         replace_old_fence_triggers()
     op.execute("DELETE FROM store_revisions WHERE revision = '0004'")
     op.execute("INSERT INTO store_revisions VALUES ('0004', '0003')")
+
+
+def require_sight_of_sessions() -> None:
+    """A run whose session is hidden by row-level security would pass for an orphan."""
+    if op.get_bind().scalar(
+        sa.text(f"SELECT row_security_active('store_sessions') AND EXISTS (SELECT {ORPHANED_RUNS})")
+    ):
+        raise SchemaError(
+            "Alembic revision 0004 deletes runs that have no session, but row-level security hides sessions from this "
+            "role. Nothing was changed. Run `session-store upgrade URL` as a role with BYPASSRLS."
+        )
 
 
 def require_right_to_see_triggers() -> None:

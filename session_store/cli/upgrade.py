@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 _Command = Callable[..., Coroutine[Any, Any, "Report"]]
 
 timezone_option = click.option(
-    "--legacy-timezone", metavar="ZONE", help="The time zone of the processes that wrote the old rows. Default: UTC."
+    "--legacy-timezone",
+    metavar="ZONE",
+    help="The time zone of the processes that wrote the old rows. Default: UTC, if the server and the rows show that.",
 )
 force_timezone_option = click.option(
     "--force-timezone", is_flag=True, help="Use --legacy-timezone even if the stored times suggest another."
@@ -28,10 +30,16 @@ force_timezone_option = click.option(
 version_option = click.option(
     "--adk-version",
     metavar="X",
-    help="The oldest ADK release that will read the old tables. Default: the oldest possible.",
+    help="The oldest ADK release that will read the old tables. Default: the one that the newest rows show.",
 )
 set_aside_option = click.option(
     "--set-aside", is_flag=True, help="Go on without the rows that cannot be read. They stay in the old tables."
+)
+accept_option = click.option(
+    "--accept",
+    multiple=True,
+    metavar="CODE",
+    help="Take the loss that a blocker with this code names. May be repeated.",
 )
 rate_option = click.option(
     "--max-events-per-second", type=float, metavar="N", help="Limit the load. Ignored once 1.x can no longer write."
@@ -97,6 +105,7 @@ def status_command(url: str, **options: Any) -> None:
 @version_option
 @set_aside_option
 @recopy_option
+@accept_option
 @rate_option
 @jobs_option
 @click.option("--sql", is_flag=True, help="Print the statements for review, and change nothing.")
@@ -123,6 +132,7 @@ def upgrade_command(url: str, sql: bool, **options: Any) -> None:
 @database_url
 @set_aside_option
 @recopy_option
+@accept_option
 @rate_option
 @jobs_option
 @json_option
@@ -169,6 +179,7 @@ def rollback_command(url: str, **options: Any) -> None:
 @click.command("drop-legacy")
 @database_url
 @click.option("--yes", is_flag=True, help="Do not ask.")
+@accept_option
 @json_option
 def drop_legacy_command(url: str, yes: bool, **options: Any) -> None:
     """Verify a finished upgrade once more, then drop ADK's tables. No rollback is possible afterwards.
@@ -183,6 +194,5 @@ def drop_legacy_command(url: str, yes: bool, **options: Any) -> None:
         if report.phase == "finished":
             report.next_command = None
             click.echo("\n".join(report.lines()), err=True)
-        question = "Drop ADK's tables for good? Orphan events, rows set aside and your own columns were not copied"
-        click.confirm(question, abort=True, err=True)
+        click.confirm("Drop ADK's tables for good?", abort=True, err=True)
     _run_or_fail(legacy.drop_legacy, url, **options)

@@ -1,17 +1,16 @@
 """`BridgedStore`, the only part of `legacy` that the service uses."""
 
-import logging
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any, TypeVar
 
-from session_store.database.base import Database
+from session_store.database.base import Database, Mode
 from session_store.database.pacing import Pace
 from session_store.database.transaction import Transaction
 from session_store.errors import DatabaseError, UpgradeError
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.state import StateChanges
 from session_store.legacy.adk_tables import fence
-from session_store.legacy.adk_tables.layouts import Layout, find_layout
+from session_store.legacy.adk_tables.layouts import TABLE_NAMES, Layout, find_layout
 from session_store.legacy.commands.facts import survey
 from session_store.legacy.commands.passes.batches import Batching, old_sessions
 from session_store.legacy.commands.passes.copying import Copier
@@ -22,7 +21,7 @@ from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
 from session_store.storage.owners import Owner, SessionKey
 from session_store.storage.phases import Phase, read_phase
 from session_store.storage.runs.run_rows import Lease
-from session_store.storage.schema import revisions
+from session_store.storage.schema import policies
 from session_store.storage.sessions.deleting import Eraser
 from session_store.storage.sessions.loading import Selection
 from session_store.storage.sessions.records import Appended, SessionVersion, StoredSession, Unmarked
@@ -30,7 +29,6 @@ from session_store.storage.store import BridgeIsOff, Store
 from session_store.storage.whole import ReadOptions, SharedState, WholeSession
 from session_store.telemetry.progress import Progress
 
-logger = logging.getLogger("session_store")
 T = TypeVar("T")
 
 
@@ -46,26 +44,31 @@ class BridgedStore(Store):
         self._bridge: _Bridge = _Bridge(database, codec, self.quiet_period)
 
     async def _start(self) -> None:
-        layout = await find_layout(self.database)
-        if layout and await survey.current_record(self.database) is None:
-            await self._refuse_to_start_empty(layout)
+        await self._refuse_to_miss_sessions()
         await super()._start()
 
-    async def _refuse_to_start_empty(self, layout: Layout) -> None:
-        if await survey.old_holds_data(self.database, UpgradeContext(layout, UpgradeRecord(Phase.COPYING), self.codec)):
-            message = (
-                f"{self.database.name} has sessions in ADK's own tables, which this service would not see. "
-                "Run `session-store upgrade URL` first, with --live if 1.x keeps running."
+    async def _refuse_to_miss_sessions(self) -> None:
+        """Raises if ADK's tables may hold data that no upgrade has taken in."""
+        database = self.database
+        layout = await find_layout(database)
+        if layout is None or ((record := await survey.current_record(database)) and record.phase is not Phase.DROPPED):
+            return
+        remedy = "Run `session-store upgrade URL` first, with --live if 1.x keeps running."
+        if await database.connected(lambda c: policies.any_secured(c, database.schema, TABLE_NAMES), Mode.STATEMENT):
+            raise UpgradeError(
+                f"ADK's own tables in {database.name} have row-level security. It may hide sessions from this "
+                f"service, and the store's tables need the same policies. {remedy}"
             )
-            has_tables = await revisions.current_revision(self.database) is not None
-            if not has_tables or not await survey.ours_holds_data(self.database):
-                raise UpgradeError(message)
-            logger.warning(message)
+        if await survey.old_holds_data(database, UpgradeContext(layout, UpgradeRecord(Phase.COPYING), self.codec)):
+            raise UpgradeError(
+                f"{database.name} has sessions in ADK's own tables, which this service would not see. {remedy}"
+            )
 
     async def not_upgraded(self, options: ReadOptions) -> AsyncGenerator[SharedState | WholeSession, None] | None:
         return read_everything(self.database, options) if await is_not_upgraded(self.database) else None
 
     async def _erase_sessions(self, under: Owner) -> int:
+        await self._refuse_to_miss_sessions()  # An old process may have written since this service started.
         erased = await super()._erase_sessions(under)
         # Then the sessions that were never copied.
         if context := await self._bridge.in_every_phase(lambda tx, context: context):

@@ -11,7 +11,6 @@ import logging
 import operator
 import pickle
 import sqlite3
-import time
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -24,7 +23,7 @@ from session_store.errors import DatabaseError, InvalidInputError, UnreadableEve
 from session_store.events.codec import Codec, EventRow
 from session_store.events.documents import Document
 from session_store.events.state import Scope
-from session_store.legacy.adk_tables import decode, times
+from session_store.legacy.adk_tables import decode, ordering, times
 from session_store.legacy.adk_tables.layouts import SESSION_KEY, find_layout, require_text_keys
 from session_store.legacy.adk_tables.statements import owner_of
 from session_store.legacy.commands.facts import survey, zones
@@ -33,7 +32,6 @@ from session_store.legacy.sync import states
 from session_store.legacy.sync.ledger import Problem, UpgradeContext, UpgradeRecord
 from session_store.storage.owners import Owner, SessionKey
 from session_store.storage.phases import Phase
-from session_store.storage.schema import revisions
 from session_store.storage.sessions.state import STATE_TABLES
 from session_store.storage.whole import ReadOptions, SharedState, WholeSession
 
@@ -46,7 +44,7 @@ async def is_not_upgraded(database: Database) -> bool:
     """Whether ADK's tables are the place to read: they are there, no upgrade has begun, and ours hold nothing."""
     if await find_layout(database) is None or await survey.current_record(database):
         return False
-    return await revisions.current_revision(database) is None or not await survey.ours_holds_data(database)
+    return not await survey.ours_holds_data(database)
 
 
 async def read_sessions(database: Database, options: ReadOptions) -> AsyncGenerator[Session, None]:
@@ -76,14 +74,16 @@ async def read_everything(database: Database, options: ReadOptions) -> AsyncGene
 
     Raises:
         UnreadableEventError: At the end, naming the rows that cannot be read. Their sessions were not yielded.
-        UpgradeError: ADK's tables are missing, hide rows from this role, or contradict the time zone.
+        UpgradeError: ADK's tables are missing, hide rows from this role, or do not settle the time zone.
     """
     layout = await find_layout(database)
     if layout is None:
         raise UpgradeError(f"{database.name} has none of ADK's tables.")
     require_text_keys(layout)
-    context = UpgradeContext(layout, UpgradeRecord(Phase.COPYING, options.legacy_timezone), Codec())
-    await zones.check_zone(database, context, options.legacy_timezone, forced=options.force_timezone)
+    record = UpgradeRecord(Phase.COPYING, options.legacy_timezone)
+    judged = await zones.judge(database, UpgradeContext(layout, record, Codec()))
+    judged.require(forced=options.force_timezone)
+    context = UpgradeContext(layout, record._replace(clock=judged.clock), Codec())
     with contextlib.closing(_SortingFile()) as file:
         try:
             await database.long_read(functools.partial(_take_snapshot, context=context, options=options, file=file))
@@ -218,7 +218,8 @@ class _SnapshotDecoder:
         if isinstance(state, Problem):
             self._name(state)
         elif state:
-            yield SharedState(scope, owner, state, times.first_epoch(row["update_time"]) or 0.0)
+            clock = self._context.clocks[0]
+            yield SharedState(scope, owner, state, times.first_epoch(row["update_time"], clock) or 0.0)
 
     def _session(self, key: SessionKey, row: dict[str, Any]) -> Iterator[WholeSession]:
         unreadable_before = self.unreadable.count
@@ -228,20 +229,24 @@ class _SnapshotDecoder:
             state = {}
         if not key.is_storable:
             return
-        created = times.first_epoch(row["create_time"]) or time.time()
-        events = list(self._events(key, created))
+        rows = self._sorted.events(key)
+        possible = [decode.possible_times(each, self._context.zone) for each in rows]
+        created = times.creation_epoch(row["create_time"], self._context.clocks, times.earliest(possible))
+        events = list(self._events(key, rows, possible, created))
         if self.unreadable.count == unreadable_before:
             yield WholeSession(key, created, events[-1].timestamp if events else created, state, events)
 
-    def _events(self, key: SessionKey, created: float) -> Iterator[EventRow]:
+    def _events(
+        self, key: SessionKey, rows: list[dict[str, Any]], possible: list[tuple[float, ...]], created: float
+    ) -> Iterator[EventRow]:
         """In the order, and with the times, that an upgrade gives them."""
-        context, rows = self._context, self._sorted.events(key)
-        epochs = times.resolve([decode.possible_times(row, context.zone) for row in rows], created)
-        timed = list(zip(epochs, rows, strict=True))
-        if not context.layout.dialect.stored_order_is_exact:
-            timed.sort(key=lambda each: each[0] or 0.0)
-        for epoch, row in timed:
+        dialect, epochs = self._context.layout.dialect, times.resolve(possible, created)
+        places: Iterable[int] = range(len(rows))
+        if not dialect.stored_order_is_exact:
+            gists = list(map(ordering.gist_of, rows)) if ordering.is_in_doubt(possible) else []
+            places = ordering.order(epochs, possible, gists, keep_ties=dialect.stored_order_settles_ties)
+        for place in places:
             try:
-                yield context.copy_of(row, epoch).row
+                yield self._context.copy_of(rows[place], epochs[place]).row
             except ValueError as error:
-                self._name(Problem("events", (*key, row["id"]), str(error)))
+                self._name(Problem("events", (*key, rows[place]["id"]), str(error)))

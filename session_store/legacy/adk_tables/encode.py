@@ -24,7 +24,8 @@ from session_store.legacy.adk_tables.layouts import TOOL_IDS, V0_FLAGS, V0_JSON,
 # An ADK release, such as (1, 16).
 AdkRelease = tuple[int, int]
 _TO_STANDARD_BASE64 = str.maketrans("-_", "+/")
-_WRITES_UTC_SINCE = (2, 7)
+WRITES_UTC_SINCE = (2, 7)
+_NEWEST = (3, 0)
 
 
 def parse_release(release: str) -> AdkRelease:
@@ -35,12 +36,29 @@ def parse_release(release: str) -> AdkRelease:
 
 
 @functools.cache
+def _models() -> dict[str, dict[str, tuple[str, str | None]]]:
+    """For each model and field, a release that has the field, and what the field holds."""
+    return dict(json.loads(Path(__file__).with_name("readers.json").read_bytes()))
+
+
+def release_with(fields_of_actions: set[str]) -> AdkRelease:
+    """The oldest release whose `EventActions` has these fields."""
+    known = _models()["EventActions"]
+    return max((parse_release(known[name][0]) for name in fields_of_actions & known.keys()), default=(1, 0))
+
+
+def needs_later_release(event: Document, adk_version: str) -> bool:
+    """Whether the event's mirror would be more complete for the newest release than for this one."""
+    one, other = (_pruned(event, "Event", _readable(release)) for release in (parse_release(adk_version), _NEWEST))
+    return bool(storable(one) != storable(other))
+
+
+@functools.cache
 def _readable(release: AdkRelease) -> dict[str, dict[str, str | None]]:
     """For each model, the fields that this release has. Each maps to the model that it holds, "bytes" or None."""
-    models = json.loads(Path(__file__).with_name("readers.json").read_bytes())
     return {
         model: {name: held for name, (since, held) in fields.items() if parse_release(since) <= release}
-        for model, fields in models.items()
+        for model, fields in _models().items()
     }
 
 
@@ -85,7 +103,7 @@ def event_columns(event: Document, layout: Layout, adk_version: str, zone: datet
     release = parse_release(adk_version)
     document = _pruned(storable(event), "Event", _readable(release))
     types = layout.columns["events"]
-    zone = datetime.UTC if release >= _WRITES_UTC_SINCE else zone
+    zone = datetime.UTC if release >= WRITES_UTC_SINCE else zone
     columns = {
         "id": event["id"],
         "invocation_id": _cut(for_text_column(event["invocation_id"]), types["invocation_id"], layout),
@@ -114,7 +132,7 @@ def _pickled(document: Document, release: AdkRelease) -> bytes:
         if isinstance(getattr(config, "auth_scheme", None), CustomAuthScheme):
             # Most old releases lack that class, and a dict loads everywhere.
             actions.requested_auth_configs[call] = stored["requested_auth_configs"][call]
-    if release < _WRITES_UTC_SINCE:
+    if release < WRITES_UTC_SINCE:
         # This row's time is local. With this field, `decode` would think that ADK 2.9 wrote it, and read it as UTC.
         actions.__dict__.pop("transfer_reason", None)
     return pickle.dumps(actions, protocol=4)

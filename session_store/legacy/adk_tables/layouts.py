@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from session_store.database.base import Database, Mode
 from session_store.errors import UpgradeError
 from session_store.legacy.dialects import Dialect, dialect_named
+from session_store.legacy.dialects.base import ServerZone
 
 SESSION_KEY = ("app_name", "user_id", "session_id")
 # ADK's first layout, v0, has a column for each field and pickles `actions`. v1 has one JSON column, `event_data`.
@@ -33,6 +34,7 @@ _REQUIRED = {
     "app_states": ("app_name", "state", "update_time"),
 }
 TABLE_NAMES = tuple(_REQUIRED)
+PRIMARY_KEYS = {table: {"id", *SESSION_KEY}.intersection(columns) for table, columns in _REQUIRED.items()}
 _V0 = ("actions", *V0_JSON, *V0_TEXT, *V0_FLAGS, TOOL_IDS)
 _OLDEST_READER_BY_COLUMN = {"input_transcription": "1.19.0", "usage_metadata": "1.17.0", "custom_metadata": "1.14.0"}
 
@@ -50,6 +52,8 @@ class Layout:
     indexed: bool
     # The PostgreSQL schema that the tables are in.
     schema: str | None = None
+    # The zones of the server's clock, other than UTC. ADK up to 1.23 took a session's `create_time` from that clock.
+    server_zones: tuple[ServerZone, ...] = ()
 
     @property
     def pickled(self) -> bool:
@@ -116,11 +120,11 @@ def check_fit(layout: Layout, table: str, key: tuple[str, ...], values: dict[str
 
 async def find_layout(database: Database) -> Layout | None:
     return await database.connected(
-        lambda connection: _inspect(connection, database.schema, database.prefix), Mode.STATEMENT
+        lambda connection: layout_on(connection, database.schema, database.prefix), Mode.STATEMENT
     )
 
 
-def _inspect(connection: sa.Connection, schema: str | None, prefix: str) -> Layout | None:
+def layout_on(connection: sa.Connection, schema: str | None, prefix: str) -> Layout | None:
     found = sa.inspect(connection)
     columns = {}
     for table, required in _REQUIRED.items():
@@ -133,10 +137,12 @@ def _inspect(connection: sa.Connection, schema: str | None, prefix: str) -> Layo
         return None
     key = found.get_pk_constraint("events", schema)["constrained_columns"]
     dialect = dialect_named(connection.dialect.name)
+    zones = dict.fromkeys(dialect.server_zones(connection, prefix))
     return Layout(
         dialect=dialect,
         columns=columns,
         event_key=tuple(key) if set(key) == {"id", *SESSION_KEY} else None,
         indexed=dialect.is_indexed(connection, prefix),
         schema=dialect.schema_of(connection, prefix, "events"),
+        server_zones=tuple(zone for zone in zones if zone.in_january or zone.in_july),
     )

@@ -72,12 +72,19 @@ def written_since_2_9(data: bytes) -> bool:
     return b"transfer_reason" in data and "transfer_reason" in _fields(data)
 
 
+def field_names(data: bytes) -> set[str]:
+    """A pickle has every field of its writer's `EventActions`, set or not. Raises ValueError."""
+    return set(_fields(data))
+
+
 def _fields(data: bytes) -> dict[str, Any]:
     try:
         _refuse_huge_memo(data)
         actions = _PlaceholderUnpickler(io.BytesIO(data)).load()
     except Exception as error:  # The unpickler raises nearly any type on damaged input.
         raise ValueError(f"its pickle is damaged ({type(error).__name__}: {str(error)[:100]})") from None
+    if actions is None:
+        return {}
     if not isinstance(actions, _Placeholder) or actions.named != _ACTIONS:
         raise ValueError(f"its pickle holds {getattr(actions, 'named', type(actions).__name__)}, not EventActions")
     if not isinstance(actions.state, dict) or not isinstance(fields := actions.state.get("__dict__"), dict):

@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import time
 import zoneinfo
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ import sqlalchemy as sa
 from session_store.errors import InvalidInputError
 from session_store.events.foreign import to_seconds
 from session_store.legacy.dialects import Dialect
+from session_store.legacy.dialects.base import ServerZone, midwinter_and_midsummer
 
 _QUARTER_HOUR = 900
 _DAY = 86400
@@ -38,6 +40,19 @@ def offset_name(seconds: float) -> str:
     return f"{'-' if minutes < 0 else '+'}{abs(minutes) // 60:02}:{abs(minutes) % 60:02}" if minutes else "UTC"
 
 
+def name_of(server: ServerZone, writers: str | None = None) -> str:
+    """A name that `zone_named` takes. A server may only say `PST`. Then the `writers`' zone serves, if it is alike."""
+    for name in filter(None, (server.name, writers)):
+        try:
+            zone = zone_named(name)
+        except InvalidInputError:
+            continue
+        offsets = [zone.utcoffset(day) for day in midwinter_and_midsummer().values()]
+        if offsets == [datetime.timedelta(seconds=each) for each in (server.in_january, server.in_july)]:
+            return name
+    return offset_name(min(server.in_january, server.in_july))
+
+
 def possible_epochs(stored: Any, zone: datetime.tzinfo) -> tuple[float, ...]:
     """The epochs that a stored time can mean: two when daylight saving ends, none if it is not a time."""
     try:
@@ -56,6 +71,22 @@ def possible_epochs(stored: Any, zone: datetime.tzinfo) -> tuple[float, ...]:
 
 def first_epoch(stored: Any, zone: datetime.tzinfo = datetime.UTC) -> float | None:
     return next(iter(possible_epochs(stored, zone)), None)
+
+
+def earliest(possible: Iterable[tuple[float, ...]]) -> float | None:
+    return min((each[0] for each in possible if each), default=None)
+
+
+def follows_soon(gap: float) -> bool:
+    """Whether a first event this many seconds after its session's creation rules out an offset between the two."""
+    return -_SKEW_SECONDS <= gap < _QUARTER_HOUR
+
+
+def creation_epoch(stored: Any, clocks: Sequence[datetime.tzinfo], first_event: float | None = None) -> float:
+    """Reads `create_time` in the first of the `clocks`, unless only another puts it just before the first event."""
+    now = time.time()
+    readings = [epoch for clock in clocks for epoch in possible_epochs(stored, clock)] or [now]
+    return next((epoch for epoch in readings if follows_soon((first_event or now) - epoch)), readings[0])
 
 
 def resolve(in_stored_order: Sequence[tuple[float, ...]], not_before: float) -> list[float | None]:
@@ -91,8 +122,13 @@ def whole_offset(gaps: Iterable[float]) -> float | None:
         and abs(offset) <= 14 * 3600
         and -_SKEW_SECONDS <= gap - offset <= _FIRST_EVENT_SECONDS
     )
-    # A quarter of the gaps must look like an offset, because one in ten long gaps does so by chance.
-    return offsets.most_common(1)[0][0] if offsets and 4 * offsets.total() >= len(gaps) else None
+    if not offsets:
+        return None
+    # One in ten long gaps looks like an offset by chance. So a quarter of all gaps must do so, or most of the long ones
+    # must show the same offset, as London's do in summer.
+    [(offset, count)] = offsets.most_common(1)
+    long_gaps = sum(not follows_soon(gap) for gap in gaps)
+    return offset if 4 * offsets.total() >= len(gaps) or (count >= 3 and 2 * count > long_gaps) else None
 
 
 def for_column(epoch: float, column: Any, dialect: Dialect, zone: datetime.tzinfo = datetime.UTC) -> Any:

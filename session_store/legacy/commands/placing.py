@@ -1,7 +1,7 @@
-"""Opens a database so that the store's tables stand beside ADK's, with their owner and their grants."""
+"""Opens a database so that the store's tables stand beside ADK's, with their owner, grants and policies."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 
 import sqlalchemy as sa
 
@@ -10,7 +10,7 @@ from session_store.database.connect import opened
 from session_store.database.urls import with_schema
 from session_store.legacy.adk_tables.layouts import find_layout
 from session_store.storage import tables
-from session_store.storage.schema import revisions, rights
+from session_store.storage.schema import models, policies, revisions, rights
 
 
 @contextlib.asynccontextmanager
@@ -30,17 +30,13 @@ async def opened_beside_adk(url: str, *, create: bool = False) -> AsyncIterator[
         yield database
 
 
-def rights_of_adk(connection: sa.Connection, database: Database, new_tables: list[str]) -> list[str]:
-    return rights.statements(connection, database.prefix, "sessions", new_tables)
+def rights_of_adk(connection: sa.Connection, schema: str | None) -> list[str]:
+    """The statements that give all of our tables the policies, the grants and the owner of ADK's."""
+    their_models = models.among_adks(revisions.TABLE_NAMES)
+    protection = policies.protection(connection, schema, their_models)
+    return [*protection.statements, *rights.statements(connection, schema, their_models, "sessions")]
 
 
-async def create_tables(database: Database, run_revisions: Callable[[], Awaitable[None]], *, begun: bool) -> None:
-    """Grants the rights even if the tables exist already: the command that made them may have been killed first."""
-
-    def give_rights(connection: sa.Connection) -> None:
-        for statement in rights_of_adk(connection, database, revisions.TABLE_NAMES):
-            connection.exec_driver_sql(statement)
-
-    await run_revisions()
-    if not begun:
-        await database.connected(give_rights, Mode.YIELDING)
+async def give_rights_of_adk(database: Database) -> None:
+    """For tables that are still empty, whoever made them: that command may have been killed before this step."""
+    await database.connected(lambda c: rights.run(c, rights_of_adk(c, database.schema)), Mode.YIELDING)

@@ -15,10 +15,12 @@ from session_store.legacy.commands.facts import survey
 from session_store.legacy.commands.placing import opened_beside_adk, rights_of_adk
 from session_store.legacy.dialects import dialect_named
 from session_store.storage import tables
-from session_store.storage.phases import SETTLED_PHASES
-from session_store.storage.schema import revisions, rights
+from session_store.storage.phases import Phase
+from session_store.storage.schema import models, policies, revisions, rights
 
 _TO_RUN_IT = "-- Running this does not copy or verify anything. For that, run: session-store upgrade URL"
+_RIGHTS = """The new tables get the policies and the rights of the existing ones.
+-- A policy that cannot be copied has `false` for its condition. Write your own there."""
 _THE_COPY = """-- The copy: short transactions that read ADK's tables, lock a batch of their sessions, and write only
 -- to the store_ tables. The phase is a row of store_upgrade; PostgreSQL locks that table briefly to change it."""
 
@@ -51,14 +53,19 @@ async def _for_this_database(url: str, live: bool) -> list[str]:
     async with opened_beside_adk(url) as database:
         current, layout = await revisions.current_revision(database), await find_layout(database)
         record = await survey.current_record(database)
-        under_way = layout is not None and not (record and record.phase in SETTLED_PHASES)
+        under_way = layout is not None and not (record and record.phase is Phase.FINISHED)
+        in_use = await survey.ours_holds_data(database)
 
         def rest(connection: sa.Connection) -> list[str]:
-            added = revisions.missing_tables(connection, database.schema) if current else []
-            granting = rights.statements(connection, database.prefix, tables.sessions.name, added)
-            if layout and not record:
-                granting += rights_of_adk(connection, database, revisions.TABLE_NAMES)
-            sections = [_section("The new tables get the rights of the existing ones.", granting)]
+            missing = revisions.missing_tables(connection, database.schema)
+            granting = []
+            if layout and not record and not in_use:
+                granting = rights_of_adk(connection, database.schema)
+            elif current:
+                their_models = models.among_ours(missing, missing)
+                granting = policies.protection(connection, database.schema, their_models).statements
+                granting += rights.statements(connection, database.schema, their_models, tables.sessions.name)
+            sections = [_section(_RIGHTS, granting)]
             if layout and under_way:
                 indexed = layout.indexed or bool(record and record.keys_listed)
                 sections += _on_adks_tables(connection, database, layout, indexed, live)

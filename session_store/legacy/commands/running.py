@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
 import sqlalchemy as sa
 
@@ -12,12 +12,12 @@ from session_store.events.codec import Codec
 from session_store.events.encryption import Keyring
 from session_store.legacy import preflight
 from session_store.legacy.adk_tables import fence
-from session_store.legacy.adk_tables.encode import parse_release
+from session_store.legacy.adk_tables.encode import WRITES_UTC_SINCE, parse_release
 from session_store.legacy.adk_tables.layouts import Layout, find_layout
 from session_store.legacy.commands.facts import survey, zones
 from session_store.legacy.commands.facts.reports import Report
 from session_store.legacy.commands.passes.dry_run import DryRun
-from session_store.legacy.preflight.finding import CommandKind, Finding, sees_every_row
+from session_store.legacy.preflight.finding import CommandKind, Finding, checked_codes, sees_every_row, with_accepted
 from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
 from session_store.storage import tables
 from session_store.storage.phases import Phase
@@ -29,8 +29,9 @@ logger = logging.getLogger("session_store")
 
 
 class RunningCommand:
-    def __init__(self, database: Database, progress: OnProgress | None) -> None:
+    def __init__(self, database: Database, progress: OnProgress | None, accept: Iterable[str] = ()) -> None:
         self.database = database
+        self._accepted = checked_codes(accept)
         self.codec = Codec(keyring=Keyring.parse(None))
         self.progress = Progress(progress)
         self.warnings: list[Finding] = []
@@ -56,7 +57,9 @@ class RunningCommand:
     async def require_begun(self, *, read_only: bool = False) -> tuple[Layout, UpgradeRecord]:
         """Raises unless an upgrade has begun. Applies missing Alembic revisions, or with `read_only` raises."""
         layout, record = await find_layout(self.database), await survey.current_record(self.database)
-        if layout is None or (record and record.phase is Phase.DROPPED):
+        if layout and record and record.phase is Phase.DROPPED:
+            raise UpgradeError(f"{survey.BACK_AGAIN} Run `session-store upgrade URL`.")
+        if layout is None:
             raise UpgradeError(f"{self.database.name} has none of ADK's tables: they were dropped, or never there.")
         if record is None:
             raise UpgradeError("No upgrade has begun in this database. Run `session-store upgrade URL`.")
@@ -64,7 +67,6 @@ class RunningCommand:
         return layout, record
 
     async def preflight(self, layout: Layout, record: UpgradeRecord, kind: CommandKind) -> None:
-        """Raises if there is a blocker. Logs the warnings at once, because the report comes only after the changes."""
         database, context = self.database, self.context(layout, record)
         found = await preflight.findings(database, layout, kind)
         if kind.copies and sees_every_row(found) and (encoding := await preflight.narrow_encoding(database, layout)):
@@ -72,16 +74,21 @@ class RunningCommand:
             report = await survey.describe(database, context, stored, Report())
             await DryRun(database, context, report, encoding, begun=stored is not None).run(self.progress)
             found += encoding.findings()
+        self.refuse_blockers(found)
+
+    def refuse_blockers(self, found: list[Finding]) -> None:
+        """Logs the warnings at once, because the report comes only after the changes."""
+        found = with_accepted(found, self._accepted)
         if blockers := [printable(str(finding)) for finding in found if finding.is_blocker]:
             raise UpgradeError(" ".join(["Nothing was changed.", *blockers]))
         for finding in found:
             logger.warning("%s", printable(str(finding)))
-        self.warnings = found
+        self.warnings += found
 
     async def with_options(
         self, layout: Layout, record: UpgradeRecord, zone: str | None, adk_version: str | None
     ) -> UpgradeRecord:
-        """PreflightChecks the values of --legacy-timezone and --adk-version, and returns the record with them."""
+        """Checks the values of --legacy-timezone and --adk-version, and returns the record with them."""
         if adk_version and parse_release(adk_version) < parse_release(layout.oldest_reader) and not layout.pickled:
             raise InvalidInputError(
                 f"ADK {adk_version} cannot read tables of the layout {layout.name}. "
@@ -92,9 +99,18 @@ class RunningCommand:
             zones.refuse_change(record, zone)
         return record._replace(timezone=zone or record.timezone, adk_version=adk_version or record.adk_version)
 
+    async def with_zone_checked(
+        self, layout: Layout, record: UpgradeRecord, *, forced: bool
+    ) -> tuple[UpgradeRecord, list[str]]:
+        """The record to copy with, and notes for the report. Raises if the time zone is in doubt, and not `forced`."""
+        judged = await zones.judge(self.database, self.context(layout, record))
+        return record._replace(clock=judged.clock), judged.require(forced=forced)
+
     async def with_mirror_zone(self, layout: Layout, record: UpgradeRecord) -> UpgradeRecord:
         """Adds the old application's time zone. It sorts events by their local time, so mirrors must use the same."""
-        if record.timezone or layout.pickled:
+        if record.timezone or layout.pickled or layout.epoch_times:
+            return record
+        if parse_release(self.context(layout, record).adk_version) >= WRITES_UTC_SINCE:
             return record
         return record._replace(timezone=await zones.zone_of_last_writer(self.database, self.context(layout, record)))
 

@@ -17,7 +17,7 @@ from session_store.storage.schema import revisions
 from session_store.telemetry.progress import OnProgress, Progress
 
 _COMMAND_AFTER = {Phase.FINISHED: CommandKind.DROP_LEGACY, Phase.ROLLING_BACK: CommandKind.ROLLBACK}
-_REMOVE_BLOCKERS = "remove the blockers above, and run session-store status URL again"
+_REMOVE_BLOCKERS = "remove the blockers above, or accept those that allow it"
 _NAME_THE_ZONE = "session-store upgrade --legacy-timezone ZONE URL"
 
 
@@ -27,7 +27,7 @@ async def status(url: str, *, legacy_timezone: str | None = None, progress: OnPr
     Args:
         url: The database. A PostgreSQL schema is named in it, as `?schema=NAME`.
         legacy_timezone: The time zone of the processes that wrote ADK's tables, such as `Europe/Berlin`. By default
-            the zone that an earlier command recorded, or else UTC.
+            the zone that an earlier command recorded, or UTC if the server and the rows show that.
         progress: Called with the name of the current step, how much of it is done, and its total.
 
     Returns:
@@ -52,13 +52,17 @@ async def status(url: str, *, legacy_timezone: str | None = None, progress: OnPr
         require_text_keys(layout)
         assumed = record or UpgradeRecord(Phase.COPYING)
         assumed = assumed._replace(timezone=legacy_timezone or assumed.timezone)
+        if is_back_again := assumed.phase is Phase.DROPPED:
+            assumed = assumed._replace(phase=Phase.COPYING)
         context, report = UpgradeContext(layout, assumed, Codec(keyring=Keyring.parse(None))), Report()
-        if context.phase is not Phase.DROPPED:
-            kind = _COMMAND_AFTER.get(context.phase, CommandKind.UPGRADE)
-            found = await preflight.findings(database, layout, kind)
-            if kind.copies and sees_every_row(found):
-                found += await origin.findings(database, context)
-            report.preflight = sorted(found, key=lambda finding: not finding.is_blocker)
+        if is_back_again:
+            report.notes.append(survey.BACK_AGAIN)
+            report.next_command = survey.NEXT_COMMAND[None]
+        kind = _COMMAND_AFTER.get(context.phase, CommandKind.UPGRADE)
+        found = await preflight.findings(database, layout, kind)
+        if kind.copies and sees_every_row(found):
+            found += await origin.findings(database, context)
+        report.preflight = sorted(found, key=lambda finding: not finding.is_blocker)
         if sees_every_row(report.preflight):
             await survey.describe(database, context, record, report)
             await _add_what_is_left(database, context, report, Progress(progress), begun=record is not None)
@@ -79,7 +83,7 @@ async def _add_what_is_left(
     if context.phase in (*SETTLED_PHASES, Phase.ROLLING_BACK):
         return
     if not any(finding.code == TIME_ZONE for finding in report.preflight):
-        report.notes += await zones.check_zone(database, context, context.record.timezone, forced=True)
+        report.notes += (await zones.judge(database, context)).require(forced=True)
     encoding = await preflight.narrow_encoding(database, context.layout)
     await DryRun(database, context, report, encoding, begun=begun).run(progress)
     report.preflight += encoding.findings() if encoding else []

@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import sqlalchemy as sa
 
@@ -20,6 +20,19 @@ INDEX_COLUMNS = "app_name, user_id, session_id, id"
 
 # The type of a column, as SQLAlchemy reflects it.
 ColumnType = Any
+
+
+class ServerZone(NamedTuple):
+    """A time zone as the server names it, and its offsets from UTC in seconds."""
+
+    name: str
+    in_january: int
+    in_july: int
+
+
+def midwinter_and_midsummer() -> dict[str, datetime.datetime]:
+    year = datetime.date.today().year
+    return {"january": datetime.datetime(year, 1, 15), "july": datetime.datetime(year, 7, 15)}
 
 
 async def run_ddl(database: Database, statement: str, mode: Mode) -> None:
@@ -41,6 +54,31 @@ class Dialect:
 
     # Run before reading whole tables. It lifts timeouts, and makes a query fail if row-level security would filter it.
     see_every_row: ClassVar[Statement | None] = None
+
+    def server_zones(self, connection: sa.Connection, prefix: str) -> list[ServerZone]:
+        """The zones in which the server may have told the old application the time. SQLite's clock is always UTC."""
+        return []
+
+    # A connection that a caller has lent to Alembic
+
+    # Gives the same row on two connections only if they reach the same database. No row if no other can reach it.
+    identity: ClassVar[sa.TextClause]
+
+    def has_uncommitted_writes(self, connection: sa.Connection) -> bool:
+        """False where each DDL statement of a migration would commit them anyway."""
+        return False
+
+    def usual_schema(self, connection: sa.Connection) -> str | None:
+        """The schema in which the connection finds or would create session tables, if the database has schemas."""
+        return None
+
+    # Dropping ADK's tables
+
+    def dropping(self, prefix: str, tables: Sequence[str]) -> list[str]:
+        """Drops the tables even if a team's views or foreign keys depend on them."""
+        return [f"DROP TABLE IF EXISTS {prefix}{table}" for table in tables]
+
+    create_view: ClassVar[str] = "CREATE VIEW"
 
     # The fence
 
@@ -136,6 +174,8 @@ class Dialect:
 
     # Whether `stored_order` is the order of writing. If not, events are sorted by time, and it only settles ties.
     stored_order_is_exact: ClassVar[bool] = False
+    # Whether it says anything about events with the same time.
+    stored_order_settles_ties: ClassVar[bool] = True
 
     def stored_order_columns(self) -> list[sa.ColumnElement[Any]]:
         """What `stored_order` needs of a row, besides `timestamp` and `id`."""

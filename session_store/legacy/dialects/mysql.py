@@ -5,13 +5,18 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from session_store.legacy.dialects.base import FENCE_MESSAGE, ColumnType, Dialect
+from session_store.legacy.dialects.base import FENCE_MESSAGE, ColumnType, Dialect, ServerZone, midwinter_and_midsummer
 
 _TEXT_AND_BLOB_BYTES = 2**16 - 1
 _TRIGGERS = sa.text(
     "SELECT trigger_name FROM information_schema.triggers "
     "WHERE event_object_schema = DATABASE() AND event_object_table = :name"
 )
+_ZONES = sa.text("""
+    SELECT IF(zone = 'SYSTEM', @@system_time_zone, zone),
+           TIMESTAMPDIFF(SECOND, :january, CONVERT_TZ(:january, '+00:00', zone)),
+           TIMESTAMPDIFF(SECOND, :july, CONVERT_TZ(:july, '+00:00', zone))
+    FROM (SELECT @@global.time_zone AS zone UNION SELECT @@session.time_zone) zones""")
 _ACCESS_DENIED = 1044
 _SWITCHED_OFF = "SELECT 1 FROM store_upgrade WHERE through_fence = 1"
 
@@ -21,6 +26,16 @@ class MySql(Dialect):
     case_insensitive_keys = True
     open_fence = sa.text("SET @session_store_through_fence = 1")
     close_fence = sa.text("SET @session_store_through_fence = NULL")
+    stored_order_settles_ties = False
+    identity = sa.text("SELECT @@hostname, @@port, @@datadir, DATABASE()")
+    # By default a view stops working when the account that made it is dropped.
+    create_view = "CREATE SQL SECURITY INVOKER VIEW"
+
+    def server_zones(self, connection: sa.Connection, prefix: str) -> list[ServerZone]:
+        return list(map(ServerZone._make, connection.execute(_ZONES, midwinter_and_midsummer())))
+
+    def dropping(self, prefix: str, tables: Sequence[str]) -> list[str]:
+        return ["SET foreign_key_checks = 0", *super().dropping(prefix, tables), "SET foreign_key_checks = DEFAULT"]
 
     def _fence_trigger_body(self) -> str:
         return f"""FOR EACH ROW

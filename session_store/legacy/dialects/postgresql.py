@@ -14,6 +14,8 @@ from session_store.legacy.dialects.base import (
     WRITES,
     ColumnType,
     Dialect,
+    ServerZone,
+    midwinter_and_midsummer,
 )
 from session_store.storage import tables
 from session_store.storage.schema import rights
@@ -42,6 +44,21 @@ _OUR_INDEXES = sa.text(f"""
     SELECT CAST(CAST(indexrelid AS regclass) AS text) AS name, indisvalid
     FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid JOIN ({_PARTS}) part ON part.oid = indrelid
     WHERE starts_with(relname, '{INDEX_NAME}') ORDER BY 1""")
+# This connection's zone, and those that are set for the database or for a role that writes sessions. If this client or
+# role has a zone of its own, that hides the server's. `initdb` gives the log the same zone, so that stands in.
+_ZONES = sa.text("""
+    SELECT zone,
+        CAST(extract(epoch FROM timezone(zone, timezone('UTC', january)) - january) AS int),
+        CAST(extract(epoch FROM timezone(zone, timezone('UTC', july)) - july) AS int)
+    FROM CAST(:january AS timestamp) january, CAST(:july AS timestamp) july, (
+        SELECT 1, substr(setting, length('TimeZone=') + 1) FROM pg_db_role_setting, unnest(setconfig) setting
+        WHERE setting ILIKE 'TimeZone=%'
+            AND setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
+            AND CASE setrole WHEN 0 THEN true ELSE has_table_privilege(setrole, to_regclass(:name), 'INSERT') END
+        UNION SELECT 2, reset_val FROM pg_settings WHERE name = 'TimeZone'
+        UNION SELECT 3, current_setting('log_timezone') FROM pg_settings
+        WHERE name = 'TimeZone' AND source IN ('user', 'database user', 'client', 'session')) zones (place, zone)
+    ORDER BY place, zone""")
 _NO_TIMEOUTS = "SELECT set_config('statement_timeout', '0', {0}), set_config('lock_timeout', '0', {0})"
 
 
@@ -70,6 +87,22 @@ class Postgres(Dialect):
     name = "postgresql"
     open_fence = sa.text("SELECT set_config('session_store.through_fence', 'on', true)")
     see_every_row = sa.text(f"{_NO_TIMEOUTS.format('true')}, set_config('row_security', 'off', true) AS unfiltered")
+
+    identity = sa.text("SELECT CAST(extract(epoch FROM pg_postmaster_start_time()) AS text), current_database()")
+
+    def server_zones(self, connection: sa.Connection, prefix: str) -> list[ServerZone]:
+        rows = connection.execute(_ZONES, {"name": f"{prefix}sessions", **midwinter_and_midsummer()})
+        return list(map(ServerZone._make, rows))
+
+    def has_uncommitted_writes(self, connection: sa.Connection) -> bool:
+        return connection.scalar(sa.text("SELECT txid_current_if_assigned()")) is not None
+
+    def usual_schema(self, connection: sa.Connection) -> str | None:
+        found = (self.schema_of(connection, "", table) for table in (tables.VERSION_TABLE, "app_states"))
+        return next(filter(None, found), None) or connection.scalar(sa.text("SELECT CAST(current_schema() AS text)"))
+
+    def dropping(self, prefix: str, tables: Sequence[str]) -> list[str]:
+        return [f"{statement} CASCADE" for statement in super().dropping(prefix, tables)]
 
     def schema_of(self, connection: sa.Connection, prefix: str, table: str) -> str | None:
         schema: str | None = connection.scalar(_SCHEMA_OF, {"name": prefix + table})

@@ -69,6 +69,11 @@ class Sqlite(Dialect):
     stores_invalid_text = True
     open_fence = tables.upgrade.update().values(through_fence=sa.literal_column("1"))
     close_fence = tables.upgrade.update().values(through_fence=sa.literal_column("0"))
+    identity = sa.text("SELECT file FROM pragma_database_list WHERE name = 'main' AND file <> ''")
+
+    def has_uncommitted_writes(self, connection: sa.Connection) -> bool:
+        driver: Any = connection.connection.driver_connection
+        return bool(driver.in_transaction and connection.scalar(sa.text("SELECT total_changes()")))
 
     def _fence_trigger_body(self) -> str:
         return f"""WHEN NOT EXISTS (SELECT 1 FROM store_upgrade WHERE through_fence)

@@ -35,7 +35,7 @@ async def narrow_encoding(database: Database, layout: Layout) -> NarrowEncoding 
 
 
 async def findings(database: Database, layout: Layout, command: CommandKind) -> list[Finding]:
-    """Reads only the catalog, so it is quick on a database of any size."""
+    """Reads none of ADK's rows, so it is quick on a database of any size."""
 
     def run(connection: sa.Connection) -> list[Finding]:
         checks = checks_for(layout)(connection, database, layout, command)

@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Iterator
 
+from session_store.legacy.adk_tables import stoppers
 from session_store.legacy.adk_tables.layouts import TABLE_NAMES
 from session_store.legacy.preflight.base import (
     ADK_TABLES,
@@ -13,6 +14,7 @@ from session_store.legacy.preflight.base import (
     PreflightCheck,
     PreflightChecks,
     missing_right,
+    partitioned,
 )
 from session_store.legacy.preflight.finding import CommandKind, Finding, blocker, blocker_if, warning
 from session_store.storage.schema import revisions
@@ -21,8 +23,10 @@ _SHORT_IDLE_SECONDS = 600
 _OF_ADK = f"IN ({', '.join(map(repr, ADK_TABLES))})"
 _SETTINGS = """SHOW VARIABLES WHERE variable_name IN ('log_bin', 'log_bin_trust_function_creators', 'binlog_format',
     'wait_timeout', 'max_statement_time', 'max_execution_time', 'idle_transaction_timeout')"""
-_TABLES = f"""SELECT table_name AS name, engine AS engine, create_options AS options FROM information_schema.tables
+_TABLES = f"""SELECT table_name AS name, engine AS engine FROM information_schema.tables
     WHERE table_schema = DATABASE() AND table_name {_OF_ADK} ORDER BY 1"""
+_PARTITIONED = f"""SELECT DISTINCT table_name AS name, partition_method AS method FROM information_schema.partitions
+    WHERE table_schema = DATABASE() AND table_name {_OF_ADK} AND partition_method IS NOT NULL ORDER BY 1"""
 _NARROW_COLUMNS = f"""SELECT DISTINCT table_name AS name, character_set_name AS charset FROM information_schema.columns
     WHERE table_schema = DATABASE() AND table_name {_OF_ADK} AND character_set_name <> 'utf8mb4' ORDER BY 1, 2"""
 _VIEWS = """SELECT table_schema AS place, table_name AS name, view_definition AS definition
@@ -100,8 +104,7 @@ class MySqlChecks(PreflightChecks):
 
     def _unseen_views(self) -> Iterator[Finding]:
         if unseen := [view.name for view in self.rows(_VIEWS) if view.place == self._database and not view.definition]:
-            yield blocker_if(
-                self.command is CommandKind.DROP_LEGACY,
+            yield blocker(
                 "unseen-view",
                 f"This user cannot see whether these views depend on ADK's tables: {', '.join(unseen)}.",
                 f"GRANT SELECT, SHOW VIEW ON {_quoted(self._database)}.* TO {self._account};",
@@ -113,7 +116,7 @@ class MySqlChecks(PreflightChecks):
         return [ForeignKey(row.name, row.source, row.target, bool(row.inbound), row.on_delete) for row in rows]
 
     def triggers(self) -> list[DependentObject]:
-        return [DependentObject(row.name, row.of_table) for row in self.rows(_TRIGGERS)]
+        return [DependentObject(f"trigger {row.name}", row.of_table) for row in self.rows(_TRIGGERS)]
 
     def _rights(self) -> Iterator[Finding]:
         needed = [(right, table) for right in ("SELECT", *WRITING_RIGHTS) for table in revisions.TABLE_NAMES]
@@ -121,6 +124,8 @@ class MySqlChecks(PreflightChecks):
         on_old += WRITING_RIGHTS if self.command is CommandKind.ROLLBACK else ()
         on_old += ["DROP"] if self.command is CommandKind.DROP_LEGACY else []
         needed += [(right, table) for right in on_old for table in TABLE_NAMES]
+        if self.command is CommandKind.DROP_LEGACY:
+            needed += [("CREATE VIEW", name) for name in stoppers.NAMES]
         if self.command.copies:
             needed += [(right, table) for right in ("CREATE", "INDEX") for table in self.tables_to_create]
             needed += [] if self.layout.indexed else [("INDEX", "events")]
@@ -177,13 +182,8 @@ class MySqlChecks(PreflightChecks):
                     "so `upgrade --live` refuses to run.",
                     f"ALTER TABLE {table.name} ENGINE = InnoDB;",
                 )
-            if "partitioned" in (table.options or ""):
-                yield warning(
-                    "partitioned",
-                    f"{table.name} is partitioned, and the store's tables are not. The fence does not stop the "
-                    "dropping of a partition.",
-                    "Stop the jobs that drop partitions, and use `prune` for retention.",
-                )
+        for table in self.rows(_PARTITIONED) if self.command.copies else ():
+            yield partitioned(table.name, by_range=table.method.startswith("RANGE"))
 
     def _character_sets(self) -> Iterator[Finding]:
         for table in self.rows(_NARROW_COLUMNS):

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from session_store.database.base import Database, Mode, original
 from session_store.errors import DatabaseError
-from session_store.legacy.adk_tables.layouts import METADATA_TABLE
+from session_store.legacy.adk_tables.layouts import METADATA_TABLE, TABLE_NAMES
 from session_store.legacy.dialects.base import INDEX_NAME
 from session_store.legacy.preflight.base import (
     ADK_TABLES,
@@ -18,10 +18,11 @@ from session_store.legacy.preflight.base import (
     PreflightCheck,
     PreflightChecks,
     missing_right,
+    partitioned,
 )
 from session_store.legacy.preflight.finding import HIDDEN_ROWS, CommandKind, Finding, blocker, blocker_if, warning
 from session_store.storage import tables
-from session_store.storage.schema import revisions, rights
+from session_store.storage.schema import models, policies, revisions, rights
 
 _UNTRANSLATABLE_CHARACTER = "22P05"
 _ENCODING = sa.text("SELECT current_setting('server_encoding') AS name")
@@ -33,11 +34,11 @@ _WITH_TABLES = """WITH named AS (
         SELECT c.*, format('%I.%I', nspname, relname) AS name FROM unnest(CAST(:names AS text[])) given
         JOIN pg_class c ON c.oid = to_regclass(given) JOIN pg_namespace n ON n.oid = relnamespace),
     parts AS (SELECT oid FROM named UNION SELECT relid FROM named, pg_partition_tree(named.oid)) """
-_TABLES = """SELECT name, relname::text, relnamespace::regnamespace::text AS schema, relkind = 'p' AS partitioned,
+_TABLES = """SELECT name, relname::text, relnamespace::regnamespace::text AS schema,
         relowner::regrole::text AS owner, pg_has_role(relowner, 'USAGE') AS owned, quote_ident(current_user) AS me,
         has_schema_privilege(relnamespace, 'CREATE') AS may_create,
-        relrowsecurity AS secured, row_security_active(oid) AS filtered,
-        ARRAY(SELECT polname::text FROM pg_policy WHERE polrelid = named.oid ORDER BY 1) AS policies,
+        row_security_active(oid) AS filtered,
+        (SELECT partstrat = 'r' FROM pg_partitioned_table WHERE partrelid = named.oid) AS partitioned_by_range,
         ARRAY(SELECT one FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE', 'TRIGGER']) one
               WHERE has_table_privilege(named.oid, one)) AS rights
     FROM named ORDER BY name"""
@@ -59,8 +60,10 @@ _FOREIGN_KEYS = """SELECT conname::text AS name,
     FROM pg_constraint WHERE contype = 'f' AND conparentid = 0
         AND (confrelid IN (SELECT oid FROM parts)) <> (conrelid IN (SELECT oid FROM parts)) ORDER BY 1, 2"""
 _ON_DELETE = {"a": "NO ACTION", "r": "RESTRICT", "c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}
-_TRIGGERS = """SELECT tgname::text AS name, tgrelid::regclass::text AS of_table FROM pg_trigger
-    WHERE tgrelid IN (SELECT oid FROM parts) AND NOT tgisinternal AND tgparentid = 0 ORDER BY 1, 2"""
+_TRIGGERS = """SELECT 'trigger ' || tgname AS name, tgrelid::regclass::text AS of_table FROM pg_trigger
+    WHERE tgrelid IN (SELECT oid FROM parts) AND NOT tgisinternal AND tgparentid = 0
+    UNION SELECT 'rule ' || rulename, ev_class::regclass::text FROM pg_rewrite WHERE ev_class IN (SELECT oid FROM parts)
+    ORDER BY 1, 2"""
 _INVALID_INDEXES = """SELECT indexrelid::regclass::text AS name, indrelid::regclass::text AS of_table FROM pg_index
     WHERE indrelid IN (SELECT oid FROM parts) AND NOT indisvalid ORDER BY 1"""
 _PUBLISHED = """SELECT pubname::text, c.oid::regclass::text AS name, (pubupdate OR pubdelete) AND relreplident <> 'f'
@@ -148,15 +151,26 @@ class PostgresChecks(PreflightChecks):
                 )
 
     def _lost_policies(self) -> Iterator[Finding]:
-        for table in self._old.values():
-            copy = self._ours.get(f"store_{table.relname}")
-            if table.secured and not (copy and copy.secured):
-                yield warning(
-                    "policies-not-copied",
-                    f"{table.name} has row-level security (policies: {', '.join(table.policies) or 'none'}). The "
-                    "store's tables get its grants but no policy, so a role with a grant can read every row there.",
-                    "Create policies on the store_ tables, or revoke those roles' rights on them.",
-                )
+        # An Alembic revision gives the tables that it adds to a store the policies of the others.
+        is_new = tables.sessions.name in self.tables_to_create
+        their_models = models.among_adks(revisions.TABLE_NAMES if is_new else self._ours)
+        protection = policies.protection(self.connection, self.schema, their_models)
+        if is_new and protection.not_copied:
+            yield blocker(
+                "policies-not-copied",
+                f"These row-level policies cannot be copied to the store's tables: {', '.join(protection.not_copied)}. "
+                f"{policies.WHY_NOT_COPIED} Their copies would let no row through, until you write their conditions.",
+                "Write the conditions into the script that `session-store upgrade --sql URL` prints, and run it as far "
+                'as "The copy".',
+            )
+        elif not is_new and protection.statements:
+            closed = " In the remedy, replace each `false` with your condition." if protection.not_copied else ""
+            yield blocker(
+                "policies-not-copied",
+                "ADK's tables have row-level security that the store's lack, so a role with a grant can read every "
+                f"row there.{closed}",
+                " ".join(f"{statement};" for statement in protection.statements),
+            )
 
     def _read_only(self) -> Iterator[Finding]:
         if self.rows("SELECT 1 WHERE current_setting('transaction_read_only') = 'on'"):
@@ -171,8 +185,8 @@ class PostgresChecks(PreflightChecks):
                 if lacking := [right for right in needed if right not in table.rights]:
                     yield missing_right(lacking, table.name, table.me)
         sessions = self._old["sessions"]
-        # Putting up the fence and lifting it both replace its function.
-        if not sessions.may_create and self.command is not CommandKind.DROP_LEGACY:
+        # Putting up the fence and lifting it both replace its function, and `drop-legacy` leaves two views.
+        if not sessions.may_create:
             yield missing_right(["CREATE"], f"SCHEMA {sessions.schema}", sessions.me)
 
     def _ownership(self) -> Iterator[Finding]:
@@ -212,22 +226,28 @@ class PostgresChecks(PreflightChecks):
             of_new_tables |= {row.pubname for row in self.rows(_FOR_THE_SCHEMA, schema=self.layout.schema)}
         if of_new_tables and self.tables_to_create and self.command.copies:
             slots = [row.slot_name for row in self.rows(_SUBSCRIBERS)]
-            yield blocker_if(
-                bool(slots),
+            yield blocker(
                 "publication",
                 f"The publication {', '.join(sorted(of_new_tables))} will include the store's tables, and a subscriber "
                 f"that lacks them stops applying all changes. Slots in use now: {', '.join(slots) or 'none'}.",
-                "On each subscriber: ALTER SUBSCRIPTION ... DISABLE; upgrade here; copy the store_ tables' definitions "
-                "with pg_dump --schema-only; then ENABLE and REFRESH PUBLICATION. See docs/preflight.md.",
+                "On each subscriber: ALTER SUBSCRIPTION ... DISABLE; upgrade here with --accept publication; copy "
+                "the store_ tables' definitions with pg_dump --schema-only; then ENABLE and REFRESH PUBLICATION. "
+                "See docs/preflight.md.",
             )
         published = self._about(_PUBLISHED)
-        with_ours = {row.pubname for row in self._about(_PUBLISHED, revisions.TABLE_NAMES)}
-        for name in sorted({row.pubname for row in published} - of_new_tables - with_ours):
-            yield warning(
+        listing = {table: {row.pubname for row in self._about(_PUBLISHED, [table])} for table in TABLE_NAMES}
+        left_behind = {
+            name
+            for table, names in listing.items()
+            for name in names - {row.pubname for row in self._about(_PUBLISHED, [f"store_{table}"])}
+        }
+        for name in sorted(left_behind - of_new_tables):
+            yield blocker(
                 "publication-left-behind",
                 f"The publication {name} lists ADK's tables but not the store's, so its subscribers get no new "
                 "sessions once the upgrade is finished.",
-                "Create the store_ tables on the subscribers, add them to the publication, and refresh it there.",
+                "Once the store_ tables exist, create them on the subscribers, add them to the publication, and "
+                "refresh it there.",
             )
         for name in sorted({row.name for row in published if row.lacks_identity}):
             yield warning(
@@ -238,13 +258,8 @@ class PostgresChecks(PreflightChecks):
 
     def _partitions(self) -> Iterator[Finding]:
         for table in self._old.values():
-            if table.partitioned:
-                yield warning(
-                    "partitioned",
-                    f"{table.name} is partitioned, and the store's tables are not. The fence does not stop the "
-                    "detaching or dropping of a partition, or a direct write to a partition that is added later.",
-                    "Stop the jobs that add, detach or drop partitions, and use `prune` for retention.",
-                )
+            if table.partitioned_by_range is not None:
+                yield partitioned(table.name, by_range=table.partitioned_by_range)
 
     def _timeouts(self) -> Iterator[Finding]:
         for row in self.rows(_TIMEOUTS):

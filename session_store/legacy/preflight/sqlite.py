@@ -40,4 +40,4 @@ class SqliteChecks(PreflightChecks):
 
     def triggers(self) -> list[DependentObject]:
         rows = self.rows("SELECT name, lower(tbl_name) AS of_table FROM sqlite_master WHERE type = 'trigger'")
-        return [DependentObject(row.name, row.of_table) for row in rows if row.of_table in ADK_TABLES]
+        return [DependentObject(f"trigger {row.name}", row.of_table) for row in rows if row.of_table in ADK_TABLES]

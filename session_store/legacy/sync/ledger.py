@@ -32,6 +32,8 @@ class UpgradeRecord(NamedTuple):
     adk_version: str | None = None
     # On SQLite, 1 once `store_legacy_event_keys` lists every event. That table stands in for an index by session.
     keys_listed: int = 0
+    # The zone of most sessions' `create_time`. It is not stored: each command that copies finds it in the rows.
+    clock: str | None = None
 
 
 class UpgradeContext:
@@ -45,6 +47,17 @@ class UpgradeContext:
         self.old = _old_tables(layout, bool(record.keys_listed))
         self.zone: datetime.tzinfo = times.zone_named(record.timezone)
         self.adk_version = record.adk_version or layout.oldest_reader
+
+    @functools.cached_property
+    def clock_names(self) -> list[str]:
+        """The zones that a `create_time` may be in, the likeliest first. From 1.24 on, ADK writes it in UTC."""
+        servers = [times.name_of(zone, self.record.timezone) for zone in self.layout.server_zones]
+        usual = [*servers, "UTC"] if self.layout.pickled else ["UTC", *servers]
+        return list(dict.fromkeys(filter(None, [self.record.clock, *usual])))
+
+    @functools.cached_property
+    def clocks(self) -> list[datetime.tzinfo]:
+        return list(map(times.zone_named, self.clock_names))
 
     def copy_of(self, old: decode.OldRow, epoch: float | None) -> NewEvent:
         """`epoch` is the time to use if the row has no exact one. Raises ValueError if the row is unreadable."""
@@ -101,7 +114,8 @@ class Problem(NamedTuple):
         return hash_of(dumps([self.table, *self.key]))
 
 
-_RECORD = sa.select(*(tables.upgrade.c[name] for name in UpgradeRecord._fields))
+_STORED = UpgradeRecord._fields[:-1]
+_RECORD = sa.select(*(tables.upgrade.c[name] for name in _STORED))
 _RECORD_HELD = share_locked(_RECORD)
 LINK_KEY = list(tables.legacy_sessions.primary_key)
 _LINKS = ForKeys(sa.select(tables.legacy_sessions), *LINK_KEY)
@@ -132,13 +146,13 @@ def write_record(connection: sa.Connection, record: UpgradeRecord, schema_prefix
     if was in (None, Phase.LIVE) or (was is Phase.FINISHED and record.phase is not was):
         dialect_named(connection.dialect.name).lock_phase(connection, schema_prefix)
     found = lock_record(connection)
-    if found != record and (found and found.phase) != was:
+    if found != record._replace(clock=None) and (found and found.phase) != was:
         raise UpgradeError(
             f"Another command changed the phase to {found and found.phase} while this one ran. "
             "Run `session-store status URL`."
         )
-    row = {**record._asdict(), "id": 1, "phase": record.phase.value, "through_fence": 0}
-    CoreTransaction(connection).upsert(tables.upgrade, [row], UpgradeRecord._fields)
+    row = {name: getattr(record, name) for name in _STORED} | {"id": 1, "phase": record.phase.value, "through_fence": 0}
+    CoreTransaction(connection).upsert(tables.upgrade, [row], _STORED)
 
 
 async def save_record(database: Database, record: UpgradeRecord, *, was: Phase | None) -> UpgradeRecord:

@@ -5,9 +5,8 @@ the bridge runs them in one, for one session.
 """
 
 import datetime
-import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from session_store.database.transaction import Transaction
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.documents import Document
 from session_store.events.state import Scope
-from session_store.legacy.adk_tables import decode, times
+from session_store.legacy.adk_tables import decode, ordering, times
 from session_store.legacy.adk_tables.statements import OldEvent, OldSession, are_few, in_batches
 from session_store.legacy.sync import ledger, states
 from session_store.legacy.sync.ledger import Problem, SessionLink, UpgradeContext
@@ -64,6 +63,8 @@ class PullPlan:
     start_over: bool
     missing: list[OldEvent] = field(default_factory=list)
     epochs: dict[str, float | None] = field(default_factory=dict)
+    # The session's `create_time` as an epoch. Only a plan that starts over needs it.
+    created: float = 0.0
     # Rows by id that were already read to order the events. If they are few, they are kept to save a second read.
     rows: dict[str, decode.OldRow] = field(default_factory=dict)
     # Events after an unreadable one wait, so that they keep their order if it is repaired.
@@ -141,32 +142,41 @@ def _was_created_again(pair: SessionPair, ours: dict[str, int], old: set[str]) -
     if copied <= old:
         return False
     # `create_time` may be in any zone. All zones are whole quarter hours apart, so the remainder is the same in each.
-    lifetime = (pair.update_time - _creation_epoch(pair)) % _QUARTER_HOUR
+    lifetime = (pair.update_time - times.creation_epoch(pair.created, [datetime.UTC])) % _QUARTER_HOUR
     return bool(old and copied.isdisjoint(old)) or lifetime < 1
 
 
 def _put_in_order(tx: Transaction, context: UpgradeContext, plans: list[PullPlan]) -> None:
-    events = [event for plan in plans for event in plan.missing]
+    dialect, events = context.layout.dialect, [event for plan in plans for event in plan.missing]
     possible = {(event.key, event.id): times.possible_epochs(event.stored_time, context.zone) for event in events}
-    by_time = not context.layout.dialect.stored_order_is_exact
+    keeping = {plan.key: plan.rows for plan in plans} if are_few(events) else {}
+
+    def rows_of(wanted: list[OldEvent]) -> Iterator[tuple[tuple[SessionKey, str], decode.OldRow]]:
+        for batch in in_batches(wanted):
+            rows = context.old.rows(tx, [event for event in batch if event.id not in keeping.get(event.key, ())])
+            for event in batch:
+                kept = keeping.get(event.key, {})
+                if row := kept.get(event.id) or rows.get((*event.key, event.id)):
+                    kept[event.id] = row
+                    yield (event.key, event.id), row
+
+    by_time = not dialect.stored_order_is_exact
     # The `timestamp` column is not enough here: the payload may hold the exact time, or show that its writer used UTC.
     if context.zone is not datetime.UTC or (context.layout.has_event_data and by_time):
-        keeping = {plan.key: plan.rows for plan in plans} if are_few(events) else {}
-        for batch in in_batches(events):
-            for (*key, id), row in context.old.rows(tx, batch).items():
-                possible[SessionKey(*key), id] = decode.possible_times(row, context.zone)
-                if keeping:
-                    keeping[SessionKey(*key)][id] = row
+        possible |= {id: decode.possible_times(row, context.zone) for id, row in rows_of(events)}
+    possible_in = {plan.key: [possible[plan.key, event.id] for event in plan.missing] for plan in plans}
+    in_doubt = {key for key, each in possible_in.items() if by_time and ordering.is_in_doubt(each)}
+    gists = {id: ordering.gist_of(row) for id, row in rows_of([event for event in events if event.key in in_doubt])}
     for plan in plans:
-        not_before = _creation_epoch(plan.pair) if plan.start_over else plan.pair.update_time
-        epochs = times.resolve([possible[plan.key, event.id] for event in plan.missing], not_before)
+        assert plan.pair.old
+        own = possible_in[plan.key]
+        plan.created = times.creation_epoch(plan.pair.old.create_time, context.clocks, times.earliest(own))
+        epochs = times.resolve(own, plan.created if plan.start_over else plan.pair.update_time)
         plan.epochs = {event.id: epoch for event, epoch in zip(plan.missing, epochs, strict=True)}
         if by_time:
-            plan.missing.sort(key=lambda event: plan.epochs[event.id] or 0.0)
-
-
-def _creation_epoch(pair: SessionPair) -> float:
-    return times.first_epoch(pair.old.create_time if pair.old else None) or time.time()
+            said = [gists.get((plan.key, e.id), ordering.Gist()) for e in plan.missing if plan.key in in_doubt]
+            places = ordering.order(epochs, own, said, keep_ties=dialect.stored_order_settles_ties)
+            plan.missing = [plan.missing[place] for place in places]
 
 
 def decode_events(
@@ -218,7 +228,7 @@ def apply(
             pair = pair._replace(link=None, version=None)
         state = old_states.get(key)
         if state is not None and state not in blocking and key.is_storable:
-            pair = batch.add(key, pair, [] if plan.blocked else _until_blocked(rows, blocking), state)
+            pair = batch.add(plan, pair, [] if plan.blocked else _until_blocked(rows, blocking), state)
         pairs[key] = pair
     batch.write(tx, histories)
     return PullResult(pairs, blocking, sum(map(len, batch.events.values())))
@@ -249,8 +259,8 @@ class _PendingRows:
         self._states: dict[Owner, Document] = {}
         self._had_state: list[SessionKey] = []
 
-    def add(self, key: SessionKey, pair: SessionPair, rows: list[NewEvent], state: Document | Problem) -> SessionPair:
-        created = _creation_epoch(pair)
+    def add(self, plan: PullPlan, pair: SessionPair, rows: list[NewEvent], state: Document | Problem) -> SessionPair:
+        key, created = plan.key, plan.created
         before = pair.version or SessionVersion.new()
         self.events[key] = numbered = list(enumerate(rows, start=before.seq + 1))
         version = before.after(self._codec, (event.row for event in rows))

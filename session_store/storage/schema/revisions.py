@@ -1,6 +1,7 @@
 """Checks which Alembic revision a database is at, and runs the revisions."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,11 +11,11 @@ from session_store.database.base import Database, Mode
 from session_store.database.tasks.locks import Locks
 from session_store.errors import SchemaError
 from session_store.storage import tables
-from session_store.storage.schema import rights, sharding
+from session_store.storage.schema import models, policies, rights, sharding
 
 _VERSION = sa.Table(tables.VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.String))
 TABLE_NAMES = [tables.VERSION_TABLE, *tables.metadata.tables]
-_CURRENT = sa.select(_VERSION.c.version_num)
+CURRENT = sa.select(_VERSION.c.version_num)
 # Alembic's `op` and `context` are globals of the process.
 _alembic_in_use = Locks()
 
@@ -26,7 +27,7 @@ async def current_revision(database: Database) -> str | None:
         found = sa.inspect(connection)
         if not found.has_table(tables.VERSION_TABLE, database.schema):
             return None
-        revision: str | None = connection.scalar(_CURRENT)
+        revision: str | None = connection.scalar(CURRENT)
         if revision is None or (len(revision) == 4 and revision.isdigit() and revision <= tables.HEAD_REVISION):
             return revision
         if found.has_table(tables.revisions.name, database.schema):
@@ -57,7 +58,8 @@ async def require_current(database: Database) -> None:
 def alembic_config(**attributes: Any) -> Any:
     from alembic.config import Config
 
-    config = Config(attributes=attributes)
+    # The mark tells `env.py` that this is no user's command, so that it only runs the revisions.
+    config = Config(attributes={**attributes, "from_session_store": True})
     config.set_main_option("script_location", str(bundled("alembic")).replace("%", "%%"))
     return config
 
@@ -83,23 +85,35 @@ def missing_tables(connection: sa.Connection, schema: str | None) -> list[str]:
     return [name for name in TABLE_NAMES if name not in existing]
 
 
-async def under_schema_lock(database: Database, work: Callable[[sa.Connection], None]) -> None:
-    """Tables that `work` adds to a store get the rights of its `store_sessions`, and are sharded if that is.
+@contextlib.contextmanager
+def fitting_in_new_tables(connection: sa.Connection, schema: str | None) -> Iterator[None]:
+    """Tables that are added to a store meanwhile get its policies and its rights, and are sharded if it is."""
+    missing = missing_tables(connection, schema)
+    yield
+    still_missing = missing_tables(connection, schema)
+    added = [name for name in missing if name not in still_missing]
+    if tables.sessions.name in missing or not added:
+        return
+    their_models = models.among_ours(added, missing)
+    protection = policies.protection(connection, schema, their_models)
+    rights.run(connection, protection.statements)  # Even before a refusal, in case a caller of Alembic commits.
+    if protection.not_copied:
+        raise SchemaError(
+            f"The migration adds {', '.join(added)}, and these row-level policies cannot be copied there: "
+            f"{', '.join(protection.not_copied)}. {policies.WHY_NOT_COPIED} Nothing was changed. "
+            "Run the script that `session-store upgrade --sql URL` prints. It has these statements, in which "
+            f"you replace each `false` with your condition: {'; '.join(protection.statements)};"
+        )
+    rights.run(connection, rights.statements(connection, schema, their_models, tables.sessions.name))
+    sharding.place_beside_the_others(connection, schema, added)
 
-    If a lock is not free at once, all of `work` is tried again later, so that no writer queues behind it.
-    """
+
+async def under_schema_lock(database: Database, work: Callable[[sa.Connection], None]) -> None:
+    """If a lock is not free at once, all of `work` is tried again later, so that no writer queues behind it."""
 
     def locked(connection: sa.Connection) -> None:
-        with database.schema_lock(connection):
-            missing = missing_tables(connection, database.schema)
+        with database.schema_lock(connection), fitting_in_new_tables(connection, database.schema):
             work(connection)
-            still_missing = missing_tables(connection, database.schema)
-            added = [name for name in missing if name not in still_missing]
-            if tables.sessions.name not in missing:
-                for statement in rights.statements(connection, database.prefix, tables.sessions.name, added):
-                    connection.exec_driver_sql(statement)
-                if added and database.is_sharded:
-                    sharding.place_beside_the_others(connection, database.schema, added)
 
     await database.look_for_shards()
     await database.connected(locked, Mode.YIELDING)

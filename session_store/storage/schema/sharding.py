@@ -7,6 +7,7 @@ from session_store.database.transaction import Row
 from session_store.errors import SchemaError
 from session_store.storage import tables
 from session_store.storage.phases import Phase
+from session_store.storage.schema.models import full_name
 
 SHARDED_BY = {tables.sessions.name: "id"} | {
     t.name: "session_id" for t in (*tables.OF_A_SESSION, tables.files_to_delete)
@@ -15,6 +16,7 @@ ON_EVERY_NODE = [
     *(table.name for table in (tables.user_states, tables.app_states, tables.upgrade, tables.keys, tables.revisions)),
     tables.VERSION_TABLE,
 ]
+_HAS_CITUS = sa.text("SELECT to_regclass('pg_catalog.pg_dist_partition') IS NOT NULL")
 _WORKERS = sa.text("SELECT nodeid FROM pg_dist_node WHERE groupid > 0 AND isactive AND shouldhaveshards")
 _PLACED = sa.text("""
     SELECT name, citus_table_type AS kind, distribution_column AS by, colocation_id AS together_with
@@ -27,7 +29,7 @@ async def steps(database: Database) -> list[list[str]]:
     await _require_no_adk_tables(database)
     # In the order in which writers lock them.
     names = list(dict.fromkeys([tables.upgrade.name, *SHARDED_BY, *ON_EVERY_NODE]))
-    prefix = _prefix(database.schema)
+    prefix = full_name(database.schema, "")
     placed = {row.name: row for row in await database.query(_PLACED, {"names": names, "prefix": prefix})}
     _require_our_layout(placed)
     placing = _placing(prefix, [name for name in names if name not in placed])
@@ -43,8 +45,9 @@ async def steps(database: Database) -> list[list[str]]:
 
 def place_beside_the_others(connection: sa.Connection, schema: str | None, new_tables: list[str]) -> None:
     """For the tables that a migration has added. It does nothing unless the store is spread already."""
-    prefix = _prefix(schema)
-    if connection.execute(_PLACED, {"names": [tables.sessions.name], "prefix": prefix}).first():
+    prefix = full_name(schema, "")
+    has_citus = connection.dialect.name == "postgresql" and connection.scalar(_HAS_CITUS)
+    if has_citus and connection.execute(_PLACED, {"names": [tables.sessions.name], "prefix": prefix}).first():
         for statement in _placing(prefix, new_tables):
             connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
 
@@ -56,11 +59,6 @@ def _placing(prefix: str, names: list[str]) -> list[str]:
 
     copying = [f"SELECT create_reference_table({_literal(prefix + name)})" for name in ON_EVERY_NODE if name in names]
     return copying + [sharding(table, column) for table, column in SHARDED_BY.items() if table in names]
-
-
-def _prefix(schema: str | None) -> str:
-    """Not `Database.prefix`, in which a percent sign is doubled for some drivers."""
-    return '"' + schema.replace('"', '""') + '".' if schema else ""
 
 
 async def run(database: Database, transactions: list[list[str]]) -> None:

@@ -59,10 +59,10 @@ async def findings(database: Database, context: UpgradeContext) -> list[Finding]
     if sdk is Sdk.GO:
         return [_GO]
     found = [TYPESCRIPT] if sdk is Sdk.TYPESCRIPT else []
-    if contradiction := await zones.contradiction(database, context):
+    if objection := (await zones.judge(database, context)).objection:
         record = await survey.current_record(database)
         accepted = record and record.timezone and times.zone_named(record.timezone) == context.zone
-        found.append(blocker_if(not accepted, TIME_ZONE, *contradiction))
+        found.append(blocker_if(not accepted, TIME_ZONE, *objection))
     return found
 
 

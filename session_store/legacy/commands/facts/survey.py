@@ -22,6 +22,7 @@ NEXT_COMMAND = {
     Phase.ROLLING_BACK: "session-store rollback URL",
     Phase.ROLLED_BACK: "session-store upgrade URL",
 }
+BACK_AGAIN = "ADK's tables are there again since `drop-legacy`, and the store does not see what is in them."
 
 
 async def count(database: Database, table: Any, *conditions: Any) -> int:
@@ -41,7 +42,8 @@ async def old_holds_data(database: Database, context: UpgradeContext) -> bool:
 
 
 async def ours_holds_data(database: Database) -> bool:
-    return await holds_data(database, tables.sessions, tables.app_states, tables.user_states)
+    exists = await revisions.current_revision(database) is not None
+    return exists and await holds_data(database, tables.sessions, tables.app_states, tables.user_states)
 
 
 async def current_record(database: Database) -> UpgradeRecord | None:

@@ -1,90 +1,143 @@
-"""PreflightChecks the time zone in which pickled events are read.
+"""Finds out from the rows and the server whether the time zone of pickled events is known.
 
-ADK stores a session's `create_time` in UTC, but its events in the writer's local time. A session's first event usually
-follows within seconds. So if the two are often whole hours apart, the zone is wrong.
+ADK stored those events in the writer's local time. It stored a session's `create_time` by the server's clock, or from
+1.24 on in UTC. A session's first event usually follows within seconds, so the two show how far the zones are apart.
+They cannot show that the writer and the server shared a zone other than UTC: only the server can.
 """
 
 import datetime
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from session_store.database.base import Database
-from session_store.database.transaction import Row, Transaction
+from session_store.database.transaction import Transaction
 from session_store.errors import UpgradeError
 from session_store.legacy.adk_tables import decode, times
-from session_store.legacy.adk_tables.statements import OldEvent
+from session_store.legacy.adk_tables.statements import OldEvent, as_session_key, in_batches
+from session_store.legacy.dialects.base import ServerZone
 from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
 from session_store.storage.owners import SessionKey
 from session_store.storage.phases import Phase
 
-UTC_IS_ASSUMED = (
-    "Event times are assumed to be UTC. If their writers ran in another zone, name it with --legacy-timezone."
-)
-_SAMPLED_SESSIONS = 1000
-_SAMPLED_EVENTS = 20_000
+# This many sessions by their ids, which are mostly random, and as many of the newest.
+_SAMPLED_SESSIONS = 500
 
 
-async def _first_events(database: Database, context: UpgradeContext) -> Sequence[Row]:
-    """`create_time` and `first_event_time` of a sample of the sessions."""
-    old = context.old
-    if old.layout.indexed:
-        first = sa.select(sa.func.min(old.events.c.timestamp)).where(old.event_is_of_session).scalar_subquery()
-        sample = sa.select(old.sessions.c.create_time, first.label("first_event_time"))
-    else:
-        # Without an index, only the start of the table is quick to read. It holds the oldest rows.
-        rows = sa.select(*old.event_owner, old.events.c.timestamp).limit(_SAMPLED_EVENTS).subquery()
-        same = sa.and_(*(ours == theirs for ours, theirs in zip(old.session_key, rows.c, strict=False)))
-        sample = (
-            sa.select(old.sessions.c.create_time, sa.func.min(rows.c.timestamp).label("first_event_time"))
-            .join_from(rows, old.sessions, same)
-            .group_by(*old.session_key, old.sessions.c.create_time)
-        )
-    return await database.query(sample.limit(_SAMPLED_SESSIONS))
+class _Beginning(NamedTuple):
+    """A session's `create_time`, and the time of its first event: as an epoch if the row says so, or else as stored."""
+
+    created: Any
+    first_event: Any
+
+    def gap(self, zone: datetime.tzinfo, clocks: Sequence[datetime.tzinfo]) -> float:
+        began = times.first_epoch(self.first_event, zone) or 0.0
+        return began - times.creation_epoch(self.created, clocks, began)
 
 
-def _apparent_offset(sample: Sequence[Row], zone: datetime.tzinfo) -> float | None:
-    """The offset, if any, between the sessions' creation and their first events when those are read in `zone`."""
-    return times.whole_offset(
-        began - created
-        for session in sample
-        for created in times.possible_epochs(session.create_time, datetime.UTC)
-        for began in times.possible_epochs(session.first_event_time, zone)[:1]
-    )
-
-
-class Contradiction(NamedTuple):
+class Objection(NamedTuple):
     evidence: str
     remedy: str
 
 
-async def contradiction(database: Database, context: UpgradeContext) -> Contradiction | None:
-    """Evidence that the context's zone is wrong, if a sample of the sessions has any."""
-    sample = await _first_events(database, context) if context.layout.pickled else ()
-    if (error := _apparent_offset(sample, context.zone)) is None:
-        return None
-    measured = times.offset_name(_apparent_offset(sample, datetime.UTC) or 0)
-    return Contradiction(
-        f"The old event times do not fit {context.zone}: in that zone, sessions' first events are "
-        f"{times.offset_name(error)} away from their create_time. The times fit {measured}.",
-        f"Give --legacy-timezone {measured} (for Alembic, -x legacy-timezone={measured}), or the name of the writers' "
-        "zone if it has daylight saving. If the database's clock was not in UTC, this check is wrong: "
-        "name the writers' zone and add --force-timezone (-x force-timezone=true).",
-    )
+class ZoneVerdict(NamedTuple):
+    # The zone that most sessions' `create_time` is in.
+    clock: str
+    # Why the events cannot simply be read in the zone that was named, or in UTC if none was.
+    objection: Objection | None = None
+    read_as: str | None = None
+
+    def require(self, *, forced: bool) -> list[str]:
+        """Notes for the report. Raises if there is an objection, unless the zone is `forced`."""
+        if self.objection and not forced:
+            raise UpgradeError(f"{self.objection.evidence} Nothing was changed. {self.objection.remedy}")
+        if self.objection:
+            return [f"{self.objection.evidence} Event times are read as {self.read_as} all the same."]
+        return [f"Event times are read as {self.read_as}."] if self.read_as else []
 
 
-async def check_zone(
-    database: Database, context: UpgradeContext, named: str | None, *, forced: bool = False
-) -> list[str]:
-    """Notes for the report. Raises if the rows contradict the zone, unless that is `forced`."""
-    if not context.layout.pickled:
-        return []
-    if found := await contradiction(database, context):
-        if not forced:
-            raise UpgradeError(f"{found.evidence} Nothing was changed. {found.remedy}")
-        return [f"{found.evidence} They are read as {context.zone} all the same."]
-    return [f"Event times are read as {named}." if named else UTC_IS_ASSUMED]
+async def _beginnings(database: Database, context: UpgradeContext) -> list[_Beginning]:
+    """It reads `events` once, because there may be no index by session yet."""
+    old = context.old
+    some = sa.select(*as_session_key(old.session_key), old.sessions.c.create_time).limit(_SAMPLED_SESSIONS)
+    halves = (some.order_by(order).subquery() for order in (old.sessions.c.id, old.sessions.c.create_time.desc()))
+    sample = sa.union(*map(sa.select, halves)).subquery()
+    place = sa.func.row_number().over(partition_by=old.event_owner, order_by=old.events.c.timestamp).label("place")
+    same = sa.and_(*(ours == theirs for ours, theirs in zip(old.event_owner, sample.c, strict=False)))
+    numbered = sa.select(sample, old.events.c.id, place).join_from(old.events, sample, same).subquery()
+    firsts = sa.select(numbered).where(numbered.c.place == sa.literal_column("1"))
+
+    def read(tx: Transaction) -> list[_Beginning]:
+        created = {(SessionKey.of(row), row.id): row.create_time for row in tx.rows(firsts)}
+        found = []
+        # Their sizes are not known, so only a few are read at once.
+        for batch in in_batches(OldEvent(key, id, None, 2**17) for key, id in created):
+            for (*key, id), row in old.rows(tx, batch).items():
+                first = decode.exact_time(row) or row["timestamp"]
+                found.append(_Beginning(created[SessionKey(*key), id], first))
+        return [each for each in found if all(map(times.first_epoch, each))]
+
+    return await database.read(read)
+
+
+def _fitting(sample: list[_Beginning], zone: str, clocks: Sequence[str]) -> int:
+    """How many of the sessions begin soon after their creation, if their times are in these zones."""
+    writers, servers = times.zone_named(zone), list(map(times.zone_named, clocks))
+    return sum(times.follows_soon(each.gap(writers, servers)) for each in sample)
+
+
+def _offset(sample: list[_Beginning], zone: str, clocks: Sequence[str]) -> float | None:
+    writers, servers = times.zone_named(zone), list(map(times.zone_named, clocks))
+    return times.whole_offset(each.gap(writers, servers) for each in sample)
+
+
+def _likely_zone(sample: list[_Beginning], clock: str) -> str:
+    """Of the writers, if `create_time` is in the zone `clock`."""
+    return clock if _offset(sample, clock, [clock]) is None else times.offset_name(_offset(sample, "UTC", [clock]) or 0)
+
+
+def _give(zone: str) -> str:
+    exact = "" if zone[0].isalpha() else ", or the name of the writers' zone if it has daylight saving"
+    return f"Give --legacy-timezone {zone} (for Alembic, -x legacy-timezone={zone}){exact}."
+
+
+def _about(server: ServerZone) -> str:
+    winter, summer = times.offset_name(server.in_january), times.offset_name(server.in_july)
+    offsets = winter if winter == summer else f"{winter} in January, {summer} in July"
+    return f"The database's clock is in the zone {server.name} ({offsets})"
+
+
+async def judge(database: Database, context: UpgradeContext) -> ZoneVerdict:
+    layout, named, clocks = context.layout, context.record.timezone, context.clock_names
+    if not layout.pickled and not layout.server_zones:
+        return ZoneVerdict("UTC")
+    sample, zone = await _beginnings(database, context), named or "UTC"
+    # The writers' zone too, for a database that has been restored to a server in another.
+    clock = max([*clocks, zone], key=lambda clock: _fitting(sample, zone, [clock]))
+    if not layout.pickled:
+        return ZoneVerdict(clock)
+    likely, objection = _likely_zone(sample, clocks[0]), None
+    if not named and layout.server_zones:
+        objection = Objection(
+            f"{_about(layout.server_zones[0])}, so the rows cannot show the time zone of the old events. "
+            f"It is that of the processes which wrote them, probably {likely}.",
+            f"If that is right: {_give(likely)}",
+        )
+    elif (error := _offset(sample, zone, clocks)) is not None:
+        objection = Objection(
+            f"The old event times do not fit {zone}: in that zone, sessions' first events are "
+            f"{times.offset_name(error)} away from their create_time. The times fit {likely}.",
+            f"{_give(likely)} If the database's clock was in another zone when they were written, this check is wrong: "
+            "name the writers' zone and add --force-timezone (-x force-timezone=true).",
+        )
+    elif not named and 4 * _fitting(sample, zone, clocks) < len(sample):
+        objection = Objection(
+            "Few sessions have an event soon after their create_time, so the rows do not show the time zone of the old "
+            "events. It is that of the processes which wrote them, probably UTC.",
+            f"If that is right: {_give('UTC')}",
+        )
+    return ZoneVerdict(clock, objection, zone)
 
 
 def was_accepted(record: UpgradeRecord | None, zone: str | None) -> bool:
@@ -107,15 +160,26 @@ def refuse_change(record: UpgradeRecord, zone: str | None) -> None:
 
 async def zone_of_last_writer(database: Database, context: UpgradeContext) -> str:
     """A row with `event_data` has its time there as an epoch, and in a column as local time. That gives the offset."""
-    old = context.old
+    old, servers = context.old, context.layout.server_zones
     newest = sa.select(*old.event_owner, old.events.c.id).order_by(old.events.c.timestamp.desc()).limit(1)
 
-    def offset(tx: Transaction) -> float:
+    def read(tx: Transaction) -> list[decode.OldRow]:
         events = [OldEvent(SessionKey.of(found), found.id, None, 0) for found in tx.rows(newest)]
-        for row in old.rows(tx, events).values():
-            local, exact = times.first_epoch(row["timestamp"]), decode.possible_times(row, datetime.UTC)
-            if local is not None and exact:
-                return times.whole_offset([local - exact[0]]) or 0
-        return 0
+        return list(old.rows(tx, events).values())
 
-    return times.offset_name(await database.read(offset)) if context.layout.has_event_data else "UTC"
+    for row in await database.read(read):
+        if (exact := decode.exact_time(row)) and (local := times.first_epoch(row["timestamp"])):
+            # If the server's zone has that offset, it also says when daylight saving changes it.
+            for name in map(times.name_of, servers):
+                if any(
+                    abs(each - exact) < 2 for each in times.possible_epochs(row["timestamp"], times.zone_named(name))
+                ):
+                    return name
+            return times.offset_name(times.whole_offset([local - exact]) or 0)
+    if servers:
+        likely = times.name_of(servers[0])
+        raise UpgradeError(
+            f"{_about(servers[0])}, and no event shows the time zone of the old application, which sorts events by "
+            f"its local time. It is probably {likely}. Nothing was changed. If that is right: {_give(likely)}"
+        )
+    return "UTC"

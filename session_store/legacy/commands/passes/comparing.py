@@ -139,7 +139,7 @@ class Verifier(BatchedPass):
     def _sequence(
         self, key: SessionKey, pair: pull.SessionPair, ours: dict[str, int], old: set[str]
     ) -> Iterator[Problem]:
-        """PreflightChecks that our events are the ones that were copied, and in the same order."""
+        """Checks that our events are the ones that were copied, and in the same order."""
         assert pair.link and pair.version
         last_shared = pair.link.seq if self._finished else max(ours.values(), default=0)
         shared = sorted((seq, id) for id, seq in ours.items() if seq <= last_shared)

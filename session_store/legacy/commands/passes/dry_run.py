@@ -1,6 +1,5 @@
 """Reads and decodes every row that is not copied yet, to report what a copy would meet. It writes nothing."""
 
-import datetime
 import functools
 from collections.abc import Callable, Sequence
 
@@ -100,7 +99,7 @@ class DryRun:
                 self._encoding.note("sessions", key, [dumps(state)])
             if key not in links:
                 self._report.counts["sessions_to_copy"] += 1
-                self._note_old_write(times.possible_epochs(session.create_time, datetime.UTC))
+                self._note_old_write([times.creation_epoch(session.create_time, self._context.clocks)])
         self._unreadable(tx, problems)
 
     def _shared(self, tx: Transaction, scope: Scope, owners: list[Owner]) -> None:

@@ -1,7 +1,7 @@
 """Writes what happened since the upgrade back to ADK's tables, and finds what 1.x cannot store or resume."""
 
 import functools
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -75,8 +75,8 @@ async def write_back(database: Database, context: UpgradeContext, progress: Prog
     return written
 
 
-async def mirror_again_for_older_release(database: Database, context: UpgradeContext) -> None:
-    """Rewrites the mirrors that were made for a newer ADK release than --adk-version names now."""
+async def mirror_again(database: Database, context: UpgradeContext) -> None:
+    """Rewrites the mirrors that were made for another ADK release than the context's."""
     mirrors, events = tables.legacy_mirrors, context.old.events
     key = list(mirrors.primary_key)
     values: dict[str, Any] = {
@@ -93,7 +93,7 @@ async def mirror_again_for_older_release(database: Database, context: UpgradeCon
                 tx.upsert(mirrors, [marked], ("adk_version",))
 
     for release in [row.adk_version for row in await database.query(sa.select(mirrors.c.adk_version).distinct())]:
-        if encode.parse_release(release) > encode.parse_release(context.adk_version):
+        if encode.parse_release(release) != encode.parse_release(context.adk_version):
             scan = KeyScan(sa.select(*key).where(mirrors.c.adk_version == release), key, context.layout.dialect.name)
             async for page in database.pages(scan, SESSIONS_AT_ONCE):
                 await database.run(functools.partial(rewrite, ids=[event_key_of(row) for row in page]), Mode.YIELDING)
@@ -110,12 +110,26 @@ async def paused_workflows(database: Database) -> Findings:
 
 
 async def sessions_with_2x_data(database: Database, context: UpgradeContext) -> Findings:
-    """The sessions with an event whose mirror lacks some of its fields, or would lack them once it is written."""
+    """The sessions with an event whose mirror would lack some of its fields after a rollback."""
 
-    def is_whole(row: EventRow, adk_version: str) -> bool:
-        columns = context.mirror_of(row, adk_version)
-        mirror = decode.to_document(columns, row.timestamp)
-        return build_event(mirror) == context.codec.to_event(row)
+    def loses_fields(row: EventRow) -> bool:
+        mirror = decode.to_document(context.mirror_of(row, context.adk_version), row.timestamp)
+        return build_event(mirror) != context.codec.to_event(row)
+
+    return await _sessions_where(database, context, loses_fields)
+
+
+async def sessions_of_a_later_release(database: Database, context: UpgradeContext) -> Findings:
+    """The sessions with an event whose mirror would keep more fields if it were written for a later release."""
+    return await _sessions_where(
+        database, context, lambda row: encode.needs_later_release(context.codec.to_document(row), context.adk_version)
+    )
+
+
+async def _sessions_where(
+    database: Database, context: UpgradeContext, loses_fields: Callable[[EventRow], bool]
+) -> Findings:
+    """Looks at the events that have a mirror, or would get one."""
 
     def search(tx: Transaction, keys: list[SessionKey]) -> list[Problem]:
         links, mirrors = ledger.read_links(tx, keys), ledger.mirrored_for(tx, keys)
@@ -124,9 +138,10 @@ async def sessions_with_2x_data(database: Database, context: UpgradeContext) -> 
         for key in keys:
             copied = links[key].seq if key in links else 0
             for seq, row in all_events(tx, context.codec, key, 0 if key in with_mirrors else copied):
-                release = context.adk_version if seq > copied else mirrors.get((*key, row.id))
-                if release and not is_whole(row, release):
-                    found.append(Problem("sessions", key, f"event {seq} has fields that ADK {release} cannot hold"))
+                if (seq > copied or (*key, row.id) in mirrors) and loses_fields(row):
+                    found.append(
+                        Problem("sessions", key, f"event {seq} has fields that ADK {context.adk_version} lacks")
+                    )
                     break
         return found
 
