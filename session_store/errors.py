@@ -43,15 +43,23 @@ class SessionBusyError(StoreError):
     Args:
         session_id: The session.
         retry_after: Seconds after which it is worth trying again.
+        cause: What is in the way, if it is not another run.
     """
 
-    def __init__(self, session_id: str, retry_after: float) -> None:
-        super().__init__(session_id, retry_after)
+    def __init__(self, session_id: str, retry_after: float, cause: str | None = None) -> None:
+        super().__init__(session_id, retry_after, cause)
         self.session_id = session_id
         self.retry_after = retry_after
+        self.cause = cause
 
     def __str__(self) -> str:
+        if self.cause:
+            return f"The session {self.session_id!r} is busy: {self.cause}. Send the message again later."
         return f"Another run holds the session {self.session_id!r}. Send the message again when it has ended."
+
+
+class RunFailedError(StoreError):
+    """A run was stopped for the reason given, or has failed where the caller could not get its own error."""
 
 
 class ReplyRefusedError(StoreError, ValueError):

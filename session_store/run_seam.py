@@ -4,25 +4,32 @@ ADK's own code loads the session and appends to it, so the run cannot be an argu
 """
 
 import contextvars
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
+from google.adk.events.event import Event
 from google.adk.sessions.session import Session
 
 from session_store.events.codec import NewEvent
 from session_store.storage.owners import SessionKey
+from session_store.storage.sessions.loading import Selection
 from session_store.storage.sessions.records import Appended
 from session_store.storage.store import Store
+
+Load = Callable[[Selection], Awaitable[Session | None]]
 
 
 class RunSeam(Protocol):
     def holds(self, store: Store, key: SessionKey) -> bool:
         """Whether calls on this session are the run's."""
 
-    async def after_load(self, session: Session) -> None:
-        """May change the handle before ADK gets it."""
+    async def load(self, selection: Selection, load: Load) -> Session | None:
+        """May give ADK the session as the run first found it."""
 
-    async def append(self, session: Session, events: Sequence[NewEvent]) -> Appended:
+    def without_repeats(self, session: Session, events: list[Event]) -> list[Event]:
+        """Gives the handle the events that an earlier attempt has stored, and returns the others."""
+
+    async def append(self, session: Session, events: Sequence[Event], encoded: Sequence[NewEvent]) -> Appended:
         """Takes the place of `Store.append`."""
 
 

@@ -1,5 +1,6 @@
 """ADK's session service contract. No SQL stands here, and no rule about runs."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -166,14 +167,16 @@ class ColumnSessionService(BaseSessionService):
         if not await self._may_hold(app_name, user_id, session_id):
             return None
         key = SessionKey(app_name, user_id, session_id)
+        if run := run_on(self._store, key):
+            return await run.load(selection, functools.partial(self._load, key))
+        return await self._load(key, selection)
+
+    async def _load(self, key: SessionKey, selection: Selection) -> Session | None:
         stored = await self._store.load(key, selection)
         if stored is None:
             return None
         size = payload_bytes([each.row for each in stored.events])
-        session = await aside(size // _DECODED_FASTER_BY, lambda: to_session(self._codec, stored))
-        if run := run_on(self._store, key):
-            await run.after_load(session)
-        return session
+        return await aside(size // _DECODED_FASTER_BY, lambda: to_session(self._codec, stored))
 
     @traced("list_sessions")
     async def list_sessions(self, *, app_name: str, user_id: str | None = None) -> ListSessionsResponse:
@@ -289,8 +292,10 @@ class ColumnSessionService(BaseSessionService):
 
     async def _append(self, session: Session, events: Sequence[Event]) -> None:
         whole = [event for event in events if not event.partial]
+        key = _checked_key(session.app_name, session.user_id, session.id)
+        if run := run_on(self._store, key):
+            whole = run.without_repeats(session, whole)
         if whole:
-            key = _checked_key(session.app_name, session.user_id, session.id)
             self._codec.keyring.require_none_set_later()
             # Copied before the first await, because the caller's nodes may go on changing what an event holds.
             drafts = [self._codec.draft(event) for event in whole]
@@ -303,7 +308,7 @@ class ColumnSessionService(BaseSessionService):
         size = sum([draft.attachment_bytes for draft in drafts])
         encoded = await aside(size, lambda: list(map(self._codec.encode_draft, drafts)))
         if run := run_on(self._store, key):
-            appended = await run.append(session, encoded)
+            appended = await run.append(session, events, encoded)
         else:
             appended = await self._store.append(key, version_of(session), encoded)
         adk.set_marker(session, appended.version.marker())

@@ -1,4 +1,4 @@
-"""Adds the list of files that `prune` has yet to delete.
+"""Adds the journal of runs, and the list of files that `prune` has yet to delete.
 
 Also mends what 0.1.0 left behind: runs without a session, and MySQL triggers that cannot be switched off.
 """
@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from alembic import op
 
 from session_store.errors import SchemaError
-from session_store.storage.ddl import create_table, key
+from session_store.storage.ddl import TEXT, create_table, key
 
 revision = "0004"
 down_revision = "0003"
@@ -31,6 +31,13 @@ NO_SUCH_TRIGGER, ACCESS_DENIED = 1360, 1227
 
 
 def upgrade() -> None:
+    create_table(
+        "store_journal",
+        *key("app_name", "user_id", "session_id", "part"),
+        sa.Column("run", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("position", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("data", TEXT, nullable=False),
+    )
     create_table(
         "store_files_to_delete",
         *key("app_name", "user_id", "session_id"),
@@ -92,4 +99,5 @@ def replace_old_fence_triggers() -> None:
 
 def downgrade() -> None:
     op.drop_table("store_files_to_delete", if_exists=True)
+    op.drop_table("store_journal", if_exists=True)
     op.execute("DELETE FROM store_revisions WHERE revision = '0004'")

@@ -65,6 +65,10 @@ _REMEDIES = {
 }
 
 
+class Locked(DatabaseError):
+    """A write in one of the modes SHORT_WAITS has not got its lock."""
+
+
 class _Undo(Exception):
     """Rolls a transaction back."""
 
@@ -301,10 +305,11 @@ class Database:
                     continue
                 retries = retries or Retries(self.reconnect_patience, waits_for_locks=mode is Mode.YIELDING)
                 failure = self._failure(error)
-                holders = await self.lock_holders() if failure is Failure.LOCK_TIMEOUT and mode in SHORT_WAITS else []
+                is_locked = failure is Failure.LOCK_TIMEOUT and mode in SHORT_WAITS
+                holders = await self.lock_holders() if is_locked else []
                 if (pause := retries.pause_after(failure)) is None:
                     held_by = f" Locks are held by {'; '.join(holders)}." if holders else ""
-                    raise DatabaseError(self._message(error) + held_by) from error
+                    raise (Locked if is_locked else DatabaseError)(self._message(error) + held_by) from error
                 if holders:
                     self.on_blocked(holders)
             await asyncio.sleep(pause)

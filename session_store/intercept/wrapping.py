@@ -10,18 +10,23 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-_wrapped: set[tuple[type, str, contextvars.ContextVar[Any]]] = set()
-_wrapping = threading.Lock()
+# The variable that each of our wrappers looks at.
+_ACTIVE = "_session_store_active"
+_wrapping = threading.RLock()
 
 
-def wrap(owner: type, name: str, active: contextvars.ContextVar[Any], replacement: Callable[..., Any]) -> None:
-    """While `active` has a value, `replacement` gets that value, the original method, and the method's arguments."""
+def wrap(owner: Any, name: str, active: contextvars.ContextVar[Any], replacement: Callable[..., Any]) -> None:
+    """While `active` has a value, `replacement` gets that value, the original method, and the method's arguments.
+
+    `owner` is a class or a module.
+    """
     with _wrapping:
-        owner = next(each for each in owner.__mro__ if name in vars(each))
-        if (owner, name, active) in _wrapped:
-            return
+        owner = next(each for each in getattr(owner, "__mro__", [owner]) if name in vars(each))
         found = vars(owner)[name]
         original: Any = found.fget if isinstance(found, property) else found
+
+        if active in getattr(original, _ACTIVE, ()):
+            return
 
         @functools.wraps(original)
         def wrapper(*arguments: Any, **options: Any) -> Any:
@@ -34,5 +39,24 @@ def wrap(owner: type, name: str, active: contextvars.ContextVar[Any], replacemen
             return await wrapper(*arguments, **options)
 
         chosen: Any = coroutine_wrapper if inspect.iscoroutinefunction(original) else wrapper
+        setattr(chosen, _ACTIVE, (active, *getattr(original, _ACTIVE, ())))
         setattr(owner, name, property(chosen) if isinstance(found, property) else chosen)
-        _wrapped.add((owner, name, active))
+
+
+def wrap_in_subclasses(
+    base: type, name: str, active: contextvars.ContextVar[Any], replacement: Callable[..., Any]
+) -> None:
+    """As `wrap`, for every class below `base` that defines the method, also for those that are defined later."""
+    earlier = vars(base).get("__init_subclass__")
+
+    def wrap_new_class(cls: type, /, **options: Any) -> None:
+        (earlier.__get__(None, cls) if earlier else super(base, cls).__init_subclass__)(**options)  # type: ignore[arg-type]
+        if name in vars(cls):
+            wrap(cls, name, active, replacement)
+
+    base.__init_subclass__ = classmethod(wrap_new_class)  # type: ignore[assignment, method-assign]
+    classes = [base]
+    for each in classes:
+        classes += each.__subclasses__()
+        if name in vars(each):
+            wrap(each, name, active, replacement)

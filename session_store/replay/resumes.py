@@ -15,8 +15,8 @@ from session_store.intercept import stand_ins
 from session_store.replay.record import copy_of, tools_called_by
 from session_store.replay.replies import NoReply, reply_to
 from session_store.replay.report import Finding, Verdict, worst
+from session_store.replay.resuming import resumed
 from session_store.replay.stage import Stage, error_lines, root_cause
-from session_store.runs.resuming import resumed
 from session_store.storage.owners import SessionKey
 from session_store.testing.support.turns import without_ids
 

@@ -1,26 +1,29 @@
-"""One attempt at a run, in one process: what it may write, why it stops, and how the run then stands."""
+"""One attempt at a run, in one process: why it stops, and how the run then stands."""
 
 import asyncio
-import dataclasses
+import contextlib
+import contextvars
 import enum
+import logging
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from google.adk.sessions.session import Session
-
-from session_store import adk
-from session_store.errors import DatabaseError, ReplyRefusedError, StoreError, UpgradeError
-from session_store.events.codec import NewEvent
+from session_store.database.base import Mode
+from session_store.database.transaction import Row, Transaction
+from session_store.errors import DatabaseError, ReplyRefusedError, RunFailedError, StoreError, UpgradeError
 from session_store.events.encryption import MissingKeyError
-from session_store.events.state import only_changes_state
-from session_store.storage.owners import SessionKey
-from session_store.storage.runs import run_rows
+from session_store.runs import leases
+from session_store.runs.options import RunOptions
+from session_store.storage.runs import run_rows, states
 from session_store.storage.runs.run_rows import Lease
 from session_store.storage.runs.states import Change
-from session_store.storage.sessions.handles import version_of
-from session_store.storage.sessions.records import Appended, SessionVersion
+from session_store.storage.sessions.writing import lock_head
 from session_store.storage.store import Store
+
+logger = logging.getLogger("session_store")
+LastWrite = Callable[[Transaction], None]
 
 
 class Stop(enum.Enum):
@@ -31,7 +34,7 @@ class Stop(enum.Enum):
     LEASE_LOST = enum.auto()
     # The database cannot be used, or the event loop is ending. Recovery gets the run once its lease has lapsed.
     CUT_OFF = enum.auto()
-    # This process lacks an encryption key, so the run is left to a replica that has it.
+    # This process lacks an encryption key, or its code does not fit the journal. Another replica may do better.
     UNFIT = enum.auto()
     # Its message was refused, and nothing was stored.
     REFUSED = enum.auto()
@@ -48,89 +51,137 @@ _CHANGE_AFTER = {
     Stop.REFUSED: Change.WITHDRAW,
     Stop.FAILED: Change.FAIL,
 }
-# Another attempt goes on with the run, so this one and the tasks that it has started may never write again.
-_LEFT_TO_ANOTHER = (Stop.SHUTDOWN, Stop.LEASE_LOST, Stop.CUT_OFF)
 
 
-@dataclasses.dataclass
 class Attempt:
-    """It is the `RunSeam` of its task."""
+    """`has_caller` says whether somebody gets its error, and so may hear of a refusal that leaves no row."""
 
-    store: Store
-    lease: Lease
-    task: "asyncio.Task[Any]"
-    # The invocation that it finishes for an earlier attempt, if it does.
-    recovers: str | None = None
-    stopped: Stop | None = None
-    # Once the run has ended, tasks that its nodes started write as anybody else does.
-    _is_over: bool = False
+    def __init__(self, store: Store, lease: Lease, options: RunOptions, *, has_caller: bool) -> None:
+        self.store, self.lease, self.options, self._has_caller = store, lease, options, has_caller
+        self.stopped: Stop | None = None
+        # For the run's row, and for the caller.
+        self.reason: str | None = None
+        self.error: BaseException | None = None
+        # Once its work has ended, tasks that its nodes have left behind write as anybody else does.
+        self.is_over = False
+        # Whether its row has been changed, or needs no change.
+        self.is_settled = False
+        # Gives what is to be stored together with the change of the run's row.
+        self.last_write: Callable[[], Awaitable[LastWrite | None]] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._supervisor: Any = asyncio.current_task()
+        self._stopping = self._loop.create_future()
+        self._stopped_at, self._ends_at = math.inf, time.monotonic() + (options.max_run_seconds or math.inf)
 
-    def stop(self, reason: Stop) -> None:
-        if not self.task.done():
-            if not self.stopped and not self.task.cancelling():
-                self.task.cancel()
-            self.stopped = self.stopped or reason
+    @property
+    def is_stopped(self) -> bool:
+        """When an event loop ends, all its tasks are cancelled at once, and the work may hear of it first."""
+        return self.stopped is not None or bool(self._supervisor.cancelling())
 
-    def end(self, *, aborted: bool) -> tuple[Change | None, str | None]:
-        """How the run's row changes, if it does, and the error to record."""
-        is_cut_off = not self.task.done() or self.task.cancelled()
-        error = None if is_cut_off else self.task.exception()
-        if aborted:
-            self.stopped = Stop.CANCELLED
-        elif is_cut_off:
-            self.stopped = self.stopped or Stop.CUT_OFF
-        elif error is None or self.stopped not in _LEFT_TO_ANOTHER:
-            self.stopped = None if error is None else self._stop_after(error)
-        self._is_over = self.stopped not in _LEFT_TO_ANOTHER
-        return _CHANGE_AFTER[self.stopped], type(error).__name__ if self.stopped is Stop.FAILED else None
+    def stop(self, why: Stop, reason: str | None = None, error: BaseException | None = None) -> BaseException:
+        """From any thread. The first cause counts. Returns an error for the work to raise."""
+        if self.stopped is None and not self.is_over:
+            self.stopped, self.reason, self.error, self._stopped_at = why, reason, error, time.monotonic()
+            with contextlib.suppress(RuntimeError):  # Its loop is closed.
+                self._loop.call_soon_threadsafe(self._stopping.cancel)
+        return asyncio.CancelledError()
 
-    def _stop_after(self, error: BaseException) -> Stop:
+    def stop_after(self, error: BaseException) -> BaseException:
         if isinstance(error, DatabaseError | UpgradeError):
-            return Stop.CUT_OFF
-        if isinstance(error, ReplyRefusedError | MissingKeyError) and self.lease.lacks_invocation:
-            return Stop.REFUSED
-        return Stop.UNFIT if isinstance(error, MissingKeyError) else Stop.FAILED
+            return self.stop(Stop.CUT_OFF, error=error)
+        if isinstance(error, ReplyRefusedError | MissingKeyError) and self.lease.lacks_invocation and self._has_caller:
+            return self.stop(Stop.REFUSED, error=error)
+        return self.stop(Stop.UNFIT if isinstance(error, MissingKeyError) else Stop.FAILED, type(error).__name__, error)
 
-    def holds(self, store: Store, key: SessionKey) -> bool:
-        return store is self.store and key == self.lease.key and not self._is_over
+    async def confirm_lease(self) -> None:
+        """Before new work. A process that was frozen must not start what another has run meanwhile."""
+        if time.monotonic() - self.lease.renewed_at >= self.lease.seconds - self.options.renewal_seconds:
+            self._note_renewal(await run_rows.renew(self.store.database, self.lease))
 
-    async def after_load(self, session: Session) -> None:
-        """The first attempt saw outside changes of state but not their events, so a recovery hides the events again."""
-        if invocation := self.recovers:
-            start = next((place for place, e in enumerate(session.events) if e.invocation_id == invocation), 0)
-            later = session.events[start:]
-            session.events[start:] = [e for e in later if e.invocation_id == invocation or not only_changes_state(e)]
-            await self._confirm_lease()
+    def _note_renewal(self, row: Row | None) -> None:
+        if row is None or row.cancel_requested:
+            self.stop(Stop.LEASE_LOST if row is None else Stop.CANCELLED)
+        elif time.monotonic() >= self._ends_at:
+            self._stop_as_too_long()
 
-    async def append(self, session: Session, events: Sequence[NewEvent]) -> Appended:
-        """Where others have only changed the state, the run's handle takes those changes, and the run goes on."""
-        key = self.lease.key
-        # During a shutdown ADK would store "aborted", and then not resume the tool that was cut off.
-        if self.stopped in _LEFT_TO_ANOTHER or (self.task.cancelling() and self.stopped is not Stop.CANCELLED):
-            raise run_rows.lost(key)
-        while True:
-            seen = version_of(session)
+    def _stop_as_too_long(self) -> None:
+        self.stop(Stop.FAILED, f"It took longer than max_run_seconds ({self.options.max_run_seconds:g})")
+
+    async def _on_renewal(self, row: Row | None) -> None:
+        """On the background thread, so that a node which blocks its event loop cannot keep the session."""
+        self._note_renewal(row)
+        is_overdue = time.monotonic() - self._stopped_at >= self.options.renewal_seconds
+        if row and is_overdue and self.stopped in (Stop.CANCELLED, Stop.FAILED):
+            await self.settle(Mode.URGENT)
+
+    async def run(
+        self,
+        work: Callable[["Attempt"], Awaitable[None]],
+        context: contextvars.Context,
+        abort_signal: asyncio.Event | None,
+        *,
+        aborts_itself: bool,
+    ) -> None:
+        """Runs the work in a task of its own, which can be stopped or left behind. Then changes the run's row."""
+
+        async def do_work() -> None:
+            await work(self)
+
+        task = self._loop.create_task(do_work(), context=context)
+        watching = [task, self._stopping, *([self._loop.create_task(abort_signal.wait())] if abort_signal else ())]
+        with leases.renewed(self.store.database, self.lease, self.options.renewal_seconds, self._on_renewal):
             try:
-                appended = await self.store.append(key, seen, events, self.lease)
-                break
-            except adk.StaleSessionError as error:
-                # Before ADK 2.7 that class is ValueError, which some of our own errors are too.
-                if isinstance(error, StoreError) or not isinstance(seen, SessionVersion):
-                    raise
-                reached, missed = await self.store.state_writes_after(key, seen)
-                if not missed:
-                    raise
-            # The handle does not get the events: ADK would take one by "user" for the end of the user's reply.
-            for event in missed:
-                session.state.update(event.actions.state_delta)
-            adk.set_marker(session, reached.marker())
-        self.lease.lacks_invocation = False
-        await self._confirm_lease()
-        return appended
-
-    async def _confirm_lease(self) -> None:
-        """Before ADK goes on to the next node. A process that was frozen must not start one that another has run."""
-        may_have_lapsed = time.monotonic() - self.lease.renewed_at >= self.lease.seconds
-        if may_have_lapsed and await run_rows.renew(self.store.database, self.lease) is None:
-            self.stopped = Stop.LEASE_LOST
+                await asyncio.wait(watching, timeout=self.options.max_run_seconds, return_when=asyncio.FIRST_COMPLETED)
+                if abort_signal and abort_signal.is_set():
+                    self.stop(Stop.CANCELLED)
+                    if aborts_itself:
+                        await asyncio.wait([task], timeout=self.options.renewal_seconds / 2)
+                elif not task.done() and self.stopped is None:
+                    self._stop_as_too_long()
+            except asyncio.CancelledError:
+                self.stop(Stop.SHUTDOWN)
+                raise
+            finally:
+                for each in watching[2:]:
+                    each.cancel()
+                await self._end(task)
+        if self.error is not None:
+            raise self.error
+        if self.stopped in (Stop.LEASE_LOST, Stop.CUT_OFF):
             raise run_rows.lost(self.lease.key)
+        if self.reason:
+            raise RunFailedError(f"Run {self.lease.number} of the {self.lease.key} has stopped. {self.reason}.")
+
+    async def _end(self, task: "asyncio.Task[None]") -> None:
+        if not task.done():
+            if not task.cancelling():
+                task.cancel()
+            await asyncio.wait([task], timeout=self.options.renewal_seconds)
+        if not task.done():
+            logger.warning("A node of the %s ignores its cancellation. It can store nothing more.", self.lease.key)
+            task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        elif task.cancelled():
+            self.stop(Stop.CUT_OFF)
+        elif error := task.exception():
+            self.stop_after(error)
+        self.is_over = task.done() and _CHANGE_AFTER[self.stopped] not in (None, Change.HAND_BACK)
+        try:
+            last_write = await self.last_write() if self.last_write and task.done() and self._change else None
+            await self.settle(Mode.ONE_WRITE, last_write)
+        except StoreError as error:
+            logger.warning("A run could not give its lease back, which lapses by itself: %s", error)
+
+    @property
+    def _change(self) -> Change | None:
+        return _CHANGE_AFTER[self.stopped]
+
+    async def settle(self, mode: Mode, last_write: LastWrite | None = None) -> None:
+        def settle(tx: Transaction, change: Change) -> None:
+            if last_write and lock_head(tx, self.lease.key) and tx.first(run_rows.FIND_HELD, self.lease.where):
+                with contextlib.suppress(MissingKeyError):
+                    last_write(tx)
+            states.change(tx, self.lease.where, change, error=self.reason)
+
+        if change := self._change:
+            await self.store.database.run(lambda tx: settle(tx, change), Mode.WRITE if last_write else mode)
+        self.is_settled = True

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 from session_store.database.base import Database
 from session_store.database.tasks.background import background
@@ -14,8 +14,6 @@ from session_store.storage.runs import run_rows
 from session_store.storage.runs.run_rows import Lease
 
 logger = logging.getLogger("session_store")
-# So that two renewals in a row can fail before the lease lapses.
-_RENEWALS_PER_LEASE = 3
 # Renewals have connections of their own, because the caller's event loop may be blocked.
 CONNECTIONS_FOR_RENEWALS = 2
 _lanes = Locks()
@@ -27,21 +25,23 @@ async def _renew(database: Database, lease: Lease) -> Row | None:
 
 
 @contextlib.contextmanager
-def renewed(database: Database, lease: Lease, on_renewal: Callable[[Row | None], None]) -> Iterator[None]:
-    """`on_renewal` runs on the caller's loop, and gets the run's row, or None if the lease is lost."""
+def renewed(
+    database: Database, lease: Lease, every_seconds: float, on_renewal: Callable[[Row | None], Awaitable[None]]
+) -> Iterator[None]:
+    """`on_renewal` runs on the background thread, and gets the run's row, or None if the lease is lost."""
     loop = asyncio.get_running_loop()
 
     async def keep_renewing() -> None:
         while True:
-            await asyncio.sleep(lease.seconds / _RENEWALS_PER_LEASE)
+            await asyncio.sleep(every_seconds)
             if not loop.is_running():  # Its owner has dropped the loop, and with it the run.
                 continue
             try:
                 row = await asyncio.shield(_renew(database, lease))
+                await asyncio.shield(on_renewal(row))
             except DatabaseError as error:
                 logger.warning("The lease on the %s was not renewed: %s", lease.key, error)
                 continue
-            loop.call_soon_threadsafe(on_renewal, row)
             if row is None:
                 return
 

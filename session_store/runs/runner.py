@@ -1,41 +1,44 @@
-"""ADK's `Runner`, with a lease on the session for each of its calls."""
+"""ADK's `Runner`, with a lease on the session and a journal for each of its calls."""
 
 import asyncio
 import collections
 import contextlib
+import copy
 import functools
 import inspect
-import logging
-import math
-import random
-import weakref
-from collections.abc import AsyncGenerator, Coroutine, Generator
-from typing import Any, Literal, TypeVar, cast
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from typing import Any, Literal, cast
 
-from google.adk.agents.run_config import RunConfig
 from google.adk.events.event import Event
 from google.adk.runners import Runner
 from google.genai import types
 
 from session_store import adk
-from session_store.database.tasks.cancelling import mark_as_seen
-from session_store.database.transaction import Row
-from session_store.errors import InvalidInputError, StoreError
+from session_store.errors import InvalidInputError
 from session_store.events.documents import Document
 from session_store.events.flatten import flatten
+from session_store.events.ids import check_id
 from session_store.events.interrupts import function_responses
-from session_store.runs.resuming import needs_a_resumable_app, resumed
-from session_store.runs.scheduler import Call, Emit, Scheduler, Work, ignore
+from session_store.intercept import steps
+from session_store.intercept.places import here
+from session_store.run_seam import current_run
+from session_store.runs.admission import Admissions, Call
+from session_store.runs.attempts import Attempt
+from session_store.runs.journaled import FirstAttempt, JournaledAttempt, first_lines
+from session_store.runs.options import RestoreContext, RunOptions
+from session_store.runs.recovery import values
+from session_store.runs.scheduler import Scheduler, Work
+from session_store.runs.seam import LeasedSeam
 from session_store.runs.streaming import EventStream
+from session_store.runs.sweeping import Sweeper
 from session_store.service import ColumnSessionService, unprepared_store_of
 from session_store.storage.owners import SessionKey
 from session_store.storage.runs.run_rows import Kind, RunInfo, new_holder
 from session_store.storage.runs.turns import RunRequest
 
-logger = logging.getLogger("session_store")
-T = TypeVar("T")
-_RECOVERIES_AT_ONCE = 16
-_ADK_TAKES_ABORT_SIGNAL = "abort_signal" in inspect.signature(Runner.run_async).parameters
+Emit = Callable[[Event], None]
+_ADKS_RUN_ASYNC = inspect.signature(Runner.run_async)
+_ADK_TAKES_ABORT_SIGNAL = "abort_signal" in _ADKS_RUN_ASYNC.parameters
 
 
 class DurableRunner(Runner):
@@ -48,11 +51,17 @@ class DurableRunner(Runner):
         wait_seconds: How long a run waits for its turn before it gets `SessionBusyError`.
         max_attempts: How often a run is started, the first time included, before it is given up.
         shutdown_seconds: How long `close` lets runs go on before it leaves them for recovery.
-        recovery_run_config: The `RunConfig` of a recovered run. The original one is not stored.
+        max_run_seconds: How long one attempt at a run may take before the run fails.
+        max_concurrent_runs: How many runs this runner carries out at once, recoveries included. The others wait.
+        max_waiting_runs: How many runs may wait on one session. A further one gets `SessionBusyError` at once.
+        keep_secrets: Whether the journal holds `temp:` values and HTTP headers, so that a recovery has them too.
+        restore_context: Called with the `RunInfo` and the `RunConfig` before an attempt that has no caller, to set
+            context variables such as a tenant. It may be async.
         **runner_options: What `Runner` takes.
 
     Raises:
         InvalidInputError: The service is another kind, or an option is out of range.
+        DependencyError: The installed ADK has changed how it carries out a step.
     """
 
     def __init__(
@@ -64,47 +73,37 @@ class DurableRunner(Runner):
         wait_seconds: float = 300,
         max_attempts: int = 5,
         shutdown_seconds: float = 10,
-        recovery_run_config: RunConfig | None = None,
+        max_run_seconds: float | None = None,
+        max_concurrent_runs: int | None = None,
+        max_waiting_runs: int = 1000,
+        keep_secrets: bool = False,
+        restore_context: RestoreContext | None = None,
         **runner_options: Any,
     ) -> None:
         super().__init__(session_service=session_service, **runner_options)
-        self._set_up(when_busy, lease_seconds, wait_seconds, max_attempts, shutdown_seconds, recovery_run_config)
-
-    def _set_up(
-        self,
-        when_busy: str,
-        lease_seconds: float,
-        wait_seconds: float,
-        max_attempts: int,
-        shutdown_seconds: float,
-        recovery_run_config: RunConfig | None,
-    ) -> None:
-        store = unprepared_store_of(cast(ColumnSessionService, self.session_service))
-        if when_busy not in ("wait", "reject"):
-            raise InvalidInputError('when_busy must be "wait" or "reject".')
-        if not (0 < lease_seconds < math.inf and max_attempts >= 1 and wait_seconds >= 0 and shutdown_seconds >= 0):
-            raise InvalidInputError(
-                "lease_seconds and max_attempts must be positive, and wait_seconds and shutdown_seconds 0 or more."
+        self._set_up(
+            RunOptions(
+                when_busy=when_busy,
+                lease_seconds=lease_seconds,
+                wait_seconds=wait_seconds,
+                max_attempts=max_attempts,
+                shutdown_seconds=shutdown_seconds,
+                max_run_seconds=max_run_seconds,
+                max_concurrent_runs=max_concurrent_runs,
+                max_waiting_runs=max_waiting_runs,
+                keep_secrets=keep_secrets,
+                restore_context=restore_context,
             )
-        store.database.end_stalled_transactions_after(lease_seconds)
-        self._may_wait = when_busy == "wait"
-        self._shutdown_seconds = shutdown_seconds
-        self._recovery_run_config = recovery_run_config
-        self._scheduler = Scheduler(
-            store, self._resume, lease_seconds=lease_seconds, wait_seconds=wait_seconds, max_attempts=max_attempts
         )
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._sweeper: asyncio.Task[None] | None = None
-        self._recovering: set[tuple[SessionKey, int]] = set()
-        self._slots: weakref.WeakKeyDictionary[Any, _RecoverySlots] = weakref.WeakKeyDictionary()
-        if needs_a_resumable_app(self.agent) and not (
-            self.resumability_config and self.resumability_config.is_resumable
-        ):
-            logger.warning(
-                "ADK cannot resume the root agent %r, so a run that is cut off will fail. Give it an App with "
-                "ResumabilityConfig(is_resumable=True).",
-                self.agent.name,
-            )
+
+    def _set_up(self, options: RunOptions) -> None:
+        self._store = unprepared_store_of(cast(ColumnSessionService, self.session_service))
+        self._store.database.end_stalled_transactions_after(options.lease_seconds)
+        steps.install()
+        self._options = options
+        self._scheduler = Scheduler(self._store, options, self._journaled(None, _ignore))
+        self._admissions = Admissions(self._scheduler)
+        self._sweeper = Sweeper(self._scheduler, self.app_name)
 
     async def run_async(  # type: ignore[override, unused-ignore]
         self,
@@ -114,6 +113,7 @@ class DurableRunner(Runner):
         invocation_id: str | None = None,
         new_message: types.Content | None = None,
         abort_signal: asyncio.Event | None = None,
+        request_id: str | None = None,
         **options: Any,
     ) -> AsyncGenerator[Event, None]:
         """Runs the agent in the session's turn. The run goes on if the caller stops listening.
@@ -121,9 +121,11 @@ class DurableRunner(Runner):
         Args:
             user_id: The session's user.
             session_id: The session.
-            invocation_id: The invocation to resume. If a finished run has done so already, nothing happens.
+            invocation_id: The invocation to resume. The call joins a run of it that is under way. If a finished run has
+                taken it as far as it goes, nothing happens.
             new_message: The user's message, or their reply to an interrupt.
             abort_signal: Setting it cuts the run off for good.
+            request_id: A repeat with the same id joins the first call's run, and gets its events.
             **options: What `Runner.run_async` takes besides, such as `state_delta` and `run_config`.
 
         Returns:
@@ -132,21 +134,74 @@ class DurableRunner(Runner):
         Raises:
             SessionBusyError: Another run holds the session, and this one may not wait, or not any longer.
             ReplyRefusedError: The message answers an interrupt wrongly, or a second time.
+            InvalidInputError: The request id has been used for another message.
+            RunFailedError: The run took too long, or a run that this call has joined failed elsewhere.
             SchemaError: The table of runs is missing, and the service may not create it.
         """
-        options |= {"user_id": user_id, "session_id": session_id, "invocation_id": invocation_id}
-        options |= {"abort_signal": abort_signal} if abort_signal and _ADK_TAKES_ABORT_SIGNAL else {}
-        stream = EventStream()
-        work = functools.partial(_pump, super().run_async(new_message=new_message, **options), stream.put)
-        brings_nothing = new_message is None and not options.get("state_delta")
-        request = self._request(user_id, session_id, Kind.RUN)._replace(
-            resumes=invocation_id if brings_nothing else None, replies=self._replies_in(new_message)
-        )
-        async with contextlib.aclosing(
-            stream.until_done(self._start(request, work, stream.put, abort_signal))
-        ) as events:
+        arguments: dict[str, Any] = options | {"invocation_id": invocation_id, "new_message": new_message}
+        stream, key = EventStream(), self._key(user_id, session_id)
+        signal: dict[str, Any] = {"abort_signal": abort_signal} if abort_signal and _ADK_TAKES_ABORT_SIGNAL else {}
+
+        def work(journal_rows: int) -> Work:
+            if _runs_live(arguments):
+                run = functools.partial(Runner.run_async, self, user_id=user_id, session_id=session_id)
+                return _leased(lambda: _pump(run(**arguments, **signal), stream.put))
+            return self._journaled(FirstAttempt(arguments, journal_rows, is_attended=True), stream.put, **signal)
+
+        def on_joined_event(event: Event) -> None:
+            if event.author != "user" or event.node_info.path or options.get("yield_user_message"):
+                stream.put(event)
+
+        request = self._request(key, Kind.LIVE if _runs_live(arguments) else Kind.RUN, arguments, request_id)
+        call = Call(request, work, self._finder(key), on_joined_event, abort_signal, _ADK_TAKES_ABORT_SIGNAL)
+        async with contextlib.aclosing(stream.until_done(self._run(call))) as events:
             async for event in events:
                 yield event
+
+    async def start(self, *, user_id: str, session_id: str, request_id: str | None = None, **arguments: Any) -> RunInfo:
+        """Stores a request, and returns. It is carried out in its turn: here, or by any replica if this one dies.
+
+        Args:
+            user_id: The session's user.
+            session_id: The session.
+            request_id: A repeat with the same id returns the first call's run.
+            **arguments: What `run_async` takes besides, but for `abort_signal`.
+
+        Returns:
+            The run, whose `number` is for `follow` and `cancel`.
+
+        Raises:
+            SessionBusyError: Too many runs are waiting, or the session is busy and `when_busy` is "reject".
+            ReplyRefusedError: The message answers an interrupt wrongly, or a second time.
+            InvalidInputError: The request id has been used for another message.
+        """
+        if arguments.get("abort_signal") or _runs_live(arguments):
+            raise InvalidInputError("start takes no abort_signal and no support_cfc. Use cancel, or run_async.")
+        key = self._key(user_id, session_id)
+        arguments["new_message"] = copy.deepcopy(arguments.get("new_message"))
+        arguments["state_delta"] = copy.copy(arguments.get("state_delta"))
+
+        def work(journal_rows: int) -> Work:
+            return self._journaled(FirstAttempt(arguments, journal_rows, is_attended=False), _ignore)
+
+        call = Call(self._request(key, Kind.STARTED, arguments, request_id), work, self._finder(key))
+        return await asyncio.shield(self._scheduler.detached(self._admissions.start(call)))
+
+    async def retry(self, *, user_id: str, session_id: str) -> RunInfo:
+        """Lets the session's last run go on from the step at which it failed, or was given up.
+
+        Args:
+            user_id: The session's user.
+            session_id: The session.
+
+        Returns:
+            The run, as `start` does.
+
+        Raises:
+            InvalidInputError: The last run has not failed, or has no journal.
+        """
+        key = self._key(user_id, session_id)
+        return await asyncio.shield(self._scheduler.detached(self._admissions.retry(key)))
 
     def run(self, **arguments: Any) -> Generator[Event, None, None]:  # type: ignore[override, unused-ignore]
         """The blocking form of `run_async`. If the caller stops early, closing it waits for the run's end.
@@ -179,9 +234,10 @@ class DurableRunner(Runner):
         """
         session = arguments.get("session")
         ids = (session.user_id, session.id) if session else (arguments.get("user_id"), arguments.get("session_id"))
-        stream, caller_left = EventStream(), asyncio.Event()
-        work = functools.partial(_pump, super().run_live(**arguments), stream.put)
-        task = self._start(self._request(*ids, Kind.LIVE), work, stream.put, caller_left)
+        key, stream, caller_left = self._key(*ids), EventStream(), asyncio.Event()
+        work = _leased(functools.partial(_pump, super().run_live(**arguments), stream.put))
+        call = Call(self._request(key, Kind.LIVE), lambda _: work, self._finder(key), abort_signal=caller_left)
+        task = self._run(call)
         try:
             async with contextlib.aclosing(stream.until_done(task)) as events:
                 async for event in events:
@@ -201,20 +257,22 @@ class DurableRunner(Runner):
         Raises:
             SessionBusyError: Another run holds the session, and this one may not wait, or not any longer.
         """
-        work = functools.partial(super().rewind_async, user_id=user_id, session_id=session_id, **options)
-        await asyncio.shield(self._start(self._request(user_id, session_id, Kind.REWIND), work, ignore))
+        key = self._key(user_id, session_id)
+        work = _leased(functools.partial(super().rewind_async, user_id=user_id, session_id=session_id, **options))
+        await asyncio.shield(self._run(Call(self._request(key, Kind.REWIND), lambda _: work, self._finder(key))))
 
-    async def cancel(self, *, user_id: str, session_id: str) -> bool:
-        """Cuts off the run that holds a session, for good. On another replica that takes up to a third of a lease.
+    async def cancel(self, *, user_id: str, session_id: str, run: int | None = None) -> bool:
+        """Cuts off a run for good. Its session is free within a lease, whatever its nodes do.
 
         Args:
             user_id: The session's user.
             session_id: The session.
+            run: The number of a running or a waiting run. By default the first that has not ended.
 
         Returns:
             Whether there was such a run.
         """
-        return await self._scheduler.cancel(self._request(user_id, session_id, Kind.RUN).key)
+        return await self._scheduler.cancel(self._key(user_id, session_id), run)
 
     async def recover(self) -> list[RunInfo]:
         """Claims this app's abandoned runs and finishes them. A run that fails is logged, and stops no other.
@@ -225,8 +283,7 @@ class DurableRunner(Runner):
         Raises:
             EncryptionError: This process lacks a key. The run is left for one that has it.
         """
-        recovered = await asyncio.shield(asyncio.gather(*await self._start_recoveries()))
-        return [run for run in recovered if run]
+        return await self._sweeper.recover()
 
     def keep_recovering(self, every_seconds: float | None = None) -> None:
         """Recovers abandoned runs in the background of the running event loop, until `close`.
@@ -234,61 +291,58 @@ class DurableRunner(Runner):
         Args:
             every_seconds: The pause between two looks. By default a third of a lease.
         """
-
-        async def sweep() -> None:
-            while True:
-                try:
-                    await self._start_recoveries()
-                except StoreError as error:
-                    logger.warning("Abandoned runs could not be looked for: %s", error)
-                await asyncio.sleep(random.uniform(0.5, 1) * (every_seconds or self._scheduler.lease_seconds / 3))
-
-        if self._sweeper is None or self._sweeper.done():
-            self._sweeper = asyncio.get_running_loop().create_task(sweep())
+        self._sweeper.keep_recovering(every_seconds)
 
     async def close(self) -> None:
         """Lets runs go on for `shutdown_seconds`, hands the rest back for recovery, and closes as `Runner` does."""
-        loop = asyncio.get_running_loop()
-        if self._sweeper and self._sweeper.get_loop() is loop:
-            self._sweeper.cancel()
-            await asyncio.wait([self._sweeper])
-        if slots := self._slots.pop(loop, None):
-            slots.closed = True
-        if tasks := {task for task in list(self._tasks) if task.get_loop() is loop}:
-            try:
-                await asyncio.wait(tasks, timeout=self._shutdown_seconds)
-            finally:
-                for task in tasks:
-                    task.cancel()
-            await asyncio.wait(tasks)
+        await self._sweeper.close()
+        await self._scheduler.close()
         await super().close()  # type: ignore[no-untyped-call, unused-ignore]
 
-    def _request(self, user_id: Any, session_id: Any, kind: Kind) -> RunRequest:
+    def _key(self, user_id: Any, session_id: Any) -> SessionKey:
         key = SessionKey(self.app_name, user_id, session_id)
         if not key.is_storable:
             raise adk.SessionNotFoundError(f"Session not found: {session_id!r} of the user {user_id!r}.")
-        return RunRequest(key, new_holder(), kind, self._scheduler.lease_seconds, self._may_wait)
+        return key
+
+    def _request(
+        self, key: SessionKey, kind: Kind, arguments: dict[str, Any] | None = None, request_id: str | None = None
+    ) -> RunRequest:
+        options = self._options
+        may_wait = options.when_busy == "wait"
+        request = RunRequest(key, new_holder(), kind, options.lease_seconds, options.max_waiting_runs, may_wait)
+        if arguments is None:
+            return request
+        _ADKS_RUN_ASYNC.bind(self, user_id=key.user_id, session_id=key.session_id, **arguments)
+        message, delta, invocation = map(arguments.get, ("new_message", "state_delta", "invocation_id"))
+        if message and not message.role:
+            message.role = "user"  # As ADK does, which would make a repeat of the same object differ.
+        if request_id is not None:
+            check_id("request_id", request_id)
+            request = request._replace(
+                request_id=request_id, digest=values.digest([message, delta or None, invocation])[0]
+            )
+        given = {name: value for name, value in arguments.items() if value is not None}
+        return request._replace(
+            journal=None if kind is Kind.LIVE else first_lines(given, keep_secrets=options.keep_secrets),
+            resumes=None if message or delta else invocation,
+            replies=self._replies_in(message),
+        )
 
     def _replies_in(self, message: types.Content | None) -> list[Document]:
-        store = self._scheduler.store
         parts = [part for part in (message and message.parts) or () if part.function_response]
-        content = {"parts": flatten(parts, store.codec.limits)} if parts and store.guards_replies else None
+        content = {"parts": flatten(parts, self._store.codec.limits)} if parts and self._store.guards_replies else None
         return function_responses({"content": content})
 
-    def _start(
-        self, request: RunRequest, work: Work, emit: Emit, abort_signal: asyncio.Event | None = None
-    ) -> "asyncio.Task[None]":
-        # ADK acts on the signal only in `run_async`, and only in newer releases.
-        adk_aborts = request.kind is Kind.RUN and _ADK_TAKES_ABORT_SIGNAL
-        find_session = functools.partial(self._find_session, request.key)
-        return self._detached(self._scheduler.run(Call(request, work, emit, find_session, abort_signal, adk_aborts)))
+    def _run(self, call: Call) -> "asyncio.Task[None]":
+        return self._scheduler.detached(self._admissions.run(call))
 
-    def _detached(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        task = asyncio.ensure_future(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(mark_as_seen)
-        return task
+    def _journaled(self, first: FirstAttempt | None, emit: Emit, **more: Any) -> Work:
+        run_async = super().run_async
+        return lambda attempt: JournaledAttempt(self, run_async, attempt).run(first, emit, **more)
+
+    def _finder(self, key: SessionKey) -> Callable[[], Awaitable[None]]:
+        return functools.partial(self._find_session, key)
 
     async def _find_session(self, key: SessionKey) -> None:
         if await self.session_service.get_session(**key._asdict()):
@@ -300,33 +354,23 @@ class DurableRunner(Runner):
                 app_name=key.app_name, user_id=key.user_id, session_id=key.session_id
             )
 
-    async def _start_recoveries(self) -> "list[asyncio.Task[RunInfo | None]]":
-        slots = self._slots.setdefault(asyncio.get_running_loop(), _RecoverySlots())
 
-        async def recover(run: Row) -> RunInfo | None:
-            async with slots.alone if run.attempts > 1 else slots.together:
-                return None if slots.closed else await self._scheduler.recover(run)
-
-        tasks = []
-        for run in await self._scheduler.abandoned(self.app_name):
-            if (name := (SessionKey.of(run), run.number)) not in self._recovering:
-                self._recovering.add(name)
-                tasks.append(self._detached(recover(run)))
-                tasks[-1].add_done_callback(lambda _, name=name: self._recovering.discard(name))  # type: ignore[misc]
-        return tasks
-
-    async def _resume(self, key: SessionKey, invocation_id: str, emit: Emit) -> None:
-        if events := await resumed(self, key, invocation_id, self._recovery_run_config):
-            await _pump(events, emit)
+def _ignore(event: Event) -> None:
+    """For the events of a run that has no caller."""
 
 
-class _RecoverySlots:
-    """A run that was cut off twice may be what kills its host, so it takes no other such run down with it."""
+def _runs_live(arguments: dict[str, Any]) -> bool:
+    """With `support_cfc`, ADK talks to the model over a live connection, which cannot be taken up again."""
+    return bool(getattr(arguments.get("run_config"), "support_cfc", False))
 
-    def __init__(self) -> None:
-        self.together = asyncio.Semaphore(_RECOVERIES_AT_ONCE)
-        self.alone = asyncio.Semaphore(1)
-        self.closed = False
+
+def _leased(work: Callable[[], Awaitable[None]]) -> Work:
+    async def under_its_lease(attempt: Attempt) -> None:
+        current_run.set(LeasedSeam(attempt))
+        here.set(None)
+        await work()
+
+    return under_its_lease
 
 
 async def _pump(events: AsyncGenerator[Event, None], emit: Emit) -> None:

@@ -1,6 +1,8 @@
 """Hands a run's events to its caller, who may be slow or go away without holding the run up."""
 
 import asyncio
+import contextlib
+import copy
 from collections.abc import AsyncGenerator
 
 from google.adk.events.event import Event
@@ -15,7 +17,7 @@ class EventStream:
 
     def put(self, event: Event) -> None:
         if self.has_listener:
-            self._queue.put_nowait(event)
+            self._queue.put_nowait(event if event.partial else _as_it_is_now(event))
 
     async def until_done(self, run: "asyncio.Task[None]") -> AsyncGenerator[Event, None]:
         """Then raises what the run raised."""
@@ -28,3 +30,13 @@ class EventStream:
         if run.cancelled():
             raise StoreError("The run was stopped by a shutdown. If it had begun, recovery will finish it.")
         run.result()
+
+
+def _as_it_is_now(event: Event) -> Event:
+    """The next node gets the same objects, and may change them before a slow caller has read the event."""
+    delta = event.actions.state_delta
+    with contextlib.suppress(Exception):  # A value that cannot be copied is passed on as it is.
+        output, content, delta = copy.deepcopy((event.output, event.content, delta))
+        actions = event.actions.model_copy(update={"state_delta": delta}) if delta else event.actions
+        return event.model_copy(update={"output": output, "content": content, "actions": actions})
+    return event

@@ -17,6 +17,7 @@ from starlette.middleware import Middleware
 
 from session_store import adk
 from session_store.errors import DependencyError, InvalidInputError, StoreError
+from session_store.runs.options import RunOptions
 from session_store.runs.runner import DurableRunner
 from session_store.service import ColumnSessionService, unprepared_store_of
 from session_store.serving.refusals import RefusalMiddleware, reporting_refusals
@@ -98,7 +99,7 @@ def _made_durable(options: dict[str, Any], runner: Runner) -> Runner:
 
 class _ServedRunner(DurableRunner):
     def take_turns(self, **options: Any) -> None:
-        self._set_up(**options)
+        self._set_up(RunOptions(**options))
 
     async def run_async(  # type: ignore[override, unused-ignore]
         self, *, abort_signal: asyncio.Event | None = None, **arguments: Any

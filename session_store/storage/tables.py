@@ -159,6 +159,15 @@ runs = _table(
     sa.Index("store_runs_by_status", "status", "create_time", "app_name", "user_id", "session_id", "number"),
 )
 
+# What runs need beside their row. `storage.runs.journal_rows` names the parts.
+journal = _table(
+    "store_journal",
+    *_key("app_name", "user_id", "session_id", "part"),
+    sa.Column("run", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("position", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("data", TEXT, nullable=False),
+)
+
 # Empty in a store that is not encrypted. It holds no key, only ids.
 keys = _table(
     "store_keys",
@@ -177,7 +186,7 @@ attachments = _table(
 )
 
 # The tables whose rows belong to one session. They are deleted with it, and are on its shard.
-OF_A_SESSION = (runs, events, session_states, interrupts, attachments)
+OF_A_SESSION = (runs, journal, events, session_states, interrupts, attachments)
 
 # Sessions that `prune` has deleted, until it has deleted their files in the artifact service too.
 files_to_delete = _table(

@@ -7,12 +7,15 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from session_store.events.ids import is_storable_id
 from session_store.telemetry import metrics
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_W3C = TraceContextTextMapPropagator()
 _NOT_TRACING = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
 
 
@@ -59,6 +62,26 @@ def _span(provider: trace.TracerProvider, name: str, attributes: metrics.Attribu
             span.set_attributes(metrics.error_attributes(error))
             span.set_status(trace.StatusCode.ERROR)
             raise
+
+
+def current_trace() -> str | None:
+    """The current span as a W3C `traceparent`, if there is one."""
+    carrier: dict[str, str] = {}
+    _W3C.inject(carrier)
+    return carrier.get("traceparent")
+
+
+def run_span(run: Any, first_trace: str | None) -> contextlib.AbstractContextManager[object]:
+    """For an attempt that does not run under its caller's span. It links to the first attempt, or to the request."""
+    first = trace.get_current_span(_W3C.extract({"traceparent": first_trace or ""}, Context())).get_span_context()
+    attributes = _ids((), {"app_name": run.app_name, "session_id": run.session_id})
+    return _tracer(trace.get_tracer_provider()).start_as_current_span(
+        "session_store.run",
+        attributes=attributes | {"session_store.run.number": run.number, "session_store.run.attempt": run.attempts},
+        links=[trace.Link(first)] if first.is_valid else [],
+        record_exception=False,
+        set_status_on_exception=False,
+    )
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,6 +1,7 @@
 """A payment that a test can hold in mid-air, and a crash that needs no process."""
 
 import asyncio
+import dataclasses
 
 import pytest
 from google.adk import Workflow
@@ -79,7 +80,7 @@ async def held_at(gate, runner, message, **options):
 async def crash(url, runner, turn, gate):
     """Leaves the database as SIGKILL would once the lease has lapsed. The runner's tasks end without a write."""
     await sql(url, "UPDATE store_runs SET holder = 0, lease_until = 0 WHERE status = 'running'")
-    runner._shutdown_seconds = 0
+    runner._scheduler.options = dataclasses.replace(runner._scheduler.options, shutdown_seconds=0)
     await runner.close()
     await asyncio.gather(turn, return_exceptions=True)
     gate.open()

@@ -62,10 +62,10 @@ async def test_a_resume_by_invocation_id_beside_the_live_run_repeats_nothing(url
     interrupt = await asked(runner)
     turn = await held_at(gate, runner, interrupt.reply(True))
     resume = asyncio.ensure_future(run_turn(runner, KEY, None, invocation_id=interrupt.invocation_id))
-    await until_statuses(url, "finished", "running", "waiting")
+    await asyncio.sleep(0.2)
     gate.open()
-    await turn
-    assert (await resume, len(gate.keys), await statuses(url)) == ([], 1, ["finished", "finished"])
+    assert (await resume, len(gate.keys), await statuses(url)) == (await turn, 1, ["finished", "finished"])
+    assert await run_turn(runner, KEY, None, invocation_id=interrupt.invocation_id) == []
 
 
 def two_payments(gate, paid):

@@ -1,6 +1,7 @@
 """Runs that were cut off. The tests with real processes and signals are beside this file."""
 
 import asyncio
+from unittest.mock import AsyncMock
 
 import pytest
 from google.adk import Runner, Workflow
@@ -14,11 +15,11 @@ from google.genai import types
 from session_store import ColumnSessionService, DurableRunner, adk, idempotency_key
 from session_store.errors import AlreadyAnsweredError
 from session_store.operations import list_interrupts
+from session_store.runs.attempts import Attempt
 from tests.runs.support import Gate, asked, crash, durable, held_at, payment, statuses, until_statuses
 from tests.servers import sql
 from tests.support import KEY, run_turn
 
-pytestmark = pytest.mark.skipif(adk.RELEASE < (2, 2), reason="ADK 2.0 and 2.1 start a resumed workflow over")
 
 
 @pytest.fixture
@@ -161,17 +162,17 @@ async def test_a_cut_off_tool_runs_again_under_the_same_key(sqlite_url, root, re
 
 @pytest.mark.parametrize("confirm", [False, True], ids=["answered", "waiting for a confirmation"])
 @pytest.mark.parametrize("root", ["chat", "transfer", "workflow"])
-async def test_a_run_that_was_cut_off_after_its_last_event_does_nothing_again(sqlite_url, root, confirm):
+async def test_a_run_that_was_cut_off_after_its_last_event_does_nothing_again(sqlite_url, root, confirm, monkeypatch):
     gate = Gate()
     agent = refunding_agent(gate, confirm)
     async with ColumnSessionService(sqlite_url) as service:
         app = App(name="shop", root_agent=ROOTS[root](agent))
         runner = DurableRunner(app=app, session_service=service, auto_create_session=True)
-        await run_turn(runner, KEY, "go")
+        with monkeypatch.context() as patch:
+            patch.setattr(Attempt, "settle", AsyncMock())
+            await run_turn(runner, KEY, "go")
         before = agent.model.calls, len(gate.keys), (await list_interrupts(service)).items
-        await sql(
-            sqlite_url, "UPDATE store_runs SET status = 'running', end_time = NULL, end_seq = NULL, lease_until = 0"
-        )
+        await sql(sqlite_url, "UPDATE store_runs SET lease_until = 0")
         assert [run.status for run in await runner.recover()] == ["finished"]
         assert (agent.model.calls, len(gate.keys), (await list_interrupts(service)).items) == before
 

@@ -18,6 +18,7 @@ from google.genai import types
 from session_store import ColumnSessionService, DurableRunner, adk
 from session_store.adk import SessionNotFoundError, StaleSessionError
 from session_store.errors import InvalidInputError, SessionBusyError, StoreError
+from session_store.operations import list_runs
 from tests.relay import Relay
 from tests.runs.support import WHERE, Gate, asked, crash, durable, held_at, payment, resumes, statuses, until_statuses
 from tests.servers import sql
@@ -258,7 +259,7 @@ async def test_a_live_run_holds_the_session_until_its_caller_leaves(url, service
         with pytest.raises(SessionBusyError):
             await run_turn(runner, KEY, "hi")
     assert (await run_turn(runner, KEY, "hi"))[-1].content.parts[0].text == "typed"
-    assert await sql(url, "SELECT kind FROM store_runs ORDER BY number") == [("live",), ("run",)]
+    assert [run.kind for run in (await list_runs(service)).items] == ["run", "live"]
 
 
 async def test_first_messages_at_once_create_the_session_once_and_only_if_asked(service):
@@ -287,8 +288,8 @@ async def test_an_append_under_a_lease_is_one_round_trip(postgresql_url):
             before = relay.round_trips
             await run_turn(durable(service, steps(count)), KEY, "go")
             trips.append(relay.round_trips - before)
-    # Five to take the lease, the load, the message, one node, and one to give the lease back.
-    assert trips[1:] == [9, 19]
+    # Seven to take the lease and store the request, the load, the message, one node, and one to give the lease back.
+    assert trips[1:] == [11, 21]
 
 
 def test_it_takes_what_a_runner_takes_and_names_what_it_cannot():
@@ -300,15 +301,6 @@ def test_it_takes_what_a_runner_takes_and_names_what_it_cannot():
     assert inspect.isasyncgenfunction(DurableRunner.run_async)
 
 
-async def test_a_release_that_would_start_a_workflow_over_fails_the_run_and_repeats_nothing(
-    url, service, session, monkeypatch
-):
-    gate, seen = Gate(), []
-    dying = durable(service, payment(gate, seen=seen))
-    await crash(url, dying, await held_at(gate, dying, (await asked(dying)).reply(True)), gate)
-    monkeypatch.setattr(adk, "RELEASE", min(adk.RELEASE, (2, 1)))
-    [run] = await durable(service, payment(gate, seen=seen)).recover()
-    assert (run.status, run.error, len(gate.keys), seen.count("reserve")) == ("failed", "DependencyError", 1, 1)
 
 
 async def test_renewals_add_only_two_connections_to_the_pool(postgresql_url):

@@ -50,26 +50,39 @@ class ReplyGuard:
         if not event.signals or event.signals.restored:
             return
         guarded = self._guarded(event.signals.replies)
-        for abandoned in self._refuse_repeats(guarded):
+        for abandoned in (run for run in self._refuse_repeats(guarded) if run.end_time is None):
             # A plain Runner goes on from here, so recovery must leave the run alone.
             reason = "It was cut off, and its reply was sent again through a plain Runner"
             states.change(self._tx, run_rows.held_by(abandoned), Change.FAIL, error=reason)
+        self._require_valid(guarded)
+
+    def _require_valid(self, guarded: list[tuple[Entry, Document]]) -> None:
         for interrupt, reply in guarded:
             if fault := fault_of(interrupt.kind, self._event(interrupt.asked_seq), reply):
                 raise InvalidReplyError(reply["id"], fault)
 
-    def invocation_repeated_by(self, replies: Sequence[Document]) -> str | None:
-        """For a message that must wait its turn. Returns the invocation of the abandoned run whose reply it repeats."""
-        return next((run.invocation_id for run in self._refuse_repeats(self._guarded(replies))), None)
+    def run_repeated_by(self, replies: Sequence[Document]) -> Row | None:
+        """For a message that has just arrived. Returns the run, cut off or failed, that had the very same replies."""
+        guarded = self._guarded(replies)
+        stopped = self._refuse_repeats(guarded)
+        self._require_valid(guarded)
+        is_same = len(guarded) == len(replies) and all(self._is_given_again(*each) for each in guarded)
+        return max(stopped, key=lambda run: run.number) if stopped and is_same else None
+
+    def _is_given_again(self, interrupt: Entry, reply: Document) -> bool:
+        if interrupt.answered_seq == OPEN:
+            return False
+        *_, given = (e for e in function_responses(self._event(interrupt.answered_seq)) if e["id"] == reply["id"])
+        return canonical(given.get("response")) == canonical(reply.get("response"))
 
     def _guarded(self, replies: Sequence[Document]) -> list[tuple[Entry, Document]]:
         found = ((index.find(self._tx, self._key, reply["id"]), reply) for reply in replies)
         return [(interrupt, reply) for interrupt, reply in found if interrupt and interrupt.kind in GUARDED_KINDS]
 
     def _refuse_repeats(self, guarded: list[tuple[Entry, Document]]) -> list[Row]:
-        """Returns the abandoned runs whose reply is sent again."""
+        """Returns the runs of the earlier replies. They are abandoned, or have ended without finishing."""
         brings_news = adk.PASSES_OVER_OLD_ANSWERS and any(interrupt.answered_seq == OPEN for interrupt, _ in guarded)
-        abandoned: list[Row] = []
+        stopped: list[Row] = []
         for interrupt, reply in guarded:
             if self._lease and interrupt.asked_seq > self._lease.arrived_at_seq:
                 raise AlreadyAnsweredError(reply["id"], None)  # A loop has asked again while this reply waited.
@@ -78,21 +91,20 @@ class ReplyGuard:
             answer = self._event(interrupt.answered_seq)
             if is_dismissal(answer):
                 raise DismissedError(reply["id"], None)
-            *_, given = (each for each in function_responses(answer) if each["id"] == reply["id"])
-            is_same = canonical(given.get("response")) == canonical(reply.get("response"))
+            is_same = self._is_given_again(interrupt, reply)
             invocation = for_text_column(answer["invocation_id"])
             # ADK lets the last reply win, so a different one is taken only as a correction.
             if not is_same and not self._ended_in_an_error(invocation, interrupt.answered_seq):
                 raise AlreadyAnsweredError(reply["id"], None)
             if not (is_same and brings_news):
-                abandoned += self._require_over(interrupt, reply["id"], invocation)
-        return abandoned
+                stopped += self._require_over(interrupt, reply["id"], invocation)
+        return stopped
 
     def _require_over(self, interrupt: Entry, interrupt_id: str, invocation: str) -> list[Row]:
-        """Raises unless the run of the first reply was cut off or has failed. Returns that run if it is abandoned."""
+        """Raises unless the run of the first reply was cut off or has failed. Returns the runs since that reply."""
         own = self._lease and self._lease.number
         recorded = run_rows.of_invocation(self._tx, self._key, invocation)
-        others = [run for run in recorded if run.number != own and run.status != Status.WAITING]
+        others = [run for run in recorded if run.number != own and (run.status != Status.WAITING or run.attempts)]
         since_the_answer = [run for run in others if run.end_seq is None or run.end_seq >= interrupt.answered_seq]
         for run in since_the_answer:
             if run.status == Status.FINISHED or run_rows.is_alive(run):
@@ -102,7 +114,7 @@ class ReplyGuard:
             only_stored = self._lease and others and not self._later_events(invocation, interrupt.answered_seq)
             if not only_stored:
                 raise AlreadyAnsweredError(interrupt_id, self._quiet_seconds_left)
-        return [run for run in since_the_answer if run.end_time is None]
+        return since_the_answer
 
     def _later_events(self, invocation: str, after: int) -> Sequence[Row]:
         """Those of the agents. The user's own, among them the event that is being checked, are left out."""

@@ -19,6 +19,7 @@ from session_store.database.transaction import DatabaseClock, Parameters, Row, T
 from session_store.events.jsontext import for_text_column
 from session_store.storage import tables
 from session_store.storage.owners import SessionKey, matching
+from session_store.storage.runs.journal_rows import Page
 
 
 class Status(enum.StrEnum):
@@ -33,11 +34,16 @@ class Status(enum.StrEnum):
 
 
 class Kind(enum.StrEnum):
-    """Which call of the runner it is. Only the first kind can be resumed."""
+    """Which call of the runner it is. 0.2.0 stores "run", and would hand a run of that kind to ADK's resume."""
 
-    RUN = "run"
+    RUN = "journaled"
+    # It keeps its place in the queue when its caller is gone.
+    STARTED = "started"
     LIVE = "live"
     REWIND = "rewind"
+
+
+JOURNALED = (Kind.RUN, Kind.STARTED)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +64,7 @@ class RunInfo:
         end_time: When it ended, if it has.
         start_seq: The number of the session's events when it began.
         end_seq: That number when it ended, if it has.
-        error: The class of the error that it failed with, or the reason. Never the error's message.
+        error: The class of the error that it failed with, or the reason why it has stopped. Never the error's message.
     """
 
     app_name: str
@@ -94,6 +100,12 @@ class Lease:
     seconds: float
     # By this process's monotonic clock.
     renewed_at: float = dataclasses.field(default_factory=time.monotonic)
+    # Of the journal. An append under this lease stores it too.
+    page: Page | None = None
+
+    @classmethod
+    def on(cls, run: Row, holder: int, seconds: float) -> "Lease":
+        return cls(SessionKey.of(run), run.number, holder, run.start_seq, run.invocation_id is None, seconds)
 
     @property
     def where(self) -> dict[str, Any]:
@@ -119,13 +131,22 @@ _LAST_ENDED = (
 LATEST = RUNS.where(
     OF_SESSION, _c.number >= sa.func.coalesce(_LAST_ENDED.scalar_subquery(), sa.literal_column("0"))
 ).order_by(_c.number)
+# The last run whose number is below `item`.
+BEFORE = RUNS.where(OF_SESSION, _c.number < sa.bindparam("item", type_=sa.BigInteger))
+BEFORE = BEFORE.order_by(_c.number.desc()).limit(sa.literal_column("1"))
+# The same, without runs that were cancelled while they waited.
+AHEAD = BEFORE.where(sa.or_(_c.status != Status.WAITING.value, _c.cancel_requested == sa.literal_column("0")))
 _OF_INVOCATION = RUNS.where(OF_SESSION, _c.invocation_id == sa.bindparam("invocation")).order_by(_c.number)
 FIND = RUNS.where(THIS_RUN)
+# A holder's row, among the last few up to the number `item`.
+OF_HOLDER = RUNS.where(
+    OF_SESSION, _c.number > sa.bindparam("item") - sa.literal_column("100"), _c.holder == sa.bindparam("holding")
+)
 FIND_HELD = RUNS.where(HELD)
 LEASE_END = DatabaseClock() + sa.bindparam("seconds", type_=sa.Double(asdecimal=False))
 _RENEW = tables.runs.update().where(HELD).values(lease_until=LEASE_END)
 HAS_LAPSED = _c.lease_until <= DatabaseClock()
-# An app's abandoned runs and dead waiters, oldest first.
+# An app's runs that no process holds, oldest first.
 LAPSED = RUNS.where(
     sa.or_(*(_c.status == status.value for status in UNFINISHED)), matching(_c.app_name), HAS_LAPSED
 ).order_by(_c.create_time)
@@ -142,21 +163,42 @@ def is_alive(row: Row) -> bool:
 
 
 def status_of(row: Row) -> Status:
+    if row.status == Status.WAITING and row.cancel_requested:  # Its row ends only in its turn.
+        return Status.CANCELLED
     return Status.ABANDONED if row.status == Status.RUNNING and not is_alive(row) else Status(row.status)
 
 
 def to_info(row: Row) -> RunInfo:
     """From a row of RUNS."""
     columns: dict[str, Any] = {field.name: getattr(row, field.name) for field in dataclasses.fields(RunInfo)}
-    return dataclasses.replace(RunInfo(**columns), status=status_of(row).value)
+    columns |= {"status": status_of(row).value, "kind": "run" if row.kind in JOURNALED else row.kind}
+    return RunInfo(**columns)
+
+
+def find(tx: Transaction, key: SessionKey, number: int) -> Row | None:
+    return tx.first(FIND, key.where | {"item": number})
+
+
+def last(tx: Transaction, key: SessionKey, before: int = 2**62) -> Row | None:
+    return tx.first(BEFORE, key.where | {"item": before})
+
+
+def has_ended(row: Row) -> bool:
+    return row.end_time is not None or status_of(row) is Status.CANCELLED
+
+
+def will_go_on(row: Row) -> bool:
+    """Whether some replica will carry it out, or is doing so."""
+    is_kept = is_alive(row) or row.kind == Kind.STARTED
+    return row.status == Status.RUNNING or (status_of(row) is Status.WAITING and is_kept)
 
 
 def unfinished(tx: Transaction, key: SessionKey) -> Sequence[Row]:
-    """The session's runs that are running, abandoned, or waiting and alive.
+    """The session's runs that are running, abandoned, or waiting for their turn.
 
     A run starts under the session's lock, so while the caller holds that, no other can appear.
     """
-    return [run for run in tx.rows(LATEST, key.where) if run.status == Status.RUNNING or is_alive(run)]
+    return [run for run in tx.rows(LATEST, key.where) if will_go_on(run)]
 
 
 def of_invocation(tx: Transaction, key: SessionKey, invocation_id: str) -> Sequence[Row]:
@@ -183,9 +225,9 @@ async def renew(database: Database, lease: Lease) -> Row | None:
     return row
 
 
-def require_held(tx: Transaction, lease: Lease, invocation_id: str) -> None:
+def require_held(tx: Transaction, lease: Lease, invocation_id: str | None) -> None:
     """For an append, under the session's lock. A takeover needs that lock too, so the answer holds until the commit."""
     if tx.first(FIND_HELD, lease.where) is None:
         raise lost(lease.key)
-    if lease.lacks_invocation:
+    if lease.lacks_invocation and invocation_id is not None:
         tx.execute(_SET_INVOCATION, lease.where | {"invocation": invocation_id})

@@ -8,24 +8,39 @@ import sqlalchemy as sa
 
 from session_store.database.transaction import NO_PARAMETERS, DatabaseClock, Parameters, Statement, Transaction
 from session_store.storage import tables
-from session_store.storage.runs.run_rows import HAS_LAPSED, HELD, LEASE_END, Status
+from session_store.storage.runs import journal_rows
+from session_store.storage.runs.run_rows import HAS_LAPSED, HELD, LEASE_END, Kind, Status
 from session_store.storage.sessions.reading import THIS_SESSION
 
-_c = tables.runs.c
+_c, _journal = tables.runs.c, tables.journal.c
 _SESSION_SEQ = sa.select(tables.sessions.c.seq).where(THIS_SESSION).scalar_subquery()
-_ENDING = {"error": sa.bindparam("new_error"), "holder": 0, "end_time": DatabaseClock(), "end_seq": _SESSION_SEQ}
+_ERROR: dict[str, Any] = {"error": sa.bindparam("new_error")}
+_ENDING = _ERROR | {"holder": 0, "end_time": DatabaseClock(), "end_seq": _SESSION_SEQ}
+_NEW_HOLDER: dict[str, Any] = {"holder": sa.bindparam("new_holder"), "lease_until": LEASE_END}
+_NO_HOLDER: dict[str, Any] = {"holder": 0, "lease_until": 0.0}
+_ANOTHER_ATTEMPT: dict[str, Any] = {"attempts": _c.attempts + 1, "error": sa.null()}
+
+_THIS_RUN = sa.bindparam("item", type_=sa.BigInteger)
+_OF_THE_RUN = _journal.part.in_([sa.literal_column(f"'{part}'") for part in journal_rows.WHILE_IT_LASTS])
+_UP_TO_THIS_RUN = sa.and_(_OF_THE_RUN, _journal.run <= _THIS_RUN)
+# Only the last run of a session can be tried again.
+_OF_EARLIER_RUNS = sa.and_(_OF_THE_RUN, _journal.run < _THIS_RUN)
+_ALL_OF_THIS_RUN = _journal.run == _THIS_RUN
 
 
 class Change(enum.Enum):
     START = enum.auto()
     TAKE_OVER = enum.auto()
-    # At a shutdown. That is no fault of the run, so it does not count as an attempt.
+    # At a shutdown, or by code that does not fit. That is no fault of the run, so it does not count as an attempt.
     HAND_BACK = enum.auto()
+    # Another process, or for now none, waits for the run's turn.
+    PASS_ON = enum.auto()
     FINISH = enum.auto()
     FAIL = enum.auto()
     CANCEL = enum.auto()
     GIVE_UP = enum.auto()
-    # The run has stored nothing, and its row is deleted.
+    RETRY = enum.auto()
+    # The run has stored no event, and its row is deleted.
     WITHDRAW = enum.auto()
     # As above, for a waiting run whose caller has died.
     EXPIRE = enum.auto()
@@ -36,34 +51,46 @@ class Transition(NamedTuple):
     # None deletes the row.
     after: Status | None
     columns: Parameters = NO_PARAMETERS
+    # The rows of the session's journal that are deleted with the change.
+    discards: sa.ColumnElement[bool] | None = None
     only_if: tuple[sa.ColumnElement[bool], ...] = ()
 
 
 _BEGUN = (Status.RUNNING, Status.ABANDONED)
 TRANSITIONS = {
     Change.START: Transition(
-        (Status.WAITING,), Status.RUNNING, {"attempts": 1, "start_seq": _SESSION_SEQ, "lease_until": LEASE_END}
+        (Status.WAITING,), Status.RUNNING, _NEW_HOLDER | _ANOTHER_ATTEMPT | {"start_seq": sa.bindparam("new_seq")}
     ),
-    Change.TAKE_OVER: Transition(
-        (Status.ABANDONED,),
-        Status.RUNNING,
-        {"holder": sa.bindparam("new_holder"), "attempts": _c.attempts + 1, "lease_until": LEASE_END},
-    ),
+    Change.TAKE_OVER: Transition((Status.ABANDONED,), Status.RUNNING, _NEW_HOLDER | _ANOTHER_ATTEMPT),
     Change.HAND_BACK: Transition(
-        (Status.RUNNING,), Status.ABANDONED, {"holder": 0, "lease_until": 0.0, "attempts": _c.attempts - 1}
+        (Status.RUNNING,), Status.ABANDONED, _NO_HOLDER | _ERROR | {"attempts": _c.attempts - 1}
     ),
-    Change.FINISH: Transition((Status.RUNNING,), Status.FINISHED, _ENDING),
-    Change.FAIL: Transition(_BEGUN, Status.FAILED, _ENDING),
-    Change.CANCEL: Transition(_BEGUN, Status.CANCELLED, _ENDING),
-    Change.GIVE_UP: Transition((Status.ABANDONED,), Status.GIVEN_UP, _ENDING),
-    Change.WITHDRAW: Transition((Status.WAITING, Status.RUNNING), None),
-    Change.EXPIRE: Transition((Status.WAITING,), None, only_if=(HAS_LAPSED,)),
+    Change.PASS_ON: Transition((Status.WAITING,), Status.WAITING, _NEW_HOLDER),
+    Change.FINISH: Transition((Status.RUNNING,), Status.FINISHED, _ENDING, _UP_TO_THIS_RUN),
+    Change.FAIL: Transition(_BEGUN, Status.FAILED, _ENDING, _OF_EARLIER_RUNS),
+    Change.CANCEL: Transition((Status.WAITING, *_BEGUN), Status.CANCELLED, _ENDING, _UP_TO_THIS_RUN),
+    Change.GIVE_UP: Transition((Status.ABANDONED,), Status.GIVEN_UP, _ENDING, _OF_EARLIER_RUNS),
+    Change.RETRY: Transition(
+        (Status.FAILED, Status.GIVEN_UP),
+        Status.WAITING,
+        _NEW_HOLDER | dict.fromkeys(("end_time", "end_seq"), sa.null()) | {"kind": Kind.STARTED.value},
+    ),
+    Change.WITHDRAW: Transition((Status.WAITING, Status.RUNNING), None, discards=_ALL_OF_THIS_RUN),
+    Change.EXPIRE: Transition((Status.WAITING,), None, discards=_ALL_OF_THIS_RUN, only_if=(HAS_LAPSED,)),
 }
 
 
 def change(tx: Transaction, held: Parameters, what: Change, *, error: str | None = None, **values: Any) -> None:
     """Does nothing unless the row still has the holder that `held` names, and is in a state that allows the change."""
-    tx.execute(_statement(what), {**held, "new_error": error, **values})
+    parameters = {**held, "new_error": error, **values}
+    lock, statements = _statements(what, takes_one_statement(tx.dialect))
+    if lock is None or tx.rows(lock, parameters):
+        for statement in statements:
+            tx.execute(statement, parameters)
+
+
+def takes_one_statement(dialect: sa.Dialect) -> bool:
+    return dialect.name == "postgresql"
 
 
 def _stored(status: Status) -> str:
@@ -71,9 +98,15 @@ def _stored(status: Status) -> str:
 
 
 @functools.cache
-def _statement(what: Change) -> Statement:
-    before, after, columns, only_if = TRANSITIONS[what]
+def _statements(what: Change, as_one: bool) -> tuple[Statement | None, list[Statement]]:
+    """A SELECT that must find the row first, if one is needed, and the statements that write."""
+    before, after, columns, discards, only_if = TRANSITIONS[what]
     conditions = [HELD, sa.or_(*(_c.status == _stored(status) for status in before)), *only_if]
-    if after is None:
-        return tables.runs.delete().where(*conditions)
-    return tables.runs.update().where(*conditions).values(status=_stored(after), **columns)
+    update: Any = tables.runs.update().values(status=_stored(after), **columns) if after else tables.runs.delete()
+    update = update.where(*conditions)
+    if discards is None:
+        return None, [update]
+    discard = tables.journal.delete().where(journal_rows.OF_SESSION, discards)
+    if as_one:
+        return None, [discard.where(sa.exists(update.returning(_c.number).cte("changed").select()))]
+    return sa.select(_c.number).where(*conditions).with_for_update(), [update, discard]

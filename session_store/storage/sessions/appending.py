@@ -12,7 +12,7 @@ from session_store.events.codec import Codec, NewEvent
 from session_store.storage import tables
 from session_store.storage.interrupts.replies import ReplyGuard
 from session_store.storage.owners import SessionKey
-from session_store.storage.runs import run_rows
+from session_store.storage.runs import journal_rows, run_rows
 from session_store.storage.sessions.reading import THIS_SESSION, events_by_id
 from session_store.storage.sessions.records import Appended, NumberedRow, SessionVersion, Unmarked
 from session_store.storage.sessions.state import Delta, write_state
@@ -45,7 +45,9 @@ def append(
     if head is None:
         raise SessionNotFoundError(f"Session {key.session_id} not found.")
     if lease:
-        run_rows.require_held(tx, lease, events[0].row.invocation_id)
+        run_rows.require_held(tx, lease, events[0].row.invocation_id if events else None)
+        if lease.page:
+            journal_rows.write(tx, codec, key, journal_rows.STEPS, lease.number, lease.page)
     stored = list(events_by_id(tx, codec, [(*key, event.row.id) for event in events]).values())
     position = seen if isinstance(seen, SessionVersion) else _seq_of(tx, key, head, seen, stored)
     appended = None if position is None else _sort_out(codec, key, head.version, position, events, stored)
@@ -53,7 +55,7 @@ def append(
         None if quiet_period is None else ReplyGuard(tx, codec, key, quiet_period - max(head.idle_seconds, 0), lease)
     )
     if appended is None:
-        if guard:  # The second of two clicks should hear "already answered", and not "reload and try again".
+        if guard and events:  # The second of two clicks should hear "already answered", and not "reload and try again".
             guard.check(events[0])
         raise StaleSessionError(
             "The session has been modified in storage since it was loaded. Reload it with get_session, then append."

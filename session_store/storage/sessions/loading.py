@@ -41,6 +41,8 @@ class Selection(NamedTuple):
 
     recent: int | None = None
     since: float | None = None
+    # As if the session ended with this event.
+    up_to: int | None = None
 
 
 class Loaded(NamedTuple):
@@ -55,18 +57,20 @@ def _part(part: int, **columns: Any) -> sa.Select[Any]:
     return sa.select(sa.literal_column(str(part)).label("part"), *labelled)
 
 
-def _events_to_load(recent: bool, since: bool) -> sa.Select[Any]:
+def _events_to_load(recent: bool, since: bool, up_to: bool) -> sa.Select[Any]:
     events = sa.select(_events.seq, *EVENT_COLUMNS).where(ITS_EVENTS)
     if since:
         events = events.where(_events.timestamp >= sa.bindparam("since"))
+    if up_to:
+        events = events.where(_events.seq <= sa.bindparam("up_to"))
     if recent:
         return events.order_by(_events.seq.desc()).limit(Unplanned(sa.bindparam("recent", type_=sa.BigInteger)))
     return events
 
 
 @functools.cache
-def _load_statement(recent: bool, since: bool) -> Statement:
-    events = _part(_EVENT, **dict(_events_to_load(recent, since).subquery().c.items()))
+def _load_statement(recent: bool, since: bool, up_to: bool) -> Statement:
+    events = _part(_EVENT, **dict(_events_to_load(recent, since, up_to).subquery().c.items()))
     head = _part(_HEAD, seq=_sessions.seq, incarnation=_sessions.incarnation, update_time=_sessions.update_time)
     states = [
         _part(part, **{name: state.table.c[name] for name in ("ordinal", "name", "exact_name", "value")}).where(
@@ -81,8 +85,9 @@ def load_query(key: SessionKey, selection: Selection) -> tuple[Statement, Parame
     parameters = key.where | {
         "recent": min(selection.recent or 0, _LARGEST_LIMIT),
         "since": max(-sys.float_info.max, min(selection.since or 0.0, sys.float_info.max)),
+        "up_to": selection.up_to,
     }
-    return _load_statement(selection.recent is not None, selection.since is not None), parameters
+    return _load_statement(*[each is not None for each in selection]), parameters
 
 
 def parse_load(codec: Codec, key: SessionKey, rows: Sequence[Row]) -> Loaded:

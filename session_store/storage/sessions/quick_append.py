@@ -19,6 +19,8 @@ from session_store.events.state import Scope
 from session_store.storage import tables
 from session_store.storage.owners import SessionKey
 from session_store.storage.phases import SETTLED_PHASES
+from session_store.storage.runs import journal_rows
+from session_store.storage.runs.journal_rows import STEPS
 from session_store.storage.runs.run_rows import Lease
 from session_store.storage.sessions.reading import EVENT_COLUMNS, payload_bytes
 from session_store.storage.sessions.records import SessionVersion
@@ -52,10 +54,12 @@ class _Variant(NamedTuple):
     prefix: str
     # The id of the encryption key, or None for clear text.
     key_id: str | None
-    is_one_event: bool
+    # 2 stands for any more than one.
+    events: int
     scopes: tuple[Scope, ...]
     is_leased: bool
     names_invocation: bool
+    has_page: bool
 
 
 class _Sql:
@@ -83,28 +87,35 @@ async def try_append(
     is_large = payload_bytes(rows) >= LARGE_BYTES
     if (is_large and (encryption_key or len(rows) > 1)) or any(e.signals or e.row.attachments for e in events):
         return None
+    page = lease and lease.page
+    if (page and len(page.pieces) > 1) or not (events or page):
+        return None
     numbered, reached = list(enumerate(events, start=seen.seq + 1)), seen.after(codec, rows)
     parameters: dict[str, Any] = key.where | {
         "seen_incarnation": seen.incarnation,
         "seen_seq": seen.seq,
         "incarnation": reached.incarnation,
         "seq": reached.seq,
-        "update_time": rows[-1].timestamp,
+        "update_time": rows[-1].timestamp if rows else None,
     }
     stored = [codec.encrypt_row(encryption_key, key, seq, event.row) for seq, event in numbered]
     if len(stored) == 1:
         parameters.update(zip(COLUMN_NAMES, stored[0], strict=False))
-    else:
+    elif stored:
         parameters |= _arrays("event", _EVENT, [r._asdict() | {"seq": n} for n, r in enumerate(stored, seen.seq + 1)])
     deltas = [Delta(seq, event.row.timestamp, event.state) for seq, event in numbered if event.state]
     state = changed_rows(key, deltas) if deltas else {}
     for scope, entries in state.items():
         parameters |= _arrays(scope, _STATE, STATE_TABLES[scope].encrypted(codec, encryption_key, entries))
     if lease:
-        parameters |= {"run": lease.number, "holder": lease.holder, "invocation": rows[0].invocation_id}
+        parameters |= {"run": lease.number, "holder": lease.holder, "invocation": rows and rows[0].invocation_id}
+    if lease and page:
+        piece = journal_rows.encrypted(encryption_key, (*key, STEPS, lease.number, page.position), page.pieces[0])
+        parameters |= {"position": page.position, "piece": piece}
 
-    key_id, names_invocation = encryption_key.id if encryption_key else None, bool(lease and lease.lacks_invocation)
-    variant = _Variant(database.prefix, key_id, len(rows) == 1, tuple(state), bool(lease), names_invocation)
+    key_id = encryption_key.id if encryption_key else None
+    of_the_run = bool(lease), bool(rows and lease and lease.lacks_invocation), bool(page)
+    variant = _Variant(database.prefix, key_id, min(len(rows), 2), tuple(state), *of_the_run)
     alone, in_company = _statements(variant)
     if is_large or state.keys() - {Scope.SESSION}:  # In a group it would hold the others up.
         written = await database.write_in_one_statement(alone.text, alone.arguments(parameters))
@@ -147,7 +158,7 @@ def _text(variant: _Variant, waiting: str) -> str:
     steps = [
         f"""head AS (
             UPDATE {_SCHEMA}store_sessions
-            SET incarnation = $incarnation, seq = $seq, update_time = $update_time,
+            SET incarnation = $incarnation, seq = $seq, update_time = coalesce($update_time, update_time),
                 write_time = date_part('epoch', statement_timestamp())
             WHERE app_name = $app AND user_id = $user AND id = $session
               AND incarnation = $seen_incarnation AND seq = $seen_seq
@@ -172,7 +183,14 @@ def _text(variant: _Variant, waiting: str) -> str:
             f"""run AS (UPDATE {_SCHEMA}store_runs SET invocation_id = $invocation
             WHERE {held} AND EXISTS (SELECT FROM head))"""
         )
-    if not variant.is_one_event:
+    if variant.has_page:
+        page = f"""INSERT INTO {_SCHEMA}store_journal (app_name, user_id, session_id, part, run, position, data)
+            SELECT $app, $user, $session, '{STEPS}', $run, $position, $piece FROM head
+            ON CONFLICT (app_name, user_id, session_id, part, run, position) DO UPDATE SET data = excluded.data"""
+        if not variant.events:
+            return f"WITH {', '.join(steps)} {page}"
+        steps.append(f"page AS ({page})")
+    if variant.events > 1:
         return f"WITH {', '.join(steps)} {_insert_from_arrays('store_events', SessionKey._fields, 'event', _EVENT)}"
     return f"""WITH {", ".join(steps)}
         INSERT INTO {_SCHEMA}store_events (app_name, user_id, session_id, seq, {", ".join(COLUMN_NAMES)})

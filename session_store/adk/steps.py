@@ -1,0 +1,77 @@
+"""The private places at which ADK carries out a step, and what a step can change there.
+
+`intercept.steps` wraps them, and tries all of them on a small run before it is used.
+"""
+
+import importlib
+import importlib.util
+from typing import Any, NamedTuple
+
+from google.adk.flows.llm_flows.base_llm_flow import BaseLlmFlow
+from google.genai import types
+
+from session_store.adk.releases import RELEASE
+
+# Asks the model, with its callbacks: (flow, invocation, request, the event that collects the callbacks' actions).
+MODEL_CALL = (BaseLlmFlow, "_call_llm_async")
+# Methods of an agent that run its callbacks and the plugins', by the name of the hook: (agent, invocation).
+AGENT_CALLBACKS = {
+    "before_agent_callback": "_handle_before_agent_callback",
+    "after_agent_callback": "_handle_after_agent_callback",
+}
+# A method of the runner, which returns the `InvocationContext`.
+NEW_INVOCATION = "_new_invocation_context"
+# What a node leaves in its context for ADK to act on, besides its actions. Older releases lack some of these.
+_NODE_RESULT: dict[str, Any] = {
+    "_output_value": None,
+    "_output_emitted": False,
+    "_output_delegated": False,
+    "_delegated_output": None,
+    "_route_value": None,
+    "_route_emitted": False,
+    "_interrupt_ids": set(),
+}
+
+
+class ToolCall(NamedTuple):
+    invocation: Any
+    call: types.FunctionCall
+
+
+def tool_call_function() -> tuple[Any, str]:
+    """The module and the name of the function that runs one tool call with its callbacks, and returns its event."""
+    if RELEASE < (2, 9):
+        module, name = "functions", "_execute_single_function_call_async"
+    else:
+        module = "_batch_tool_executor" if RELEASE < (2, 10) else "tools._batch_executor"
+        name = "_execute_single_prepared_call_async"
+    return importlib.import_module(f"google.adk.flows.llm_flows.{module}"), name
+
+
+def tool_call_in(invocation_context: Any, call: Any, *_: Any, **__: Any) -> ToolCall:
+    """From the arguments of that function."""
+    return ToolCall(invocation_context, call if isinstance(call, types.FunctionCall) else call.function_call)
+
+
+def retry_decision() -> tuple[type, str]:
+    """The method that sleeps before a failed node's next attempt, and returns whether there is one."""
+    return importlib.import_module("google.adk.workflow._node_runner").NodeRunner, "_attempt_retry"
+
+
+def attempt_that_failed(node_runner: Any, *arguments: Any) -> tuple[str, str, int]:
+    """From the arguments of that method: the node's name, the id of its run, and the number of the attempt."""
+    return node_runner._node.name, node_runner.run_id, arguments[-1]
+
+
+def node_result(context: Any) -> dict[str, Any]:
+    """Only what differs from a new context."""
+    given = vars(context)
+    return {name: given[name] for name, unset in _NODE_RESULT.items() if _differs(given.get(name, unset), unset)}
+
+
+def _differs(value: Any, unset: Any) -> bool:
+    return bool(value) if isinstance(unset, set) else value is not unset
+
+
+def restore_node_result(context: Any, result: dict[str, Any]) -> None:
+    vars(context).update({name: value for name, value in result.items() if name in _NODE_RESULT})

@@ -1,0 +1,183 @@
+"""The tree of calls inside one run, and what the wrappers in `steps` ask of the run's journal.
+
+A *step* does work: it is a model call or a tool call with its callbacks, another callback, or a user's own node or
+agent. The rest, such as a workflow or an `LlmAgent`, only *arranges* steps. A place's *address* is its path in the
+tree. It holds names and counts but no arguments, so it is the same in every attempt.
+"""
+
+import collections
+import contextlib
+import contextvars
+import dataclasses
+import enum
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from typing import Any, Protocol, TypeVar
+from urllib.parse import quote
+
+from google.adk.events.event import Event
+
+T = TypeVar("T")
+
+
+class PlaceKind(enum.StrEnum):
+    # A runner: the run's own, or one inside a tool.
+    RUN = "run"
+    NODE = "node"
+    AGENT = "agent"
+    # The code of a custom agent.
+    CODE = "code"
+    MODEL = "model"
+    TOOL = "tool"
+    CALLBACK = "callback"
+    SUMMARY = "summary"
+    # A request of `ctx.run_node`. The node that it starts is its sibling, not its child.
+    CALL = "call"
+
+
+class Place:
+    def __init__(
+        self, journal: "StepJournal", parent: "Place | None", kind: PlaceKind, name: str, address: str, subject: Any
+    ) -> None:
+        self.journal, self.parent, self.kind, self.name, self.address = journal, parent, kind, name, address
+        # What runs here: a runner, a node's context, an agent or a function call.
+        self.subject = subject
+        # The innermost step at or above this place.
+        self.step: Place | None = parent.step if parent else None
+        self.is_step = False
+        # Of a step: ADK's `InvocationContext`.
+        self.invocation: Any = None
+        # Of a node that `ctx.run_node` has started: which call that was.
+        self.call = ""
+        # How often `ctx.run_node` has been called here.
+        self.calls = 0
+        self.counts: collections.Counter[tuple[PlaceKind, str]] = collections.Counter()
+        # How many nodes and agents are running right below it, and whether two ever were at once.
+        self.running, self.has_run_several = 0, False
+        # The calls that count towards `max_llm_calls`, here and below.
+        self.model_calls = 0
+        # Of a tool call: how many calls before it in the model's answer have the same id.
+        self.twin = 0
+        self.call_ids: collections.Counter[str | None] = collections.Counter()
+
+    def next_address(self, kind: PlaceKind, name: str) -> str:
+        label = name if name.isidentifier() else quote(name, safe="", errors="surrogatepass")
+        return f"{self.address}/{kind}:{label}#{self.counts[kind, name] + 1}"
+
+    def child(self, kind: PlaceKind, name: str, subject: Any = None, *, is_step: bool = False) -> "Place":
+        child = Place(self.journal, self, kind, name, self.next_address(kind, name), subject)
+        self.counts[kind, name] += 1
+        if is_step:
+            child.step, child.is_step = child, True
+        return child
+
+    def lineage(self) -> Iterator["Place"]:
+        """This place, and those above it up to the root."""
+        place: Place | None = self
+        while place:
+            yield place
+            place = place.parent
+
+
+def in_words(address: str) -> str:
+    """For a message: "node checkout > node pay (time 2)" for "/node:checkout#1/node:pay#2"."""
+    words = []
+    for part in address.split("/")[1:]:
+        kind, _, rest = part.partition(":")
+        name, _, count = rest.rpartition("#")
+        words.append(f"{kind} {name.partition('%')[0]}" + (f" (time {count})" if count != "1" else ""))
+    return " > ".join(words) or "the run"
+
+
+# Set only inside a durable run.
+here: contextvars.ContextVar[Place | None] = contextvars.ContextVar("session_store_place", default=None)
+
+
+async def within(place: Place | None, items: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
+    """Runs a generator at a place. Its consumer stays where it is."""
+    try:
+        while True:
+            token = here.set(place)
+            try:
+                item = await anext(items)
+            except StopAsyncIteration:
+                return
+            finally:
+                here.reset(token)
+            yield item
+    finally:
+        token = here.set(place)
+        try:
+            await items.aclose()
+        finally:
+            with contextlib.suppress(ValueError):  # The garbage collector closes a generator in another context.
+                here.reset(token)
+
+
+@dataclasses.dataclass
+class Work:
+    """One step, as a wrapper describes it to the journal."""
+
+    place: Place
+    # Runs it for real. A step with one result yields that.
+    run: Callable[[], AsyncGenerator[Any, None]]
+    invocation: Any = None
+    # What it has changed in ADK's objects so far, and the way to make those changes again.
+    effects: Callable[[], dict[str, Any]] = dict
+    restore: Callable[[dict[str, Any]], None] = lambda effects: None
+    # From the first item for which this holds, the step runs to its end before ADK gets any more. It is then stored
+    # as finished together with its event, and before ADK acts on it.
+    is_last: Callable[[Any], bool] = lambda item: True
+    # Whether its items are events that ADK will store.
+    yields_events: bool = False
+    # A step that is given something else in a later attempt does not fit the journal.
+    input: Any = None
+    timeout: float | None = None
+    # Whether a failure may be recorded although the step has started others.
+    may_fail_as_a_whole: bool = True
+
+
+class StepJournal(Protocol):
+    # The run's number in its session.
+    run: int
+
+    @property
+    def is_over(self) -> bool:
+        """Once the run has ended, tasks that it left behind are not its steps any more."""
+
+    def perform(self, work: Work) -> AsyncGenerator[Any, None]:
+        """Runs a step, or gives the recorded items of one that has finished."""
+
+    def arrange(self, place: Place, events: AsyncGenerator[Event, None], input: Any) -> AsyncGenerator[Event, None]:
+        """Runs a node or an agent of ADK's own."""
+
+    async def before_call(self, place: Place, name: str, node_input: Any) -> str:
+        """Before `ctx.run_node`, which numbers its nodes in the order of the calls. Returns the call's own name."""
+
+    async def before_code_execution(self, place: Place) -> None: ...
+
+    def begin_invocation(self, place: Place, invocation: Any) -> None: ...
+
+    def has_started(self, address: str) -> bool:
+        """Whether an earlier attempt has started this place."""
+
+    def has_finished_silently(self, place: Place, node_path: str) -> Awaitable[bool]:
+        """Whether an earlier run of the invocation has finished this node, which gave no output."""
+
+    def note_silent_end(self, place: Place, node_path: str) -> None: ...
+
+    def claim(self, short_form: str, step: str) -> bool:
+        """Whether this step is the first of the invocation to ask for an idempotency key of this short form."""
+
+    def recall(self, place: Place, what: Any) -> list[Any]:
+        """The result that an earlier attempt has noted for this call inside a step, in a list, or else []."""
+
+    def remember(self, place: Place, what: Any, result: Any) -> None: ...
+
+    async def store(self) -> None:
+        """Returns once all that has happened so far is stored."""
+
+    async def show_to_plugins(self, place: Place, invocation: Any, event: Event, show: Callable[[], Any]) -> Any:
+        """Calls `show` unless the plugins have seen the event in an earlier attempt."""
+
+    def does_not_fit(self, place: Place, reason: str) -> BaseException:
+        """Stops the attempt. The caller raises the result."""

@@ -1,0 +1,374 @@
+"""Puts a run's journal between ADK and each model, tool, callback and node, wherever `here` is set.
+
+A plugin could not do this. It sees no function node, is left out of an `AgentTool` that asks for that, and gets a
+tool's result before the agent's own callback has redacted it.
+"""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any
+
+from google.adk.agents import BaseAgent, LlmAgent, LoopAgent, ParallelAgent, SequentialAgent
+from google.adk.agents.context import Context
+from google.adk.agents.invocation_context import InvocationContext
+from google.adk.apps.base_events_summarizer import BaseEventsSummarizer
+from google.adk.artifacts.base_artifact_service import BaseArtifactService
+from google.adk.code_executors import BaseCodeExecutor, BuiltInCodeExecutor
+from google.adk.events.event import Event
+from google.adk.models.base_llm import BaseLlm
+from google.adk.plugins.base_plugin import BasePlugin
+from google.adk.plugins.plugin_manager import PluginManager
+from google.adk.runners import Runner
+from google.adk.sessions.in_memory_session_service import InMemorySessionService
+from google.adk.workflow import BaseNode
+
+from session_store.adk import execution
+from session_store.adk import steps as private
+from session_store.intercept.places import Place, PlaceKind, Work, here, within
+from session_store.intercept.wrapping import wrap, wrap_in_subclasses
+
+_ARRANGING_AGENTS = (BaseAgent, LlmAgent, LoopAgent, ParallelAgent, SequentialAgent)
+_RUN_CALLBACKS = ("on_user_message_callback", "before_run_callback", "after_run_callback")
+_ERROR_CALLBACKS = ("on_agent_error_callback", "on_run_error_callback")
+# The call of `ctx.run_node` that is under way.
+_call = contextvars.ContextVar("session_store_call", default="")
+
+
+@functools.cache
+def install() -> None:
+    def hook(owner: Any, name: str, replacement: Callable[..., Any], wrapping: Any = wrap) -> None:
+        def while_the_run_lasts(place: Place, original: Any, *arguments: Any, **options: Any) -> Any:
+            if place.journal.is_over:
+                return original(*arguments, **options)
+            return replacement(place, original, *arguments, **options)
+
+        wrapping(owner, name, here, while_the_run_lasts)
+
+    hook(Runner, "run_async", _run_runner)
+    hook(Runner, private.NEW_INVOCATION, _new_invocation)
+    hook(BaseNode, "run", _run_node)
+    hook(Context, "run_node", _call_node)
+    hook(*private.retry_decision(), _decide_on_retry)
+    hook(BaseAgent, "run_async", _run_agent)
+    hook(BaseAgent, execution.AGENT_BODY, _run_agents_code, wrap_in_subclasses)
+    for callback, method in private.AGENT_CALLBACKS.items():
+        hook(BaseAgent, method, functools.partial(_run_agent_callbacks, callback))
+    for callback in (*_RUN_CALLBACKS, *_ERROR_CALLBACKS):
+        if hasattr(PluginManager, f"run_{callback}"):
+            hook(PluginManager, f"run_{callback}", functools.partial(_run_plugins, callback))
+    hook(PluginManager, "run_on_event_callback", _show_event)
+    hook(*private.MODEL_CALL, _ask_model)
+    hook(InvocationContext, "increment_llm_call_count", _count_model_call)
+    hook(*private.tool_call_function(), _call_tool)
+    hook(BaseEventsSummarizer, "maybe_summarize_events", _summarize, wrap_in_subclasses)
+    hook(BaseLlm, "generate_content_async", _ask_model_directly, wrap_in_subclasses)
+    hook(BaseCodeExecutor, "execute_code", _execute_code, wrap_in_subclasses)
+    hook(BaseArtifactService, "save_artifact", _save_artifact, wrap_in_subclasses)
+
+
+async def _result_of(place: Place, call: Callable[[], Awaitable[Any]], invocation: Any = None, **work: Any) -> Any:
+    """Performs a step that has one result."""
+
+    async def run() -> AsyncGenerator[Any, None]:
+        yield await call()
+
+    [result] = [item async for item in place.journal.perform(Work(place, run, invocation, **work))]
+    return result
+
+
+def _set_fields(model: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(model).items() if value is not None and not _is_empty(value)}
+
+
+def _is_empty(value: Any) -> bool:
+    return type(value) is dict and not value
+
+
+def _restore_actions(actions: Any, recorded: dict[str, Any]) -> None:
+    for name, value in recorded.items():
+        if isinstance(present := getattr(actions, name, None), dict):
+            present.update(value)  # A context's state writes into this very dict.
+        else:
+            setattr(actions, name, value)
+
+
+# Runners
+
+
+def _run_runner(place: Place, original: Any, runner: Runner, **options: Any) -> Any:
+    """A runner inside a tool is part of the run, unless it keeps its sessions: those would get its events twice."""
+    if place.parent is None and place.subject is runner:
+        return original(runner, **options)
+    is_part = type(runner.session_service) is InMemorySessionService
+    return within(place.child(PlaceKind.RUN, "", runner) if is_part else None, original(runner, **options))
+
+
+def _new_invocation(place: Place, original: Any, *arguments: Any, **options: Any) -> Any:
+    invocation = original(*arguments, **options)
+    if place.kind is PlaceKind.RUN:
+        place.journal.begin_invocation(place, invocation)
+    return invocation
+
+
+def _has_plugin_for(callback: str, manager: PluginManager) -> bool:
+    inert = getattr(BasePlugin, callback)
+    return any(getattr(getattr(plugin, callback), "__func__", None) is not inert for plugin in manager.plugins)
+
+
+async def _run_plugins(callback: str, place: Place, original: Any, manager: PluginManager, **given: Any) -> Any:
+    step_address = place.next_address(PlaceKind.CALLBACK, callback)
+    if not _has_plugin_for(callback, manager) and not place.journal.has_started(step_address):
+        return await original(manager, **given)
+    message = given.get("user_message")
+
+    def restore(effects: dict[str, Any]) -> None:
+        if message:
+            message.parts = effects["parts"]
+
+    return await _result_of(
+        place.child(PlaceKind.CALLBACK, callback, is_step=True),
+        lambda: original(manager, **given),
+        given.get("invocation_context"),
+        effects=lambda: {"parts": message.parts} if message else {},  # A plugin may change the message in place.
+        restore=restore,
+    )
+
+
+async def _show_event(place: Place, original: Any, manager: PluginManager, **given: Any) -> Any:
+    if not _has_plugin_for("on_event_callback", manager):
+        return await original(manager, **given)
+    show = functools.partial(original, manager, **given)
+    return await place.journal.show_to_plugins(place, given["invocation_context"], given["event"], show)
+
+
+async def _summarize(place: Place, original: Any, summarizer: Any, **options: Any) -> Any:
+    if place.kind is PlaceKind.SUMMARY:  # A subclass calls its base.
+        return await original(summarizer, **options)
+    return await _result_of(place.child(PlaceKind.SUMMARY, "", is_step=True), lambda: original(summarizer, **options))
+
+
+# Nodes
+
+
+def _run_node(parent: Place, original: Any, node: BaseNode, *, ctx: Any, node_input: Any) -> Any:
+    run = functools.partial(original, node, ctx=ctx, node_input=node_input)
+    is_step = not (isinstance(node, BaseAgent) or execution.only_arranges(node))
+    place, journal = parent.child(PlaceKind.NODE, node.name, ctx, is_step=is_step), parent.journal
+    place.call = _call.get()
+    if not is_step:
+        return journal.arrange(place, run(), node_input)
+
+    async def run_unless_finished() -> AsyncGenerator[Event, None]:
+        if not await journal.has_finished_silently(place, ctx.node_path):
+            async with contextlib.aclosing(run()) as events:
+                async for event in events:
+                    yield event
+
+    def effects() -> dict[str, Any]:
+        return {"actions": _set_fields(ctx.actions), "result": private.node_result(ctx)}
+
+    def restore(recorded: dict[str, Any]) -> None:
+        _restore_actions(ctx.actions, recorded["actions"])
+        private.restore_node_result(ctx, recorded["result"])
+
+    has_one_result = execution.is_plain_function(node) and not _is_generator(execution.function_of(node))
+    work = Work(
+        place,
+        run_unless_finished,
+        execution.invocation_of(ctx),
+        effects,
+        restore,
+        is_last=lambda event: has_one_result,
+        yields_events=True,
+        input=node_input,
+        timeout=node.timeout,
+        # ADK numbers the nodes of the next attempt after those of this one.
+        may_fail_as_a_whole=node.retry_config is None,
+    )
+    return _noting_a_silent_end(place, ctx, journal.perform(work))
+
+
+def _is_generator(function: Any) -> bool:
+    both = (function, type(function).__call__)
+    return any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in both)
+
+
+async def _noting_a_silent_end(
+    place: Place, context: Any, events: AsyncGenerator[Event, None]
+) -> AsyncGenerator[Event, None]:
+    """ADK knows that a node has finished only by its output, and would run one that has none again after a reply."""
+    async with contextlib.aclosing(events):
+        async for event in events:
+            yield event
+    if not private.node_result(context):
+        place.journal.note_silent_end(place, context.node_path)
+
+
+async def _call_node(
+    place: Place, original: Any, context: Any, node: Any, node_input: Any = None, **options: Any
+) -> Any:
+    name = getattr(node, "name", None) or getattr(node, "__name__", "")
+    token = _call.set(await place.journal.before_call(place, name, node_input))
+    try:
+        return await original(context, node, node_input, **options)
+    finally:
+        _call.reset(token)
+
+
+async def _decide_on_retry(place: Place, original: Any, node_runner: Any, *arguments: Any) -> Any:
+    """An earlier attempt has already waited before it tried the node again."""
+    question = ("retry", *private.attempt_that_failed(node_runner, *arguments))
+    if place.journal.recall(place, question) == [True]:
+        return True
+    if decision := await original(node_runner, *arguments):
+        place.journal.remember(place, question, True)
+    return decision
+
+
+# Agents
+
+
+def _run_agent(parent: Place, original: Any, agent: BaseAgent, *arguments: Any, **options: Any) -> Any:
+    place, events = parent.child(PlaceKind.AGENT, agent.name, agent), original(agent, *arguments, **options)
+    executor = getattr(agent, "code_executor", None)
+    if executor and not isinstance(executor, BuiltInCodeExecutor):
+        events = _pausing_before_code(place, events)
+    return parent.journal.arrange(place, events, None)
+
+
+async def _pausing_before_code(place: Place, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
+    """`execute_code` cannot wait for anything itself. ADK yields the code just before it calls that."""
+    async with contextlib.aclosing(events):
+        async for event in events:
+            yield event
+            if any(part.executable_code for part in (event.content and event.content.parts) or ()):
+                await place.journal.before_code_execution(place)
+
+
+def _run_agents_code(parent: Place, original: Any, agent: BaseAgent, *arguments: Any, **options: Any) -> Any:
+    run = functools.partial(original, agent, *arguments, **options)
+    if inspect.unwrap(original) in _ADKS_AGENT_CODE:
+        return run()
+    place = parent.child(PlaceKind.CODE, agent.name, agent, is_step=True)
+    [invocation] = [*arguments, *options.values()][:1]
+    return parent.journal.perform(Work(place, run, invocation, is_last=lambda event: False, yields_events=True))
+
+
+_ADKS_AGENT_CODE = {inspect.unwrap(getattr(each, execution.AGENT_BODY)) for each in _ARRANGING_AGENTS}
+
+
+async def _run_agent_callbacks(callback: str, place: Place, original: Any, agent: BaseAgent, invocation: Any) -> Any:
+    has_any = getattr(agent, callback) or _has_plugin_for(callback, invocation.plugin_manager)
+    if not has_any and not place.journal.has_started(place.next_address(PlaceKind.CALLBACK, callback)):
+        return await original(agent, invocation)
+    step = place.child(PlaceKind.CALLBACK, callback, is_step=True)
+    return await _result_of(step, lambda: original(agent, invocation), invocation)
+
+
+# Models and tools
+
+
+def _ask_model(parent: Place, original: Any, flow: Any, invocation: Any, request: Any, event: Event) -> Any:
+    place, called = parent.child(PlaceKind.MODEL, "", is_step=True), set()
+    parent.call_ids.clear()
+
+    async def run() -> AsyncGenerator[Any, None]:
+        async with contextlib.aclosing(original(flow, invocation, request, event)) as answers:
+            async for answer in answers:
+                for call in (part.function_call for part in (answer.content and answer.content.parts) or ()):
+                    if call and not answer.partial:
+                        # ADK would draw a new id in each attempt. It takes ids of this form for its own.
+                        call.id = call.id or f"adk-{uuid.uuid4()}"
+                        called.add(call.name)
+                yield answer
+
+    def restore(effects: dict[str, Any]) -> None:
+        if missing := effects["tools"] - request.tools_dict.keys():
+            raise place.journal.does_not_fit(parent, f"it no longer has the tool {min(missing)}")
+        _restore_actions(event.actions, effects["actions"])
+
+    def effects() -> dict[str, Any]:
+        return {"actions": _set_fields(event.actions), "tools": called & request.tools_dict.keys()}
+
+    work = Work(place, run, invocation, effects, restore, is_last=lambda answer: not answer.partial)
+    return parent.journal.perform(work)
+
+
+def _count_model_call(place: Place, original: Any, invocation: Any) -> None:
+    original(invocation)
+    for each in place.lineage():
+        each.model_calls += 1
+        if each.kind is PlaceKind.RUN:
+            break
+
+
+async def _call_tool(parent: Place, original: Any, *arguments: Any, **options: Any) -> Any:
+    invocation, call = private.tool_call_in(*arguments, **options)
+    place = parent.child(PlaceKind.TOOL, call.name or "", call, is_step=True)
+    place.twin = parent.call_ids[call.id]
+    parent.call_ids[call.id] += 1
+    return await _result_of(place, lambda: original(*arguments, **options), invocation)
+
+
+def _ask_model_directly(place: Place, original: Any, model: BaseLlm, *arguments: Any, **options: Any) -> Any:
+    """For a tool or a node that asks a model itself. If it is cut off afterwards, it gets the same answer again."""
+    answers = original(model, *arguments, **options)
+    if place.kind in (PlaceKind.MODEL, PlaceKind.SUMMARY):
+        return answers
+    request = arguments[0] if arguments else options["llm_request"]
+    question = ("model", model.model, request.contents, request.config and request.config.system_instruction)
+
+    async def remembering() -> AsyncGenerator[Any, None]:
+        if recalled := place.journal.recall(place, question):
+            held = recalled[0]
+        else:
+            held = []
+            # At no place, so that a model which passes the request on to another is remembered once.
+            async with contextlib.aclosing(within(None, answers)) as each_answer:
+                async for answer in each_answer:
+                    if answer.partial and not held:
+                        yield answer
+                    else:
+                        held.append(answer)
+            place.journal.remember(place, question, held)
+            await place.journal.store()
+        for answer in held:
+            yield answer
+
+    return remembering()
+
+
+@contextlib.contextmanager
+def _nowhere() -> Any:
+    token = here.set(None)
+    try:
+        yield
+    finally:
+        here.reset(token)
+
+
+def _execute_code(place: Place, original: Any, *arguments: Any, **options: Any) -> Any:
+    if place.is_step:
+        return original(*arguments, **options)
+    if recalled := place.journal.recall(place, "code"):
+        return recalled[0]
+    with _nowhere():
+        result = original(*arguments, **options)
+    place.journal.remember(place, "code", result)
+    return result
+
+
+async def _save_artifact(place: Place, original: Any, *arguments: Any, **options: Any) -> Any:
+    """ADK itself saves the files of a message and of a code execution, and would add a version in each attempt."""
+    if place.is_step:
+        return await original(*arguments, **options)
+    if recalled := place.journal.recall(place, "artifact"):
+        return recalled[0]
+    with _nowhere():
+        version = await original(*arguments, **options)
+    place.journal.remember(place, "artifact", version)
+    return version

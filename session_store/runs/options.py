@@ -1,0 +1,55 @@
+"""The options of a `DurableRunner`. Its docstring explains them."""
+
+import dataclasses
+import math
+from collections.abc import Awaitable, Callable
+
+from google.adk.agents.run_config import RunConfig
+
+from session_store.errors import InvalidInputError
+from session_store.storage.runs.run_rows import RunInfo
+
+RestoreContext = Callable[[RunInfo, RunConfig | None], Awaitable[object] | None]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    when_busy: str
+    lease_seconds: float
+    wait_seconds: float
+    max_attempts: int
+    shutdown_seconds: float
+    max_run_seconds: float | None
+    max_concurrent_runs: int | None
+    max_waiting_runs: int
+    keep_secrets: bool
+    restore_context: RestoreContext | None
+
+    def __post_init__(self) -> None:
+        if self.when_busy not in ("wait", "reject"):
+            raise InvalidInputError('when_busy must be "wait" or "reject".')
+        for name in ("wait_seconds", "shutdown_seconds"):
+            self._require(name, lambda value: value >= 0, "0 or more")
+        self._require("lease_seconds", lambda value: 0 < value < math.inf, "positive")
+        for name in ("max_attempts", "max_waiting_runs"):
+            self._require(name, lambda value: value >= 1, "1 or more")
+        if self.max_concurrent_runs is not None:
+            self._require("max_concurrent_runs", lambda value: value >= 1, "1 or more, or None")
+        if self.max_run_seconds is not None:
+            self._require("max_run_seconds", lambda value: value > 0, "positive, or None")
+        if not (self.restore_context is None or callable(self.restore_context)):
+            raise InvalidInputError("restore_context must be a function.")
+
+    def _require(self, name: str, holds: Callable[[float], bool], expected: str) -> None:
+        if not (isinstance(value := getattr(self, name), int | float) and holds(value)):
+            raise InvalidInputError(f"{name} must be {expected}.")
+
+    @property
+    def renewal_seconds(self) -> float:
+        """So that two renewals in a row can fail before the lease lapses."""
+        return self.lease_seconds / 3
+
+    @property
+    def unfit_seconds(self) -> float:
+        """For how long a run whose journal does not fit the code is left to other replicas."""
+        return 10 * self.lease_seconds

@@ -1,0 +1,119 @@
+"""The run's handle on its session. A later attempt begins on the session as the run found it, and catches up."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from google.adk.events.event import Event
+from google.adk.sessions.session import Session
+
+from session_store.events.codec import NewEvent
+from session_store.events.flatten import flatten_state
+from session_store.events.jsontext import canonical
+from session_store.intercept.places import Place
+from session_store.runs.recovery.order import Order
+from session_store.runs.recovery.records import LineKind, Pending, Recorded
+from session_store.runs.recovery.repeats import Repeats
+from session_store.runs.recovery.state import ABSENT, TrackedState
+from session_store.runs.recovery.values import TEMP
+
+
+class SessionHistory:
+    def __init__(
+        self,
+        recorded: Recorded,
+        pending: Pending,
+        order: Order,
+        encode: Callable[[Any], Any],
+        decode: Callable[[Any], Any],
+    ) -> None:
+        self._recorded, self._pending, self._order, self._encode, self._decode = (
+            recorded,
+            pending,
+            order,
+            encode,
+            decode,
+        )
+        self.session: Session | None = None
+        self._state = TrackedState({})
+        # The number of the session's events when the run first loaded it.
+        self.found_seq: int | None = found[0] if (found := recorded.last(LineKind.FOUND)) else None
+        self.repeats = Repeats((), ())
+        self._stored: Sequence[tuple[int, Event]] = ()
+        # New events of steps that had finished. They are stored only once the whole journal has been found to fit.
+        self.held_back: list[NewEvent] = []
+
+    def take_stored(self, events: Sequence[tuple[int, Event]]) -> list[Event]:
+        """`events` are all after `found_seq`. Returns those that are not the run's own."""
+        self.repeats, self._stored = Repeats(self._recorded.others[LineKind.EVENT], events), events
+        return [event for _, event in events if event.id not in self.repeats.own_ids]
+
+    def begin(self, session: Session) -> TrackedState:
+        """`session` has the events that the run found, and the state as it is now."""
+        now, state = session.state, TrackedState(session.state)
+        found = {key: self._decode(was[0]) if was else ABSENT for key, *was in self._recorded.others[LineKind.WAS]}
+        for key, value in found.items():
+            state.put(key, value)
+        state.touched.update(found)
+        state.on_first_touch = self._note_first_touch
+        for address, key, *seen, writes in self._recorded.others[LineKind.SAW]:
+            state.seen_before[address, key] = [self._decode(seen[0]) if seen else ABSENT, writes]
+        self.session, self._state = session, state
+        session.state = state
+
+        expected = found | {
+            key: value
+            for _, event in self._stored
+            if event.id in self.repeats.own_ids
+            for key, value in event.actions.state_delta.items()
+        }
+        changed = {key: now.get(key, ABSENT) for key, value in expected.items() if _differ(now.get(key, ABSENT), value)}
+        last_seq = self._stored[-1][0] if self._stored else self.found_seq or 0
+        self._order.on_passed_all = lambda: self.take_outside(changed, last_seq)
+        self._order.begin()
+        return state
+
+    def _note_first_touch(self, key: str, value: Any) -> None:
+        if isinstance(key, str) and not key.startswith(TEMP):
+            self._pending.add(LineKind.WAS, key, *([] if value is ABSENT else [self._encode(value)]))
+
+    def note_steps_beside(self, state: TrackedState, step: Place, changes: dict[str, Any]) -> None:
+        for address, key, seen, writes in state.built_on(step, changes) if state is self._state else ():
+            if not key.startswith(TEMP):
+                self._pending.add(LineKind.SAW, address, key, *([] if seen is ABSENT else [self._encode(seen)]), writes)
+
+    def before_append(self, events: Sequence[Event]) -> None:
+        for event in events:
+            for key in event.actions.state_delta if event.actions else ():
+                self._state.touch(key)
+
+    def after_append(self, events: Sequence[Event], seq: float) -> None:
+        for event in events:
+            self._state.apply(event.actions.state_delta, seq)
+
+    def take_outside(self, changes: dict[str, Any], seq: int) -> None:
+        """For state that others have changed, up to this event."""
+        if changes:
+            removed = [key for key, value in changes.items() if value is ABSENT]
+            change = [self._encode({key: changes[key] for key in changes if key not in removed}), removed, seq]
+            self._state.apply(changes, seq + 0.5)
+            self._order.add(LineKind.OUTSIDE, "", change)
+
+    def apply_outside(self, change: Any) -> None:
+        values, removed, seq = change
+        self._state.apply(self._decode(values) | dict.fromkeys(removed, ABSENT), seq + 0.5)
+
+    def see_again(self, event: Event, place: Place) -> None:
+        """For an event that a finished step gives again. The events of its parts that came before it go first."""
+        self.repeats.see(event, place)
+        if self.session and self.repeats.is_repeat(event):
+            self.repeats.adopt(self.session, place.address, before=event)
+
+    def adopt(self, place: Place) -> None:
+        if self.session:
+            self.repeats.adopt(self.session, place.address)
+
+
+def _differ(stored: Any, other: Any) -> bool:
+    if stored is ABSENT or other is ABSENT:
+        return stored is not other
+    return canonical(stored) != canonical(flatten_state({"": other})[""])

@@ -1,0 +1,417 @@
+"""One attempt's journal: it records each step that finishes, and answers for those that an earlier attempt finished."""
+
+import asyncio
+import collections
+import contextlib
+import enum
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+from google.adk.events.event import Event
+from google.adk.sessions.session import Session
+
+from session_store.intercept.places import Place, PlaceKind, Work, in_words, within
+from session_store.runs.idempotency import key_place
+from session_store.runs.recovery import values
+from session_store.runs.recovery.failures import positions_to_undo
+from session_store.runs.recovery.history import SessionHistory
+from session_store.runs.recovery.invocation_memory import InvocationMemory
+from session_store.runs.recovery.order import Order
+from session_store.runs.recovery.outline import Outline
+from session_store.runs.recovery.records import LineKind, Pending, Recorded
+from session_store.runs.recovery.state import ABSENT, TrackedState
+from session_store.runs.recovery.values import NotKept, UnknownClass
+from session_store.telemetry import tracing
+
+_STARTS_OTHERS = (PlaceKind.NODE, PlaceKind.AGENT)
+
+
+class Ending(enum.StrEnum):
+    RETURNED = "returned"
+    RAISED = "raised"
+    TIMED_OUT = "timed out"
+    # It was cancelled, or its consumer stopped reading.
+    STOPPED = "stopped"
+
+
+class JournalHost(Protocol):
+    """The attempt that a journal belongs to. What stops the attempt returns the error to raise."""
+
+    @property
+    def is_stopped(self) -> bool: ...
+
+    async def store(self) -> None: ...
+
+    async def before_work(self, place: Place) -> None:
+        """Raises if the run may start no further step."""
+
+    async def read_memory(self, invocation_id: str) -> str | None: ...
+
+    def stop_as_unfit(self, reason: str) -> BaseException:
+        """Another replica's code may fit."""
+
+    def stop_for_good(self, reason: str) -> BaseException: ...
+
+
+class Journal:
+    def __init__(
+        self, host: JournalHost, runner: object, run: int, recorded: Recorded, outline: Outline, *, keep_secrets: bool
+    ) -> None:
+        self.run, self.root = run, Place(self, None, PlaceKind.RUN, "", "", runner)
+        self._host, self._recorded, self._outline, self._keep_secrets = host, recorded, outline, keep_secrets
+        self._loop, self.is_closed = asyncio.get_running_loop(), False
+        self.pending = Pending(recorded.rows)
+        self.order = Order(recorded, self.pending, lambda change: self.history.apply_outside(change))
+        self.history = SessionHistory(recorded, self.pending, self.order, self.encode, self.decode)
+        self.invocation_id: str | None = None
+        self.memory = InvocationMemory(claims=dict(map(tuple, recorded.others[LineKind.CLAIM])))
+        # What earlier runs of the invocation have left. None if there were none.
+        self.inherited: InvocationMemory | None = None
+        self._is_resumed = False
+        self._notes: dict[str, collections.deque[Any]] = collections.defaultdict(collections.deque)
+        for name, value in recorded.others[LineKind.NOTE]:
+            self._notes[name].append(value)
+        # Values that were not kept, and that ADK has read for an agent's next model call.
+        self._lost_for: dict[Place, NotKept] = {}
+        # The errors that steps have raised, with the positions of their lines.
+        self._errors: list[tuple[int, BaseException]] = []
+
+    @property
+    def is_over(self) -> bool:
+        """Also on another event loop, as when a tool runs an agent on a thread. That is then part of the tool."""
+        try:
+            return self.is_closed or asyncio.get_running_loop() is not self._loop
+        except RuntimeError:  # A plain thread.
+            return False
+
+    def encode(self, value: Any) -> Any:
+        return values.Encoder(keep_secrets=self._keep_secrets).whole(value)
+
+    def decode(self, data: Any) -> Any:
+        try:
+            return values.Decoder(self._on_use_of_a_lost_value).decode(data)
+        except UnknownClass as unknown:
+            raise self._host.stop_as_unfit(f"The class {unknown} is gone, or has other fields") from None
+
+    def _on_use_of_a_lost_value(self, what: str) -> BaseException:
+        remedy = " To keep it, set keep_secrets=True" if what.startswith("the ") else " Use plain data or a model"
+        return self._host.stop_for_good(f"It needs {what}, which the journal does not keep.{remedy}")
+
+    def does_not_fit(self, place: Place, reason: str) -> BaseException:
+        return self._host.stop_as_unfit(f"The code does not fit the journal at {in_words(place.address)}: {reason}")
+
+    def require_all_passed(self, error: Exception | None = None) -> None:
+        if address := self.order.first_unpassed():
+            raise self.not_reached(address, error)
+
+    def not_reached(self, address: str, error: Exception | None = None) -> BaseException:
+        how = f"raises {type(error).__name__} before it reaches" if error else "does not reach"
+        return self._host.stop_as_unfit(f"The code does not fit the journal: it {how} {in_words(address)}")
+
+    def note_failure(self, error: BaseException) -> None:
+        self.pending.add(LineKind.UNDO, positions_to_undo(self.order.lines, self._errors, error))
+
+    # The start of a runner, and of a place
+
+    def begin_invocation(self, place: Place, invocation: Any) -> None:
+        session: Session = invocation.session
+        if place.parent:
+            session.state = TrackedState(session.state)
+            session.state.on_lost_value = self._note_lost_value
+            return
+        if found := self._recorded.last(LineKind.FOUND):
+            invocation.invocation_id = found[1]
+            self._require_same_outline(found[2])
+        else:
+            found = [self.history.found_seq, invocation.invocation_id, self._outline.edges, tracing.current_trace()]
+            self.pending.add(LineKind.FOUND, *found)
+            self.pending.holds_up_effects = True
+        self.invocation_id = invocation.invocation_id
+        self._is_resumed = any(event.invocation_id == self.invocation_id for event in reversed(session.events))
+        self.history.begin(session).on_lost_value = self._note_lost_value
+
+    def _require_same_outline(self, recorded: Any) -> None:
+        def name_in(address: str) -> str:
+            return address.rpartition(":")[2].partition("#")[0]
+
+        lines = [(kind, address, value) for kind, address, _, value in self._recorded.ordered]
+        started = {name_in(address) for kind, address, _ in lines if kind == LineKind.START}
+        ended = {name_in(address) for kind, address, _ in lines if kind == LineKind.END}
+        steps = {name_in(address) for kind, address, value in lines if kind == LineKind.START and value[1]}
+        if missing := self._outline.missing_part(recorded, started, steps - ended):
+            raise self._host.stop_as_unfit(f"The code does not fit the journal: it no longer has {missing}")
+
+    def _note_lost_value(self, place: Place, value: NotKept) -> str:
+        """It is of no account if the model's answer is in the journal."""
+        self._lost_for[place] = value
+        return ""
+
+    def has_started(self, address: str) -> bool:
+        return self.order.position_of(LineKind.START, address) is not None
+
+    async def _start(self, place: Place, input: Any) -> NotKept | None:
+        """Returns a part of the input that was not kept, if there is one."""
+        given, lost = (None, None) if input is None else values.digest(input)
+        position = self.order.position_of(LineKind.START, place.address)
+        await self.order.until(position)
+        if position is None:
+            self.order.add(LineKind.START, place.address, [given, place.is_step])
+            self.pending.holds_up_effects |= not self._is_foreseen(place)
+        elif self.order.lines[position][3][0] != given:
+            raise self.does_not_fit(place, "it is given another input")
+        else:
+            self.order.mark_passed(position)
+        return lost
+
+    def _is_foreseen(self, place: Place) -> bool:
+        """Whether what is stored already shows that this place may start, and with what."""
+        outer = place.parent
+        assert outer
+        if place.kind not in _STARTS_OTHERS:
+            return place.kind is not PlaceKind.CALL
+        if place.kind is PlaceKind.AGENT and outer.kind is PlaceKind.NODE and outer.name == place.name:
+            return True
+        may_swap = outer.has_run_several and outer.name in self._outline.with_merges
+        return not may_swap and self._outline.has(outer.name, place.name) and not outer.step
+
+    async def before_call(self, place: Place, name: str, node_input: Any) -> str:
+        call = place.child(PlaceKind.CALL, f"{name} {values.digest(node_input)[0]}")
+        await self._start(call, None)
+        place.calls += 1
+        return f"{name} {place.calls}"
+
+    @contextlib.contextmanager
+    def _running(self, place: Place) -> Iterator[None]:
+        outer = place.parent
+        assert outer
+        counted = place.kind in _STARTS_OTHERS
+        outer.running += counted
+        outer.has_run_several |= outer.running > 1
+        try:
+            yield
+        finally:
+            outer.running -= counted
+
+    async def _leave(self, place: Place) -> None:
+        self.history.adopt(place)
+        if place.kind is PlaceKind.NODE:
+            position = self.order.position_of(LineKind.LEFT, place.address)
+            await self.order.until(position)
+            if position is None:
+                self.order.add(LineKind.LEFT, place.address, None)
+            else:
+                self.order.mark_passed(position)
+
+    async def arrange(
+        self, place: Place, events: AsyncGenerator[Event, None], input: Any
+    ) -> AsyncGenerator[Event, None]:
+        with self._running(place):
+            async with contextlib.aclosing(within(place, events)) as each_event:
+                await self._start(place, input)
+                async for event in each_event:
+                    self.history.repeats.see(event, place)
+                    yield event
+            await self._leave(place)
+
+    # Steps
+
+    async def perform(self, work: Work) -> AsyncGenerator[Any, None]:
+        place = work.place
+        place.invocation = work.invocation
+        with self._running(place):
+            lost = await self._start(place, work.input)
+            if place.kind is PlaceKind.MODEL and place.parent:
+                lost = self._lost_for.pop(place.parent, None)
+            if place.kind is PlaceKind.NODE:
+                await self._claim_path(place)
+            position = self.order.position_of(LineKind.END, place.address)
+            if position is None:
+                if lost is not None:
+                    lost.use()
+                await self._before_new_work(place)
+            items = self._run(work) if position is None else self._give_again(work, position)
+            async with contextlib.aclosing(items):
+                async for item in items:
+                    yield item
+            await self._leave(place)
+
+    async def _before_new_work(self, place: Place) -> None:
+        # A step that had started others runs again at once, as the journal goes on inside it.
+        if not self.order.has_lines_below(place.address):
+            await self.order.until()
+            await self._read_memory()
+            pending = self.pending
+            has_effects = place.kind is not PlaceKind.MODEL
+            if pending.holds_up_steps or self.history.held_back or (pending.holds_up_effects and has_effects):
+                await self._host.store()
+        await self._host.before_work(place)
+
+    async def before_code_execution(self, place: Place) -> None:
+        await self._before_new_work(place)
+
+    async def store(self) -> None:
+        if self.order.is_passed:
+            await self._host.store()
+
+    async def _run(self, work: Work) -> AsyncGenerator[Any, None]:
+        place, began = work.place, time.monotonic()
+        early: list[Any] = []
+        held: list[Any] = []
+        try:
+            async with contextlib.aclosing(within(place, work.run())) as items:
+                async for item in items:
+                    if work.yields_events:
+                        self.history.repeats.see(item, place)
+                    if held or work.is_last(item):
+                        held.append(item)
+                        continue
+                    if not item.partial:
+                        early.append([len(self.order.lines), self.encode([item, self._effects(work, has_ended=False)])])
+                    yield item
+        except (asyncio.CancelledError, GeneratorExit):
+            timed_out = work.timeout is not None and time.monotonic() - began >= 0.95 * work.timeout
+            self._end(work, Ending.TIMED_OUT if timed_out else Ending.STOPPED, early)
+            raise
+        except Exception as error:
+            await self.order.until()
+            if (position := self._end(work, Ending.RAISED, early, held, error)) is not None:
+                self._errors.append((position, error))
+            for item in held:
+                yield item
+            raise
+        await self.order.until()
+        self._end(work, Ending.RETURNED, early, held)
+        for item in held:
+            yield item
+
+    def _end(
+        self, work: Work, ending: Ending, early: list[Any], held: Sequence[Any] = (), error: Exception | None = None
+    ) -> int | None:
+        place = work.place
+        effects = self._effects(work, has_ended=True)
+        has_started_others = any(kind in _STARTS_OTHERS for kind, _ in place.counts)
+        must_run_again = place.running or (has_started_others and error and not work.may_fail_as_a_whole)
+        if must_run_again or self._host.is_stopped or not self.order.is_passed:
+            return None
+        self.pending.holds_up_steps = True
+        last = self.encode([list(held), effects, error])
+        return self.order.add(LineKind.END, place.address, {"outcome": ending.value, "early": early, "last": last})
+
+    def _effects(self, work: Work, *, has_ended: bool) -> dict[str, Any]:
+        effects, place = {"own": work.effects()}, work.place
+        state = work.invocation and work.invocation.session.state
+        if isinstance(state, TrackedState) and (changes := state.changes_of(place, has_ended=has_ended)):
+            effects["state"] = {key: value for key, value in changes.items() if value is not ABSENT}
+            effects["removed"] = dict.fromkeys(key for key, value in changes.items() if value is ABSENT)
+            self.history.note_steps_beside(state, place, changes)
+        if has_ended and work.invocation and (place.model_calls or work.invocation.end_invocation):
+            effects["invocation"] = {"calls": place.model_calls, "ended": work.invocation.end_invocation}
+        return effects
+
+    def _restore(self, work: Work, effects: dict[str, Any]) -> None:
+        work.restore(effects["own"])
+        if "state" in effects:
+            state, changes = work.invocation.session.state, effects["state"] | dict.fromkeys(effects["removed"], ABSENT)
+            for key, value in changes.items():
+                state.put(key, value)
+            state.count_for_outer_step(work.place, changes)
+        if of_invocation := effects.get("invocation"):
+            work.invocation.end_invocation |= of_invocation["ended"]
+            for _ in range(of_invocation["calls"]):
+                work.invocation.increment_llm_call_count()
+
+    async def _give_again(self, work: Work, position: int) -> AsyncGenerator[Any, None]:
+        place, recorded = work.place, self.order.lines[position][3]
+        try:
+            for after, data in recorded["early"]:
+                await self.order.until(min(after, position))
+                item, effects = self.decode(data)
+                self.history.see_again(item, place)
+                self._restore(work, effects)
+                yield item
+            await (self.order.forever() if recorded["outcome"] == Ending.STOPPED else self.order.until(position))
+        except (asyncio.CancelledError, GeneratorExit):
+            if recorded["outcome"] in (Ending.STOPPED, Ending.TIMED_OUT):
+                self._finish_again(work, position)
+            elif not self._host.is_stopped:
+                self.does_not_fit(place, "it is cancelled, where it had finished")
+            raise
+        held, error = self._finish_again(work, position)
+        for item in held:
+            yield item
+        if recorded["outcome"] == Ending.TIMED_OUT:
+            raise TimeoutError
+        if error is not None:
+            self._errors.append((position, error))
+            raise error
+
+    def _finish_again(self, work: Work, position: int) -> tuple[list[Any], BaseException | None]:
+        held, effects, error = self.decode(self.order.lines[position][3]["last"])
+        for item in held if work.yields_events else ():
+            self.history.repeats.see(item, work.place)
+        self.history.adopt(work.place)
+        self._restore(work, effects)
+        self.order.mark_passed(position)
+        return held, error
+
+    # Calls inside a step
+
+    def recall(self, place: Place, what: Any) -> list[Any]:
+        found = self._notes.get(values.digest([place.address, what])[0]) if self._notes else None
+        return [self.decode(found.popleft())] if found else []
+
+    def remember(self, place: Place, what: Any, result: Any) -> None:
+        self.pending.add(LineKind.NOTE, values.digest([place.address, what])[0], self.encode(result))
+        self.pending.holds_up_steps = True
+
+    async def show_to_plugins(self, place: Place, invocation: Any, event: Event, show: Callable[[], Any]) -> Any:
+        repeats = self.history.repeats
+        repeats.see(event, place)
+        if repeats.is_repeat(event):
+            return None
+        alike = repeats.likeness_of(event)
+        if alike is None or invocation.session is self.history.session:
+            return await show()
+        # The events inside an `AgentTool` are never stored.
+        if recalled := self.recall(place, alike):
+            return recalled[0]
+        self.remember(place, alike, changed := await show())
+        return changed
+
+    # What outlasts the run
+
+    async def _read_memory(self) -> None:
+        if self._is_resumed and self.inherited is None and self.invocation_id:
+            inherited = InvocationMemory.parse(await self._host.read_memory(self.invocation_id))
+            self.memory.silent_nodes |= inherited.silent_nodes
+            self.memory.claims |= inherited.claims
+            self.inherited = inherited
+
+    async def memory_to_keep(self) -> str | None:
+        await self._read_memory()
+        return self.memory.text()
+
+    async def has_finished_silently(self, place: Place, node_path: str) -> bool:
+        await self._read_memory()
+        return bool(self.inherited and node_path in self.inherited.silent_nodes and not _is_in_a_tool(place))
+
+    def note_silent_end(self, place: Place, node_path: str) -> None:
+        if not _is_in_a_tool(place):
+            self.memory.silent_nodes.add(node_path)
+
+    async def _claim_path(self, place: Place) -> None:
+        """Nodes that tools start can have equal paths. The first to start keeps the key that is made from the path."""
+        if _is_in_a_tool(place):
+            await self._read_memory()
+            key_place(place, place.subject)
+
+    def claim(self, short_form: str, step: str) -> bool:
+        if short_form not in self.memory.claims:
+            self.memory.claims[short_form] = step
+            self.pending.add(LineKind.CLAIM, short_form, step)
+        return self.memory.claims[short_form] == step
+
+
+def _is_in_a_tool(place: Place) -> bool:
+    return any(each.kind is PlaceKind.TOOL for each in place.lineage())

@@ -1,0 +1,63 @@
+"""The names of an agent's nodes and their order, as far as they are known before it runs.
+
+A step that is cut off has left no trace, and storing its start first would cost a round trip. So a run stores this
+outline once, and a later attempt checks that the code still has each node that may have been running.
+"""
+
+import collections
+import itertools
+from collections.abc import Collection
+from typing import Any
+
+from google.adk.agents import LoopAgent, ParallelAgent, SequentialAgent
+from google.adk.workflow import START, JoinNode, Workflow
+
+# For each workflow or agent by name, the pairs of a part and one that follows it. "" stands for the start, and holds
+# the root.
+Edges = dict[str, list[list[str]]]
+
+
+class Outline:
+    def __init__(self, root: Any) -> None:
+        self.edges: Edges = {"": [["", root.name]]}
+        # Workflows in which two branches lead to one node. It runs once for each, numbered in their order of arrival.
+        self.with_merges: set[str] = set()
+        seen, nodes = {id(root)}, [root]
+        for node in nodes:
+            parts, edges = self._parts_of(node)
+            if edges:
+                self.edges.setdefault(node.name, []).extend(edges)
+            nodes += [part for part in parts if id(part) not in seen]
+            seen.update(map(id, parts))
+        self._names = {name: {after for _, after in edges} for name, edges in self.edges.items()}
+
+    def _parts_of(self, node: Any) -> tuple[list[Any], list[list[str]]]:
+        if isinstance(node, Workflow) and node.graph:
+            pairs = [(edge.from_node, edge.to_node) for edge in node.graph.edges]
+            ways_in = collections.Counter(after.name for _, after in pairs if not isinstance(after, JoinNode))
+            if max(ways_in.values(), default=0) > 1:
+                self.with_merges.add(node.name)
+            return node.graph.nodes, [["" if a.name == START.name else a.name, b.name] for a, b in pairs]
+        parts = list(getattr(node, "sub_agents", ()))
+        names = [part.name for part in parts]
+        if type(node) in (SequentialAgent, LoopAgent):
+            return parts, list(map(list, itertools.pairwise(["", *names])))
+        return parts, [["", name] for name in names if type(node) is ParallelAgent]
+
+    def has(self, outer: str, name: str) -> bool:
+        return name in self._names.get(outer, ())
+
+    def missing_part(self, recorded: Edges, started: Collection[str], cut_off: Collection[str]) -> str | None:
+        """A part that an earlier attempt has reached or may have reached next, and that this code lacks."""
+        outers = [""]
+        for outer in outers:
+            for before, after in recorded.get(outer, ()):
+                if not before or (before in started and before not in cut_off):
+                    if not self.has(outer, after):
+                        return after
+                    if after not in outers and after in recorded:
+                        outers.append(after)
+        # An agent that a model has transferred to has no edge that leads to it.
+        others = (outer for outer in recorded if outer in started and outer not in outers)
+        lost = (after for outer in others for _, after in recorded[outer] if not self.has(outer, after))
+        return next(lost, None)

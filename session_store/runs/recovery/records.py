@@ -1,0 +1,103 @@
+"""The journal's format: lines of JSON, each a list that begins with its kind. Lines are only ever added.
+
+A `position` counts the lines of the ordered kinds, which a later attempt passes in the same order.
+"""
+
+import collections
+import dataclasses
+import enum
+from collections.abc import Iterable
+from typing import Any
+
+from session_store.events.jsontext import dumps, loads
+from session_store.storage.runs import turns
+from session_store.storage.runs.journal_rows import Page
+
+Line = list[Any]
+
+
+class LineKind(enum.StrEnum):
+    # The number of the session's events when the request arrived.
+    ARRIVED = turns.ARRIVED
+    # The call's arguments, and its trace.
+    REQUEST = "request"
+    # The number of the session's events when the run loaded it, the invocation's id, the code's outline, the trace.
+    FOUND = "found"
+    # Ordered. Each has an address, the seconds since the ordered line before it, and one value.
+    START = "start"  # The digest of the place's input.
+    END = "end"  # The step's items, its effects and its outcome.
+    LEFT = "left"  # A node has handed its result to what started it.
+    OUTSIDE = "outside"  # State that others have changed.
+    # A state key, and its value before the run first touched it. The value is left out if the key was not set.
+    WAS = "was"
+    # A step that is still running has changed a state key on which a finished one has built.
+    SAW = "saw"
+    # A stored event: its id, what a repeat of it is recognised by, and the address that it came from.
+    EVENT = "event"
+    # The result of a call inside a step.
+    NOTE = "note"
+    # The step that an idempotency key of the short form belongs to.
+    CLAIM = "claim"
+    # The positions that a retry passes over, because they are the run's failure.
+    UNDO = "undo"
+    # When an attempt first found that its code does not fit, and the number of ordered lines at that time.
+    UNFIT = "unfit"
+
+
+ORDERED = (LineKind.START, LineKind.END, LineKind.LEFT, LineKind.OUTSIDE)
+
+
+@dataclasses.dataclass
+class Recorded:
+    """What earlier attempts have stored."""
+
+    # How many rows that takes.
+    rows: int = 0
+    ordered: list[Line] = dataclasses.field(default_factory=list)
+    others: dict[str, list[Line]] = dataclasses.field(default_factory=lambda: collections.defaultdict(list))
+
+    @classmethod
+    def parse(cls, pieces: list[str]) -> "Recorded":
+        recorded = cls(len(pieces))
+        for line in map(loads, "".join(pieces).split("\n")[:-1]):
+            if line[0] in ORDERED:
+                recorded.ordered.append(line)
+            else:
+                recorded.others[line[0]].append(line[1:])
+        return recorded
+
+    def last(self, kind: LineKind) -> Line | None:
+        return self.others[kind][-1] if self.others[kind] else None
+
+
+def to_page(lines: Iterable[Line], position: int) -> Page:
+    return Page.of("".join([dumps(line) + "\n" for line in lines]), position)
+
+
+class Pending:
+    """The lines that are not stored yet. They go with the run's next write."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        self._lines: list[Line] = []
+        # Whether no step may start before they are stored; and whether no step but a model call may.
+        self.holds_up_steps = self.holds_up_effects = False
+
+    @property
+    def has_lines(self) -> bool:
+        return bool(self._lines)
+
+    def add(self, kind: LineKind, *values: Any) -> None:
+        self._lines.append([kind.value, *values])
+
+    def page(self, more: Iterable[Line] = ()) -> tuple[Page, int]:
+        """With the number of lines to give to `stored`. A page that is sent again replaces the first."""
+        return to_page([*self._lines, *more], self.rows), len(self._lines)
+
+    def stored(self, page: Page, count: int) -> None:
+        self.rows += len(page.pieces)
+        del self._lines[:count]
+        if not self._lines:
+            self.holds_up_steps = self.holds_up_effects = False
+        else:
+            self.holds_up_steps &= any(line[0] in (LineKind.END, LineKind.NOTE) for line in self._lines)

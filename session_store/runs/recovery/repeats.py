@@ -1,0 +1,128 @@
+"""Recognises the events that an earlier attempt has stored, so that the stored one takes its repeat's place."""
+
+import collections
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from google.adk.events.event import Event
+from google.adk.sessions.session import Session
+
+from session_store.events.flatten import flatten_state
+from session_store.events.jsontext import canonical
+from session_store.intercept.places import Place
+from session_store.runs.recovery.order import addresses_above
+from session_store.runs.recovery.records import Line, LineKind
+from session_store.runs.recovery.state import TrackedState
+from session_store.runs.recovery.values import TEMP, digest
+
+
+class _Stored(NamedTuple):
+    seq: int
+    event: Event
+
+
+def likeness(event: Event, place: Place) -> str:
+    """What an event has in common with its repeat.
+
+    Events that ADK makes come again in the same order, so their kind is enough. A step that was cut off may say
+    something else the second time, so its own events must be equal, apart from ids that it draws at random.
+    """
+    parts = (event.content and event.content.parts) or ()
+    calls = [(part.function_call or part.function_response) for part in parts]
+    actions = event.actions
+    alike: list[Any] = [place.address, event.author, event.branch, event.node_info.path, event.error_code]
+    alike += [actions.agent_state, actions.end_of_agent, bool(actions.compaction), [c.name for c in calls if c]]
+    if place.is_step:
+        said = [part for part, call in zip(parts, calls, strict=True) if not call]
+        asked = [_without_ids(call, event) for call in event.get_function_calls()]
+        alike += [said, asked, event.output, actions.route, actions.state_delta]
+    return digest(alike)[0]
+
+
+def _without_ids(call: Any, event: Event) -> Any:
+    if call.name == "adk_request_credential":  # Its arguments hold a random `state` for OAuth.
+        return None
+    return {name: value for name, value in (call.args or {}).items() if value != call.id}
+
+
+class Repeats:
+    def __init__(self, lines: Iterable[Line], stored: Sequence[tuple[int, Event]]) -> None:
+        by_id = {event.id: _Stored(seq, event) for seq, event in stored}
+        # Stored events that have not come again yet: by id, by likeness, and by each address at or above their own.
+        self._awaited: dict[str, _Stored] = {}
+        self._alike: dict[str, collections.deque[str]] = collections.defaultdict(collections.deque)
+        self._below: dict[str, collections.deque[str]] = collections.defaultdict(collections.deque)
+        for id, alike, address in lines:
+            if id in by_id:
+                self._awaited[id] = by_id[id]
+                self._alike[alike].append(id)
+                for each in (address, *addresses_above(address)):
+                    self._below[each].append(id)
+        self.own_ids = frozenset(self._awaited)
+        # Events on their way to the session: the repeats, and for each new one its likeness and its address.
+        self._repeats: dict[str, _Stored] = {}
+        self._new: dict[str, tuple[str, str]] = {}
+
+    def see(self, event: Event, place: Place) -> None:
+        """The innermost place sees an event first. A repeat gets the stored one's ids there, before ADK uses them."""
+        if event.partial or event.id in self._new or event.id in self._repeats:
+            return
+        stored = self._awaited.pop(event.id, None)
+        if stored is None:
+            candidates = self._alike.get(alike := likeness(event, place))
+            while candidates and stored is None:
+                stored = self._awaited.pop(candidates.popleft(), None)
+            if stored is None:
+                self._new[event.id] = alike, place.address
+                return
+        event.id, event.timestamp = stored.event.id, stored.event.timestamp
+        if (event.long_running_tool_ids or None) != (stored.event.long_running_tool_ids or None):
+            event.content = copy.deepcopy(stored.event.content)
+            event.long_running_tool_ids = copy.copy(stored.event.long_running_tool_ids)
+        self._repeats[event.id] = stored
+
+    def is_repeat(self, event: Event) -> bool:
+        return event.id in self._repeats
+
+    def likeness_of(self, event: Event) -> str | None:
+        return self._new[event.id][0] if event.id in self._new else None
+
+    def lines_for(self, ids: Iterable[str]) -> list[Line]:
+        return [[LineKind.EVENT.value, id, *self._new[id]] for id in ids if id in self._new]
+
+    def forget(self, ids: Iterable[str]) -> None:
+        for id in ids:
+            self._new.pop(id, None)
+
+    def put_in_its_place(self, session: Session, event: Event) -> None:
+        """Gives the handle what appending the repeat would have given it."""
+        seq, stored = self._repeats.pop(event.id)
+        live = event.actions.state_delta
+        delta = {key: _as_first_given(live.get(key, value), value) for key, value in stored.actions.state_delta.items()}
+        _add(session, stored, delta | {key: value for key, value in live.items() if key.startswith(TEMP)}, seq)
+
+    def adopt(self, session: Session, address: str, before: Event | None = None) -> None:
+        """Adds the events from this place that will not come again to the handle: all, or those before one."""
+        limit = self._repeats[before.id].seq if before and before.id in self._repeats else None
+        ids = self._below.get(address)
+        while ids:
+            stored = self._awaited.get(ids[0])
+            if stored and limit is not None and stored.seq > limit:
+                return
+            if self._awaited.pop(ids.popleft(), None) and stored:
+                _add(session, stored.event, copy.deepcopy(stored.event.actions.state_delta), stored.seq)
+
+
+def _add(session: Session, event: Event, delta: dict[str, Any], seq: int) -> None:
+    session.events.append(event)
+    if isinstance(session.state, TrackedState):
+        session.state.apply(delta, seq)
+    else:
+        session.state.update(delta)
+
+
+def _as_first_given(live: Any, stored: Any) -> Any:
+    """The first attempt went on with the value itself, and not with its JSON form. But a plugin may have changed it."""
+    is_same = digest(live)[1] is not None or canonical(flatten_state({"": live})[""]) == canonical(stored)
+    return live if is_same else copy.deepcopy(stored)

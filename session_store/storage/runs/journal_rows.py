@@ -1,0 +1,104 @@
+"""The rows of `store_journal`: texts that belong to a run. Each is cut into numbered pieces, which are encrypted."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from session_store.database.transaction import Row, Transaction
+from session_store.events.codec import Codec
+from session_store.events.encryption import ENCRYPTED_START, Altered, EncryptionKey
+from session_store.events.ids import hash_of
+from session_store.storage import key_list, tables
+from session_store.storage.owners import SessionKey, matching
+
+# A piece fits the smallest packet that MySQL allows by default, even when it is encrypted.
+PIECE_CHARACTERS = 500_000
+# The run's request and its finished steps. `runs.recovery.records` has the format.
+STEPS = "steps"
+# Only there once the agent has had its say, and ADK is compacting the session.
+CLOSING = "closing"
+# The parts that are of no more use once a run cannot be continued.
+WHILE_IT_LASTS = (STEPS, CLOSING)
+
+_c = tables.journal.c
+OF_SESSION = matching(_c.app_name, _c.user_id, _c.session_id)
+_OF_PART = sa.and_(OF_SESSION, _c.part == sa.bindparam("of_part"))
+_PIECES = sa.select(_c.part, _c.run, _c.position, _c.data).order_by(_c.run, _c.position)
+_OF_ANY_RUN = _PIECES.where(_OF_PART)
+_OF_RUN = _OF_ANY_RUN.where(_c.run == sa.bindparam("item"))
+_ANY = sa.select(_c.run).where(_OF_PART, _c.run == sa.bindparam("item"), _c.position == sa.literal_column("0"))
+_DELETE = tables.journal.delete().where(_OF_PART, _c.run <= sa.bindparam("item"))
+
+
+def of_request(request_id: str) -> str:
+    """The part that ties a request id to its run. It holds a digest of the message."""
+    return f"request:{hash_of(request_id)}"
+
+
+def of_invocation(invocation_id: str) -> str:
+    """The part that a run leaves for the later runs of its invocation."""
+    return f"invocation:{hash_of(invocation_id)}"
+
+
+class Page(NamedTuple):
+    """Pieces that are written together. Writing a page again replaces them."""
+
+    position: int
+    pieces: list[str]
+
+    @classmethod
+    def of(cls, text: str, position: int = 0) -> "Page":
+        return cls(position, [text[n : n + PIECE_CHARACTERS] for n in range(0, len(text), PIECE_CHARACTERS)])
+
+
+def encrypted(key: EncryptionKey | None, owner: Sequence[Any], piece: str) -> str:
+    """`owner` is the row's whole primary key."""
+    return key.encrypt_text(piece, _place(owner)) if key else piece
+
+
+def decrypted(codec: Codec, owner: Sequence[Any], data: str) -> str:
+    """Raises `Altered` for a piece that fails its check."""
+    if data.startswith(ENCRYPTED_START):
+        return codec.keyring.decrypt_text(data, _place(owner))
+    if not codec.keyring.accept_clear:
+        raise Altered
+    return data
+
+
+def _place(owner: Sequence[Any]) -> str:
+    return "\0".join([*map(str, owner), "journal"])
+
+
+def write(tx: Transaction, codec: Codec, session: SessionKey, part: str, run: int, page: Page) -> None:
+    """The caller has locked the session."""
+    key = key_list.key_to_write_with(tx, codec.keyring)
+    for position, piece in enumerate(page.pieces, page.position):
+        owner = (*session, part, run, position)
+        row = dict(zip(_c.keys(), (*owner, encrypted(key, owner, piece)), strict=True))
+        tx.upsert(tables.journal, [row], ("data",))
+
+
+def read(tx: Transaction, codec: Codec, session: SessionKey, part: str, run: int) -> list[str]:
+    """Raises `Altered` if a piece fails its check, or is missing."""
+    return _pieces(codec, session, tx.rows(_OF_RUN, session.where | {"of_part": part, "item": run}))
+
+
+def find(tx: Transaction, codec: Codec, session: SessionKey, part: str) -> tuple[int, str] | None:
+    """For a part that only one run has: that run's number, and the text."""
+    rows = tx.rows(_OF_ANY_RUN, session.where | {"of_part": part})
+    return (rows[0].run, "".join(_pieces(codec, session, rows))) if rows else None
+
+
+def _pieces(codec: Codec, session: SessionKey, rows: Sequence[Row]) -> list[str]:
+    if rows and rows[-1].position != len(rows) - 1:
+        raise Altered
+    return [decrypted(codec, (*session, row.part, row.run, row.position), row.data) for row in rows]
+
+
+def exists(tx: Transaction, session: SessionKey, part: str, run: int) -> bool:
+    return tx.first(_ANY, session.where | {"of_part": part, "item": run}) is not None
+
+
+def delete(tx: Transaction, session: SessionKey, part: str, up_to_run: int) -> None:
+    tx.execute(_DELETE, session.where | {"of_part": part, "item": up_to_run})
