@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import logging
 import math
 import random
@@ -221,7 +222,7 @@ class Scheduler:
                     if outcome or ahead.status == Status.WAITING:
                         continue
             elif time.monotonic() >= turn.deadline or not (
-                may_wait or await database.read(lambda tx: turns.is_closing(tx, ahead))
+                may_wait or await database.read(functools.partial(turns.is_closing, run=ahead))
             ):
                 raise self.busy(key)
             await asyncio.sleep(max(0, min(random.uniform(0.5, 1) * pause, turn.deadline - time.monotonic())))

@@ -12,14 +12,13 @@ from google.adk.models import BaseLlm, LlmResponse
 from google.adk.tools import FunctionTool
 from google.genai import types
 
-from session_store import ColumnSessionService, DurableRunner, adk, idempotency_key
+from session_store import ColumnSessionService, DurableRunner, idempotency_key
 from session_store.errors import AlreadyAnsweredError
 from session_store.operations import list_interrupts
 from session_store.runs.attempts import Attempt
 from tests.runs.support import Gate, asked, crash, durable, held_at, payment, statuses, until_statuses
 from tests.servers import sql
 from tests.support import KEY, run_turn
-
 
 
 @pytest.fixture

@@ -15,12 +15,12 @@ from google.adk.models import BaseLlm, LlmResponse
 from google.adk.sessions import InMemorySessionService
 from google.genai import types
 
-from session_store import ColumnSessionService, DurableRunner, adk
+from session_store import ColumnSessionService, DurableRunner
 from session_store.adk import SessionNotFoundError, StaleSessionError
 from session_store.errors import InvalidInputError, SessionBusyError, StoreError
 from session_store.operations import list_runs
 from tests.relay import Relay
-from tests.runs.support import WHERE, Gate, asked, crash, durable, held_at, payment, resumes, statuses, until_statuses
+from tests.runs.support import WHERE, Gate, asked, durable, held_at, payment, resumes, statuses, until_statuses
 from tests.servers import sql
 from tests.support import KEY, run_turn, said
 
@@ -299,8 +299,6 @@ def test_it_takes_what_a_runner_takes_and_names_what_it_cannot():
         with pytest.raises(InvalidInputError):
             durable(ColumnSessionService("sqlite://"), echo(Gate()), **options)
     assert inspect.isasyncgenfunction(DurableRunner.run_async)
-
-
 
 
 async def test_renewals_add_only_two_connections_to_the_pool(postgresql_url):
