@@ -71,7 +71,7 @@ class JournaledAttempt:
         self._seam = JournaledSeam(attempt, journal)
         attempt.last_write = self._last_write
         request = self._recorded.last(LineKind.REQUEST)
-        arguments = first.arguments if first else journal.decode(request and request[0])
+        arguments = first.arguments if first else self._completed(journal.decode(request and request[0]))
         with contextlib.ExitStack() as stack:
             if row and request:
                 await self._restore_context(row, arguments)
@@ -90,6 +90,14 @@ class JournaledAttempt:
         [[self._attempt.lease.arrived_at_seq]] = recorded.others[LineKind.ARRIVED]
         self._now = row.lease_until - row.seconds_left
         return row, recorded
+
+    def _completed(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        own, spare = arguments.get("run_config"), self._attempt.options.recovery_run_config
+        if spare is None:
+            return arguments
+        lost = [name for name, value in vars(own).items() if values.digest(value)[1] is not None] if own else []
+        given = {name: getattr(spare, name) for name in lost if name in spare.model_fields_set}
+        return arguments | {"run_config": own.model_copy(update=given) if own else spare}
 
     async def _restore_context(self, row: Row, arguments: dict[str, Any]) -> None:
         if restore := self._attempt.options.restore_context:

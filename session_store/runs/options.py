@@ -23,6 +23,7 @@ class RunOptions:
     max_concurrent_runs: int | None
     max_waiting_runs: int
     keep_secrets: bool
+    recovery_run_config: RunConfig | None
     restore_context: RestoreContext | None
 
     def __post_init__(self) -> None:

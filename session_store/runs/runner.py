@@ -9,6 +9,7 @@ import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, Literal, cast
 
+from google.adk.agents.run_config import RunConfig
 from google.adk.events.event import Event
 from google.adk.runners import Runner
 from google.genai import types
@@ -55,6 +56,8 @@ class DurableRunner(Runner):
         max_concurrent_runs: How many runs this runner carries out at once, recoveries included. The others wait.
         max_waiting_runs: How many runs may wait on one session. A further one gets `SessionBusyError` at once.
         keep_secrets: Whether the journal holds `temp:` values and HTTP headers, so that a recovery has them too.
+        recovery_run_config: Gives a recovered run what the journal lacks: the fields of its own `RunConfig` that were
+            not kept, such as HTTP headers, or the whole if it had none.
         restore_context: Called with the `RunInfo` and the `RunConfig` before an attempt that has no caller, to set
             context variables such as a tenant. It may be async.
         **runner_options: What `Runner` takes.
@@ -77,6 +80,7 @@ class DurableRunner(Runner):
         max_concurrent_runs: int | None = None,
         max_waiting_runs: int = 1000,
         keep_secrets: bool = False,
+        recovery_run_config: RunConfig | None = None,
         restore_context: RestoreContext | None = None,
         **runner_options: Any,
     ) -> None:
@@ -92,6 +96,7 @@ class DurableRunner(Runner):
                 max_concurrent_runs=max_concurrent_runs,
                 max_waiting_runs=max_waiting_runs,
                 keep_secrets=keep_secrets,
+                recovery_run_config=recovery_run_config,
                 restore_context=restore_context,
             )
         )
