@@ -6,17 +6,21 @@ import aiosqlite
 import pytest
 import sqlalchemy.util
 from google.adk.events import Event
+from google.adk.runners import Runner
 from google.adk.sessions import BaseSessionService, Session
 from google.adk.tools.function_tool import FunctionTool
+from google.adk.workflow import BaseNode
 from google.adk.workflow.utils import _rehydration_utils as resuming
 from pydantic import BaseModel, PrivateAttr
 
 from session_store import ColumnSessionService, adk
-from session_store.adk import execution
+from session_store.adk import execution, steps
 from session_store.database.sqlite import file
 from session_store.database.tasks import greenlets
 from session_store.errors import DependencyError
 from session_store.events import hydrate
+from session_store.intercept import trial
+from tests.runs.support import Gate, durable, payment
 from tests.support import KEY, said, texts
 
 CHECKED_ONCE = [
@@ -27,6 +31,7 @@ CHECKED_ONCE = [
     hydrate._model_reader,
     hydrate._event_reader,
     execution.require_as_expected,
+    trial.install_and_try,
 ]
 
 
@@ -173,3 +178,19 @@ def test_a_change_in_how_adk_runs_things_is_noticed(monkeypatch, change):
     change(monkeypatch)
     with pytest.raises(DependencyError, match="how it calls tools and nodes"):
         execution.require_as_expected()
+
+
+@pytest.mark.parametrize(
+    "place",
+    [steps.MODEL_CALL, steps.tool_call_function(), (Runner, steps.NEW_INVOCATION), (BaseNode, "run")],
+    ids=lambda place: place[1],
+)
+def test_no_run_is_durable_if_adk_goes_round_a_wrapper(sqlite_url, monkeypatch, place):
+    trial.install_and_try()
+    trial.install_and_try.cache_clear()
+    wrapper = getattr(*place)
+    while hasattr(wrapper, "_session_store_active"):
+        wrapper = wrapper.__wrapped__
+    monkeypatch.setattr(*place, wrapper)
+    with pytest.raises(DependencyError, match="how it carries out a step"):
+        durable(ColumnSessionService(sqlite_url), payment(Gate()))

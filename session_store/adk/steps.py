@@ -1,6 +1,6 @@
 """The private places at which ADK carries out a step, and what a step can change there.
 
-`intercept.steps` wraps them, and tries all of them on a small run before it is used.
+`intercept.steps` wraps them, and `intercept.trial` tries that on a small run.
 """
 
 import importlib

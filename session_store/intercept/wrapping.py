@@ -21,6 +21,7 @@ def wrap(owner: Any, name: str, active: contextvars.ContextVar[Any], replacement
     `owner` is a class or a module.
     """
     with _wrapping:
+        getattr(owner, name)  # For an error that names it.
         owner = next(each for each in getattr(owner, "__mro__", [owner]) if name in vars(each))
         found = vars(owner)[name]
         original: Any = found.fget if isinstance(found, property) else found

@@ -20,7 +20,7 @@ from session_store.events.documents import Document
 from session_store.events.flatten import flatten
 from session_store.events.ids import check_id
 from session_store.events.interrupts import function_responses
-from session_store.intercept import steps
+from session_store.intercept import trial
 from session_store.intercept.places import here
 from session_store.run_seam import current_run
 from session_store.runs.admission import Admissions, Call
@@ -104,7 +104,7 @@ class DurableRunner(Runner):
     def _set_up(self, options: RunOptions) -> None:
         self._store = unprepared_store_of(cast(ColumnSessionService, self.session_service))
         self._store.database.end_stalled_transactions_after(options.lease_seconds)
-        steps.install()
+        trial.install_and_try()
         self._options = options
         self._scheduler = Scheduler(self._store, options, self._journaled(None, _ignore))
         self._admissions = Admissions(self._scheduler)

@@ -10,7 +10,7 @@ from google.adk.sessions.session import Session
 
 from session_store.events.flatten import flatten_state
 from session_store.events.jsontext import canonical
-from session_store.intercept.places import Place
+from session_store.intercept.places import Place, PlaceKind
 from session_store.runs.recovery.order import addresses_above
 from session_store.runs.recovery.records import Line, LineKind
 from session_store.runs.recovery.state import TrackedState
@@ -31,7 +31,9 @@ def likeness(event: Event, place: Place) -> str:
     parts = (event.content and event.content.parts) or ()
     calls = [(part.function_call or part.function_response) for part in parts]
     actions = event.actions
-    alike: list[Any] = [place.address, event.author, event.branch, event.node_info.path, event.error_code]
+    # ADK fills the path in after an agent has given the event, but a streamed answer shares it with its pieces.
+    path = None if place.kind is PlaceKind.AGENT else event.node_info.path
+    alike: list[Any] = [place.address, event.author, event.branch, path, event.error_code]
     alike += [actions.agent_state, actions.end_of_agent, bool(actions.compaction), [c.name for c in calls if c]]
     if place.is_step:
         said = [part for part, call in zip(parts, calls, strict=True) if not call]

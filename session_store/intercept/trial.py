@@ -1,0 +1,98 @@
+"""Tries the wrappers of `steps` on a small run. If ADK goes round one, recovery would repeat what has finished."""
+
+from collections.abc import AsyncGenerator
+from typing import Any, cast
+
+from google.adk.agents import LlmAgent
+from google.adk.models.base_llm import BaseLlm
+from google.adk.models.llm_response import LlmResponse
+from google.adk.runners import InMemoryRunner
+from google.adk.workflow import Workflow
+from google.genai import types
+from opentelemetry import trace
+
+from session_store.adk import steps as private
+from session_store.adk.probes import expect, probe, run_apart
+from session_store.intercept import steps
+from session_store.intercept.places import Place, PlaceKind, StepJournal, Work, here, within
+
+# Under this span, nothing of the trial is sampled.
+_UNSEEN = trace.NonRecordingSpan(trace.SpanContext(1, 1, is_remote=False))
+
+
+class _Passing:
+    """A journal that records nothing."""
+
+    is_over = has_invocation = False
+
+    def perform(self, work: Work) -> AsyncGenerator[Any, None]:
+        return within(work.place, work.run())
+
+    def arrange(self, place: Place, events: AsyncGenerator[Any, None], input: Any) -> AsyncGenerator[Any, None]:
+        return within(place, events)
+
+    def begin_invocation(self, place: Place, invocation: Any) -> None:
+        self.has_invocation = True
+
+    async def has_finished_silently(self, place: Place, node_path: str) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *_: None
+
+
+class _Unasked(BaseLlm):
+    def generate_content_async(self, llm_request: Any, stream: bool = False) -> Any:
+        raise NotImplementedError
+
+
+@probe("how it carries out a step", ", or use ADK's own Runner")
+def install_and_try() -> None:
+    steps.install()
+    seen: dict[str, Any] = {}
+
+    def note(what: str) -> None:
+        place = here.get()
+        seen[what] = place and place.step and place.step.kind
+
+    def choose(ctx: Any) -> None:
+        note("a node")
+        ctx.output = "chosen"
+        seen["a node's result"] = "chosen" in private.node_result(ctx).values()
+
+    def answer(*_: Any, **__: Any) -> LlmResponse:
+        note("a model's callback")
+        part = types.Part(text="done") if "a tool" in seen else types.Part.from_function_call(name="look", args={})
+        return LlmResponse(content=types.ModelContent([part]))
+
+    def look() -> str:
+        note("a tool")
+        return "found"
+
+    async def run() -> None:
+        callbacks: dict[str, Any] = {
+            name: lambda name=name, **_: note(name)
+            for name in ("after_tool_callback", "before_agent_callback", "after_agent_callback")
+        }
+        agent = LlmAgent(
+            name="a", model=_Unasked(model="none"), tools=[look], before_model_callback=answer, **callbacks
+        )
+        runner, journal = InMemoryRunner(node=Workflow(name="trial", edges=[("START", choose, agent)])), _Passing()
+        runner.auto_create_session = True
+        here.set(Place(cast(StepJournal, journal), None, PlaceKind.RUN, "", "", runner))
+        with trace.use_span(_UNSEEN):
+            async for _ in runner.run_async(user_id="u", session_id="s", new_message=types.UserContent("go")):
+                pass
+        seen["an invocation"] = journal.has_invocation
+
+    run_apart(run())
+    expected = {
+        "an invocation": True,
+        "a node": PlaceKind.NODE,
+        "a node's result": True,
+        "a model's callback": PlaceKind.MODEL,
+        **dict.fromkeys(("a tool", "after_tool_callback"), PlaceKind.TOOL),
+        **dict.fromkeys(private.AGENT_CALLBACKS, PlaceKind.CALLBACK),
+    }
+    for what, kind in expected.items():
+        expect(seen.get(what) == kind, f"{what} is not where it was")
