@@ -58,6 +58,10 @@ class SessionBusyError(StoreError):
         return f"Another run holds the session {self.session_id!r}. Send the message again when it has ended."
 
 
+class RunNotFoundError(InvalidInputError):
+    """The session has no run with this number."""
+
+
 class RunFailedError(StoreError):
     """A run was stopped for the reason given, or has failed where the caller could not get its own error."""
 

@@ -1,4 +1,4 @@
-"""Adds the journal of runs, and the list of files that `prune` has yet to delete.
+"""Adds the journal of runs, a session's time of being followed, and the files that `prune` has yet to delete.
 
 Also mends what 0.1.0 left behind: runs without a session, and MySQL triggers that cannot be switched off.
 """
@@ -49,8 +49,15 @@ def upgrade() -> None:
     if op.get_context().dialect.name in ("mysql", "mariadb") and not op.get_context().as_sql:
         require_right_to_see_triggers()
         replace_old_fence_triggers()
+    # Last, because its lock on the table is held until the commit.
+    if op.get_context().as_sql or not has_followed_until():
+        op.add_column("store_sessions", sa.Column("followed_until", sa.Double))
     op.execute("DELETE FROM store_revisions WHERE revision = '0004'")
     op.execute("INSERT INTO store_revisions VALUES ('0004', '0003')")
+
+
+def has_followed_until() -> bool:
+    return "followed_until" in op.get_bind().exec_driver_sql("SELECT * FROM store_sessions WHERE 1 = 0").keys()  # noqa: SIM118
 
 
 def require_sight_of_sessions() -> None:
@@ -100,4 +107,6 @@ def replace_old_fence_triggers() -> None:
 def downgrade() -> None:
     op.drop_table("store_files_to_delete", if_exists=True)
     op.drop_table("store_journal", if_exists=True)
+    if op.get_context().as_sql or has_followed_until():
+        op.execute("ALTER TABLE store_sessions DROP COLUMN followed_until")
     op.execute("DELETE FROM store_revisions WHERE revision = '0004'")

@@ -158,6 +158,13 @@ class Database:
         """Whether the statement wrote a row. It comes in two forms: `alone` with a RETURNING, `in_company` without."""
         raise NotImplementedError
 
+    async def listen(self, channel: str, on_notice: Callable[[str], None], on_listening: Callable[[], None]) -> None:
+        """Passes on a channel's notices, from any thread, over a connection outside the pool.
+
+        It returns when that is lost, or at once if there can be no notices. `on_listening` is called when one has
+        arrived, which it does not through a pooler in transaction mode.
+        """
+
     async def look_for_shards(self) -> None:
         """Sets `is_sharded`."""
 

@@ -13,8 +13,8 @@ from session_store import adk
 from session_store.database.base import Locked, Mode
 from session_store.database.tasks.locks import Locks
 from session_store.database.transaction import Row, Transaction
-from session_store.errors import InvalidInputError, ReplyRefusedError, RunFailedError
-from session_store.runs.following import events_of_run
+from session_store.errors import InvalidInputError, ReplyRefusedError, RunFailedError, RunNotFoundError
+from session_store.runs.following.follower import Follower
 from session_store.runs.scheduler import LostItsPlace, Outcome, Scheduler, Turn, Work
 from session_store.storage.owners import SessionKey
 from session_store.storage.runs import run_rows, turns
@@ -157,10 +157,11 @@ class Admissions:
 
         async def relay() -> None:
             # After a retry, the events of the failed attempt are no news.
-            events = events_of_run(self._store, key, run, run.end_seq if retrying else None)
-            async with contextlib.aclosing(events):
-                async for event in events:
-                    call.on_joined_event(event)
+            with contextlib.suppress(RunNotFoundError):
+                follower = await Follower(self._store, key, run.number).begin(run.end_seq if retrying else None)
+                async with contextlib.aclosing(follower.events()) as events:
+                    async for event in events:
+                        call.on_joined_event(event)
 
         relaying = asyncio.ensure_future(relay())
         try:

@@ -16,6 +16,7 @@ from session_store.events.jsontext import dumps
 from session_store.intercept.places import Place, PlaceKind, here
 from session_store.run_seam import current_run
 from session_store.runs.attempts import Attempt, LastWrite, Stop
+from session_store.runs.following.partials import Sharing
 from session_store.runs.recovery import values
 from session_store.runs.recovery.invocation_memory import awaits_a_reply
 from session_store.runs.recovery.journal import Journal
@@ -115,11 +116,14 @@ class JournaledAttempt:
 
     async def _pump(self, emit: Callable[[Event], None], **arguments: Any) -> None:
         journal, key = self._journal, self._key
+        sharing = Sharing(self._store, self._attempt.lease)
         try:
             events = self._run_async(user_id=key.user_id, session_id=key.session_id, **arguments)
-            async with contextlib.aclosing(events):
-                async for event in events:
-                    emit(event)
+            with contextlib.closing(sharing):
+                async with contextlib.aclosing(events):
+                    async for event in events:
+                        sharing.see(event, self._seam.seq if event.partial else 0)
+                        emit(event)
         except Exception as error:
             if not (self.is_stopped or isinstance(error, OF_THE_STORE)):
                 journal.require_all_passed(error)

@@ -25,6 +25,7 @@ from session_store.intercept.places import here
 from session_store.run_seam import current_run
 from session_store.runs.admission import Admissions, Call
 from session_store.runs.attempts import Attempt
+from session_store.runs.following.follower import Follower
 from session_store.runs.journaled import FirstAttempt, JournaledAttempt, first_lines
 from session_store.runs.options import RestoreContext, RunOptions
 from session_store.runs.recovery import values
@@ -34,10 +35,12 @@ from session_store.runs.streaming import EventStream
 from session_store.runs.sweeping import Sweeper
 from session_store.service import ColumnSessionService, unprepared_store_of
 from session_store.storage.owners import SessionKey
+from session_store.storage.runs import run_rows
 from session_store.storage.runs.run_rows import Kind, RunInfo, new_holder
 from session_store.storage.runs.turns import RunRequest
 
 Emit = Callable[[Event], None]
+_LAST = 2**62
 _ADKS_RUN_ASYNC = inspect.signature(Runner.run_async)
 _ADK_TAKES_ABORT_SIGNAL = "abort_signal" in _ADKS_RUN_ASYNC.parameters
 
@@ -191,6 +194,47 @@ class DurableRunner(Runner):
 
         call = Call(self._request(key, Kind.STARTED, arguments, request_id), work, self._finder(key))
         return await asyncio.shield(self._scheduler.detached(self._admissions.start(call)))
+
+    async def follow(
+        self, *, user_id: str, session_id: str, run: int | None = None, after: str | None = None
+    ) -> AsyncGenerator[Event, None]:
+        """Gives stored events, and then new ones as they are stored or streamed, whichever replica has the run.
+
+        Args:
+            user_id: The session's user.
+            session_id: The session.
+            run: A run's number. It then begins with that run's message, and ends with that run. Otherwise it follows
+                the whole session, until that is deleted.
+            after: The id of the last event that the caller has got, partial or not.
+
+        Returns:
+            Each stored event once, in order. Between them, the partial events of messages that are not whole yet.
+
+        Raises:
+            SessionNotFoundError: There is no such session. This is ADK's own class.
+            RunNotFoundError: There is no such run.
+            InvalidInputError: The session has no such event.
+        """
+        follower = await follower_of(self, user_id, session_id, run, after)
+        async with contextlib.aclosing(follower.events()) as events:
+            async for event in events:
+                yield event
+
+    async def get_run(self, *, user_id: str, session_id: str, run: int | None = None) -> RunInfo | None:
+        """Says how a run stands.
+
+        Args:
+            user_id: The session's user.
+            session_id: The session.
+            run: The run's number. By default the session's last.
+
+        Returns:
+            The run, or None if there is no such run.
+        """
+        key, before = self._key(user_id, session_id), _LAST if run is None else max(0, min(run + 1, _LAST))
+        await self._store.prepare()
+        rows = await self._store.database.query(run_rows.BEFORE, key.where | {"item": before})
+        return next((run_rows.to_info(row) for row in rows if run in (None, row.number)), None)
 
     async def retry(self, *, user_id: str, session_id: str) -> RunInfo:
         """Lets the session's last run go on from the step at which it failed, or was given up.
@@ -358,6 +402,15 @@ class DurableRunner(Runner):
             await self.session_service.create_session(
                 app_name=key.app_name, user_id=key.user_id, session_id=key.session_id
             )
+
+
+async def follower_of(
+    runner: DurableRunner, user_id: str, session_id: str, run: int | None, after: str | None
+) -> Follower:
+    """For a route, which must know of an error, or that nothing will come, before it begins its response."""
+    if not (after is None or isinstance(after, str)):
+        raise InvalidInputError("after must be an event's id.")
+    return await Follower(runner._store, runner._key(user_id, session_id), run).begin(after)
 
 
 def _ignore(event: Event) -> None:

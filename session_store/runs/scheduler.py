@@ -20,6 +20,7 @@ from session_store.database.transaction import Row, Transaction
 from session_store.errors import DatabaseError, RunFailedError, SessionBusyError, StoreError
 from session_store.runs import leases
 from session_store.runs.attempts import Attempt, Stop
+from session_store.runs.following import watching
 from session_store.runs.options import RunOptions
 from session_store.runs.slots import Slots
 from session_store.storage.owners import SessionKey
@@ -167,7 +168,7 @@ class Scheduler:
         if turn.has_caller:
             changes = [Change.WITHDRAW]
         else:  # Its start may have been stored just now.
-            changes = [Change.CANCEL] if has_nothing_to_do else [Change.PASS_ON, Change.HAND_BACK]
+            changes = [Change.SKIP] if has_nothing_to_do else [Change.PASS_ON, Change.HAND_BACK]
 
         def leave(tx: Transaction) -> None:
             for change in changes:
@@ -235,6 +236,7 @@ class Scheduler:
         try:
             await attempt.run(turn.work, context, turn.abort_signal, aborts_itself=turn.aborts_itself)
         finally:
+            watching.wake(self.store, turn.lease.key)
             if attempt.stopped is Stop.CANCELLED and not attempt.is_settled:
                 self.detached(self._store_cancel(attempt))
             else:

@@ -170,6 +170,12 @@ class JournaledSeam(LeasedSeam):
             adk.set_marker(session, appended.version.marker())
         return appended
 
+    @property
+    def seq(self) -> int:
+        """The number of the session's events, as far as the run knows."""
+        version = self._history.session and version_of(self._history.session)
+        return version.seq if isinstance(version, SessionVersion) else 0
+
     def require_not_overtaken(self) -> None:
         if self.is_overtaken:
             raise self._attempt.stop(Stop.FAILED, "Another writer has added events to the session since it began")

@@ -88,6 +88,8 @@ sessions = _table(
     sa.Column("update_time", EPOCH, nullable=False),
     # The time of the last append by the database's clock, which is the same for all hosts.
     sa.Column("write_time", EPOCH, nullable=False),
+    # Until then somebody follows the session, so writers say when it changes, and store what they stream.
+    sa.Column("followed_until", EPOCH),
     sa.Index("store_sessions_by_app", "app_name", "update_time", "user_id", "id", postgresql_where=FOR_PAGING),
     sa.Index("store_sessions_by_user", "app_name", "user_id", "update_time", "id", postgresql_where=FOR_PAGING),
 )

@@ -12,12 +12,12 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 
 from session_store.database.base import FOREIGN_KEY_IN_THE_WAY, SHORT_WAITS, TOO_MANY_CONNECTIONS, Database, Mode
 from session_store.database.command_lock import JobLock
-from session_store.database.postgresql import bulk, url_options
+from session_store.database.postgresql import bulk, listening, url_options
 from session_store.database.retries import Disconnected, Failure
 from session_store.database.tasks.greenlets import await_, greenlet_spawn
 from session_store.database.tasks.groups import Groups
 from session_store.database.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
-from session_store.errors import InvalidInputError
+from session_store.errors import DatabaseError, InvalidInputError
 
 T = TypeVar("T")
 
@@ -60,6 +60,7 @@ _LOCK_HOLDERS = sa.text("""
       AND (nspname = :schema OR :schema = '' AND nspname <> 'pg_catalog' AND pg_table_is_visible(relation))
       AND coalesce(xact_start, '-infinity') < clock_timestamp() - interval '1 second'
     GROUP BY pid, who, xact_start ORDER BY xact_start, pid LIMIT 10""")
+_NOTIFY = sa.select(sa.func.pg_notify(sa.bindparam("channel", type_=sa.Text), sa.bindparam("payload", type_=sa.Text)))
 # Any constant would do: "store_dl" in ASCII.
 _SCHEMA_LOCK = 0x73746F72655F646C
 _ROLLBACK_TIMEOUT_SECONDS = 2
@@ -141,6 +142,16 @@ class PostgresDatabase(Database):
         job = sa.literal(zlib.crc32(f"session_store job {place}".encode()), sa.BigInteger)
         take, free = sa.select(sa.func.pg_try_advisory_lock(job)), sa.select(sa.func.pg_advisory_unlock(job))
         return JobLock(take, free, _NO_IDLE_TIMEOUT)
+
+    async def listen(self, channel: str, on_notice: Callable[[str], None], on_listening: Callable[[], None]) -> None:
+        if self.is_sharded or self.engine.get_execution_options().get(url_options.BEHIND_PGBOUNCER):
+            return
+
+        async def notify(payload: str) -> None:
+            await self.run(lambda tx: tx.execute(_NOTIFY, {"channel": channel, "payload": payload}), Mode.ONE_WRITE)
+
+        with contextlib.suppress(DatabaseError, *self._errors):
+            await self._pools.run(lambda engine: listening.listen(engine, channel, notify, on_notice, on_listening))
 
     async def look_for_shards(self) -> None:
         [server] = await self.query(_ABOUT_THE_SERVER)

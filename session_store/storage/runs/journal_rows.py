@@ -18,8 +18,8 @@ PIECE_CHARACTERS = 500_000
 STEPS = "steps"
 # Only there once the agent has had its say, and ADK is compacting the session.
 CLOSING = "closing"
-# The parts that are of no more use once a run cannot be continued.
-WHILE_IT_LASTS = (STEPS, CLOSING)
+# Partial events for followers. In place of a run's number they have a random one of the attempt that streams them.
+PARTIALS = "partials"
 
 _c = tables.journal.c
 OF_SESSION = matching(_c.app_name, _c.user_id, _c.session_id)

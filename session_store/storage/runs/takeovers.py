@@ -56,7 +56,7 @@ def claim(
 
 def _after_a_wait(run: Row) -> Change:
     if run.cancel_requested:
-        return Change.CANCEL
+        return Change.SKIP
     return Change.PASS_ON if run.kind == Kind.STARTED else Change.EXPIRE
 
 
@@ -91,8 +91,8 @@ def request_cancel(tx: Transaction, key: SessionKey, number: int | None) -> Row 
         return None
     held = run_rows.held_by(run)
     tx.execute(_ASK_TO_CANCEL, held)
-    if run.status == Status.WAITING and not _is_at_the_front(tx, run):
-        states.change(tx, held, Change.PASS_ON, new_holder=0, seconds=0)
-    elif run_rows.status_of(run) is not Status.RUNNING:
+    if run.status == Status.WAITING:
+        states.change(tx, held, Change.SKIP if _is_at_the_front(tx, run) else Change.PASS_ON, new_holder=0, seconds=0)
+    elif not run_rows.is_alive(run):
         states.change(tx, held, Change.CANCEL)
     return run

@@ -231,7 +231,7 @@ def start(tx: Transaction, lease: Lease, resumes: str | None) -> Admission:
     while (ahead := run_rows.last(tx, lease.key, before=ahead.number)) and ahead.end_time is None:
         if run_rows.status_of(ahead) is not Status.CANCELLED:
             return Admission.QUEUED  # A failover has lost its end.
-        states.change(tx, run_rows.held_by(ahead), Change.CANCEL)
+        states.change(tx, run_rows.held_by(ahead), Change.SKIP)
     seq = run.start_seq if run.attempts else head.version.seq
     states.change(tx, lease.where, Change.START, new_holder=lease.holder, seconds=lease.seconds, new_seq=seq)
     return Admission.GRANTED

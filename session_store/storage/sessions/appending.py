@@ -13,6 +13,7 @@ from session_store.storage import tables
 from session_store.storage.interrupts.replies import ReplyGuard
 from session_store.storage.owners import SessionKey
 from session_store.storage.runs import journal_rows, run_rows
+from session_store.storage.sessions import notices
 from session_store.storage.sessions.reading import THIS_SESSION, events_by_id
 from session_store.storage.sessions.records import Appended, NumberedRow, SessionVersion, Unmarked
 from session_store.storage.sessions.state import Delta, write_state
@@ -66,6 +67,8 @@ def append(
         tx.execute(_ADVANCE, key.where | advanced | {"new_time": written[-1].row.timestamp})
         insert_events(tx, codec, {key: numbered}, guard.check if guard else None)
         write_state(tx, codec, key, [Delta(seq, event.row.timestamp, event.state) for seq, event in numbered])
+        if head.is_followed:
+            notices.send(tx, key)
     return appended
 
 

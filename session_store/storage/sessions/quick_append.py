@@ -22,6 +22,7 @@ from session_store.storage.phases import SETTLED_PHASES
 from session_store.storage.runs import journal_rows
 from session_store.storage.runs.journal_rows import STEPS
 from session_store.storage.runs.run_rows import Lease
+from session_store.storage.sessions.notices import NOTICE
 from session_store.storage.sessions.reading import EVENT_COLUMNS, payload_bytes
 from session_store.storage.sessions.records import SessionVersion
 from session_store.storage.sessions.state import STATE_TABLES, Delta, changed_rows, later_time
@@ -166,7 +167,7 @@ def _text(variant: _Variant, waiting: str) -> str:
               AND current_setting('transaction_isolation') = 'read committed'
               AND {key_is_allowed} {waiting}
               {f"AND EXISTS (SELECT FROM {_SCHEMA}store_runs WHERE {held})" if variant.is_leased else ""}
-            RETURNING seq)"""
+            RETURNING seq, CASE WHEN followed_until > write_time THEN {NOTICE} END)"""
     ]
     previous = "head"
     for scope in variant.scopes:

@@ -32,6 +32,10 @@ class SessionVersion(NamedTuple):
         origin, checksum = divmod(row.incarnation, 1 << _CHECKSUM_BITS)
         return cls(origin, checksum, row.seq)
 
+    @staticmethod
+    def origin_in(incarnation: int) -> int:
+        return incarnation >> _CHECKSUM_BITS
+
     @property
     def incarnation(self) -> int:
         """The column of that name, which holds both the origin and the checksum."""

@@ -19,12 +19,14 @@ from session_store.storage.sessions.records import SessionVersion
 from session_store.storage.sessions.state import Delta, write_state
 
 _sessions = tables.sessions.c
+IS_FOLLOWED = _sessions.followed_until > DatabaseClock()
 _LOCK_HEAD = (
     sa.select(
         _sessions.incarnation,
         _sessions.seq,
         _sessions.update_time,
         (DatabaseClock() - _sessions.write_time).label("idle_seconds"),
+        IS_FOLLOWED.label("is_followed"),
     )
     .where(THIS_SESSION)
     .with_for_update()
@@ -37,6 +39,7 @@ class LockedHead(NamedTuple):
     update_time: float
     # Since the last append, by the database's clock.
     idle_seconds: float
+    is_followed: bool
 
 
 # The columns of a session's row that change with its events.
@@ -53,13 +56,14 @@ def session_row(key: SessionKey, version: SessionVersion, create_time: float, up
         "create_time": create_time,
         "update_time": update_time,
         "write_time": update_time,
+        "followed_until": None,
     }
 
 
 def lock_head(tx: Transaction, key: SessionKey) -> LockedHead | None:
     """Locks the session's row until the transaction ends. Every writer of a session starts here."""
     row = tx.first(_LOCK_HEAD, key.where)
-    return LockedHead(SessionVersion.of(row), row.update_time, row.idle_seconds) if row else None
+    return LockedHead(SessionVersion.of(row), row.update_time, row.idle_seconds, bool(row.is_followed)) if row else None
 
 
 def already_exists(key: SessionKey) -> Exception:

@@ -1,0 +1,1 @@
+"""Gives clients a session's events as they are stored or streamed, on any replica."""
