@@ -58,6 +58,14 @@ class SessionBusyError(StoreError):
         return f"Another run holds the session {self.session_id!r}. Send the message again when it has ended."
 
 
+class QueueFullError(SessionBusyError):
+    """As many runs as `max_waiting_runs` allows are waiting on the session. Nothing was stored."""
+
+
+class RequestIdReusedError(InvalidInputError):
+    """The session has had another message under this request id."""
+
+
 class RunNotFoundError(InvalidInputError):
     """The session has no run with this number."""
 

@@ -20,12 +20,14 @@ from session_store.database.tasks import greenlets
 from session_store.errors import DependencyError
 from session_store.events import hydrate
 from session_store.intercept import trial
+from session_store.runs import runs_router
 from tests.runs.support import Gate, durable, payment
 from tests.support import KEY, said, texts
 
 CHECKED_ONCE = [
     adk.require_marker,
     adk.reply_validator,
+    adk.client_view,
     file._can_run_on_its_thread,
     hydrate._pydantic_is_as_expected,
     hydrate._model_reader,
@@ -151,6 +153,16 @@ def test_a_known_hook_that_begins_to_change_events_is_not_skipped(monkeypatch, c
     monkeypatch.setattr(hydrate, "Event", Stamping)
     assert hydrate.build_event({"id": "e", "timestamp": 1.0, "author": "a"}).branch == "stamped"
     assert "builds its events in a new way" in caplog.text
+
+
+@pytest.mark.skipif(adk.RELEASE < (2, 12), reason="earlier releases keep no secrets from clients")
+@pytest.mark.parametrize(
+    "name", ["events._internal_metadata.public_event", "auth.auth_credential._redact_credential_secrets"]
+)
+def test_no_event_is_served_if_adk_keeps_things_from_clients_in_another_way(sqlite_url, monkeypatch, name):
+    monkeypatch.setattr(f"google.adk.{name}", lambda value: value)
+    with pytest.raises(DependencyError, match="what its server keeps from clients"):
+        runs_router(durable(ColumnSessionService(sqlite_url), payment(Gate())))
 
 
 async def calls_its_function_directly(tool, *, args, tool_context):

@@ -25,3 +25,4 @@ from session_store.adk.replies import (
 )
 from session_store.adk.server import on_server_app, on_server_runner, server_is_imported
 from session_store.adk.sessions import marker_of, require_marker, set_marker
+from session_store.adk.wire import client_view

@@ -39,7 +39,7 @@ def on_server_runner(server: Any, replace: Callable[[Any], Any]) -> None:
     server._create_runner = lambda *arguments, **options: replace(create(*arguments, **options))
 
 
-@probe("how its server makes runners")
+@probe("how its server makes runners", ", or pass durable=False")
 def _server() -> tuple[Any, Callable[..., Any]]:
     """The server's class, and its own `get_fast_api_app`."""
     server_class, replaced = importlib.import_module(_SERVER_MODULE).ApiServer, object()

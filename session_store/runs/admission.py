@@ -13,7 +13,7 @@ from session_store import adk
 from session_store.database.base import Locked, Mode
 from session_store.database.tasks.locks import Locks
 from session_store.database.transaction import Row, Transaction
-from session_store.errors import InvalidInputError, ReplyRefusedError, RunFailedError, RunNotFoundError
+from session_store.errors import InvalidInputError, QueueFullError, ReplyRefusedError, RunFailedError, RunNotFoundError
 from session_store.runs.following.follower import Follower
 from session_store.runs.scheduler import LostItsPlace, Outcome, Scheduler, Turn, Work
 from session_store.storage.owners import SessionKey
@@ -121,7 +121,8 @@ class Admissions:
                 if has_slot and not (place and place.admission is Admission.GRANTED):
                     slots.give_back()
             if place.admission is Admission.FULL:
-                raise self._scheduler.busy(request.key, f"{request.max_waiting} runs are waiting (max_waiting_runs)")
+                cause = f"{request.max_waiting} runs are waiting (max_waiting_runs)"
+                raise self._scheduler.busy(request.key, cause, QueueFullError)
             if place.admission is Admission.BUSY:
                 raise self._scheduler.busy(request.key)
             if place.admission is not Admission.NO_SESSION:

@@ -101,8 +101,10 @@ class Scheduler:
         finally:
             self._closing.discard(loop)
 
-    def busy(self, key: SessionKey, cause: str | None = None) -> SessionBusyError:
-        error = SessionBusyError(key.session_id, _RETRY_AFTER_SECONDS, cause)
+    def busy(
+        self, key: SessionKey, cause: str | None = None, kind: type[SessionBusyError] = SessionBusyError
+    ) -> SessionBusyError:
+        error = kind(key.session_id, _RETRY_AFTER_SECONDS, cause)
         metrics.count_if_refusal(error, metrics.database_attributes(self.store.database))
         return error
 

@@ -1,4 +1,4 @@
-"""What `register` adds to ADK's own server: statuses for refusals, durable runners, and recovery."""
+"""What `register` adds to ADK's own server: statuses for refusals, durable runners, their routes, and recovery."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any
 
 import sqlalchemy as sa
-from fastapi import FastAPI
+from fastapi import FastAPI, HTTPException
+from google.adk.agents.run_config import RunConfig
 from google.adk.events.event import Event
 from google.adk.runners import Runner
 from google.adk.workflow import Workflow
@@ -20,7 +21,8 @@ from session_store.errors import DependencyError, InvalidInputError, StoreError
 from session_store.runs.options import RunOptions
 from session_store.runs.runner import DurableRunner
 from session_store.service import ColumnSessionService, unprepared_store_of
-from session_store.serving.refusals import RefusalMiddleware, reporting_refusals
+from session_store.serving import run_routes
+from session_store.serving.adk_requests import ExchangeMiddleware, reporting_refusals, take_exchange
 from session_store.storage import tables
 from session_store.storage.runs import run_rows
 
@@ -39,12 +41,15 @@ _APPS_WITH_UNFINISHED_RUNS = (
 
 def extend(server: Any, app: FastAPI, *, durable: bool | Mapping[str, Any]) -> None:
     # The last is the innermost, so ADK's own middleware still adds its CORS headers to a refusal.
-    app.user_middleware.append(Middleware(RefusalMiddleware))
+    app.user_middleware.append(Middleware(ExchangeMiddleware))
     if durable is False:
         adk.on_server_runner(server, _with_statuses)
         return
     options = _checked(durable, server.session_service)
     adk.on_server_runner(server, functools.partial(_made_durable, options))
+    limit = getattr(server, "max_llm_calls", None)
+    run_config = RunConfig() if limit is None else RunConfig(max_llm_calls=limit)
+    app.include_router(run_routes.routes(functools.partial(_runner_of, server), run_config))
     adks_lifespan = app.router.lifespan_context
 
     @contextlib.asynccontextmanager
@@ -70,6 +75,18 @@ def _checked(durable: object, service: ColumnSessionService) -> dict[str, Any]:
     return {**_DEFAULT_BY_OPTION, **given}
 
 
+async def _runner_of(server: Any, app_name: str) -> Any:
+    try:
+        runner = await server.get_runner_async(app_name)
+    except (ValueError, HTTPException) as error:  # Early releases raise the former for an unknown app.
+        if getattr(error, "status_code", 404) != 404:
+            raise
+        logger.warning("The app %r was asked for, and not found: %s", app_name, error)
+        return None
+    server.current_app_name_ref.value = app_name  # The app that --reload_agents reloads.
+    return runner
+
+
 def _with_statuses(runner: Any) -> Any:
     """A plain runner refuses only replies, so the stream of any other message starts at once."""
     run_async = runner.run_async
@@ -77,7 +94,8 @@ def _with_statuses(runner: Any) -> Any:
     @functools.wraps(run_async)
     def reporting(**arguments: Any) -> AsyncGenerator[Event, None]:
         parts = getattr(arguments.get("new_message"), "parts", None) or ()
-        return reporting_refusals(run_async(**arguments), expected=any(part.function_response for part in parts))
+        is_reply = any(part.function_response for part in parts)
+        return reporting_refusals(run_async(**arguments), take_exchange(), expected=is_reply)
 
     runner.run_async = reporting
     return runner
@@ -105,16 +123,19 @@ class _ServedRunner(DurableRunner):
         self, *, abort_signal: asyncio.Event | None = None, **arguments: Any
     ) -> AsyncGenerator[Event, None]:
         """ADK's server sets the signal for a rewind, and for a disconnect. Only then does it cancel the caller too."""
-        caller, own_signal = asyncio.current_task(), asyncio.Event()
+        caller, exchange = asyncio.current_task(), take_exchange()
+        own_signal = exchange.abort_signal if exchange else asyncio.Event()
 
         async def forward() -> None:
             if abort_signal and await abort_signal.wait() and caller and not caller.cancelling():
                 own_signal.set()
 
+        if exchange and (request_id := exchange.request_id()):
+            arguments["request_id"] = request_id
         forwarding = asyncio.create_task(forward())
         run = super().run_async(abort_signal=own_signal, **arguments)
         try:
-            async with contextlib.aclosing(reporting_refusals(run, expected=True)) as events:
+            async with contextlib.aclosing(reporting_refusals(run, exchange, expected=True)) as events:
                 async for event in events:
                     yield event
         finally:

@@ -1,24 +1,63 @@
-"""Gives a refused message its HTTP status, also where the response would have been a stream."""
+"""Gives a refused request its HTTP status."""
 
-import contextlib
-import contextvars
+import logging
 import math
-from collections.abc import AsyncGenerator
+from collections.abc import Callable, Coroutine
+from typing import Any
 
-from google.adk.events.event import Event
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from pydantic import BaseModel
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from session_store import adk
-from session_store.errors import AlreadyAnsweredError, InvalidReplyError, SessionBusyError
+from session_store.errors import (
+    AlreadyAnsweredError,
+    DatabaseError,
+    InvalidInputError,
+    InvalidReplyError,
+    QueueFullError,
+    RequestIdReusedError,
+    RunNotFoundError,
+    SessionBusyError,
+)
+from session_store.events.ids import MAX_ID_BYTES, is_storable_id
+from session_store.events.jsontext import for_text_column
+
+logger = logging.getLogger("session_store")
+_MEANING_BY_STATUS = {
+    404: "There is no such app, session or run.",
+    409: "The session or the run is not in the state for it.",
+    422: "The request is wrong, or its Idempotency-Key has been used for another message.",
+    429: "Too many runs are waiting on the session.",
+    503: "The database is away.",
+}
+
+
+class RefusalBody(BaseModel):
+    """`detail` is for people, and `reason` for programs."""
+
+    detail: str
+    reason: str
+
+
+class Refused(Exception):
+    """Raised by a route, with the arguments of `refusal`."""
 
 
 def response_to(error: Exception) -> JSONResponse | None:
-    """None if the error is not a refusal."""
+    """None if the error is not a refusal. It may come from the middle of a run."""
+    if isinstance(error, Refused):
+        return refusal(*error.args)
     if isinstance(error, InvalidReplyError):
         return refusal(422, "invalid_reply", error)
+    if isinstance(error, RequestIdReusedError):
+        return refusal(422, "request_id_reused", error)
     if isinstance(error, AlreadyAnsweredError):
         return refusal(409, "already_answered", error, error.retry_after)
+    if isinstance(error, QueueFullError):
+        return refusal(429, "queue_full", error, error.retry_after)
     if isinstance(error, SessionBusyError):
         return refusal(409, "session_busy", error, error.retry_after)
     return refusal(409, "stale_session", error) if adk.is_stale(error) else None
@@ -26,78 +65,43 @@ def response_to(error: Exception) -> JSONResponse | None:
 
 def refusal(status: int, reason: str, detail: object, retry_after: float | None = None) -> JSONResponse:
     headers = None if retry_after is None else {"Retry-After": str(max(1, math.ceil(retry_after)))}
-    return JSONResponse({"detail": str(detail), "reason": reason}, status, headers)
+    return JSONResponse({"detail": for_text_column(str(detail)), "reason": reason}, status, headers)
 
 
-class _Response:
-    """One request's way out. It keeps a stream's status back until the stream has something to send."""
-
-    def __init__(self, send: Send, is_stream: bool) -> None:
-        self._send = send
-        self._holding = is_stream
-        self._held: Message | None = None
-        self.has_started = False
-        self.refusal: JSONResponse | None = None
-
-    async def send(self, message: Message) -> None:
-        if self.refusal:
-            return  # What ADK sends now is the same error, as an event.
-        if self._holding and message["type"] == "http.response.start":
-            self._held = message
-            return
-        await self.stop_holding()
-        self.has_started = True
-        await self._send(message)
-
-    async def stop_holding(self) -> None:
-        held, self._held, self._holding = self._held, None, False
-        if held:
-            self.has_started = True
-            await self._send(held)
-
-    def note(self, error: Exception) -> None:
-        if self._holding:
-            self.refusal = response_to(error)
+def checked_request_id(idempotency_key: str | None) -> str | None:
+    if idempotency_key is None or (idempotency_key and is_storable_id(idempotency_key)):
+        return idempotency_key
+    raise Refused(422, "invalid_input", f"Idempotency-Key must have 1 to {MAX_ID_BYTES} bytes. Use a UUID.")
 
 
-_response: contextvars.ContextVar[_Response | None] = contextvars.ContextVar("session_store_response", default=None)
+class RefusingRoute(APIRoute):
+    """For a route that waits for no run, so that each error is about the request itself."""
 
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
 
-class RefusalMiddleware:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        response = _Response(send, is_stream=scope["path"].endswith("/run_sse"))
-        token = _response.set(response)
-        try:
-            await self._app(scope, receive, response.send)
-        except Exception as error:
-            response.refusal = response.refusal or response_to(error)
-            if response.has_started or not response.refusal:
+        async def refusing(request: Request) -> Response:
+            try:
+                return await handle(request)
+            except RequestValidationError as error:
+                faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:10])
+                return refusal(422, "invalid_input", "; ".join(faults))
+            except (adk.SessionNotFoundError, RunNotFoundError) as error:
+                return refusal(404, "not_found", error)
+            except DatabaseError as error:
+                logger.warning("A request got the status 503: %s", error)
+                return refusal(503, "unavailable", "The database is away. Send the request again.", retry_after=5)
+            except Exception as error:
+                if refused := response_to(error):
+                    return refused
+                if isinstance(error, InvalidInputError):
+                    return refusal(422, "invalid_input", error)
                 raise
-        finally:
-            _response.reset(token)
-        if response.refusal:
-            await response.refusal(scope, receive, send)
+
+        return refusing
 
 
-async def reporting_refusals(events: AsyncGenerator[Event, None], *, expected: bool) -> AsyncGenerator[Event, None]:
-    """ADK's stream swallows a run's error, so this shows it to the middleware first.
-
-    Where no refusal is `expected`, the stream's status goes out at once.
-    """
-    response = _response.get()
-    async with contextlib.aclosing(events):
-        if response and not expected:
-            await response.stop_holding()
-        try:
-            async for event in events:
-                response = None  # From the first event on, an error belongs in the stream.
-                yield event
-        except Exception as error:
-            if response:
-                response.note(error)
-            raise
+def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """For OpenAPI. A `model` would get the media type of its route, which may be a stream."""
+    content = {"application/json": {"schema": RefusalBody.model_json_schema()}}
+    return {status: {"description": _MEANING_BY_STATUS[status], "content": content} for status in statuses}

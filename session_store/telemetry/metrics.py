@@ -12,6 +12,7 @@ from session_store.errors import (
     DismissedError,
     DuplicateEventError,
     InvalidReplyError,
+    QueueFullError,
     SessionBusyError,
 )
 
@@ -25,6 +26,7 @@ _REFUSALS: dict[type[BaseException], str] = {
     AlreadyAnsweredError: "already_answered",
     DismissedError: "dismissed",
     SessionBusyError: "session_busy",
+    QueueFullError: "session_busy",
 }
 
 

@@ -16,6 +16,7 @@ import session_store
 from session_store import ColumnSessionService, adk
 from session_store.errors import EncryptionError, InvalidInputError
 from session_store.events.encryption import KEYS_VARIABLE
+from session_store.serving import registration
 from tests.protection.support import NEW, OLD, with_keys
 from tests.servers import sql
 from tests.support import KEY
@@ -29,6 +30,7 @@ def agents(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(ApiServer, "get_fast_api_app", ApiServer.get_fast_api_app)
     monkeypatch.setattr(service_registry.get_service_registry(), "_session_factories", {})
+    monkeypatch.setattr(registration, "_registration", None)
     adk.server._server.cache_clear()
     yield tmp_path / "agents"
     adk.server._server.cache_clear()

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 from pathlib import Path
 
 from google.adk import Workflow
@@ -56,6 +57,21 @@ class AsksToShipTwice(BaseLlm):
             yield LlmResponse(content=types.ModelContent(parts))
 
 
+class Dictated(BaseLlm):
+    """Repeats the message word by word. After a word with "!" it waits, while a file of that name exists."""
+
+    model: str = "stub"
+
+    async def generate_content_async(self, llm_request, stream=False):
+        text = llm_request.contents[-1].parts[0].text
+        for word in re.findall(r"\S+\s*", f"You said: {text}") if stream else ():
+            yield LlmResponse(content=types.ModelContent(word), partial=True)
+            while "!" in word and Path(os.environ["PAYMENTS"], word.strip()).exists():
+                await asyncio.sleep(0.02)
+        yield LlmResponse(content=types.ModelContent(f"You said: {text}"))
+
+
+parrot = LlmAgent(name="parrot", model=Dictated())
 join = JoinNode(name="join")
 single = Workflow(name="single", edges=[approval("q")])
 unvisited = Workflow(name="unvisited", edges=[approval("q")])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import shutil
 import sys
 
 import httpx
@@ -11,17 +12,21 @@ from google.adk.cli import service_registry
 from google.adk.cli.api_server import ApiServer
 from google.adk.cli.fast_api import get_fast_api_app
 from google.adk.events import Event
+from google.adk.models import LlmResponse
+from google.genai import types
 
-from session_store import adk, register
+from session_store import ColumnSessionService, adk, register
 from session_store.errors import DependencyError, InvalidInputError
 from session_store.runs import approvals_router
+from session_store.serving import registration
 from session_store.serving.refusals import response_to
 from session_store.storage.owners import SessionKey
 from session_store.storage.runs import run_rows
-from tests.runs.http_support import Visit, answer, outcome, write_agents
+from tests.runs import http_agents
+from tests.runs.http_support import Visit, answer, frames, listening, outcome, write_agents
 from tests.runs.support import WHERE, Gate, asked, durable, payment
 from tests.servers import sql
-from tests.support import KEY, asks
+from tests.support import KEY, ROOT, asks
 
 ORIGIN = "http://localhost:4200"
 
@@ -44,9 +49,10 @@ def build(url, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(ApiServer, "get_fast_api_app", ApiServer.get_fast_api_app)
     monkeypatch.setattr(service_registry.get_service_registry(), "_session_factories", {})
+    monkeypatch.setattr(registration, "_registration", None)
     adk.server._server.cache_clear()
-    yield lambda uri=f"store+{url}", web=False: get_fast_api_app(
-        agents_dir=agents, session_service_uri=uri, web=web, allow_origins=[ORIGIN], use_local_storage=False
+    yield lambda uri=f"store+{url}", web=False, **options: get_fast_api_app(
+        agents_dir=agents, session_service_uri=uri, web=web, allow_origins=[ORIGIN], use_local_storage=False, **options
     )
     adk.server._server.cache_clear()
 
@@ -58,8 +64,8 @@ async def serving(app):
 
 
 @pytest.mark.parametrize("route", ["/run", "/run_sse"])
-async def test_a_plain_register_gives_refusals_their_status_and_records_no_runs(build, url, tmp_path, route):
-    register()
+async def test_without_durable_runs_refusals_have_their_status_and_no_run_is_recorded(build, url, tmp_path, route):
+    register(durable=False)
     async with serving(build()) as server:
         visit = await Visit(tmp_path).begin(server)
         invalid = await visit.send(server, answer([1]), route=route)
@@ -103,10 +109,86 @@ def test_a_bad_option_stops_the_server_from_starting(build, options):
         build()
 
 
-def test_a_server_on_another_service_says_that_it_is_not_durable(build, caplog):
-    register(durable=True)
-    build(None)
-    assert "NOT durable" in caplog.text
+@pytest.mark.parametrize(
+    ("registered", "in_yaml", "query", "is_durable"),
+    [
+        ({}, False, "", True),
+        ({}, False, "?durable=false", False),
+        ({"durable": False}, False, "?durable=true", True),
+        (None, True, "", True),
+        (None, True, "?durable=false", False),
+        ({"durable": False}, True, "", False),
+    ],
+)
+async def test_runs_are_durable_unless_the_user_says_no(build, url, tmp_path, registered, in_yaml, query, is_durable):
+    if registered is not None:
+        register(**registered)
+    if in_yaml:
+        shutil.copy(ROOT / "examples/services.yaml", tmp_path / "agents")
+    async with serving(build(f"store+{url}{query}")) as server:
+        visit = await Visit(tmp_path).begin(server)
+        assert (await server.get(f"{visit.path}/runs/1")).status_code == (200 if is_durable else 404)
+        assert outcome(await visit.send(server, answer([1]))) == (422, "invalid_reply", False)
+    assert await sql(url, "SELECT status FROM store_runs WHERE number = 1") == [("finished",)] * is_durable
+
+
+@pytest.mark.parametrize("uri", [None, "store+sqlite:///:memory:"])
+async def test_by_default_a_server_also_runs_on_another_service_and_in_memory(build, tmp_path, uri):
+    register()
+    async with serving(build(uri)) as server:
+        visit = await Visit(tmp_path).begin(server)
+        assert (await server.get(f"{visit.path}/runs/1")).status_code == (200 if uri else 404)
+
+
+async def test_adks_server_has_the_routes_of_runs_for_its_apps_behind_its_own_checks(build, tmp_path):
+    register()
+    async with serving(build(auto_create_session=True)) as server:
+        path, message = "/apps/parrot/users/u/sessions/s", {"newMessage": {"parts": [{"text": "hi"}]}}
+        assert (await server.post(f"{path}/runs", json=message, headers={"Origin": "http://other"})).status_code == 403
+        started = await server.post(f"{path}/runs", json=message)
+        assert (started.status_code, started.headers["Access-Control-Allow-Origin"]) == (202, ORIGIN)
+        *events, end = [frame.data async for frame in frames(await server.get(f"{path}/runs/1/events"))]
+        assert (events, end["status"]) == ((await server.get(path)).json()["events"], "finished")
+        assert outcome(await server.get("/apps/none/users/u/sessions/s/runs/1")) == (404, "not_found", False)
+        paths = (await server.get("/openapi.json")).json()["paths"]
+        assert "/apps/{app_name}/users/{user_id}/sessions/{session_id}/runs/{run}/events" in paths
+
+
+async def test_a_stream_leaves_out_what_adks_server_leaves_out(build, url):
+    register()
+    login = asks("login", name="adk_request_credential")
+    credential = {"authType": "oauth2", "oauth2": {"clientId": "shop", "clientSecret": "hunter2"}}
+    login.get_function_calls()[0].args = {"authConfig": {"rawAuthCredential": credential}}
+    login.custom_metadata = {adk.STAMPS_KEY: "stamp", "own": 1}
+    async with ColumnSessionService(url) as service, listening(build()) as server:
+        await service.append_event(await service.create_session(app_name="single", user_id="u", session_id="s"), login)
+        async with server.stream("GET", "/apps/single/users/u/sessions/s/events") as response:
+            sent = (await anext(frames(response))).data
+        assert [sent] == (await server.get("/apps/single/users/u/sessions/s")).json()["events"]
+    assert ("stamp'" in str(sent["customMetadata"]), "hunter2" in str(sent)) == (
+        adk.RELEASE < (2, 11),
+        adk.RELEASE < (2, 12),
+    )
+
+
+@pytest.mark.skipif(adk.RELEASE < (2, 11), reason="ADK's server has no such limit")
+async def test_the_servers_limit_of_model_calls_holds_for_started_runs(build, monkeypatch):
+    async def counted(model, llm_request, stream=False):
+        calls.append(1)
+        yield LlmResponse(content=types.ModelContent(types.Part.from_function_call(name="again", args={})))
+
+    calls, path = [], "/apps/parrot/users/u/sessions/s/runs"
+    monkeypatch.setattr(http_agents.Dictated, "generate_content_async", counted)
+    monkeypatch.setattr(http_agents.parrot, "tools", [again])
+    register()
+    async with serving(build(auto_create_session=True, max_llm_calls=2)) as server:
+        await server.post(path, json={"newMessage": {"parts": [{"text": "hi"}]}})
+        *_, end = [frame.data async for frame in frames(await server.get(f"{path}/1/events"))]
+    assert (end["error"], len(calls)) == ("LlmCallsLimitExceededError", 2)
+
+
+def again():
+    return "again"
 
 
 def test_a_changed_server_stops_only_a_durable_start(build, monkeypatch, caplog):
@@ -116,6 +198,10 @@ def test_a_changed_server_stops_only_a_durable_start(build, monkeypatch, caplog)
     with pytest.raises(DependencyError):  # Also where ADK has hidden the first error.
         build()
     register()
+    build(None)
+    with pytest.raises(DependencyError, match="durable=False"):
+        build()
+    register(durable=False)
     build()
     assert "status 500" in caplog.text
 

@@ -1,11 +1,8 @@
 """Two `adk api_server` processes on one PostgreSQL, with a counter of payments."""
 
 import asyncio
-import contextlib
-import os
 import signal
 import subprocess
-import sys
 from types import SimpleNamespace
 
 import httpx
@@ -16,45 +13,35 @@ from google.adk.sessions import Session
 from session_store import ColumnSessionService, adk
 from session_store.operations import list_interrupts
 from tests import servers
-from tests.runs.http_support import Visit, answer, outcome, until, write_agents
+from tests.runs.http_support import ADK, Visit, answer, client_of, frames, outcome, two_adk_servers, until, write_agents
 
-ADK = [sys.executable, "-m", "google.adk.cli"]
 # With no quiet period, only the runs' rows guard a reply.
 SERVICES = "import session_store\nsession_store.register(durable={'lease_seconds': 6}, reply_quiet_period=0)"
 REFUSED = (409, "already_answered", False)
+FOLLOWED = "SELECT 1 FROM store_sessions WHERE id = :id AND followed_until IS NOT NULL"
 either_route = pytest.mark.parametrize("route", ["/run", "/run_sse"])
 
 
 @pytest.fixture(scope="module")
 def pair(postgresql_server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("replicas")
-    agents, ports = write_agents(folder / "agents", SERVICES), [servers.free_port(), servers.free_port()]
-    with servers.new_database(postgresql_server) as url, contextlib.ExitStack() as stack:
-        processes = []
-        for port in ports:
-            command = [*ADK, "api_server", "--port", str(port), "--session_service_uri", f"store+{url}", agents]
-            log = stack.enter_context((folder / f"{port}.log").open("w"))
-            environment = os.environ | {"PAYMENTS": str(folder)}
-            processes.append(stack.enter_context(subprocess.Popen(command, env=environment, stdout=log, stderr=log)))
-            stack.callback(processes[-1].kill)
-        for port, process in zip(ports, processes, strict=True):
-            servers.wait_for_port(port, process, 120)
+    agents = write_agents(folder / "agents", SERVICES)
+    with (
+        servers.new_database(postgresql_server) as url,
+        two_adk_servers(["api_server"], url, agents, folder) as (ports, processes),
+    ):
         yield SimpleNamespace(url=url, folder=folder, ports=ports, processes=processes)
-
-
-def client(port):
-    return httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False)
 
 
 @pytest.fixture
 async def a(pair):
-    async with client(pair.ports[0]) as opened:
+    async with client_of(pair.ports[0]) as opened:
         yield opened
 
 
 @pytest.fixture
 async def b(pair):
-    async with client(pair.ports[1]) as opened:
+    async with client_of(pair.ports[1]) as opened:
         yield opened
 
 
@@ -111,12 +98,70 @@ async def test_two_approvers_pay_once_each(pair, a, b):
     assert len(visit.payments) == len(set(visit.payments)) == 2
 
 
-async def test_a_retry_or_a_resume_beside_a_slow_payment_does_not_pay(pair, a, b, visit):
+async def test_a_retry_beside_a_slow_payment_does_not_pay(pair, a, b, visit):
     paying = await visit.held(a, answer(True))
     for route in ("/run", "/run_sse"):
         assert outcome(await visit.send(b, answer(True), route=route)) == (409, "already_answered", True)
-    _, resumed = await release_once_waiting(pair, visit, paying, visit.send(b, invocationId=visit.invocation))
-    assert (resumed, len(visit.payments)) == ([], 1)
+    visit.release()
+    assert ((await paying).status_code, len(visit.payments)) == (200, 1)
+
+
+async def test_a_resume_after_a_refresh_gets_the_missed_events_and_then_the_live_ones(pair, a, b):
+    def spoken(frame):
+        return frame.data["content"]["parts"][0]["text"], frame.data.get("partial", False)
+
+    visit = Visit(pair.folder, "parrot")
+    (await a.post(visit.path, json={})).raise_for_status()
+    (held := pair.folder / "wait!").touch()
+    body = {"appName": "parrot", "userId": "u", "sessionId": visit.id, "streaming": True}
+    async with a.stream("POST", "/run_sse", json=body | {"newMessage": {"parts": [{"text": "wait! go"}]}}) as first:
+        invocation = (await anext(frames(first))).data["invocationId"]
+    async with b.stream("POST", "/run_sse", json=body | {"invocationId": invocation}) as second:
+        stream = frames(second)
+        assert [spoken(await anext(stream)) for _ in range(3)] == [("You ", True), ("said: ", True), ("wait! ", True)]
+        held.unlink()
+        assert [spoken(frame) async for frame in stream][-1] == ("You said: wait! go", False)
+    assert await statuses(pair, visit) == ["finished"]
+
+
+async def test_a_resume_beside_a_slow_payment_joins_its_run_and_does_not_pay(pair, a, b):
+    async def is_followed():
+        return await servers.sql(pair.url, FOLLOWED, id=visit.id)
+
+    visit = await Visit(pair.folder, "double").begin(a)
+    paying, resumed = await visit.held(a, answer(True, "1")), visit.send(b, invocationId=visit.invocation)
+    await until(is_followed)
+    visit.release()
+    paid, joined = [response.raise_for_status().json() for response in await asyncio.gather(paying, resumed)]
+    assert (joined, "paid" in [event.get("output") for event in joined], len(visit.payments)) == (paid, True, 1)
+    assert await statuses(pair, visit) == ["finished"] * 2
+
+
+@either_route
+async def test_a_message_that_is_sent_again_under_its_key_counts_once(pair, a, b, route):
+    async def events(request):
+        response = (await request).raise_for_status()
+        return response.json() if route == "/run" else [frame.data async for frame in frames(response)]
+
+    visit, keyed = await Visit(pair.folder, "double").begin(a), {"route": route, "headers": {"Idempotency-Key": "k"}}
+    (await visit.held(a, answer(True, "1"), **keyed)).cancel()
+    again = visit.send(b, answer(True, "1"), **keyed)
+    visit.release()
+    assert "paid" in [event.get("output") for event in await events(again)]
+    assert await events(visit.send(a, answer(True, "1"), **keyed)) == await events(again)
+    assert outcome(await visit.send(b, {"text": "go"}, **keyed)) == (422, "request_id_reused", False)
+    for key in ("", "k" * 513):
+        refused = await visit.send(b, {"text": "go"}, route=route, headers={"Idempotency-Key": key})
+        assert outcome(refused) == (422, "invalid_input", False)
+    assert (len(visit.payments), await statuses(pair, visit)) == (1, ["finished"] * 2)
+
+
+@either_route
+async def test_another_replica_stops_a_run_whose_client_does_not_know_its_number(pair, a, b, visit, route):
+    paying = await visit.held(a, answer(True), route=route)
+    assert (await b.post(f"{visit.path}/runs/cancel")).json() == {"cancelled": True}
+    (await paying).raise_for_status()
+    assert (await b.get(f"{visit.path}/runs/last")).json()["status"] == "cancelled"
 
 
 @either_route
@@ -194,7 +239,7 @@ async def test_the_survivor_of_a_sigkill_finishes_the_run_of_an_app_that_it_neve
     assert (again, outcome(await visit.send(b, answer(True)))) == (first, REFUSED)
 
 
-async def test_a_shutdown_lets_a_run_without_a_caller_finish(pair, b):
+async def test_a_shutdown_ends_streams_and_lets_a_run_without_a_caller_finish(pair, b):
     async def is_shutting_down():
         # ADK 2.0 does not end a request whose client has left, so there the server waits for the request itself.
         log = (pair.folder / f"{pair.ports[1]}.log").read_text()
@@ -202,7 +247,9 @@ async def test_a_shutdown_lets_a_run_without_a_caller_finish(pair, b):
 
     visit = await Visit(pair.folder).begin(b)
     (await visit.held(b, answer(True))).cancel()
-    pair.processes[1].terminate()
+    async with b.stream("GET", f"{visit.path}/events") as following:
+        pair.processes[1].terminate()
+        await asyncio.wait_for(following.aread(), 10)
     await until(is_shutting_down)
     visit.release()
     assert await asyncio.to_thread(pair.processes[1].wait, 60) in (0, -signal.SIGTERM)

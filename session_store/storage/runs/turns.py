@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from session_store.database.transaction import DatabaseClock, Row, Transaction
-from session_store.errors import InvalidInputError
+from session_store.errors import RequestIdReusedError
 from session_store.events.codec import Codec
 from session_store.events.documents import Document
 from session_store.events.jsontext import dumps, for_text_column
@@ -162,7 +162,7 @@ def _run_with_request_id(tx: Transaction, codec: Codec, request: RunRequest) -> 
     assert request.request_id is not None
     found = journal_rows.find(tx, codec, request.key, journal_rows.of_request(request.request_id))
     if found and found[1] != request.digest:
-        raise InvalidInputError(
+        raise RequestIdReusedError(
             f"The request id {request.request_id!r} has been used for another message in this session. "
             "Give each message an id of its own."
         )
