@@ -58,6 +58,20 @@ def retry_decision() -> tuple[type, str]:
     return importlib.import_module("google.adk.workflow._node_runner").NodeRunner, "_attempt_retry"
 
 
+def node_context_maker() -> tuple[type, str] | None:
+    """The method that makes a node's context, in the releases where it reads the session only to find earlier replies.
+
+    It goes through all events for each node, so that a run takes time by the square of its length.
+    """
+    is_known = (2, 5) <= RELEASE <= (2, 17)
+    return (retry_decision()[0], "_create_child_context") if is_known else None
+
+
+def session_to_be_read(node_runner: Any) -> Any:
+    """By that method. None if the node is being resumed."""
+    return None if node_runner._prior_interrupt_ids else node_runner._parent_ctx._invocation_context.session
+
+
 def attempt_that_failed(node_runner: Any, *arguments: Any) -> tuple[str, str, int]:
     """From the arguments of that method: the node's name, the id of its run, and the number of the attempt."""
     return node_runner._node.name, node_runner.run_id, arguments[-1]

@@ -53,6 +53,8 @@ def install() -> None:
     hook(BaseNode, "run", _run_node)
     hook(Context, "run_node", _call_node)
     hook(*private.retry_decision(), _decide_on_retry)
+    if context_maker := private.node_context_maker():
+        hook(*context_maker, _make_node_context)
     hook(BaseAgent, "run_async", _run_agent)
     hook(BaseAgent, execution.AGENT_BODY, _run_agents_code, wrap_in_subclasses)
     for callback, method in private.AGENT_CALLBACKS.items():
@@ -190,6 +192,20 @@ def _run_node(parent: Place, original: Any, node: BaseNode, *, ctx: Any, node_in
         may_fail_as_a_whole=node.retry_config is None,
     )
     return _noting_a_silent_end(place, ctx, journal.perform(work))
+
+
+def _make_node_context(place: Place, original: Any, node_runner: Any, *arguments: Any, **options: Any) -> Any:
+    """Spares ADK its search through the session for a node that cannot have any event there."""
+    if (session := private.session_to_be_read(node_runner)) is not None:
+        fields = vars(session)
+        events, fields["events"] = fields["events"], []
+        try:
+            context = original(node_runner, *arguments, **options)
+        finally:
+            fields["events"] = events
+        if place.journal.is_first_at(session, context.node_path):
+            return context
+    return original(node_runner, *arguments, **options)
 
 
 def _is_generator(function: Any) -> bool:

@@ -70,6 +70,8 @@ class Admissions:
                     return
 
     async def start(self, call: Call) -> RunInfo:
+        await self._store.prepare()
+        await self._store.require_usable()
         place = await self._admit(call, time.monotonic() + self._options.wait_seconds)
         if place.lease and not self._retrying(place):
             self._scheduler.unattended(self._turn(call, place))

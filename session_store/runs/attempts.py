@@ -87,10 +87,11 @@ class Attempt:
         return asyncio.CancelledError()
 
     def stop_after(self, error: BaseException) -> BaseException:
+        is_refusal = isinstance(error, ReplyRefusedError | MissingKeyError | UpgradeError)
+        if is_refusal and self.lease.lacks_invocation and self._has_caller:
+            return self.stop(Stop.REFUSED, error=error)
         if isinstance(error, DatabaseError | UpgradeError):
             return self.stop(Stop.CUT_OFF, error=error)
-        if isinstance(error, ReplyRefusedError | MissingKeyError) and self.lease.lacks_invocation and self._has_caller:
-            return self.stop(Stop.REFUSED, error=error)
         return self.stop(Stop.UNFIT if isinstance(error, MissingKeyError) else Stop.FAILED, type(error).__name__, error)
 
     async def confirm_lease(self) -> None:

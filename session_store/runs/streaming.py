@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import copy
 from collections.abc import AsyncGenerator
+from typing import Any
 
 from google.adk.events.event import Event
 
@@ -34,9 +35,19 @@ class EventStream:
 
 def _as_it_is_now(event: Event) -> Event:
     """The next node gets the same objects, and may change them before a slow caller has read the event."""
-    delta = event.actions.state_delta
     with contextlib.suppress(Exception):  # A value that cannot be copied is passed on as it is.
-        output, content, delta = copy.deepcopy((event.output, event.content, delta))
-        actions = event.actions.model_copy(update={"state_delta": delta}) if delta else event.actions
-        return event.model_copy(update={"output": output, "content": content, "actions": actions})
+        changes = {"output": _copied(event.output), "content": _copied(event.content)}
+        if delta := event.actions.state_delta:
+            changes["actions"] = event.actions.model_copy(update={"state_delta": _copied(delta)})
+        return event.model_copy(update=changes)
     return event
+
+
+def _copied(value: Any) -> Any:
+    """As `deepcopy`, which takes several times as long for plain data."""
+    kind = type(value)
+    if kind is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if kind is list:
+        return list(map(_copied, value))
+    return value if value is None or kind in (str, int, float, bool) else copy.deepcopy(value)

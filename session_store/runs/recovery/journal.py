@@ -17,7 +17,7 @@ from session_store.runs.recovery import values
 from session_store.runs.recovery.failures import positions_to_undo
 from session_store.runs.recovery.history import SessionHistory
 from session_store.runs.recovery.invocation_memory import InvocationMemory
-from session_store.runs.recovery.order import Order
+from session_store.runs.recovery.order import Order, addresses_above
 from session_store.runs.recovery.outline import Outline
 from session_store.runs.recovery.records import LineKind, Pending, Recorded
 from session_store.runs.recovery.state import ABSENT, TrackedState
@@ -69,6 +69,7 @@ class Journal:
         # What earlier runs of the invocation have left. None if there were none.
         self.inherited: InvocationMemory | None = None
         self._is_resumed = False
+        self._node_paths: set[str] = set()
         self._notes: dict[str, collections.deque[Any]] = collections.defaultdict(collections.deque)
         for name, value in recorded.others[LineKind.NOTE]:
             self._notes[name].append(value)
@@ -128,7 +129,9 @@ class Journal:
             self.pending.add(LineKind.FOUND, *found)
             self.pending.holds_up_effects = True
         self.invocation_id = invocation.invocation_id
-        self._is_resumed = any(event.invocation_id == self.invocation_id for event in reversed(session.events))
+        earlier = [event.node_info.path for event in session.events if event.invocation_id == self.invocation_id]
+        self._is_resumed = bool(earlier)
+        self._node_paths = {*earlier, *(above for path in earlier for above in addresses_above(path))}
         self.history.begin(session).on_lost_value = self._note_lost_value
 
     def _require_same_outline(self, recorded: Any) -> None:
@@ -149,6 +152,11 @@ class Journal:
 
     def has_started(self, address: str) -> bool:
         return self.order.position_of(LineKind.START, address) is not None
+
+    def is_first_at(self, session: Any, node_path: str) -> bool:
+        is_first = session is self.history.session and node_path not in self._node_paths
+        self._node_paths.add(node_path)
+        return is_first
 
     async def _start(self, place: Place, input: Any) -> NotKept | None:
         """Returns a part of the input that was not kept, if there is one."""
@@ -261,9 +269,10 @@ class Journal:
         try:
             async with contextlib.aclosing(within(place, work.run())) as items:
                 async for item in items:
+                    is_held = bool(held) or work.is_last(item)
                     if work.yields_events:
-                        self.history.repeats.see(item, place)
-                    if held or work.is_last(item):
+                        self.history.repeats.see(item, place, keeps_its_id=is_held and not _is_in_a_tool(place))
+                    if is_held:
                         held.append(item)
                         continue
                     if not item.partial:

@@ -66,13 +66,17 @@ class Repeats:
         self._repeats: dict[str, _Stored] = {}
         self._new: dict[str, tuple[str, str]] = {}
 
-    def see(self, event: Event, place: Place) -> None:
-        """The innermost place sees an event first. A repeat gets the stored one's ids there, before ADK uses them."""
+    def see(self, event: Event, place: Place, *, keeps_its_id: bool = False) -> None:
+        """The innermost place sees an event first. A repeat gets the stored one's ids there, before ADK uses them.
+
+        An event `keeps_its_id` if it is stored only after its step's end, from which it then comes again.
+        """
         if event.partial or event.id in self._new or event.id in self._repeats:
             return
         stored = self._awaited.pop(event.id, None)
         if stored is None:
-            candidates = self._alike.get(alike := likeness(event, place))
+            alike = "" if keeps_its_id else likeness(event, place)
+            candidates = self._alike.get(alike) if alike else None
             while candidates and stored is None:
                 stored = self._awaited.pop(candidates.popleft(), None)
             if stored is None:

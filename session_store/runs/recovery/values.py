@@ -35,6 +35,7 @@ TEMP = "temp:"
 _ADKS_OWN = ("temp:adk_", "temp:_adk")
 # A text of this length is written once, however often a value refers to it.
 _LONG_TEXT = 256
+_WITH_HEADERS = (types.HttpOptions, types.HttpResponse)
 _PLAIN = (type(None), bool)
 # Values that are their text: the tag, the way to the text, and the way back.
 _AS_TEXT: dict[type, tuple[str, Callable[[Any], str], Callable[[str], Any]]] = {
@@ -150,16 +151,16 @@ class Encoder:
             if TAG not in value and all(type(key) is str for key in value):
                 return self._members(value)
             return {TAG: "dict", "of": [[self._encode(key), self._member(key, each)] for key, each in value.items()]}
+        if (name := _name_of(kind)) and issubclass(kind, BaseModel):
+            return self._model(value, name)
         if as_text := _AS_TEXT.get(kind):
             return {TAG: as_text[0], "text": as_text[1](value)}
         if as_parts := _AS_PARTS.get(kind):
             return {TAG: as_parts[0], "of": [self._encode(part) for part in as_parts[1](value)]}
         if isinstance(value, BaseException):
             return self._error(value)
-        if (name := _name_of(kind)) is None:
+        if name is None:
             return {TAG: "not kept", "what": f"a value of type {kind.__name__}", "numbered": True}
-        if isinstance(value, BaseModel):
-            return self._model(value, name)
         if isinstance(value, enum.Enum):
             return {TAG: "enum", "class": name, "of": self._encode(value.value)}
         if isinstance(value, tuple):
@@ -168,12 +169,17 @@ class Encoder:
         return {TAG: "dataclass", "class": name, "of": self._members(fields)}
 
     def _members(self, members: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: self._member(name, value)
-            for name, value in members.items()
-            # ADK's own temporary values are left out altogether. It asks for a credential again if it finds none.
-            if not (self._is_secret(name) and (isinstance(value, AuthCredential) or name.startswith(_ADKS_OWN)))
-        }
+        encoded = {}
+        for name, value in members.items():
+            if name.startswith(TEMP) and not self._keep_secrets:
+                # ADK's own temporary values are left out altogether. It asks for a credential again if it finds none.
+                if not (isinstance(value, AuthCredential) or name.startswith(_ADKS_OWN)):
+                    encoded[name] = self._member(name, value)
+            elif type(value) is str and len(value) < _LONG_TEXT:
+                encoded[name] = value
+            else:
+                encoded[name] = self._encode(value)
+        return encoded
 
     def _member(self, name: Any, value: Any) -> Any:
         return _not_kept(f"the state key {name!r}") if self._is_secret(name) else self._encode(value)
@@ -182,7 +188,7 @@ class Encoder:
         return type(name) is str and name.startswith(TEMP) and not self._keep_secrets
 
     def _model(self, model: BaseModel, name: str) -> Any:
-        given, unset = model.model_fields_set, _empty_defaults(type(model))
+        given, unset = model.__pydantic_fields_set__, _empty_defaults(type(model))
         fields = {
             field: value
             for field, value in vars(model).items()
@@ -190,12 +196,12 @@ class Encoder:
         }
         if self._for_digest:
             return {TAG: "model", "of": self._members({n: v for n, v in fields.items() if v is not None})}
-        if isinstance(model, types.HttpOptions | types.HttpResponse) and model.headers and not self._keep_secrets:
+        if fields.get("headers") and isinstance(model, _WITH_HEADERS) and not self._keep_secrets:
             fields["headers"] = NotKept("the HTTP headers of the run", RuntimeError)
         encoded = {TAG: "model", "class": name, "of": self._members(fields)}
         if len(given) != len(fields):
             encoded["given"] = sorted(given)
-        if model.model_extra is not None or model.__pydantic_private__ is not None:
+        if model.__pydantic_extra__ is not None or model.__pydantic_private__ is not None:
             encoded["more"] = [self._encode(model.model_extra), self._encode(model.__pydantic_private__)]
         return encoded
 
@@ -270,11 +276,12 @@ class Decoder:
 
     def _model(self, data: dict[str, Any]) -> BaseModel:
         cls, given = _class_named(data["class"], BaseModel), self._members(data["of"])
-        values = {}
-        for name, field in cls.model_fields.items():
-            if name not in given and field.is_required():
-                raise UnknownClass(data["class"])
-            values[name] = given[name] if name in given else field.get_default(call_default_factory=True)
+        values = dict.fromkeys(cls.model_fields)
+        for name, field in _not_none_by_default(cls).items():
+            if name not in given:
+                if field.is_required():
+                    raise UnknownClass(data["class"])
+                values[name] = {} if field.default_factory is dict else field.get_default(call_default_factory=True)
         extra, private = map(self.decode, data.get("more", [None, None]))
         model: BaseModel = object.__new__(cls)
         state = {"__dict__": values | given, "__pydantic_fields_set__": set(data.get("given", given))}
@@ -313,6 +320,11 @@ def _empty_defaults(model: type[BaseModel]) -> dict[str, Any]:
         for name, field in model.model_fields.items()
         if field.default is None or field.default_factory is dict
     }
+
+
+@functools.lru_cache(maxsize=1024)
+def _not_none_by_default(model: type[BaseModel]) -> dict[str, Any]:
+    return {name: field for name, field in model.model_fields.items() if field.default is not None}
 
 
 def _qualified(cls: type) -> str:
