@@ -9,13 +9,16 @@ import sys
 import warnings
 from pathlib import Path
 
-from benchmarks import bloat, growth, protection, release, replaying, report, sharding, speed, upgrading
+from benchmarks import bloat, engines, growth, protection, recovery, release, replaying, report, sharding, speed, upgrading
 from tests import servers
 from tests.released import source
 
 PARTS = {
     "speed": speed.run,
     "durable": speed.durable,
+    "recovery": recovery.run,
+    "dbos": engines.run,
+    "dbos-crashes": engines.crashes,
     "protection": protection.run,
     "keys": protection.cost_of_keys,
     "upgrade": upgrading.run,

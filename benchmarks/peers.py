@@ -17,6 +17,8 @@ from tests import servers
 
 OURS, ADK, BARE, MEMORY = "ColumnSessionService", "DatabaseSessionService", "bare driver", "in memory"
 ENCRYPTED = "with keys"
+DURABLE, DBOS_ON_ADK, DBOS_ON_OURS = "DurableRunner", "DBOS on ADK's service", "DBOS on ours"
+DBOS_UNDECORATED = "DBOS on ours, tools not decorated"
 
 
 @contextlib.asynccontextmanager

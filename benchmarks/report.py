@@ -3,13 +3,16 @@
 import math
 from xml.sax.saxutils import escape
 
-from benchmarks.peers import ADK, ENCRYPTED, OURS
+from benchmarks.peers import ADK, DBOS_ON_ADK, DBOS_ON_OURS, DBOS_UNDECORATED, DURABLE, ENCRYPTED, OURS
 
 WORKING_TREE, RELEASE = "working tree", "release"
+SHORT_RUN, LONG_RUN = "500 steps", "5,000 steps"
 _COLOURS = {"postgresql": "#2f6690", "sqlite": "#d17a22"}
 
 
 def _number(value):
+    if isinstance(value, int):
+        return f"{value:,}"
     return f"{value:,.0f}" if value >= 100 else f"{value:.3f}" if 1 <= value < 1.1 else f"{value:.3g}"
 
 
@@ -20,7 +23,12 @@ def table(kind, rows):
         ratios[f"{ENCRYPTED} ÷ without"] = lambda row: f"**{row[ENCRYPTED] / row[OURS]:.2f}**"
     if RELEASE in names:
         ratios[f"{WORKING_TREE} ÷ {RELEASE}"] = lambda row: f"**{row[WORKING_TREE] / row[RELEASE]:.2f}**"
-    lines = [[f"{kind}, ms", *names, *ratios], ["---"] * (1 + len(names) + len(ratios))]
+    if LONG_RUN in names:
+        ratios["5,000 ÷ 500"] = lambda row: f"**{row[LONG_RUN] / row[SHORT_RUN]:.1f}**"
+    is_timed = DBOS_UNDECORATED not in names
+    for name in (DBOS_ON_ADK, DBOS_ON_OURS) if DURABLE in names and is_timed else ():
+        ratios[f"{name} ÷ {DURABLE}"] = lambda row, name=name: f"**{row[name] / row[DURABLE]:.1f}**"
+    lines = [[f"{kind}, ms" if is_timed else kind, *names, *ratios], ["---"] * (1 + len(names) + len(ratios))]
     for work, row in rows.items():
         ratio = [written(row) for written in ratios.values()]
         lines.append([work, *(_number(row[name]) if name in row else "" for name in names), *ratio])

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import subprocess
 import sys
+import time
 from typing import Any, NamedTuple
 
 from google.adk.runners import Runner
@@ -39,7 +40,7 @@ async def many_sessions(contender):
     return await milliseconds(all_at_once(), 32 * 16)
 
 
-async def ten_node_turn(contender, durable=False):
+async def ten_node_turn(contender, durable=False, clock=time.perf_counter):
     kind = session_store.DurableRunner if durable and contender.open is peers.ColumnSessionService else Runner
     runner = kind(app_name="bench", node=ten_nodes(), session_service=contender.service)
     sessions = [await new_session(contender.service) for _ in range(10)]
@@ -48,7 +49,7 @@ async def ten_node_turn(contender, durable=False):
         for session in sessions:
             await run_turn(runner, key_of(session), "go")
 
-    return await milliseconds(turns(), len(sessions))
+    return await milliseconds(turns(), len(sessions), clock)
 
 
 async def turn_on_a_new_session(contender):
@@ -61,15 +62,16 @@ async def turn_on_a_new_session(contender):
     return await milliseconds(turns(), 10)
 
 
-async def durable_turn(contenders, rounds):
+async def durable_turn(contenders, rounds, clock=time.perf_counter):
     """Our `DurableRunner` beside ADK's `Runner` on its own service, which has no such thing."""
     both = {name: contenders[name] for name in (peers.OURS, peers.ADK)}
-    return await interleaved(lambda contender: ten_node_turn(contender, durable=True), both, rounds)
+    return await interleaved(lambda contender: ten_node_turn(contender, durable=True, clock=clock), both, rounds)
 
 
 async def durable(kind, server_url, rounds):
     async with opened(peers.openers(kind), server_url) as contenders:
         yield DURABLE_TURN, await durable_turn(contenders, rounds)
+        yield "Its CPU time", await durable_turn(contenders, rounds, time.process_time)
 
 
 async def large_state(contender):

@@ -55,11 +55,11 @@ async def append_all(service, session, batch):
         await service.append_event(session, event)
 
 
-async def milliseconds(work, per=1):
+async def milliseconds(work, per=1, clock=time.perf_counter):
     gc.collect()
-    started = time.perf_counter()
+    started = clock()
     await work
-    return 1000 * (time.perf_counter() - started) / per
+    return 1000 * (clock() - started) / per
 
 
 async def interleaved(measure, contenders, rounds):
