@@ -9,7 +9,19 @@ import sys
 import warnings
 from pathlib import Path
 
-from benchmarks import bloat, engines, growth, protection, recovery, release, replaying, report, sharding, speed, upgrading
+from benchmarks import (
+    bloat,
+    engines,
+    growth,
+    protection,
+    recovery,
+    release,
+    replaying,
+    report,
+    sharding,
+    speed,
+    upgrading,
+)
 from tests import servers
 from tests.released import source
 

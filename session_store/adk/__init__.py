@@ -6,7 +6,6 @@ needs it raises `DependencyError`, and never goes on without it.
 
 from session_store.adk.releases import (
     ABORTED,
-    FIRST_TO_RESUME_WORKFLOWS,
     INERT_MODEL_HOOKS,
     PASSES_OVER_OLD_ANSWERS,
     RELEASE,

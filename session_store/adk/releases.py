@@ -7,8 +7,6 @@ from google.adk.errors.session_not_found_error import SessionNotFoundError
 __all__ = ["AlreadyExistsError", "SessionNotFoundError", "StaleSessionError"]
 
 RELEASE = tuple(map(int, google.adk.__version__.split(".")[:2]))
-# Earlier releases ignore the invocation id, and run a workflow from its start.
-FIRST_TO_RESUME_WORKFLOWS = (2, 2)
 # Given an old answer beside a new one, 2.0 and 2.11 run the old answer's tool again. 2.17 does not.
 PASSES_OVER_OLD_ANSWERS = RELEASE >= (2, 17)
 

@@ -17,10 +17,9 @@ from google.adk.events.event import Event
 from google.adk.runners import Runner
 from google.genai import types
 
-from session_store import adk
 from session_store.bundled import bundled
 from session_store.database.connect import opened
-from session_store.errors import AlreadyAnsweredError, InvalidInputError, StoreError
+from session_store.errors import InvalidInputError, StoreError
 from session_store.events.codec import Codec
 from session_store.events.encryption import Keyring
 from session_store.runs.idempotency import idempotency_key
@@ -34,13 +33,10 @@ EXPECTED_NODES = ["check_amount", "ask_manager", "decide", "pay"]
 _APP, _USER = "purchase_approval", "demo"
 _MORE_EVENTS_THAN_IT_HAS = 100
 _LEASE_SECONDS = 2
-_ADK_RESUMES = adk.RELEASE >= adk.FIRST_TO_RESUME_WORKFLOWS
 _STORIES = {
     "ask": "a purchase of 1200 arrives",
     "approve": "a new runner gets the approval",
-    "finish": "takes over the run once its lease has lapsed"
-    if _ADK_RESUMES
-    else "sends the approval again once the lease has lapsed, because ADK before 2.2 cannot resume a cut-off run",
+    "finish": "takes over the run once its lease has lapsed",
 }
 
 
@@ -137,16 +133,9 @@ async def _run_leg(leg: str, session_id: str) -> None:
         approval = types.Content(role="user", parts=[types.Part(function_response=answer)])
         if leg == "approve":
             await run(runner, new_message=approval)
-        elif _ADK_RESUMES:
+        else:
             # Not `recover()`, which would also take up the app's other runs in this database.
             await run(runner, invocation_id=session.events[-1].invocation_id)
-        else:
-            plain = Runner(app_name=_APP, node=workflow, session_service=service)
-            try:
-                await run(plain, new_message=approval)
-            except AlreadyAnsweredError:
-                await asyncio.sleep(_LEASE_SECONDS)
-                await run(plain, new_message=approval)
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def replay_command(**options: Any) -> None:
 @click.command("check-resume")
 @_shared_options
 def check_resume_command(**options: Any) -> None:
-    """Try each waiting or cut-off session against today's code.
+    """Try each waiting session against today's code.
 
     AGENT and SOURCE are as for `replay`. Each session is resumed on a copy in memory, and stopped before any new work.
 

@@ -165,6 +165,7 @@ def verify_command(url: str, **options: Any) -> None:
 @database_url
 @version_option
 @timezone_option
+@accept_option
 @json_option
 def rollback_command(url: str, **options: Any) -> None:
     """Write newer events and state back to ADK's tables, and let 1.x write again.

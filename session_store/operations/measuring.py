@@ -50,7 +50,7 @@ async def stats(service: ColumnSessionService, *, largest: int = 10, visible_row
         await store.require_every_row()
 
     def read(tx: Transaction) -> dict[str, Any]:
-        of_sessions = [tables.events, tables.session_states, tables.attachments]
+        of_sessions = [tables.events, tables.session_states, tables.attachments, tables.journal]
         on_disk = table_bytes(tx, store.database.schema, revisions.TABLE_NAMES)
         backlog = read_backlog(tx)
         return {

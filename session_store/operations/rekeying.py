@@ -22,13 +22,16 @@ from session_store.events.encryption import (
     ENCRYPTED_START,
     KEY_ID_LENGTH,
     KEYS_VARIABLE,
+    Altered,
     EncryptionKey,
     Keyring,
+    altered,
     key_id_in,
 )
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import key_list, tables
 from session_store.storage.owners import Owner, SessionKey, matching, where
+from session_store.storage.runs import journal_rows
 from session_store.storage.sessions import attachments, reading, writing
 from session_store.storage.sessions.state import STATE_TABLES, StateTable
 from session_store.telemetry.progress import OnProgress, Progress
@@ -71,7 +74,7 @@ async def rekey(
 
     Returns:
         `key` is the first key's id, `rewritten` a number of rows, and `rows` maps each key's id, or `clear`, to the
-        number of rows that now use it. An event, a state key and an attachment each count as one row.
+        number of rows that now use it. An event, a state key, an attachment and a piece of a journal each count as one.
 
     Raises:
         InvalidInputError: The service has no keys.
@@ -131,7 +134,7 @@ async def _rewrite_all(database: Database, keyring: Keyring, key: EncryptionKey,
 
 
 async def _pages(database: Database) -> AsyncIterator[tuple[_EncryptedTable, Sequence[Row]]]:
-    for source in [*_STATE_AND_EVENTS, _ATTACHMENTS]:
+    for source in [*_WITH_TEXT, _ATTACHMENTS]:
         async for page in database.pages(
             KeyScan(source.outline, source.primary_key, database.dialect.name), _ROWS_IN_A_PAGE
         ):
@@ -169,17 +172,23 @@ def _of_values(
 def _statements(table: sa.Table, columns: tuple[str, ...]) -> tuple[Any, Any]:
     """A SELECT that locks a range of an owner's rows, and an UPDATE of these columns in one row."""
     *owner, last = table.primary_key
+    owned = [column == sa.bindparam(f"owner_{place}") for place, column in enumerate(owner)]
     within = last.between(sa.bindparam("low", type_=last.type), sa.bindparam("high", type_=last.type))
     values: dict[str, Any] = {name: sa.bindparam(f"new_{name}") for name in columns}
     return (
-        sa.select(table).where(matching(*owner), within).with_for_update(),
-        table.update().where(matching(*owner), last == sa.bindparam("item")).values(values),
+        sa.select(table).where(*owned, within).with_for_update(),
+        table.update().where(*owned, last == sa.bindparam("item")).values(values),
     )
+
+
+def _of(owner: Owner) -> dict[str, Any]:
+    """The parameters that name an owner in those statements."""
+    return {f"owner_{place}": part for place, part in enumerate(owner)}
 
 
 def _locked(tx: Transaction, select: Any, owner: Owner, items: list[Any]) -> Sequence[Row]:
     """Reads the rows again under a lock, because they may have changed since they were listed."""
-    return tx.rows(select, where(owner) | {"low": items[0], "high": items[-1]})
+    return tx.rows(select, _of(owner) | {"low": items[0], "high": items[-1]})
 
 
 def _rewrite_events(tx: Transaction, codec: Codec, key: EncryptionKey, owner: Owner, seqs: list[int]) -> None:
@@ -187,7 +196,7 @@ def _rewrite_events(tx: Transaction, codec: Codec, key: EncryptionKey, owner: Ow
     session, changes = SessionKey(*owner), []
     for seq, row in reading.decrypted_events(codec, session, _locked(tx, select, owner, seqs)):
         stored = codec.encrypt_row(key, session, seq, row)
-        changes.append(session.where | {"item": seq} | {f"new_{n}": getattr(stored, n) for n in SECRET_COLUMNS})
+        changes.append(_of(owner) | {"item": seq} | {f"new_{n}": getattr(stored, n) for n in SECRET_COLUMNS})
     tx.execute_many(update, changes)
 
 
@@ -198,7 +207,23 @@ def _rewrite_state(
     changes = []
     for row in _locked(tx, select, owner, hashes):
         value = codec.encrypt_value(key, owner, row.name, row.exact_name, codec.decrypt_value(owner, row))
-        changes.append(where(owner) | {"item": row.name_hash, "new_value": value})
+        changes.append(_of(owner) | {"item": row.name_hash, "new_value": value})
+    tx.execute_many(update, changes)
+
+
+def _rewrite_journal(tx: Transaction, codec: Codec, key: EncryptionKey, owner: Owner, positions: list[int]) -> None:
+    """`owner` is a session's key, a part and a run."""
+    select, update = _statements(tables.journal, ("data",))
+    changes = []
+    for row in _locked(tx, select, owner, positions):
+        place = (*owner, row.position)
+        try:
+            data = journal_rows.encrypted(key, place, journal_rows.decrypted(codec, place, row.data))
+        except Altered:
+            raise altered(
+                f"The part {row.part!r} of run {row.run} of the {SessionKey.of(row)} in store_journal"
+            ) from None
+        changes.append(_of(owner) | {"item": row.position, "new_data": data})
     tx.execute_many(update, changes)
 
 
@@ -213,12 +238,13 @@ def _rewrite_attachments(tx: Transaction, codec: Codec, key: EncryptionKey, owne
 
 
 _DELETE_ATTACHMENT = tables.attachments.delete().where(matching(*attachments.NAMED))
-_STATE_AND_EVENTS = [
+_WITH_TEXT = [
     *(
         _of_values(state.table, ["value"], ["value"], functools.partial(_rewrite_state, state))
         for state in STATE_TABLES.values()
     ),
     _of_values(tables.events, ["content", "actions"], SECRET_COLUMNS, _rewrite_events),
+    _of_values(tables.journal, ["data"], ["data"], _rewrite_journal),
 ]
 _ATTACHMENTS = _EncryptedTable(
     attachments.NAMED,

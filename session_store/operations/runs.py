@@ -14,7 +14,7 @@ from session_store.operations.paging import DEFAULT_PAGE_SIZE, Page
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import tables
 from session_store.storage.owners import SessionKey
-from session_store.storage.runs.run_rows import RunInfo, Status, to_info
+from session_store.storage.runs.run_rows import Kind, RunInfo, Status, to_info
 from session_store.telemetry.tracing import traced
 
 _c = tables.runs.c
@@ -24,11 +24,16 @@ _position_of = operator.attrgetter(*(column.name for column in _ORDER))
 _CLOCK = sa.select(DatabaseClock().label("now"))
 _NOW = sa.bindparam("now", type_=tables.EPOCH)
 _IS_LEASED = _c.lease_until > _NOW
-_HAS_STATUS = {status: _c.status == status.value for status in Status} | {
-    Status.WAITING: sa.and_(_c.status == Status.WAITING.value, _IS_LEASED),
-    Status.RUNNING: sa.and_(_c.status == Status.RUNNING.value, _IS_LEASED),
-    Status.ABANDONED: sa.and_(_c.status == Status.RUNNING.value, ~_IS_LEASED),
-}
+_IS_CANCELLED = _c.cancel_requested != sa.literal_column("0")
+_SAYS = {status: _c.status == status.value for status in Status}
+# What `run_rows.status_of` and `will_go_on` say of a row, in SQL. A waiting run whose caller has died has no status.
+_HAS_STATUS = [
+    (Status.WAITING, sa.and_(_SAYS[Status.WAITING], ~_IS_CANCELLED, sa.or_(_IS_LEASED, _c.kind == Kind.STARTED.value))),
+    (Status.CANCELLED, sa.and_(_SAYS[Status.WAITING], _IS_CANCELLED)),
+    (Status.RUNNING, sa.and_(_SAYS[Status.RUNNING], _IS_LEASED)),
+    (Status.ABANDONED, sa.and_(_SAYS[Status.RUNNING], ~_IS_LEASED)),
+    *((status, _SAYS[status]) for status in (Status.FINISHED, Status.FAILED, Status.CANCELLED, Status.GIVEN_UP)),
+]
 _FILTERS = {
     **{name: _c[name] == sa.bindparam(name) for name in SessionKey._fields},
     "arrived_by": _c.create_time <= sa.bindparam("arrived_by"),
@@ -41,7 +46,7 @@ _LISTED = sa.select(tables.runs, (_c.lease_until - _NOW).label("seconds_left"))
 def _scans(dialect: str, filters: tuple[str, ...], status: str | None, in_one_session: bool) -> list[KeyScan]:
     """One session's runs are read by primary key. Otherwise each status needs its own scan of the index by status."""
     select = _LISTED.where(*(_FILTERS[name] for name in filters))
-    statuses = [condition for each, condition in _HAS_STATUS.items() if status in (None, each)]
+    statuses = [condition for each, condition in _HAS_STATUS if status in (None, each)]
     if in_one_session:
         return [KeyScan(select.where(sa.or_(*statuses)), [_c.number], dialect, descending=True, few_rows=True)]
     few_rows = "user_id" in filters

@@ -93,7 +93,7 @@ async def check_resume(
     legacy_timezone: str | None = None,
     progress: OnProgress | None = None,
 ) -> DeployReport:
-    """Tries each waiting or cut-off session against today's code, and stops before any real work.
+    """Tries each waiting session against today's code, and stops before any real work. A cut-off run is not judged.
 
     Args:
         agent: A root agent, a workflow or an App. Or its folder, `FILE.py:NAME` or `MODULE:NAME`.
@@ -108,7 +108,7 @@ async def check_resume(
         progress: Called with the name of the step, how many sessions are done, and `limit` or 0.
 
     Returns:
-        The sessions, grouped by what a reply or a recovery would do. With none waiting, it is empty and `ok`.
+        The sessions, grouped by what a reply would do. With none waiting, it is empty and `ok`.
 
     Raises:
         InvalidInputError: The agent or a file cannot be loaded.

@@ -2,10 +2,9 @@
 
 import copy
 import dataclasses
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import Collection
 from typing import Any
 
-from google.adk.events import Event
 from google.adk.runners import Runner
 from google.adk.sessions import Session
 
@@ -50,13 +49,11 @@ async def _judge(runner: Runner, session: Session, turn: Turn, options: Options)
 
 
 async def _attempt(runner: Runner, stage: RecordedStage, turn: Turn, options: Options) -> Finding:
-    async def start() -> AsyncGenerator[Event, None]:
-        message: Any = copy.deepcopy((turn.message.content, turn.message.actions.state_delta or None))
-        return runner.run_async(
-            user_id=stage.session.user_id, session_id=stage.session.id, new_message=message[0], state_delta=message[1]
-        )
-
-    await stage.perform(start())
+    message, delta = copy.deepcopy((turn.message.content, turn.message.actions.state_delta or None))
+    session = stage.session
+    await stage.perform(
+        runner.run_async(user_id=session.user_id, session_id=session.id, new_message=message, state_delta=delta)
+    )
     comparison = Comparison(turn, stage.events, options.ignore, options.show_credentials)
     if found := comparison.first_difference(cut_short=bool(stage.stopped or stage.error)) or stage.stopped:
         return found

@@ -1,4 +1,4 @@
-"""Resumes a copy of a waiting or cut-off session, up to the first thing that would do real work."""
+"""Resumes a copy of a waiting session, up to the first thing that would do real work."""
 
 import copy
 from collections.abc import AsyncGenerator, Collection
@@ -15,9 +15,7 @@ from session_store.intercept import stand_ins
 from session_store.replay.record import copy_of, tools_called_by
 from session_store.replay.replies import NoReply, reply_to
 from session_store.replay.report import Finding, Verdict, worst
-from session_store.replay.resuming import resumed
 from session_store.replay.stage import Stage, error_lines, root_cause
-from session_store.storage.owners import SessionKey
 from session_store.testing.support.turns import without_ids
 
 _MOST_UNKNOWN_NODES = 100
@@ -26,12 +24,11 @@ _MOST_UNKNOWN_NODES = 100
 class Waiting(NamedTuple):
     session: Session
     interrupt_ids: Collection[str]
-    cut_off_invocations: Collection[str] = ()
+    has_abandoned_run: bool = False
 
 
 async def check_session(runner: Runner, waiting: Waiting) -> Finding:
     session, findings = waiting.session, []
-    key = SessionKey(session.app_name, session.user_id, session.id)
     questions = {call.id: (event, call) for event in session.events for call in event.get_function_calls()}
     for event, call in (questions[each] for each in waiting.interrupt_ids if each in questions):
         try:
@@ -39,18 +36,12 @@ async def check_session(runner: Runner, waiting: Waiting) -> Finding:
         except NoReply as reason:
             findings.append(Finding(Verdict.NOT_JUDGED, str(reason)))
             continue
-        stage = _ResumeStage(session, event.invocation_id, event, call)
-        await stage.perform(_send(runner, key, message))
+        stage = _ResumeStage(session, event, call)
+        await stage.perform(runner.run_async(user_id=session.user_id, session_id=session.id, new_message=message))
         findings.append(stage.verdict())
-    for invocation in waiting.cut_off_invocations:
-        stage = _ResumeStage(session, invocation, None, None)
-        await stage.perform(resumed(runner, key, invocation, None))
-        findings.append(stage.verdict())
+    if waiting.has_abandoned_run:
+        findings.append(Finding(Verdict.NOT_JUDGED, "a run was cut off, and only its recovery shows whether it fits"))
     return worst(findings or [Finding(Verdict.NOT_JUDGED, "the session changed while it was read")])
-
-
-async def _send(runner: Runner, key: SessionKey, message: types.Content) -> AsyncGenerator[Event, None]:
-    return runner.run_async(user_id=key.user_id, session_id=key.session_id, new_message=message)
 
 
 def _parent(path: str) -> str:
@@ -71,11 +62,11 @@ class _ResumeStage(Stage):
     Whether the run then finds back to its history tells an added node from a renamed one.
     """
 
-    def __init__(self, stored: Session, invocation: str, asked: Event | None, call: types.FunctionCall | None) -> None:
+    def __init__(self, stored: Session, asked: Event, call: types.FunctionCall) -> None:
         super().__init__(copy_of(stored, list(stored.events), copy.deepcopy(stored.state)))
         self._asked, self._call = asked, call
-        self._place = asked.node_info.path if asked else ""
-        self._record = [event for event in stored.events if event.invocation_id == invocation]
+        self._place = asked.node_info.path
+        self._record = [event for event in stored.events if event.invocation_id == asked.invocation_id]
         self._paths = dict.fromkeys(event.node_info.path for event in self._record if event.node_info.path)
         self._finished = dict.fromkeys(
             event.node_info.path
@@ -107,7 +98,7 @@ class _ResumeStage(Stage):
     @property
     def _is_back(self) -> bool:
         """Whether the run has got to where it stood."""
-        return self._place not in self._not_reached if self._asked else not self._not_reached
+        return self._place not in self._not_reached
 
     def _names_in(self, path: str) -> set[str]:
         """Of the nodes in today's graph at this path. Those that code starts cannot be listed."""
@@ -149,8 +140,8 @@ class _ResumeStage(Stage):
 
     @property
     def _approved_call(self) -> dict[str, Any]:
-        is_confirmation = self._call and self._call.name == "adk_request_confirmation"
-        return ((self._call and self._call.args) or {}).get("originalFunctionCall", {}) if is_confirmation else {}
+        is_confirmation = self._call.name == "adk_request_confirmation"
+        return (self._call.args or {}).get("originalFunctionCall", {}) if is_confirmation else {}
 
     async def model_answer(self, context: Any, tool_names: Collection[str]) -> NoReturn:
         agent = context.agent_name
@@ -160,7 +151,7 @@ class _ResumeStage(Stage):
             await self.stop(self._tool_not_run())
         has_answered = any(event.author == agent and event.content for event in self._record)
         is_beside = any(each.author == agent and each.long_running_tool_ids for each in self._record)
-        if self._asked and agent != self._asked.author and has_answered and not is_beside and "/" not in self._place:
+        if agent != self._asked.author and has_answered and not is_beside and "/" not in self._place:
             await self.stop(Finding(Verdict.REPEATS, f"agent {agent} runs again"))
         await self._resumes_at(f"agent {agent}")
 
@@ -193,7 +184,7 @@ class _ResumeStage(Stage):
             return self._off_course()
         if self.error:
             error = root_cause(self.error)
-            made_up = self._call and self._call.name == "adk_request_input" and not _has_schema(self._call)
+            made_up = self._call.name == "adk_request_input" and not _has_schema(self._call)
             # What follows a node that was passed over, or a reply without a schema, got a value that we made up.
             doubtful = isinstance(error, ValueError | TypeError | LookupError) and (made_up or self._passed_over)
             cause = f"it raises {type(error).__name__}" + (", on a value that the check made up" if doubtful else "")
@@ -206,18 +197,17 @@ class _ResumeStage(Stage):
                 return self._resumes(f"at node {where}, which asks the next question")
         if self._approved_call and not self._others_wait():
             return self._tool_not_run()
-        last_route = next((event.actions.route for event in reversed(self._record) if event.node_info.path), None)
-        if not self._is_back or (not self._asked and last_route is not None):
+        if not self._is_back:
             lost = without_ids(next(iter(self._not_reached[::-1]), "its next node"))
             return Finding(Verdict.ENDS_SILENTLY, f"the run no longer leads to {lost}")
         return self._resumes("and has nothing more to run")
 
     def _has_moved_on(self, question: Event) -> bool:
-        return not self._call or all(call.name != self._call.name for call in question.get_function_calls())
+        return all(call.name != self._call.name for call in question.get_function_calls())
 
     def _others_wait(self) -> bool:
         """A resumable app waits for the answers to all of one event's confirmations."""
-        return len((self._asked and self._asked.long_running_tool_ids) or ()) > 1
+        return len(self._asked.long_running_tool_ids or ()) > 1
 
     def _off_course(self) -> Finding:
         """For a run that met unknown nodes, and did not find back to its history."""

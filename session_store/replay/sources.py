@@ -128,15 +128,13 @@ async def waiting_sessions(source: Source, wanted: ReadOptions) -> AsyncGenerato
         # Only ids are gathered first, so that a session with several interrupts is loaded once.
         filters: Any = {"app_name": wanted.app_name, "user_id": wanted.user_id, "session_id": wanted.session_id}
         open_ids: dict[SessionKey, list[str]] = {}
-        cut_off: dict[SessionKey, list[str]] = {}
         async for interrupt in _pages(functools.partial(operations.list_interrupts, service, **filters)):
             open_ids.setdefault(SessionKey.of(interrupt), []).append(interrupt.id)
-        async for run in _pages(functools.partial(operations.list_runs, service, status="abandoned", **filters)):
-            if run.invocation_id:
-                cut_off.setdefault(SessionKey.of(run), []).append(run.invocation_id)
+        abandoned = _pages(functools.partial(operations.list_runs, service, status="abandoned", **filters))
+        cut_off = dict.fromkeys([SessionKey.of(run) async for run in abandoned])
         for key in open_ids | cut_off:
             if isinstance(found := await _load(service, key), Session):
-                yield Waiting(found, open_ids.get(key, ()), cut_off.get(key, ()))
+                yield Waiting(found, open_ids.get(key, ()), key in cut_off)
             elif found:
                 yield found
 

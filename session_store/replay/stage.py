@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator
 from typing import Any, NoReturn
 
 from google.adk.events import Event
@@ -35,13 +35,12 @@ class Stage(StandIns):
     async def cannot_stand_in(self, reason: str) -> NoReturn:
         await self.stop(Finding(Verdict.NOT_JUDGED, reason))
 
-    async def perform(self, start: Awaitable[AsyncGenerator[Event, None] | None]) -> None:
+    async def perform(self, events: AsyncGenerator[Event, None]) -> None:
         async def run() -> None:
             current.set(self)
-            if events := await start:
-                async with contextlib.aclosing(events):
-                    async for _ in events:
-                        pass
+            async with contextlib.aclosing(events):
+                async for _ in events:
+                    pass
 
         running, stopping = asyncio.ensure_future(run()), asyncio.ensure_future(self._stop.wait())
         try:

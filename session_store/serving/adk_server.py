@@ -5,7 +5,10 @@ import contextlib
 import functools
 import inspect
 import logging
+import os
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
@@ -129,7 +132,7 @@ async def _keep_loading_apps(server: Any, every_seconds: float) -> None:
             await store.prepare()
             names = {row.app_name for row in await store.database.query(_APPS_WITH_UNFINISHED_RUNS, {})}
             # Other servers may keep their apps in the same database.
-            served = names and names.intersection(server.agent_loader.list_agents())
+            served = names and _served_among(names, server.agent_loader)
         except (StoreError, OSError) as error:
             logger.warning("Apps with unfinished runs could not be looked for: %s", error)
             served = set()
@@ -141,3 +144,18 @@ async def _keep_loading_apps(server: Any, every_seconds: float) -> None:
                     logger.exception("The app %r cannot be loaded, so this server does not recover its runs.", name)
                 logged.add(name)
         await asyncio.sleep(every_seconds)
+
+
+def _served_among(names: set[str], loader: Any) -> set[str]:
+    """ADK also serves agents that it does not list: `NAME.py`, and under `adk web` `FOLDER/NAME.py` or a package."""
+    folder = None if getattr(loader, "is_single_agent", False) else getattr(loader, "agents_dir", None)
+
+    def is_in_the_folder(name: str) -> bool:
+        parts = name.split(".")
+        if folder is None or not all(re.fullmatch(r"\w+", part) for part in parts):
+            return False
+        path = Path(folder, *parts)
+        # Not `Path.is_file`, which raises for a name that is too long.
+        return os.path.isfile(f"{path}.py") or os.path.isfile(path / "__init__.py")
+
+    return names.intersection(loader.list_agents()) | set(filter(is_in_the_folder, names))

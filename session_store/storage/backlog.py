@@ -11,6 +11,8 @@ from session_store.database.transaction import DatabaseClock, Row, Transaction
 from session_store.events.interrupts import KINDS
 from session_store.storage import tables
 from session_store.storage.interrupts.history import OPEN
+from session_store.storage.owners import SessionKey
+from session_store.storage.runs import run_rows
 from session_store.storage.runs.run_rows import Status
 
 _asked, _run = tables.interrupts.c, tables.runs.c
@@ -28,6 +30,12 @@ _ABANDONED_RUNS = (
     .where(_run.status == sa.literal_column(f"'{Status.RUNNING}'"), _run.lease_until <= DatabaseClock())
     .order_by(_run.create_time)
 )
+# With waiting runs that were cancelled, or whose caller has died. `will_go_on` tells those from the others.
+NOT_ENDED = run_rows.RUNS.where(
+    sa.or_(*(_run.status == sa.literal_column(f"'{status}'") for status in run_rows.UNFINISHED))
+).order_by(_run.create_time)
+_RUNS_NAMED = 5
+HOW_TO_END_RUNS = "Let a DurableRunner finish them, as its `recover()` does, or end them with its `cancel()`."
 
 
 class OpenInterrupts(NamedTuple):
@@ -53,3 +61,9 @@ class Backlog(NamedTuple):
 def read_backlog(tx: Transaction) -> Backlog:
     abandoned = tx.rows(_ABANDONED_RUNS)
     return Backlog(tx.rows(_OPEN_INTERRUPTS), Counter(row.app_name for row in abandoned))
+
+
+def named(runs: Sequence[Row]) -> str:
+    """The first few of these rows of `run_rows.RUNS`, for a message."""
+    names = [f"run {run.number} of the {SessionKey.of(run)} is {run_rows.status_of(run)}" for run in runs[:_RUNS_NAMED]]
+    return "; ".join(names) + (f"; and {len(runs) - len(names):,} more" if len(runs) > len(names) else "")

@@ -16,7 +16,7 @@ _ALL_LOCKED = share_locked(
 _FORGET = tables.keys.delete().where(tables.keys.c.id == sa.bindparam("item"))
 _ANY_VALUE = [
     sa.select(table.c.app_name).limit(1)
-    for table in (tables.events, tables.session_states, tables.user_states, tables.app_states)
+    for table in (tables.events, tables.session_states, tables.user_states, tables.app_states, tables.journal)
 ]
 
 

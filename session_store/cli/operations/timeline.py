@@ -19,8 +19,10 @@ _VALUE_CHARACTERS = 200
 
 
 def was_cut_off(run: RunInfo) -> bool:
-    """A run that recovery has finished does not count. One that it could not resume has "cut off" in its error."""
-    return run.status in (Status.ABANDONED, Status.GIVEN_UP, Status.CANCELLED) or "cut off" in (run.error or "")
+    """A run that recovery has finished does not count, and neither does one that was cancelled while it waited."""
+    if run.status == Status.FAILED:
+        return " " in (run.error or "")  # It was stopped for this reason. Otherwise `error` is an exception's class.
+    return run.status in (Status.ABANDONED, Status.GIVEN_UP) or (run.status == Status.CANCELLED and run.attempts > 0)
 
 
 def _document(session: Session, show_credentials: bool) -> Document:
@@ -39,7 +41,7 @@ def describe(
 
     marks: dict[int, list[str]] = {}
     for run in cut_off:
-        why = run.error or ("recovery has yet to finish it" if run.status == Status.ABANDONED else None)
+        why = ". ".join(filter(None, ["recovery has yet to finish it" * (run.status == Status.ABANDONED), run.error]))
         mark = f"      CUT OFF run {run.number}, {run.status}" + (f": {why}" if why else "")
         marks.setdefault(len(session.events) if run.end_seq is None else run.end_seq, []).append(mark)
 

@@ -25,9 +25,15 @@ from session_store.cli.upgrade import force_timezone_option, set_aside_option, t
 @force_timezone_option
 @set_aside_option
 @visible_rows_option
+@click.option(
+    "--wait-seconds", type=float, default=30, show_default=True, metavar="N", help="For runs that are under way."
+)
+@click.option(
+    "--allow-unfinished", is_flag=True, help="Export sessions with unfinished runs too, which then do not go on."
+)
 @json_option
 def export_command(url: str, file: str, as_json: bool, **options: Any) -> None:
-    """Write sessions, events and state to FILE as JSON Lines, or to standard output for -.
+    """Write sessions, events, state and runs to FILE as JSON Lines, or to standard output for -.
 
     An export is clear text, also from an encrypted store, and can hold credentials. FILE is made readable by its
     owner only. Before an upgrade has begun it reads ADK's own tables, and changes nothing in the database.
@@ -40,6 +46,7 @@ def export_command(url: str, file: str, as_json: bool, **options: Any) -> None:
         counts = on_store(url, lambda service, operations: operations.export_sessions(service, target, **options))
     sentence = "Exported {sessions} sessions with {events} events. It is clear text, and can hold credentials."
     sentence += " Left out {set_aside} rows that cannot be read." if "set_aside" in counts else ""
+    sentence += " {unfinished} runs were unfinished." if "unfinished" in counts else ""
     say_counts(counts, sentence, as_json and file != "-", err=file == "-")
 
 

@@ -1,11 +1,15 @@
 """The command `rollback`, which `alembic downgrade` runs too before it drops the store's tables."""
 
+import asyncio
 import contextlib
+import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from session_store.database.base import Mode
+from session_store.database.base import Database, Mode
+from session_store.database.transaction import Row
 from session_store.errors import StoreError, UpgradeError
 from session_store.legacy.adk_tables import fence
 from session_store.legacy.adk_tables.encode import parse_release
@@ -17,15 +21,26 @@ from session_store.legacy.commands.passes import writing_back
 from session_store.legacy.commands.placing import opened_beside_adk
 from session_store.legacy.commands.running import RunningCommand
 from session_store.legacy.preflight import CommandKind
+from session_store.legacy.preflight.finding import UNFINISHED_RUNS, blocker
 from session_store.legacy.sync import ledger
 from session_store.legacy.sync.ledger import UpgradeRecord
-from session_store.storage import tables
+from session_store.storage import backlog, tables
 from session_store.storage.phases import Phase
+from session_store.storage.runs import run_rows
 from session_store.telemetry.progress import OnProgress
+from session_store.terminal import printable
+
+# How long it waits for a moment at which no run is under way.
+_SECONDS_FOR_RUNS = 10.0
 
 
 async def rollback(
-    url: str, *, adk_version: str | None = None, legacy_timezone: str | None = None, progress: OnProgress | None = None
+    url: str,
+    *,
+    adk_version: str | None = None,
+    legacy_timezone: str | None = None,
+    accept: Iterable[str] = (),
+    progress: OnProgress | None = None,
 ) -> Report:
     """Writes newer events and state back to ADK's tables, and lifts the fence. The store's tables stay.
 
@@ -35,6 +50,7 @@ async def rollback(
             By default the release that an earlier command recorded, or the one that the newest rows show.
         legacy_timezone: The time zone of the processes that wrote ADK's tables, such as `Europe/Berlin`. By default
             the zone that the upgrade used, or that the rows show.
+        accept: With `unfinished-runs`, go on although runs are unfinished. The old application does not finish them.
         progress: Called with the name of the current step, how much of it is done, and its total.
 
     Returns:
@@ -43,12 +59,13 @@ async def rollback(
     Raises:
         InvalidInputError: The URL or the time zone is not valid, or the release cannot read these tables.
         UpgradeError: ADK's tables are missing, no upgrade has begun, the release or the time zone must be named, the
-            copy used another time zone, or a session does not fit ADK's tables.
+            copy used another time zone, a session does not fit ADK's tables, or runs are unfinished.
         SchemaError: The store's tables are newer than this package.
         DatabaseError: The database cannot be reached, or refuses a statement.
     """
-    async with opened_beside_adk(url) as database, (command := RunningCommand(database, progress)).exclusive():
-        return await _roll_back(command, await _plan(command, adk_version, legacy_timezone))
+    async with opened_beside_adk(url) as database, (command := RunningCommand(database, progress, accept)).exclusive():
+        plan = await _plan(command, adk_version, legacy_timezone)
+        return await _roll_back(command, plan, leaves_runs=UNFINISHED_RUNS in command.accepted)
 
 
 class _Plan(NamedTuple):
@@ -95,10 +112,26 @@ async def _without_events(command: RunningCommand, plan: _Plan) -> _Plan:
     return plan
 
 
-async def _roll_back(command: RunningCommand, plan: _Plan) -> Report:
+def _require_none_unfinished(runs: Iterable[Row]) -> None:
+    if unfinished := list(filter(run_rows.will_go_on, runs)):
+        message = f"The old application would not finish these runs: {backlog.named(unfinished)}."
+        remedy = f"Stop sending messages. {backlog.HOW_TO_END_RUNS}"
+        raise UpgradeError(printable(f"It is not rolled back. {blocker(UNFINISHED_RUNS, message, remedy)}"))
+
+
+async def _wait_for_runs(database: Database) -> None:
+    deadline = time.monotonic() + _SECONDS_FOR_RUNS
+    while runs := list(filter(run_rows.will_go_on, await database.query(backlog.NOT_ENDED))):
+        if time.monotonic() >= deadline or not any(map(run_rows.is_alive, runs)):
+            _require_none_unfinished(runs)
+        await asyncio.sleep(0.1)
+
+
+async def _roll_back(command: RunningCommand, plan: _Plan, *, leaves_runs: bool) -> Report:
     database, (layout, record, refusal) = command.database, plan
     context, written = command.context(layout, record), 0
     report = Report(preflight=command.warnings)
+    needs_runs_ended = not leaves_runs and record.phase in (Phase.LIVE, Phase.FINISHED, Phase.ROLLING_BACK)
 
     async def write_back(step: str) -> int:
         if refusal and record.phase is Phase.FINISHED:
@@ -113,11 +146,16 @@ async def _roll_back(command: RunningCommand, plan: _Plan) -> Report:
     await writing_back.mirror_again(database, context)
     if record.phase is Phase.FINISHED:
         written += await write_back("Writing back")
+    if needs_runs_ended:
+        await _wait_for_runs(database)
+    if record.phase is Phase.FINISHED:
         record = await ledger.save_record(database, record._replace(phase=Phase.ROLLING_BACK), was=record.phase)
     rolled_back = record._replace(phase=Phase.ROLLED_BACK)
 
     def hand_over_to_1x(connection: sa.Connection) -> None:
         ledger.write_record(connection, rolled_back, database.prefix, record.phase)
+        if needs_runs_ended:  # One may have begun just before the phase changed.
+            _require_none_unfinished(connection.execute(backlog.NOT_ENDED))
         fence.lift(connection, database.prefix)
 
     try:
@@ -160,7 +198,7 @@ async def before_downgrade(
             )
 
     await refuse_loss()
-    report = await _roll_back(command, plan)
+    report = await _roll_back(command, plan, leaves_runs=force)
     await refuse_loss()  # Again, because the service could write until the rollback.
     await fence.remove(database, wait=True)
     await plan.layout.dialect.drop_index(database)

@@ -31,7 +31,7 @@ logger = logging.getLogger("session_store")
 class RunningCommand:
     def __init__(self, database: Database, progress: OnProgress | None, accept: Iterable[str] = ()) -> None:
         self.database = database
-        self._accepted = checked_codes(accept)
+        self.accepted = checked_codes(accept)
         self.codec = Codec(keyring=Keyring.parse(None))
         self.progress = Progress(progress)
         self.warnings: list[Finding] = []
@@ -78,7 +78,7 @@ class RunningCommand:
 
     def refuse_blockers(self, found: list[Finding]) -> None:
         """Logs the warnings at once, because the report comes only after the changes."""
-        found = with_accepted(found, self._accepted)
+        found = with_accepted(found, self.accepted)
         if blockers := [printable(str(finding)) for finding in found if finding.is_blocker]:
             raise UpgradeError(" ".join(["Nothing was changed.", *blockers]))
         for finding in found:

@@ -23,8 +23,9 @@ from session_store.legacy.commands.lent_connection import LentConnection
 from session_store.legacy.commands.placing import opened_beside_adk
 from session_store.legacy.commands.rollback import before_downgrade
 from session_store.legacy.commands.upgrade import UpgradeCommand
-from session_store.storage import tables
+from session_store.storage import backlog, tables
 from session_store.storage.phases import Phase
+from session_store.storage.runs.run_rows import JOURNALED, will_go_on
 from session_store.storage.schema import policies, revisions
 from session_store.telemetry.progress import OnProgress, logged_progress
 
@@ -32,7 +33,6 @@ _FLAGS = ("live", "set-aside", "recopy", "force", "force-timezone")
 _NUMBERS = {"max-events-per-second": (float, "a number"), "jobs": (int, "a whole number")}
 _VALUES = ("url", "schema", "legacy-timezone", "adk-version", "accept", *_NUMBERS)
 _AFTER_THE_DDL = "-- This is the DDL alone. To copy, fence and verify ADK's tables, run: session-store upgrade URL"
-_AN_UNFINISHED_RUN = sa.select(tables.runs.c.number).where(tables.runs.c.end_time.is_(None)).limit(1)
 
 
 def run_environment(context: Any) -> None:
@@ -207,7 +207,7 @@ def _run_revisions(
 def _refuse_loss(
     connection: sa.Connection, schema: str | None, undone: Sequence[str], *, force: bool, rolls_back: bool
 ) -> None:
-    """Alembic revision 0001 has the sessions, 0002 the upgrade's records, and 0003 runs, encryption and attachments."""
+    """Revision 0001 has the sessions, 0002 the upgrade's records, 0003 runs, keys and attachments, 0004 journals."""
 
     def holds_data(*candidates: sa.Table) -> bool:
         return any(connection.scalar(sa.select(sa.literal_column("1")).select_from(t).limit(1)) for t in candidates)
@@ -217,8 +217,13 @@ def _refuse_loss(
         raise UpgradeError(f"Row-level security may hide what this would destroy. Use a role with BYPASSRLS, {forcing}")
     if "0004" in undone and not force and holds_data(tables.files_to_delete):
         raise UpgradeError(f"A prune has yet to delete some files, and this would forget them. Repeat it, {forcing}")
-    if "0003" in undone and not force and connection.execute(_AN_UNFINISHED_RUN).first():
-        raise UpgradeError(f"Some runs are unfinished, and this would forget them. Finish them, {forcing}")
+    if {"0003", "0004"} & set(undone) and not force:
+        unfinished = filter(will_go_on, connection.execute(backlog.NOT_ENDED))
+        if lost := [run for run in unfinished if "0003" in undone or run.kind in JOURNALED]:
+            raise UpgradeError(
+                f"Some runs are unfinished, and could not go on after this: {backlog.named(lost)}. "
+                f"{backlog.HOW_TO_END_RUNS} Then repeat this, {forcing}"
+            )
     if "0003" in undone and not to_base and holds_data(tables.keys, tables.attachments):
         raise UpgradeError(
             "The store is encrypted or holds attachments, which an older revision cannot open. "

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from session_store.errors import InvalidInputError
 
-TIME_ZONE = "time-zone"
+TIME_ZONE, UNFINISHED_RUNS = "time-zone", "unfinished-runs"
 HIDDEN_ROWS, CANNOT_READ = "hidden-rows", "cannot-read"
 # The codes of what a command would leave behind. Each blocks it, unless the operator accepts that loss.
 LOSSES = (
@@ -22,6 +22,7 @@ LOSSES = (
     "publication-left-behind",
     "set-aside",
     "state-conflict",
+    UNFINISHED_RUNS,
     "unseen-view",
 )
 

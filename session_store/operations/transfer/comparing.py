@@ -1,6 +1,7 @@
 """Compares a session in a file with the stored one of the same id.
 
 They agree if one history begins with the other, and their states differ only in keys that the further events set.
+The stored one may have an unfinished run only if the file adds no event.
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,7 @@ from session_store.events.documents import Document
 from session_store.events.jsontext import canonical, loads
 from session_store.operations.transfer.session_files import FileSession
 from session_store.storage.owners import SessionKey
+from session_store.storage.runs import run_rows
 from session_store.storage.sessions import reading
 from session_store.storage.sessions.state import STATE_TABLES
 
@@ -44,6 +46,8 @@ def require_agreement(
             raise SessionDiffers(f"its event {length} is missing from store_events")
         elif not _same(codec, found.row, event.row, session):
             raise SessionDiffers(f"its event {length} differs from the file's")
+    if length > stored_length and (runs := run_rows.unfinished(tx, key)):
+        raise SessionDiffers(f"its run {runs[0].number} is unfinished, and could not go on after the file's events")
     ours = codec.decode_state(key, tx.rows(state.select, key.where))
     differing = _differing_keys(ours, session.state.values)
     # Unless the store is ahead, a key that it lacks is simply added.

@@ -1,5 +1,6 @@
 """Writes a store as JSON Lines. docs/operations.md describes the format."""
 
+import asyncio
 import contextlib
 import difflib
 import functools
@@ -7,26 +8,29 @@ import logging
 import os
 import shutil
 import tempfile
+import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import sqlalchemy as sa
 
 from session_store.database.lookups import ForKeys, KeyScan
-from session_store.database.transaction import Transaction
-from session_store.errors import InvalidInputError, UnreadableEventError
+from session_store.database.transaction import Row, Transaction
+from session_store.errors import InvalidInputError, StoreError, UnreadableEventError
 from session_store.events.codec import Codec
 from session_store.events.jsontext import dumps
 from session_store.events.state import Scope
 from session_store.operations import paging
+from session_store.operations.transfer import run_records
 from session_store.operations.transfer.replacing import replacing
 from session_store.operations.transfer.session_files import FORMAT, RECORD
 from session_store.operations.transfer.spool import IN_MEMORY_BYTES
 from session_store.service import ColumnSessionService, unprepared_store_of
-from session_store.storage import tables
+from session_store.storage import backlog, tables
 from session_store.storage.owners import Owner, SessionKey
+from session_store.storage.runs import run_rows
 from session_store.storage.sessions.reading import HEADS, SESSION_KEY, all_events, app_names
 from session_store.storage.sessions.state import STATE_TABLES
 from session_store.storage.store import Store
@@ -37,6 +41,7 @@ from session_store.terminal import printable
 
 logger = logging.getLogger("session_store")
 _OWNERS_AT_ONCE = 64
+_POLL_SECONDS = 0.1
 _HEADS = ForKeys(HEADS.add_columns(tables.sessions.c.create_time).order_by(*SESSION_KEY), *SESSION_KEY)
 _DATED_ENTRIES = {
     scope: ForKeys(
@@ -58,9 +63,11 @@ async def export_sessions(
     force_timezone: bool = False,
     set_aside: bool = False,
     visible_rows_only: bool = False,
+    wait_seconds: float = 30,
+    allow_unfinished: bool = False,
     progress: OnProgress | None = None,
 ) -> dict[str, int]:
-    """Writes sessions, events and state as JSON Lines.
+    """Writes sessions, events, state and runs as JSON Lines. Each session is read while it has no unfinished run.
 
     Before an upgrade has begun it reads ADK's own tables, and changes nothing in the database.
 
@@ -73,19 +80,25 @@ async def export_sessions(
         force_timezone: For ADK's tables: use that zone even if the rows contradict it.
         set_aside: For ADK's tables: leave out the rows that cannot be read, and log a warning that names each.
         visible_rows_only: For the store's tables: go on even if row-level security may hide rows from this role.
+        wait_seconds: How long it waits, after all other sessions, for those whose runs are under way.
+        allow_unfinished: Then export those too, and log a warning that names each run. In the file it is given up,
+            or left out if it had not begun.
         progress: Called with the name of the current step, how many sessions are done, and their total.
 
     Returns:
-        The numbers of `sessions` and `events`, and of the rows `set_aside` if there are any.
+        The numbers of `sessions` and `events`. If there are any, also of the rows `set_aside` and `unfinished` runs.
 
     Raises:
         InvalidInputError: There is no such app, or the file cannot be written. Or it exists and is no export, or
             this one would be empty or narrower.
-        StoreError: Row-level security may hide rows.
+        StoreError: A session has an unfinished run, or row-level security may hide rows.
+        EncryptionError: A key is missing, or a stored value was altered.
         UnreadableEventError: Rows of a session's events are missing, or rows of ADK's tables cannot be read.
         UpgradeError: An upgrade or a rollback is unfinished, or ADK's tables hide rows or contradict the time zone.
     """
     paging.check_ids(app_name=app_name, user_id=user_id)
+    if not (isinstance(wait_seconds, int | float) and wait_seconds >= 0):
+        raise InvalidInputError("The seconds to wait must be 0 or more.")
     store, counts = unprepared_store_of(service), Counter(sessions=0, events=0)
 
     def leave_out(row: str) -> None:
@@ -112,12 +125,13 @@ async def export_sessions(
     wanted = {name: value for name, value in (("app_name", app_name), ("user_id", user_id)) if value is not None}
     with _opened(target, wanted) as output:
         if old is None:
-            written = await _from_our_tables(store, output, wanted, progress)
+            written = await _from_our_tables(store, output, wanted, progress, wait_seconds, allow_unfinished)
         else:
             written = await _from_adk_tables(old, store.codec, output, Progress(progress), user_id is None)
         if app_name is not None and not written.total():
             await _require_app(None if old else store, app_name)
         counts.update(sessions=written["sessions"], events=written["events"])
+        counts.update({"unfinished": written["unfinished"]} if written["unfinished"] else {})
         _line(output, {RECORD: "end", "format": FORMAT, "state": {}, "events": [], "counts": dict(counts)})
     return dict(counts)
 
@@ -134,30 +148,69 @@ async def _require_app(store: Store | None, app_name: str) -> None:
 
 
 async def _from_our_tables(
-    store: Store, output: IO[bytes], wanted: dict[str, str], progress: OnProgress | None
+    store: Store,
+    output: IO[bytes],
+    wanted: dict[str, str],
+    progress: OnProgress | None,
+    wait_seconds: float,
+    allow_unfinished: bool,
 ) -> Counter[str]:
     database, user_id = store.database, wanted.get("user_id")
     counts: Counter[str] = Counter()
+    step = Progress(progress)
+
+    async def write(scope: Scope, owners: Sequence[Owner], *, at_rest: bool = True) -> list[Row]:
+        """Returns the unfinished runs. With `at_rest`, their sessions are not written."""
+        unfinished = []
+        for first in range(0, len(owners), _OWNERS_AT_ONCE):
+            # A transaction runs again if it loses its connection, so it cannot write straight to the output.
+            with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as spool:
+                some = owners[first : first + _OWNERS_AT_ONCE]
+                written = await database.read(
+                    functools.partial(_write, codec=store.codec, scope=scope, owners=some, at_rest=at_rest, to=spool)
+                )
+                spool.seek(0)
+                shutil.copyfileobj(spool, output)
+            counts.update(written.counts)
+            unfinished += written.unfinished
+            step.advance(written.counts["sessions"])
+        return unfinished
+
+    async def write_busy_sessions(runs: list[Row]) -> None:
+        deadline = time.monotonic() + wait_seconds
+        while time.monotonic() < deadline and any(map(run_rows.is_alive, runs)):
+            await asyncio.sleep(_POLL_SECONDS)
+            runs = await write(Scope.SESSION, sorted(set(map(SessionKey.of, runs))))
+        if runs and not allow_unfinished:
+            raise _refusal(runs)
+        for run in await write(Scope.SESSION, sorted(set(map(SessionKey.of, runs))), at_rest=False):
+            logger.warning("Unfinished, and will not go on after an import: %s.", printable(backlog.named([run])))
+            counts.update(unfinished=1)
+
     # Shared state is read last, so that it has every change that an exported event made.
     for scope in (Scope.SESSION, Scope.USER, Scope.APP) if user_id is None else (Scope.SESSION, Scope.USER):
         columns = SESSION_KEY if scope is Scope.SESSION else STATE_TABLES[scope].owner_columns
         conditions = [column == value for column in columns if (value := wanted.get(column.name)) is not None]
         select = sa.select(*columns).where(*conditions).distinct()
         scan = KeyScan(select, columns, database.dialect.name, few_rows=user_id is not None)
-        step = Progress(progress if scope is Scope.SESSION else None)
         if progress is not None and scope is Scope.SESSION:
             [found] = await database.query(sa.select(sa.func.count().label("total")).select_from(select.subquery()))
             step.begin("Exporting", found.total)
+        busy = []
         async for page in database.pages(scan, _OWNERS_AT_ONCE):
-            # A transaction runs again if it loses its connection, so it cannot write straight to the output.
-            with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as spool:
-                owners = list(map(tuple, page))
-                write = functools.partial(_write, codec=store.codec, scope=scope, owners=owners, to=spool)
-                counts.update(await database.read(write))
-                spool.seek(0)
-                shutil.copyfileobj(spool, output)
-            step.advance(len(page))
+            busy += await write(scope, list(map(tuple, page)))
+        await write_busy_sessions(busy)
     return counts
+
+
+def _refusal(runs: list[Row]) -> StoreError:
+    may_end = (
+        " Give those that are under way more time with --wait-seconds." if any(map(run_rows.is_alive, runs)) else ""
+    )
+    return StoreError(
+        f"The export would lack the rest of these runs: {backlog.named(runs)}. {backlog.HOW_TO_END_RUNS}{may_end} "
+        "To export their sessions as they are, add --allow-unfinished (allow_unfinished=True)."
+    )
 
 
 async def _from_adk_tables(
@@ -205,7 +258,14 @@ def _line(output: IO[bytes], record: dict[str, Any]) -> None:
     output.write(dumps(record).encode() + b"\n")
 
 
-def _write(tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owner], to: IO[bytes]) -> Counter[str]:
+class _Written(NamedTuple):
+    counts: Counter[str]
+    unfinished: list[Row]
+
+
+def _write(
+    tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owner], at_rest: bool, to: IO[bytes]
+) -> _Written:
     to.seek(0)
     to.truncate()
     table = STATE_TABLES[scope]
@@ -215,14 +275,19 @@ def _write(tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owner],
         times = [entry.update_time or 0.0 for entry in entries[owner]]
         return _state_fields(codec.decode_state(owner, entries[owner], table.prefix), times)
 
-    counts: Counter[str] = Counter()
     if scope is not Scope.SESSION:
         for owner in owners:
             _line(to, _owner_fields(scope, owner) | state_of(owner))
-        return Counter(shared_states=len(owners))
+        return _Written(Counter(shared_states=len(owners)), [])
+    counts: Counter[str] = Counter()
+    runs, unfinished = run_records.runs_by_session(tx, owners), []
     for head in _HEADS.rows(tx, owners):
         key = SessionKey.of(head)
-        _line(to, _session_fields(key, head.create_time, head.update_time, head.seq) | state_of(key))
+        unfinished += (its_own := list(filter(run_rows.will_go_on, runs[key])))
+        if its_own and at_rest:
+            continue
+        of_runs = {"runs": run_records.to_records(tx, codec, head, runs[key])} if runs[key] else {}
+        _line(to, _session_fields(key, head.create_time, head.update_time, head.seq) | state_of(key) | of_runs)
         counts.update(sessions=1, events=head.seq)
         written = 0
         for event in all_events(tx, codec, key):
@@ -232,7 +297,7 @@ def _write(tx: Transaction, codec: Codec, scope: Scope, owners: Sequence[Owner],
             raise UnreadableEventError(
                 f"The {key} has {written} rows in store_events, not {head.seq}. Restore or delete it."
             )
-    return counts
+    return _Written(counts, unfinished)
 
 
 @contextlib.contextmanager

@@ -22,6 +22,7 @@ from session_store.events.codec import Codec, NewEvent
 from session_store.events.ids import hash_of
 from session_store.events.jsontext import canonical, loads
 from session_store.events.state import Scope
+from session_store.operations.transfer import run_records
 from session_store.operations.transfer.comparing import SessionDiffers, require_agreement
 from session_store.operations.transfer.session_files import FileSession, FileState, SessionFile
 from session_store.operations.transfer.spool import Spool
@@ -29,6 +30,7 @@ from session_store.service import ColumnSessionService, store_of
 from session_store.storage import tables
 from session_store.storage.interrupts.index import Histories
 from session_store.storage.owners import where
+from session_store.storage.runs import run_rows
 from session_store.storage.sessions import reading, writing
 from session_store.storage.sessions.records import SessionVersion
 from session_store.storage.sessions.state import STATE_TABLES, first_ordinal
@@ -205,8 +207,15 @@ def _store_session(
         table.store(tx, codec, _state_rows(codec, session.state))
         gone = sorted(differing - values.keys())
         tx.execute_many(table.delete_entry, [key.where | {"item": hash_of(name)} for name in gone])
+    if session.runs and (version != before or _has_only_earlier_runs(tx, session)):
+        run_records.replace(tx, codec, key, version.origin, session.runs)
     created = before.origin == first.origin
     return {"sessions": int(created), "events": session.length - (0 if created else before.seq)}
+
+
+def _has_only_earlier_runs(tx: Transaction, session: FileSession) -> bool:
+    last = run_rows.last(tx, session.key)
+    return last is None or (last.end_time is not None and last.number < session.runs[-1].number)
 
 
 def _insert_events(tx: Transaction, codec: Codec, spooled: _SpooledSession, version: SessionVersion) -> SessionVersion:

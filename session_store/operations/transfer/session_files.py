@@ -6,7 +6,7 @@ import json
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
@@ -20,6 +20,7 @@ from session_store.events.flatten import flatten
 from session_store.events.ids import check_id
 from session_store.events.jsontext import loads
 from session_store.events.state import Scope, split_state
+from session_store.operations.transfer import run_records
 from session_store.storage.owners import Owner, SessionKey
 from session_store.storage.sessions.state import STATE_TABLES
 
@@ -53,6 +54,7 @@ class FileSession:
     events: Iterator[NewEvent]
     # The ids of those that have no time in the file.
     undated_events: frozenset[str] = frozenset()
+    runs: Sequence[run_records.RunRecord] = ()
 
 
 class SessionFile:
@@ -127,7 +129,7 @@ class SessionFile:
                 raise ValueError("event_lines is not a count, such as 12")
             events = self._rows(itertools.islice(following, count), count, dict)
             times = _time(record["create_time"]), _time(record["last_update_time"])
-            yield FileSession(key, *times, state, count, events)
+            yield FileSession(key, *times, state, count, events, runs=run_records.parse(record.get("runs", []), count))
         elif kind != "end" or record["format"] != FORMAT:
             raise ValueError("a later release of adk-session-store wrote this export; upgrade the package")
 
