@@ -14,10 +14,9 @@ from tests.conftest import DATABASES, needing_a_server
 from tests.faults import writer
 from tests.faults.storm import Storm, small_disk
 from tests.protection.support import files_in
-from tests.runs.support import resumes
 from tests.support import KEY
 
-pytestmark = [pytest.mark.skipif(os.name == "nt", reason="needs fork"), resumes]
+pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs fork")
 # The long run, 10,000 in all. The short one has each kind once.
 FAULTS = {
     "postgresql": {"kill_a_writer": 700, "cancel_calls": 1200, "end_connections": 1200, "crash_the_server": 100},

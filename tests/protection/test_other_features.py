@@ -6,7 +6,7 @@ from session_store import ColumnSessionService, DurableRunner, legacy, operation
 from session_store.errors import AlreadyAnsweredError, EncryptionError
 from tests.legacy.support import PICKLED, WITH_JSON, assert_holds, key_of, kind_of, old_rows, restore
 from tests.protection.support import NEW, OLD, SECRET, a_file, id_of, sends, with_keys
-from tests.runs.support import Gate, asked, crash, durable, held_at, payment, resumes
+from tests.runs.support import Gate, asked, crash, durable, held_at, payment
 from tests.servers import sql
 from tests.support import KEY, ROOT, approval_runner, cli, cli_json, reply_to, run_turn, said
 
@@ -78,7 +78,6 @@ async def test_a_durable_approval_is_listed_guarded_and_replayed(url):
     assert await key_ids(url) == [id_of(OLD)]
 
 
-@resumes
 @pytest.mark.parametrize("keys", [[], [NEW]], ids=["none", "wrong"])
 async def test_a_replica_without_the_key_leaves_a_run_to_one_that_has_it(url, service, session, keys):
     gate = Gate()

@@ -10,7 +10,6 @@ import pytest
 
 from tests.conftest import DATABASES
 from tests.released import source
-from tests.runs.support import resumes
 
 PROGRAMS = Path(__file__).with_name("programs")
 NOT_ONLY_ON_SQLITE = {
@@ -19,7 +18,7 @@ NOT_ONLY_ON_SQLITE = {
     "sql_reports": ["sqlite", "postgresql", "mysql"],
 }
 CASES = [
-    pytest.param(program.stem, database, marks=[resumes] if program.stem == "durable_runs" else [])
+    (program.stem, database)
     for program in sorted(PROGRAMS.glob("*.py"))
     for database in NOT_ONLY_ON_SQLITE.get(program.stem, ["sqlite"])
     if database in DATABASES

@@ -9,7 +9,6 @@ from session_store import ColumnSessionService, DurableRunner, operations
 from tests.released.agents import Provider, approve, runner_for, send
 from tests.released.content import FIXTURES, key
 from tests.released.support import assert_holds, migrated_from, stored_by
-from tests.runs.support import resumes
 from tests.servers import sql
 from tests.support import texts
 
@@ -41,7 +40,6 @@ async def test_a_new_run_follows_each_kind_of_ended_run(stored, service):
         assert [step for step, _ in provider.requests] == ["reserve", "pay", "ship"]
 
 
-@resumes
 async def test_a_failed_run_is_resumed_under_its_key(stored, service):
     [failed], provider = await runs_of(service, "failed"), Provider()
     await send(runner_for(DurableRunner, service, "checkout", provider), "failed", invocation_id=failed.invocation_id)
@@ -49,20 +47,22 @@ async def test_a_failed_run_is_resumed_under_its_key(stored, service):
     assert (payment, last_step) == (stored["failed_requests"][-1], "ship")
 
 
-@resumes
 @pytest.mark.parametrize("session_id", ["cut off in a node", "cut off in a tool"])
-async def test_a_cut_off_run_is_recovered_under_its_key(stored, service, session_id):
+async def test_a_cut_off_run_is_given_up_and_resumed_under_its_key(stored, service, session_id):
     cut_off, provider = stored["cut_off"].pop(session_id), Provider()
     for of_another_agent in stored["cut_off"]:
         await service.delete_session(**key(of_another_agent))
-    [run] = await runner_for(DurableRunner, service, cut_off["agent"], provider).recover()
-    assert (run.status, run.attempts) == ("finished", 2)
+    runner = runner_for(DurableRunner, service, cut_off["agent"], provider)
+    [run] = await runner.recover()
+    assert (run.status, run.attempts, provider.requests) == ("given_up", 1, [])
+    assert "0.2.0" in run.error and "invocation id" in run.error
+    await send(runner, session_id, invocation_id=run.invocation_id)
+    assert [run.status for run in await runs_of(service, session_id)] == ["given_up", "finished"]
     assert [request for request in provider.requests if request[0] != "ship"] == cut_off["requests"][-1:]
     *_, last = (each for each in (await service.get_session(**key(session_id))).events if each.output or each.content)
     assert (last.output or last.content.parts[0].text) == {"checkout": "ship: done", "clerk": "Paid."}[cut_off["agent"]]
 
 
-@resumes
 @each_runner
 async def test_a_paused_run_goes_on_under_the_releases_keys(stored, service, kind):
     for paused in stored["paused"]:
@@ -71,7 +71,6 @@ async def test_a_paused_run_goes_on_under_the_releases_keys(stored, service, kin
     assert await operations.count_interrupts(service) == 0
 
 
-@resumes
 @each_runner
 async def test_the_same_invocation_gets_the_releases_keys_from_its_start(sqlite_url, kind):
     async with ColumnSessionService(sqlite_url) as service:

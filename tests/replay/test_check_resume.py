@@ -14,7 +14,7 @@ from session_store import ColumnSessionService, adk
 from session_store.operations import list_interrupts
 from session_store.replay import Verdict, assert_resumes, check_resume
 from tests.replay.support import Model, found, record, runner_for, send, work
-from tests.runs.support import Gate, asked, crash, durable, held_at, payment, resumes
+from tests.runs.support import Gate, asked, crash, durable, held_at, payment
 
 pytestmark = pytest.mark.skipif(adk.RELEASE < (2, 11), reason="earlier releases go wrong in other ways")
 
@@ -178,15 +178,13 @@ async def test_a_node_that_asks_and_pays_in_one_body_is_not_run(sqlite_url):
     assert found(await check_resume(flow, sqlite_url)) == (Verdict.RESUMES, "at node w@1/pay@1")
 
 
-@resumes
-async def test_a_run_that_was_cut_off(url, service, session):
+async def test_a_run_that_was_cut_off_is_not_judged(url, service, session):
     gate = Gate()
     dying = durable(service, payment(gate))
     await crash(url, dying, await held_at(gate, dying, (await asked(dying)).reply(True)), gate)
     verdict, cause = found(await check_resume(payment(gate), url))
-    assert (verdict, cause.endswith("/pay@1"), len(gate.keys)) == (Verdict.RESUMES, True, 1)
-    renamed = payment(gate).model_copy(update={"name": "another"})
-    assert found(await check_resume(renamed, url))[0] is Verdict.REPEATS
+    assert (verdict, "cut off" in cause, len(gate.keys)) == (Verdict.NOT_JUDGED, True, 1)
+    assert not (await check_resume(payment(gate), url, strict=True)).ok
 
 
 async def test_the_assertion_names_the_sessions_and_leaves_them_waiting(sqlite_url):

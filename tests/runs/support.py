@@ -3,11 +3,10 @@
 import asyncio
 import dataclasses
 
-import pytest
 from google.adk import Workflow
 from google.adk.events import RequestInput
 
-from session_store import DurableRunner, adk, idempotency_key
+from session_store import DurableRunner, idempotency_key
 from session_store.operations import list_interrupts
 from tests.servers import sql
 from tests.support import KEY, run_turn
@@ -94,6 +93,3 @@ async def until_statuses(url, *expected):
     async with asyncio.timeout(60):
         while await statuses(url) != list(expected):
             await asyncio.sleep(0.02)
-
-
-resumes = pytest.mark.skipif(adk.RELEASE < (2, 2), reason="ADK 2.0 and 2.1 start a resumed workflow over")

@@ -14,7 +14,7 @@ from tests.conftest import needing_a_server
 from tests.legacy.support import PICKLED, kind_of, restore
 from tests.released import source
 from tests.released.content import FIXTURES, SERVER_NAMES
-from tests.runs.support import Gate, asked, crash, durable, held_at, payment, resumes, statuses
+from tests.runs.support import Gate, asked, crash, durable, held_at, payment, statuses
 from tests.servers import sql
 from tests.support import KEY, alembic, run_turn, said
 
@@ -87,7 +87,6 @@ async def assert_pays_after_a_crash(service_url, direct_url):
     assert (len(gate.keys), len(set(gate.keys))) == (2, 1)
 
 
-@resumes
 @pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
 async def test_through_pgbouncer(postgresql_url, postgresql_server, driver):
     with needing_a_server(), servers.LocalPgBouncer(postgresql_server) as pooler:
@@ -95,7 +94,6 @@ async def test_through_pgbouncer(postgresql_url, postgresql_server, driver):
         await assert_pays_after_a_crash(pooled, postgresql_url)
 
 
-@resumes
 async def test_while_the_bridge_is_on(url):
     await restore(PICKLED[kind_of(url)], url)
     await legacy.upgrade(url, live=True)

@@ -20,7 +20,7 @@ from session_store.adk import SessionNotFoundError, StaleSessionError
 from session_store.errors import InvalidInputError, SessionBusyError, StoreError
 from session_store.operations import list_runs
 from tests.relay import Relay
-from tests.runs.support import WHERE, Gate, asked, durable, held_at, payment, resumes, statuses, until_statuses
+from tests.runs.support import WHERE, Gate, asked, durable, held_at, payment, statuses, until_statuses
 from tests.servers import sql
 from tests.support import KEY, run_turn, said
 
@@ -172,7 +172,6 @@ async def test_a_run_that_lost_its_lease_stores_nothing_more(url, service, sessi
     assert (len((await service.get_session(**KEY)).events), await statuses(url)) == (1, ["running"])
 
 
-@resumes
 async def test_at_a_shutdown_a_run_finishes_or_is_handed_back(url, service, session):
     gate = Gate()
     runner = durable(service, echo(gate))
@@ -192,7 +191,6 @@ async def test_at_a_shutdown_a_run_finishes_or_is_handed_back(url, service, sess
     assert [event.error_code for event in (await service.get_session(**KEY)).events] == [None] * 4
 
 
-@resumes
 def test_a_run_whose_event_loop_ends_is_left_for_recovery(url):
     service = ColumnSessionService(url)
 
