@@ -276,10 +276,11 @@ class Decoder:
 
     def _model(self, data: dict[str, Any]) -> BaseModel:
         cls, given = _class_named(data["class"], BaseModel), self._members(data["of"])
-        values = dict.fromkeys(cls.model_fields)
-        for name, field in _not_none_by_default(cls).items():
+        names, others = _fields_of(cls)
+        values = dict.fromkeys(names)
+        for name, field in others:
             if name not in given:
-                if field.is_required():
+                if field.default_factory is not dict and field.is_required():
                     raise UnknownClass(data["class"])
                 values[name] = {} if field.default_factory is dict else field.get_default(call_default_factory=True)
         extra, private = map(self.decode, data.get("more", [None, None]))
@@ -323,8 +324,10 @@ def _empty_defaults(model: type[BaseModel]) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _not_none_by_default(model: type[BaseModel]) -> dict[str, Any]:
-    return {name: field for name, field in model.model_fields.items() if field.default is not None}
+def _fields_of(model: type[BaseModel]) -> tuple[list[str], list[tuple[str, Any]]]:
+    """All names, and the fields that are not None by default."""
+    fields = model.model_fields
+    return list(fields), [(name, field) for name, field in fields.items() if field.default is not None]
 
 
 def _qualified(cls: type) -> str:
