@@ -64,8 +64,9 @@ class Dictated(BaseLlm):
 
     async def generate_content_async(self, llm_request, stream=False):
         text = llm_request.contents[-1].parts[0].text
-        for word in re.findall(r"\S+\s*", f"You said: {text}") if stream else ():
-            yield LlmResponse(content=types.ModelContent(word), partial=True)
+        for word in re.findall(r"\S+\s*", f"You said: {text}"):
+            if stream:
+                yield LlmResponse(content=types.ModelContent(word), partial=True)
             while "!" in word and Path(os.environ["PAYMENTS"], word.strip()).exists():
                 await asyncio.sleep(0.02)
         yield LlmResponse(content=types.ModelContent(f"You said: {text}"))

@@ -37,7 +37,7 @@ def two_adk_servers(command, url, agents, payments):
         for port in ports:
             arguments = [*ADK, *command, "--port", str(port), "--session_service_uri", f"store+{url}", agents]
             log = stack.enter_context((payments / f"{port}.log").open("w"))
-            environment = os.environ | {"PAYMENTS": str(payments)}
+            environment = os.environ | {"PAYMENTS": str(payments), "HOME": str(payments)}  # For ADK's settings.
             processes.append(stack.enter_context(subprocess.Popen(arguments, env=environment, stdout=log, stderr=log)))
             stack.callback(processes[-1].kill)
         for port, process in zip(ports, processes, strict=True):

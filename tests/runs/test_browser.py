@@ -10,6 +10,7 @@ from starlette.applications import Starlette
 from starlette.responses import FileResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from session_store import adk
 from tests import servers
 from tests.conftest import needing_a_server
 from tests.runs.http_support import client_of, listening, two_adk_servers, until
@@ -40,7 +41,7 @@ def pair(chromium, postgresql_server, tmp_path_factory):
     (agents.parent / "services.py").write_text(SERVICES)
     with (
         servers.new_database(postgresql_server) as url,
-        two_adk_servers(["web", "--auto_create_session"], url, agents.parent, folder) as (ports, processes),
+        two_adk_servers(["web"], url, agents.parent, folder) as (ports, processes),
     ):
         yield SimpleNamespace(url=url, folder=folder, ports=ports, processes=processes)
 
@@ -91,16 +92,24 @@ async def runs_of(pair, user):
 async def test_adk_web_shows_an_answer_and_its_stop_button_stops_the_run(pair, page):
     async def say(text):
         await page.locator("textarea.chat-input-box").fill(text)
-        await page.keyboard.press("Enter")
+        await page.locator("button", has=page.get_by_text("send", exact=True)).click()
 
-    async def is_cancelled():
-        return await runs_of(pair, "user") == [("finished", 1), ("cancelled", 1)]
+    async def has_runs(second):
+        return await runs_of(pair, "user") == [("finished", 1), (second, 1)]
 
+    await page.add_locator_handler(page.get_by_role("button", name="No Thanks"), lambda button: button.click())
     await page.goto(f"http://127.0.0.1:{pair.ports[1]}/dev-ui/?app=chat")
-    await page.wait_for_timeout(5000)
-    await page.screenshot(path="/tmp/team/http26-ui.png")
     await say("hello")
     await expect(page.get_by_text("You said: hello").first).to_be_visible()
+    if adk.RELEASE < (2, 2):
+        return  # Its page has no Stop button.
+    (pair.folder / "endless!").touch()
+    await say("endless!")
+    await until(lambda: has_runs("running"))
+    await page.locator("button", has=page.get_by_text("stop", exact=True)).click()
+    await until(lambda: has_runs("cancelled"))
+    await say("again")
+    await expect(page.get_by_text("You said: again").first).to_be_visible()
 
 
 async def test_the_page_ends_with_the_whole_answer_once_although_its_server_is_killed(pair, page):
@@ -125,7 +134,8 @@ async def test_the_page_ends_with_the_whole_answer_once_although_its_server_is_k
     async with client_of(pair.ports[0]) as first, client_of(pair.ports[1]) as second:
         balancer = Balancer(first)
         async with listening(balancer.app, timeout_graceful_shutdown=1) as front:
-            await page.goto(str(front.base_url.join("/chat.html")), wait_until="networkidle")
+            await page.goto(str(front.base_url.join("/chat.html")))
+            await expect(page.get_by_role("button", name="Send")).to_be_enabled()
             balancer.lose_next_answer = True  # So the page sends its message twice.
             await say(text)
             await expect(lines).to_have_text([text, "You said: <img src=x onerror=alert(1)> one!"])

@@ -173,7 +173,7 @@ async def test_a_bad_reply_and_a_repeat_after_the_end_are_refused(a, b, visit, r
 
 @either_route
 async def test_a_disconnect_neither_stops_the_payment_nor_allows_a_decline(pair, a, b, visit, route):
-    paying = await visit.held(a, answer(True), route=route)
+    paying = await visit.held(a, answer(True), route=route, headers={"Referer": "http://localhost/shop?from=/dev-ui/"})
     paying.cancel()
     await asyncio.wait([paying])
     assert outcome(await visit.send(a, answer(False))) == REFUSED

@@ -173,10 +173,7 @@ async def test_bad_requests_are_refused_and_store_nothing(url, server):
     assert outcome(reused) == (422, "request_id_reused", False)
     for key in ("", "k" * 513):
         assert outcome(await server.post(f"{PATH}/runs", json=message(), headers={"Idempotency-Key": key})) == INVALID
-    deep = 1
-    for _ in range(300):
-        deep = [deep]
-    for body in ({}, [], {"newMessage": {}}, {"newMessage": "hi"}, message(stateDelta={"k": deep})):
+    for body in ({}, [], {"newMessage": {}}, {"newMessage": "hi"}, message(streaming="perhaps")):
         assert outcome(await server.post(f"{PATH}/runs", json=body)) == INVALID, body
     for text in ("{", '{"\\ud800": NaN}'):
         sent = await server.post(f"{PATH}/runs", content=text, headers={"Content-Type": "application/json"})
