@@ -28,6 +28,14 @@ class Relay:
         for writer in self._writers:
             writer.close()
 
+    @contextlib.asynccontextmanager
+    async def shut(self):
+        """An outage: connections break, and new ones are refused."""
+        port = self._server.sockets[0].getsockname()[1]
+        await self.__aexit__()
+        yield
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", port)
+
     async def _serve(self, from_client, to_client):
         from_server, to_server = await asyncio.open_connection(self._target.host, self._target.port or 5432)
         self._writers += [to_client, to_server]
