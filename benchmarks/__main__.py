@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks import (
     bloat,
+    clients,
     engines,
     growth,
     protection,
@@ -29,6 +30,7 @@ PARTS = {
     "speed": speed.run,
     "durable": speed.durable,
     "recovery": recovery.run,
+    "clients": clients.run,
     "dbos": engines.run,
     "dbos-crashes": engines.crashes,
     "protection": protection.run,

@@ -7,6 +7,7 @@ from benchmarks.peers import ADK, DBOS_ON_ADK, DBOS_ON_OURS, DBOS_UNDECORATED, D
 
 WORKING_TREE, RELEASE = "working tree", "release"
 SHORT_RUN, LONG_RUN = "500 steps", "5,000 steps"
+MEASURED, BASE = "measured", "against"
 _COLOURS = {"postgresql": "#2f6690", "sqlite": "#d17a22"}
 
 
@@ -25,6 +26,8 @@ def table(kind, rows):
         ratios[f"{WORKING_TREE} ÷ {RELEASE}"] = lambda row: f"**{row[WORKING_TREE] / row[RELEASE]:.2f}**"
     if LONG_RUN in names:
         ratios["5,000 ÷ 500"] = lambda row: f"**{row[LONG_RUN] / row[SHORT_RUN]:.1f}**"
+    if MEASURED in names:
+        ratios["ratio"] = lambda row: f"**{row[MEASURED] / row[BASE]:.2f}**"
     is_timed = DBOS_UNDECORATED not in names
     for name in (DBOS_ON_ADK, DBOS_ON_OURS) if DURABLE in names and is_timed else ():
         ratios[f"{name} ÷ {DURABLE}"] = lambda row, name=name: f"**{row[name] / row[DURABLE]:.1f}**"

@@ -209,8 +209,9 @@ class TlsMySQL(LocalMySQL):
 class LocalPgBouncer(LocalServer):
     """Transaction pooling in front of `upstream`, with fewer server connections than clients."""
 
-    def __init__(self, upstream):
+    def __init__(self, upstream, settings=""):
         super().__init__()
+        self.settings = settings
         self.upstream = sa.make_url(upstream)
 
     def route(self, url):
@@ -225,7 +226,8 @@ class LocalPgBouncer(LocalServer):
         (self.folder / "pgbouncer.ini").write_text(
             f"[databases]\n* = host={to.host} port={to.port or 5432} user={to.username} {password}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
-            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n" + untracked
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+            f"{untracked}{self.settings}"
         )
 
     def start(self):

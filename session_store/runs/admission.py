@@ -79,13 +79,17 @@ class Admissions:
             self._scheduler.take_over(place.joined)
         return _info(place)
 
-    async def retry(self, key: SessionKey) -> RunInfo:
+    async def retry(self, key: SessionKey, number: int | None) -> RunInfo:
         holder, seconds = run_rows.new_holder(), self._options.lease_seconds
         deadline = time.monotonic() + self._options.wait_seconds
-        place = await self._write(key, deadline, lambda tx: turns.retry(tx, self._store.codec, key, holder, seconds))
+        place = await self._write(
+            key, deadline, lambda tx: turns.retry(tx, self._store.codec, key, number, holder, seconds)
+        )
         if place.admission is Admission.NO_SESSION:
             raise adk.SessionNotFoundError(f"Session not found: {key.session_id}")
         if self._retrying(place) is None:
+            if number is not None and not (place.joined and place.joined.number == number):
+                raise InvalidInputError(f"Run {number} is not the last of the {key}, so it cannot be tried again.")
             last = place.joined and f"The last run of the {key} is {run_rows.status_of(place.joined)}"
             if place.joined and place.joined.status in (Status.FAILED, Status.GIVEN_UP):
                 raise InvalidInputError(f"{last}, and has no journal. Resume it by its invocation id.")

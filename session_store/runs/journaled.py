@@ -12,6 +12,7 @@ from google.adk.runners import Runner
 
 from session_store.database.base import Mode
 from session_store.database.transaction import Row, Transaction
+from session_store.events.encryption import Altered
 from session_store.events.jsontext import dumps
 from session_store.intercept.places import Place, PlaceKind, here
 from session_store.run_seam import current_run
@@ -63,6 +64,8 @@ class JournaledAttempt:
         attempt, row = self._attempt, None
         if not (first and first.is_attended):
             row, self._recorded = await self._store.database.read(self._read)
+            if not self._recorded.rows:
+                raise self.stop_for_good("Its request is missing from store_journal, or was altered")
         elif first:
             self._recorded.rows = first.journal_rows
         outline = Outline(self._runner.agent)
@@ -87,7 +90,11 @@ class JournaledAttempt:
         row = tx.first(run_rows.FIND_HELD, self._attempt.lease.where)
         if row is None:
             raise run_rows.lost(self._key)
-        recorded = Recorded.parse(journal_rows.read(tx, self._store.codec, self._key, STEPS, self._number))
+        recorded = Recorded()
+        with contextlib.suppress(Altered):
+            recorded = Recorded.parse(journal_rows.read(tx, self._store.codec, self._key, STEPS, self._number))
+        if not recorded.rows:
+            return row, recorded
         [[self._attempt.lease.arrived_at_seq]] = recorded.others[LineKind.ARRIVED]
         self._now = row.lease_until - row.seconds_left
         return row, recorded
@@ -116,7 +123,7 @@ class JournaledAttempt:
 
     async def _pump(self, emit: Callable[[Event], None], **arguments: Any) -> None:
         journal, key = self._journal, self._key
-        sharing = Sharing(self._store, self._attempt.lease)
+        sharing = Sharing(self._attempt)
         try:
             events = self._run_async(user_id=key.user_id, session_id=key.session_id, **arguments)
             with contextlib.closing(sharing):

@@ -11,13 +11,14 @@ from typing import Any, Literal, cast
 
 from google.adk.agents.run_config import RunConfig
 from google.adk.events.event import Event
+from google.adk.events.event_actions import EventActions
 from google.adk.runners import Runner
 from google.genai import types
 
 from session_store import adk
 from session_store.errors import InvalidInputError
 from session_store.events.documents import Document
-from session_store.events.flatten import flatten
+from session_store.events.flatten import DEFAULT_MAX_EVENT_BYTES, flatten
 from session_store.events.ids import check_id
 from session_store.events.interrupts import function_responses
 from session_store.intercept import trial
@@ -41,6 +42,7 @@ from session_store.storage.runs.turns import RunRequest
 
 Emit = Callable[[Event], None]
 _LAST = 2**62
+_BASE64_GROWTH = 4 / 3
 _ADKS_RUN_ASYNC = inspect.signature(Runner.run_async)
 _ADK_TAKES_ABORT_SIGNAL = "abort_signal" in _ADKS_RUN_ASYNC.parameters
 
@@ -236,12 +238,13 @@ class DurableRunner(Runner):
         rows = await self._store.database.query(run_rows.BEFORE, key.where | {"item": before})
         return next((run_rows.to_info(row) for row in rows if run in (None, row.number)), None)
 
-    async def retry(self, *, user_id: str, session_id: str) -> RunInfo:
+    async def retry(self, *, user_id: str, session_id: str, run: int | None = None) -> RunInfo:
         """Lets the session's last run go on from the step at which it failed, or was given up.
 
         Args:
             user_id: The session's user.
             session_id: The session.
+            run: The number that the last run must have.
 
         Returns:
             The run, as `start` does.
@@ -250,7 +253,7 @@ class DurableRunner(Runner):
             InvalidInputError: The last run has not failed, or has no journal.
         """
         key = self._key(user_id, session_id)
-        return await asyncio.shield(self._scheduler.detached(self._admissions.retry(key)))
+        return await asyncio.shield(self._scheduler.detached(self._admissions.retry(key, run)))
 
     def run(self, **arguments: Any) -> Generator[Event, None, None]:  # type: ignore[override, unused-ignore]
         """The blocking form of `run_async`. If the caller stops early, closing it waits for the run's end.
@@ -366,14 +369,21 @@ class DurableRunner(Runner):
         message, delta, invocation = map(arguments.get, ("new_message", "state_delta", "invocation_id"))
         if message and not message.role:
             message.role = "user"  # As ADK does, which would make a repeat of the same object differ.
+        if invocation and kind is Kind.STARTED:
+            check_id("invocation_id", invocation)
         if request_id is not None:
             check_id("request_id", request_id)
             request = request._replace(
                 request_id=request_id, digest=values.digest([message, delta or None, invocation])[0]
             )
         given = {name: value for name, value in arguments.items() if value is not None}
+        journal, codec = first_lines(given, keep_secrets=options.keep_secrets), self._store.codec
+        if kind is Kind.STARTED:  # No caller would hear of it later.
+            codec.encode_event(Event(author="user", content=message, actions=EventActions(state_delta=delta or {})))
+        elif len(journal) > max(codec.limits.max_event_bytes, DEFAULT_MAX_EVENT_BYTES) * _BASE64_GROWTH:
+            raise codec.limits.too_large()  # Below that, a plugin may yet move a large file out of the message.
         return request._replace(
-            journal=None if kind is Kind.LIVE else first_lines(given, keep_secrets=options.keep_secrets),
+            journal=None if kind is Kind.LIVE else journal,
             resumes=None if message or delta else invocation,
             replies=self._replies_in(message),
         )

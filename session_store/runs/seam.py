@@ -76,6 +76,8 @@ class LeasedSeam:
             adk.set_marker(session, reached.marker())
             return None
         attempt.lease.lacks_invocation &= not events
+        if lease.is_cancelled:
+            attempt.stop(Stop.CANCELLED)
         return appended
 
     def _take_outside(self, session: Session, changes: dict[str, object], seq: int) -> None:

@@ -14,6 +14,8 @@ from google.genai import types
 from session_store import ColumnSessionService, DurableRunner
 from session_store.errors import RunFailedError, SessionBusyError
 from session_store.storage.runs import run_rows
+from tests import servers
+from tests.conftest import needing_a_server
 from tests.relay import Relay
 from tests.runs.recovery.copies import Planned, agent, answer, flow
 from tests.runs.support import WHERE, Gate, durable, held_at, statuses, until_statuses
@@ -206,3 +208,33 @@ async def test_a_message_right_after_the_answer_waits_for_the_compaction(url, se
     may_end.set()
     await second
     assert await statuses(url) == ["finished"] * 2
+
+
+async def test_after_a_cancel_on_another_replica_no_further_step_starts(url, service, session):
+    gate, paid = Gate(), []
+
+    async def prepare(ctx):
+        await gate.pass_through(ctx)
+
+    def pay():
+        paid.append(1)
+
+    turn = await held_at(gate, durable(service, flow(prepare, pay), lease_seconds=300), "go")
+    assert await durable(service, flow(prepare, pay)).cancel(**WHERE)
+    gate.open()
+    await turn
+    assert (paid, await statuses(url)) == ([], ["cancelled"])
+
+
+async def test_behind_pgbouncer_its_query_timeout_frees_the_lock_of_a_frozen_process(postgresql_url, postgresql_server):
+    """After a prepare the server counts the connection as active, so its own limit on idle transactions is no help."""
+    async with ColumnSessionService(postgresql_url) as service:
+        await service.create_session(**KEY)
+        with needing_a_server(), servers.LocalPgBouncer(postgresql_server, "query_timeout = 5\n") as pooler:
+            frozen = await asyncpg.connect(pooler.route(postgresql_url), statement_cache_size=0)
+            await frozen.execute("BEGIN; SELECT 1 FROM store_sessions FOR UPDATE")
+            await frozen.prepare("SELECT $1::int", name="")
+            with pytest.raises(SessionBusyError):
+                await run_turn(durable(service, echo(Gate()), wait_seconds=0), KEY, "go")
+            await run_turn(durable(service, echo(Gate()), wait_seconds=30), KEY, "go")
+            frozen.terminate()

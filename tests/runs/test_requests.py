@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 
 import pytest
 from google.adk.agents.run_config import RunConfig
@@ -67,6 +68,8 @@ async def test_start_refuses_what_run_async_refuses_and_stores_nothing(url, serv
         await start(runner, "hi", colour="red")
     with pytest.raises(InvalidInputError, match="request_id"):
         await start(runner, "hi", request_id="x" * 9999)
+    with pytest.raises(InvalidInputError, match="max_depth"):
+        await start(runner, "hi", state_delta=functools.reduce(lambda inner, _: {"a": inner}, range(300), {}))
     with pytest.raises(SessionNotFoundError):
         await runner.start(user_id="nobody", session_id="s", new_message=types.UserContent("hi"))
     turn = await held_at(gate, runner, interrupt.reply(True))
@@ -227,6 +230,8 @@ async def test_only_the_last_run_is_tried_again_and_only_if_it_failed(service, s
         await runner.retry(**WHERE)
     with pytest.raises(Declined):
         await run_turn(runner, KEY, "go")
+    with pytest.raises(InvalidInputError, match="not the last"):
+        await runner.retry(**WHERE, run=2)
     shop.has_funds = True
     await run_turn(runner, KEY, "something else")
     with pytest.raises(InvalidInputError, match="is finished"):

@@ -13,12 +13,11 @@ from session_store.errors import InvalidInputError, StoreError
 from session_store.events.flatten import flatten
 from session_store.events.jsontext import dumps
 from session_store.events.state import without_temp
+from session_store.runs.attempts import Attempt, Stop
 from session_store.runs.following import watching
 from session_store.storage.runs import news
 from session_store.storage.runs.journal_rows import PIECE_CHARACTERS
 from session_store.storage.runs.news import Speaker
-from session_store.storage.runs.run_rows import Lease
-from session_store.storage.store import Store
 
 logger = logging.getLogger("session_store")
 _SECONDS_BETWEEN_WRITES = 0.03
@@ -43,8 +42,9 @@ def speaker_of(event: Event) -> Speaker:
 class Sharing:
     """For one attempt. A follower who comes in mid-sentence gets the message from its beginning."""
 
-    def __init__(self, store: Store, lease: Lease) -> None:
-        self._store, self._lease, self._attempt = store, lease, secrets.randbits(48) + 2**48
+    def __init__(self, attempt: Attempt) -> None:
+        self._store, self._lease, self._stop = attempt.store, attempt.lease, attempt.stop
+        self._attempt = secrets.randbits(48) + 2**48
         self._count = 0
         # For each message that is being streamed: the number of its first partial event, and how many it has.
         self._open: dict[Speaker, tuple[int, int]] = {}
@@ -78,6 +78,8 @@ class Sharing:
                 partials, self._unwritten = self._unwritten, []
                 await self._store_rows(list(self._rows(partials)))
                 watching.wake(self._store, key)
+                if self._lease.is_cancelled:
+                    self._stop(Stop.CANCELLED)
                 await asyncio.sleep(_SECONDS_BETWEEN_WRITES)
         except StoreError as error:
             logger.warning("Followers of the %s get a message only when it is whole: %s", key, error)

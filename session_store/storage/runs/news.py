@@ -124,7 +124,8 @@ def write_partials(
     tx: Transaction, codec: Codec, lease: Lease, attempt: int, rows: Sequence[tuple[int, str]], keep_from: int
 ) -> None:
     """Each row has the number of its last partial event, and its text."""
-    if lock_head(tx, lease.key) and tx.first(run_rows.FIND_HELD, lease.where):
+    if lock_head(tx, lease.key) and (run := tx.first(run_rows.FIND_HELD, lease.where)):
+        lease.is_cancelled = bool(run.cancel_requested)
         tx.execute(_DELETE_PARTIALS, lease.key.where | {"item": keep_from})
         for position, text in rows:
             journal_rows.write(tx, codec, lease.key, PARTIALS, attempt, Page(position, [text]))

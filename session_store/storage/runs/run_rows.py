@@ -102,6 +102,8 @@ class Lease:
     renewed_at: float = dataclasses.field(default_factory=time.monotonic)
     # Of the journal. An append under this lease stores it too.
     page: Page | None = None
+    # Set by a write that has seen a request to cancel the run.
+    is_cancelled: bool = False
 
     @classmethod
     def on(cls, run: Row, holder: int, seconds: float) -> "Lease":
@@ -227,7 +229,8 @@ async def renew(database: Database, lease: Lease) -> Row | None:
 
 def require_held(tx: Transaction, lease: Lease, invocation_id: str | None) -> None:
     """For an append, under the session's lock. A takeover needs that lock too, so the answer holds until the commit."""
-    if tx.first(FIND_HELD, lease.where) is None:
+    if (run := tx.first(FIND_HELD, lease.where)) is None:
         raise lost(lease.key)
+    lease.is_cancelled = bool(run.cancel_requested)
     if lease.lacks_invocation and invocation_id is not None:
         tx.execute(_SET_INVOCATION, lease.where | {"invocation": invocation_id})

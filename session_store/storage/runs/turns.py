@@ -252,11 +252,13 @@ def can_be_retried(tx: Transaction, last: Row) -> bool:
     return has_stopped and journal_rows.exists(tx, SessionKey.of(last), journal_rows.STEPS, last.number)
 
 
-def retry(tx: Transaction, codec: Codec, key: SessionKey, holder: int, lease_seconds: float) -> PlaceInQueue:
+def retry(
+    tx: Transaction, codec: Codec, key: SessionKey, number: int | None, holder: int, lease_seconds: float
+) -> PlaceInQueue:
     if lock_head(tx, key) is None:
         return PlaceInQueue(Admission.NO_SESSION)
     last = run_rows.last(tx, key)
-    if last and (last.holder == holder or can_be_retried(tx, last)):
+    if last and number in (None, last.number) and (last.holder == holder or can_be_retried(tx, last)):
         key_list.key_to_write_with(tx, codec.keyring)
         return _with_its_run(tx, key, PlaceInQueue(Admission.RETRIED, _reopen(tx, last, holder, lease_seconds), last))
     return PlaceInQueue(Admission.NOTHING_TO_DO, joined=last)

@@ -152,6 +152,7 @@ def _statements(variant: _Variant) -> tuple[_Sql, str]:
 
 def _text(variant: _Variant, waiting: str) -> str:
     held = "app_name = $app AND user_id = $user AND session_id = $session AND number = $run AND holder = $holder"
+    may_go_on = f"AND EXISTS (SELECT FROM {_SCHEMA}store_runs WHERE {held} AND cancel_requested = 0)"
     if variant.key_id:
         key_is_allowed = f"EXISTS (SELECT FROM {_SCHEMA}store_keys WHERE id = '{variant.key_id}' AND retired = 0)"
     else:
@@ -166,7 +167,7 @@ def _text(variant: _Variant, waiting: str) -> str:
               AND NOT EXISTS (SELECT FROM {_SCHEMA}store_upgrade WHERE phase NOT IN ({_SETTLED}))
               AND current_setting('transaction_isolation') = 'read committed'
               AND {key_is_allowed} {waiting}
-              {f"AND EXISTS (SELECT FROM {_SCHEMA}store_runs WHERE {held})" if variant.is_leased else ""}
+              {may_go_on if variant.is_leased else ""}
             RETURNING seq, CASE WHEN followed_until > write_time THEN {NOTICE} END)"""
     ]
     previous = "head"
