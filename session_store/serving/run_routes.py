@@ -185,11 +185,9 @@ def routes(find: FindRunner, run_config: RunConfig) -> APIRouter:
     @router.post("/runs/{run}/retry", status_code=202, responses=documented(404, 409, 422, 503))
     async def retry_run(session: Session, run: _Number) -> RunStatus:
         """Lets the session's last run go on from the step at which it failed, or was given up."""
-        if (await session.run(None)).number != run:
-            await session.run(run)
-            raise Refused(409, "not_retryable", f"Run {run} is not the session's last. Send its message again.")
+        await session.run(run)
         try:
-            return RunStatus.model_validate(await session.runner.retry(**session.ids))
+            return RunStatus.model_validate(await session.runner.retry(**session.ids, run=run))
         except InvalidInputError as error:
             raise Refused(409, "not_retryable", str(error)) from None
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import json
 
 import jsonschema
 import pytest
@@ -11,7 +12,7 @@ from google.adk.agents.run_config import RunConfig
 from google.adk.events import Event
 from google.adk.runners import Runner
 
-from session_store import DurableRunner
+from session_store import DurableRunner, adk
 from session_store.errors import DatabaseError, InvalidInputError
 from session_store.runs import runs_router
 from session_store.runs.following import watching
@@ -158,13 +159,14 @@ async def test_replies_are_guarded(url, service, session, gate):
 
 async def test_a_request_adds_to_the_run_config_and_cannot_replace_it(service, session):
     def note(ctx):
-        seen.append((ctx.run_config.max_llm_calls, ctx.run_config.custom_metadata, ctx.state["k"]))
+        seen.append((ctx.run_config.max_llm_calls, ctx.run_config.custom_metadata, ctx.state.get("k")))
 
     seen, config = [], RunConfig(max_llm_calls=3, custom_metadata={"tenant": "ours"})
     async with serving(durable(service, flow(note)), run_config=config) as server:
         await server.post(f"{PATH}/runs", json=message(customMetadata={"tenant": "x", "a": 1}, stateDelta={"k": 2}))
         await whole(server)
-    assert seen == [(3, {"tenant": "ours", "a": 1}, 2)]
+    delta = 2 if adk.RELEASE >= (2, 2) else None  # ADK 2.0 and 2.1 drop it.
+    assert seen == [(3, {"tenant": "ours", "a": 1}, delta)]
 
 
 async def test_bad_requests_are_refused_and_store_nothing(url, server):
@@ -173,7 +175,8 @@ async def test_bad_requests_are_refused_and_store_nothing(url, server):
     assert outcome(reused) == (422, "request_id_reused", False)
     for key in ("", "k" * 513):
         assert outcome(await server.post(f"{PATH}/runs", json=message(), headers={"Idempotency-Key": key})) == INVALID
-    for body in ({}, [], {"newMessage": {}}, {"newMessage": "hi"}, message(streaming="perhaps")):
+    deep = json.loads("[" * 300 + "]" * 300)
+    for body in ({}, [], {"newMessage": {}}, {"newMessage": "hi"}, message(stateDelta={"k": deep})):
         assert outcome(await server.post(f"{PATH}/runs", json=body)) == INVALID, body
     for text in ("{", '{"\\ud800": NaN}'):
         sent = await server.post(f"{PATH}/runs", content=text, headers={"Content-Type": "application/json"})
