@@ -25,7 +25,6 @@ from session_store.events.encryption import (
     Altered,
     EncryptionKey,
     Keyring,
-    altered,
     key_id_in,
 )
 from session_store.service import ColumnSessionService, store_of
@@ -220,9 +219,7 @@ def _rewrite_journal(tx: Transaction, codec: Codec, key: EncryptionKey, owner: O
         try:
             data = journal_rows.encrypted(key, place, journal_rows.decrypted(codec, place, row.data))
         except Altered:
-            raise altered(
-                f"The part {row.part!r} of run {row.run} of the {SessionKey.of(row)} in store_journal"
-            ) from None
+            raise journal_rows.damaged(SessionKey.of(row), row.part, row.run) from None
         changes.append(_of(owner) | {"item": row.position, "new_data": data})
     tx.execute_many(update, changes)
 

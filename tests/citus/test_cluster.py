@@ -16,7 +16,7 @@ from session_store.storage.schema import sharding
 from tests import plans
 from tests.citus import clusters
 from tests.protection.support import NEW, with_keys
-from tests.runs.support import Gate, asked, durable, payment
+from tests.runs.support import Gate, asked, crash, durable, held_at, payment
 from tests.servers import sql
 from tests.support import KEY, asks, cli, run_turn, said, texts
 from tests.test_failover import Writers
@@ -156,6 +156,19 @@ async def test_an_append_and_a_load_each_go_to_one_shard(citus_url):
         assert len(set().union(*(shards for _, shards in statements))) == 1
         listing = await shards_of_each_statement(citus_url, lambda: service.list_sessions(app_name=KEY["app_name"]))
         assert max(tasks for tasks, _ in listing) == 6
+
+
+async def test_a_run_that_is_cut_off_before_the_store_is_sharded_is_recovered_after_it(database):
+    gate, seen = Gate(), []
+    async with with_keys(database, NEW) as service:
+        await service.create_session(**KEY)
+        runner = durable(service, payment(gate, seen=seen))
+        await crash(database, runner, await held_at(gate, runner, (await asked(runner)).reply(True)), gate)
+        await clusters.distribute(database)
+        assert await sql(database, "SELECT pg_relation_size('store_journal')") == [(0,)]
+        [run] = await durable(service, payment(gate, seen=seen)).recover()
+    assert (run.status, seen, gate.keys) == ("finished", ["reserve", None], gate.keys[:1] * 2)
+    assert await sql(database, "SELECT * FROM store_journal") == []
 
 
 async def test_only_shared_state_takes_a_commit_in_two_phases(citus_url):

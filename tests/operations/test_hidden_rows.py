@@ -11,8 +11,9 @@ from session_store.errors import StoreError
 from session_store.storage import tables
 from tests.legacy.support import WITH_JSON, restore
 from tests.protection.support import NEW, OLD, id_of, in_env, with_keys
+from tests.runs.support import Gate, asked, crash, durable, held_at, payment
 from tests.servers import sql
-from tests.support import KEY, cli, cli_json
+from tests.support import KEY, alembic, cli, cli_json
 
 JOBS = [
     ["export", "-"],
@@ -114,3 +115,22 @@ async def test_a_policy_on_adks_tables_stops_a_deletion_and_not_an_export(postgr
     url = as_role(postgresql_url, role)
     assert "hide rows of events from" in (await cli("erase-user", url, "--user", "alice", "--yes")).output
     assert (await cli("export", url, "-")).exit_code == 0
+
+
+async def test_a_tenant_recovers_runs_after_the_migration_and_sees_only_its_own_journal(postgresql_url, role):
+    url, gate = postgresql_url, Gate()
+    async with ColumnSessionService(url) as service:
+        await service.prepare_tables()
+    assert alembic(url, "downgrade", "0003").returncode == 0
+    await sql(url, f"ALTER DEFAULT PRIVILEGES REVOKE ALL ON TABLES FROM {role}")
+    for table in {tables.sessions, *tables.OF_A_SESSION} - {tables.journal}:
+        await secure(url, table.name, "USING (user_id = 'alice')")
+    assert (await cli("upgrade", url)).exit_code == 0
+    await sql(url, "INSERT INTO store_journal VALUES ('shop', 'bob', 's1', 'steps', 1, 0, 'private')")
+    async with ColumnSessionService(as_role(url, role), create_tables=False) as service:
+        await service.create_session(**KEY)
+        runner = durable(service, payment(gate))
+        await crash(url, runner, await held_at(gate, runner, (await asked(runner)).reply(True)), gate)
+        assert await sql(as_role(url, role), "SELECT DISTINCT user_id FROM store_journal") == [("alice",)]
+        assert [run.status for run in await durable(service, payment(gate)).recover()] == ["finished"]
+    assert await sql(url, "SELECT user_id FROM store_journal") == [("bob",)]

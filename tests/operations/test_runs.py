@@ -1,13 +1,18 @@
 import datetime
+import itertools
 
 import pytest
 from google.adk.events import Event
+from google.genai import types
 
 from session_store.errors import InvalidInputError
 from session_store.legacy.bridge import BridgedStore
-from session_store.operations import list_runs, prune
+from session_store.operations import list_runs, prune, stats
+from session_store.service import store_of
+from session_store.storage import tables
+from session_store.storage.runs import run_rows
 from session_store.storage.store import Store
-from tests.runs.support import Gate, asked, crash, durable, held_at, payment
+from tests.runs.support import WHERE, Gate, asked, crash, durable, held_at, payment
 from tests.servers import sql
 from tests.support import KEY, cli, cli_json
 
@@ -69,6 +74,44 @@ async def test_runs_are_filtered_and_paged(url, service):
             await list_runs(service, **bad)
 
 
+async def test_every_row_is_listed_as_the_runner_judges_it(url, service, session):
+    cases = list(
+        itertools.product(["waiting", "running", "failed"], ["journaled", "started", "run"], [0, LEASED], [0, 1])
+    )
+    for number, (status, kind, lease_until, cancel) in enumerate(cases, start=1):
+        await record(url, "s1", status, lease_until, number, arrived=number)
+        await sql(url, f"UPDATE store_runs SET kind = '{kind}', cancel_requested = {cancel} WHERE number = {number}")
+    rows = await (await store_of(service)).database.query(run_rows.RUNS.order_by(tables.runs.c.number.desc()))
+    judged = [
+        ("s1", row.number, run_rows.status_of(row))
+        for row in rows
+        if run_rows.will_go_on(row) or run_rows.has_ended(row)
+    ]
+    assert len(judged) == len(cases) - 2  # Without the waiting runs whose caller has died.
+    for scope in ({}, KEY):
+        assert await paged(service, **scope) == judged
+        for status in run_rows.Status:
+            assert await paged(service, status=status, **scope) == [run for run in judged if run[2] == status]
+    assert {run.kind for run in (await list_runs(service)).items} == {"run"}
+    assert (await stats(service))["abandoned_runs"] == sum(run[2] == "abandoned" for run in judged) == 6
+
+
+async def test_a_journal_counts_for_its_session_and_is_pruned_with_it(url, service, session):
+    runner = durable(service, payment(gate := Gate()))
+    await crash(url, runner, await held_at(gate, runner, (await asked(runner)).reply(True), request_id="r"), gate)
+    await sql(url, "UPDATE store_runs SET status = 'given_up', end_time = 1 WHERE status = 'running'")
+    [before] = (await stats(service))["largest_sessions"]
+    await sql(url, f"UPDATE store_journal SET data = '{'x' * 1000}' WHERE part LIKE 'request%'")
+    report = await stats(service)
+    assert (
+        report["largest_sessions"][0]["bytes"]
+        == report["apps"][0]["bytes"]
+        == pytest.approx(before["bytes"] + 1000, abs=30)
+    )
+    assert (await prune(service, older_than=datetime.timedelta()))["sessions"] == 1
+    assert await sql(url, "SELECT * FROM store_journal") == []
+
+
 async def test_prune_spares_an_unfinished_run(url, service):
     runs = {"running": ("running", LEASED), "abandoned": ("running", 0), "dead": ("waiting", 0), "over": ("failed", 0)}
     for id, run in runs.items():
@@ -103,3 +146,25 @@ async def test_show_marks_a_cut_off_run(url, service, session):
     assert "CUT OFF run 2, abandoned" in (await cli("show", url, *SHOW)).stdout.splitlines()[-1]
     [run] = (await cli_json("show", url, *SHOW))["cut_off_runs"]
     assert (run["number"], run["status"]) == (2, "abandoned")
+
+
+async def test_show_gives_the_reason_of_a_run_that_code_does_not_fit_and_no_mark_to_a_cancelled_waiter(
+    url, service, session
+):
+    async def marks():
+        return [line.strip() for line in (await cli("show", url, *SHOW)).stdout.splitlines() if "CUT OFF" in line]
+
+    runner = durable(service, payment(gate := Gate()))
+    turn = await held_at(gate, runner, (await asked(runner)).reply(True))
+    waiting = await runner.start(**WHERE, new_message=types.UserContent("more"))
+    await runner.cancel(**WHERE, run=waiting.number)
+    assert (await marks(), (await paged(service))[0]) == ([], ("s1", 3, "cancelled"))
+    await crash(url, runner, turn, gate)
+    await durable(service, payment(gate).model_copy(update={"name": "renamed"})).recover()
+    [mark] = await marks()
+    assert mark.startswith("CUT OFF run 2, abandoned: recovery has yet to finish it. The code does not fit")
+    assert "does not fit" in (await cli("runs", url, "--status", "abandoned")).stdout
+    await sql(url, "UPDATE store_runs SET status = 'failed', end_time = 1 WHERE number = 2")
+    assert (await marks())[0].startswith("CUT OFF run 2, failed: The code does not fit")
+    await sql(url, "UPDATE store_runs SET error = 'KeyError' WHERE number = 2")
+    assert await marks() == []

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 
 import pytest
 from google.adk import Event, Workflow
@@ -96,7 +97,7 @@ async def test_a_rekey_between_the_crash_and_the_recovery(url, before, monkeypat
     monkeypatch.setattr(journal_rows, "PIECE_CHARACTERS", 700)
     shop = Shop()
     async with with_keys(url, *before) as service:
-        await shop.cut_off(url, service)
+        await shop.cut_off(url, service, keep_secrets=True)
     counted = [f"SELECT count(*) FROM store_{name}" for name in ("journal", "events", "session_states")]
     rows = sum([(await sql(url, each))[0][0] for each in counted])
     async with with_keys(url, NEW, *before) as service:
@@ -156,11 +157,11 @@ DAMAGE = {
 async def test_a_damaged_journal_stops_the_run_before_any_new_work(url, damage):
     shop = Shop()
     async with with_keys(url, NEW) as service:
-        await shop.cut_off(url, service)
+        await shop.cut_off(url, service, keep_secrets=True)
         before = await service.get_session(**KEY)
         await sql(url, DAMAGE[damage])
         [run] = await shop.runner(service).recover()
-        assert run.status in ("given_up", "failed") and " " in run.error, run
+        assert run.status in ("given_up", "failed") and re.search("journal|added events", run.error), run
         assert (shop.steps, len(shop.gate.keys)) == (["reserve", "look_up"], 1)
         assert (await service.get_session(**KEY)).events == before.events
         await run_turn(shop.runner(service), KEY, "The session goes on")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib.util
 import sys
 
 import httpx
@@ -18,7 +19,7 @@ from session_store.runs import approvals_router
 from session_store.serving.refusals import response_to
 from session_store.storage.owners import SessionKey
 from session_store.storage.runs import run_rows
-from tests.runs.http_support import Visit, answer, outcome, write_agents
+from tests.runs.http_support import Visit, answer, outcome, until, write_agents
 from tests.runs.support import WHERE, Gate, asked, durable, payment
 from tests.servers import sql
 from tests.support import KEY, asks
@@ -55,6 +56,33 @@ def build(url, tmp_path, monkeypatch):
 async def serving(app):
     async with app.router.lifespan_context(app), client(app) as server:
         yield server
+
+
+@pytest.mark.parametrize("name", ["one_file", "team.one_file"])
+async def test_a_new_server_recovers_the_runs_of_an_agent_that_adk_does_not_list(build, url, tmp_path, name, caplog):
+    async def has_finished():
+        return await sql(url, "SELECT status FROM store_runs WHERE app_name = :app", app=name) == [("finished",)] * 2
+
+    if (web := "." in name) and not importlib.util.find_spec("google.adk.cli.utils._nested_agent_loader"):
+        pytest.skip("this ADK serves no nested agents")
+    file = (tmp_path / "agents").joinpath(*name.split(".")).with_suffix(".py")
+    file.parent.mkdir(exist_ok=True)
+    file.write_text("from tests.runs.http_agents import single as root_agent\n")
+    register(durable={"shutdown_seconds": 0})
+    async with serving(build(web=web)) as server:
+        visit = await Visit(tmp_path, name).begin(server)
+        paying = await visit.held(server, answer(True))
+    await asyncio.gather(paying, return_exceptions=True)
+    visit.release()
+    others = (
+        "INSERT INTO store_runs SELECT :app, 'u', 's', 1, 0, 'run', 'running', NULL, 0, 0, 1, 0, 0, NULL, 0, NULL, NULL"
+    )
+    for app in ("of_another_server", "../agents/one_file", "x" * 500):
+        await sql(url, others, app=app)
+    assert not await has_finished()
+    async with serving(build(web=web)):
+        await until(has_finished)
+    assert (visit.payments, "cannot be loaded" in caplog.text) == (visit.payments[:1] * 2, False)
 
 
 @pytest.mark.parametrize("route", ["/run", "/run_sse"])

@@ -27,8 +27,8 @@ from session_store.service import ColumnSessionService, store_of
 from session_store.storage import tables
 from session_store.storage.interrupts.history import OPEN
 from session_store.storage.owners import SessionKey, matching
-from session_store.storage.runs import run_rows
-from session_store.storage.sessions import reading
+from session_store.storage.runs import journal_rows, run_rows
+from session_store.storage.sessions import owned_rows, reading
 from session_store.storage.sessions.records import SessionHead
 from session_store.storage.store import DELETES_AT_ONCE, Store
 from session_store.telemetry.progress import OnProgress, Progress
@@ -40,6 +40,11 @@ _WAITING = ForKeys(sa.select(*_OWNER).where(_interrupts.answered_seq == OPEN), *
 _COUNT_OLD = sa.select(sa.func.count().label("total")).where(
     matching(tables.sessions.c.app_name), tables.sessions.c.update_time < sa.bindparam("cutoff")
 )
+_EXISTING = ForKeys(reading.HEADS, *reading.SESSION_KEY)
+_DELETE_ORPHANED_JOURNAL = tables.journal.delete().where(
+    journal_rows.OF_SESSION, ~sa.exists().where(reading.THIS_SESSION)
+)
+_JOURNALS_AT_ONCE = 256
 
 
 class _Batch(NamedTuple):
@@ -139,6 +144,8 @@ async def prune(
             if dry_run:  # If a new session has the id, the files are either kept or counted already.
                 origins = {key: origin for key, origin in origins.items() if not await files.session_exists(key)}
             counts["files"] += await _delete_files(files, origins, dry_run)
+    if not (dry_run or visible_rows_only):
+        await _delete_journals_without_a_session(store, app_name)
     if not dry_run:
         await store.database.forget_deleted_data()
     return counts
@@ -179,6 +186,20 @@ async def _left_by_earlier_prunes(store: Store, app_name: str | None) -> AsyncIt
     scan = KeyScan(select, list(table.primary_key), store.database.dialect.name)
     async for page in store.database.pages(scan, DELETES_AT_ONCE, {"app": app_name}):
         yield {SessionKey.of(row): row.session_origin for row in page}
+
+
+async def _delete_journals_without_a_session(store: Store, app_name: str | None) -> None:
+    """0.2.0 leaves them behind when it deletes a session, with the request and the results of its last run."""
+    columns = owned_rows.key_columns(tables.journal)
+    select = owned_rows.keys_in(tables.journal).where(*([] if app_name is None else [matching(columns[0])]))
+
+    def delete(tx: Transaction, keys: list[SessionKey]) -> None:
+        existing = set(map(SessionKey.of, _EXISTING.rows(tx, keys)))
+        tx.execute_many(_DELETE_ORPHANED_JOURNAL, [key.where for key in keys if key not in existing])
+
+    scan = KeyScan(select, columns, store.database.dialect.name)
+    async for page in store.database.pages(scan, _JOURNALS_AT_ONCE, {"app": app_name}):
+        await store.database.write(functools.partial(delete, keys=list(map(SessionKey.of, page))))
 
 
 def _count_old(tx: Transaction, app: str, cutoff: float) -> int:

@@ -17,7 +17,7 @@ from session_store.database.lookups import ForKeys
 from session_store.database.transaction import Row, Transaction
 from session_store.events.codec import Codec
 from session_store.events.documents import Document
-from session_store.events.encryption import Altered, altered
+from session_store.events.encryption import Altered
 from session_store.storage import tables
 from session_store.storage.owners import Owner, SessionKey
 from session_store.storage.runs import journal_rows, run_rows
@@ -82,7 +82,7 @@ def _journals(tx: Transaction, codec: Codec, key: SessionKey) -> dict[int, dict[
             pieces = {row.position: journal_rows.decrypted(codec, tuple(row)[:-1], row.data) for row in rows}
             found[run][part] = "".join(pieces[position] for position in range(len(pieces)))
         except (Altered, KeyError):  # A piece fails its check, or is missing.
-            raise altered(f"The part {part!r} of run {run} of the {key} in store_journal") from None
+            raise journal_rows.damaged(key, part, run) from None
     return found
 
 

@@ -13,7 +13,7 @@ from google.adk.sessions.session import Session
 
 from session_store.intercept.places import Place, PlaceKind, Work, in_words, within
 from session_store.runs.idempotency import key_place
-from session_store.runs.recovery import values
+from session_store.runs.recovery import unanswered_calls, values
 from session_store.runs.recovery.failures import positions_to_undo
 from session_store.runs.recovery.history import SessionHistory
 from session_store.runs.recovery.invocation_memory import InvocationMemory
@@ -129,6 +129,8 @@ class Journal:
             self.pending.holds_up_effects = True
         self.invocation_id = invocation.invocation_id
         self._is_resumed = any(event.invocation_id == self.invocation_id for event in reversed(session.events))
+        if self._is_resumed:
+            unanswered_calls.repeat_under_their_ids(invocation)
         self.history.begin(session).on_lost_value = self._note_lost_value
 
     def _require_same_outline(self, recorded: Any) -> None:

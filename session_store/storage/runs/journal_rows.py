@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from session_store.database.transaction import Row, Transaction
+from session_store.errors import EncryptionError
 from session_store.events.codec import Codec
-from session_store.events.encryption import ENCRYPTED_START, Altered, EncryptionKey
+from session_store.events.encryption import ENCRYPTED_START, Altered, EncryptionKey, altered
 from session_store.events.ids import hash_of
 from session_store.storage import key_list, tables
 from session_store.storage.owners import SessionKey, matching
@@ -87,7 +88,14 @@ def read(tx: Transaction, codec: Codec, session: SessionKey, part: str, run: int
 def find(tx: Transaction, codec: Codec, session: SessionKey, part: str) -> tuple[int, str] | None:
     """For a part that only one run has: that run's number, and the text."""
     rows = tx.rows(_OF_ANY_RUN, session.where | {"of_part": part})
-    return (rows[0].run, "".join(_pieces(codec, session, rows))) if rows else None
+    try:
+        return (rows[0].run, "".join(_pieces(codec, session, rows))) if rows else None
+    except Altered:
+        raise damaged(session, part, rows[0].run) from None
+
+
+def damaged(session: SessionKey, part: str, run: int) -> EncryptionError:
+    return altered(f"The part {part!r} of run {run} of the {session} in store_journal")
 
 
 def _pieces(codec: Codec, session: SessionKey, rows: Sequence[Row]) -> list[str]:

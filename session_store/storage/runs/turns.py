@@ -30,6 +30,11 @@ _INSERT = tables.runs.insert().values(
     {name: sa.bindparam(f"new_{name}") for name in (*SessionKey._fields, *_GIVEN)}
     | {"lease_until": run_rows.LEASE_END, "create_time": DatabaseClock(), "cancel_requested": 0}
 )
+# 0.2.0 deletes runs but not their journal, and their numbers are then given out again.
+_DELETE_LEFTOVERS = tables.journal.delete().where(
+    journal_rows.OF_SESSION, tables.journal.c.run >= sa.bindparam("new_number")
+)
+_BOTH_IN_ONE = _INSERT.add_cte(_DELETE_LEFTOVERS.cte())
 _NEWS_SINCE = sa.union_all(
     sa.select(_events.seq).where(
         ITS_EVENTS, _events.seq > sa.bindparam("after"), _events.invocation_id == sa.bindparam("invocation")
@@ -160,14 +165,19 @@ def _first_page(request: RunRequest, seq: int) -> Page:
 
 def _run_with_request_id(tx: Transaction, codec: Codec, request: RunRequest) -> Row | None:
     assert request.request_id is not None
-    found = journal_rows.find(tx, codec, request.key, journal_rows.of_request(request.request_id))
-    if found and found[1] != request.digest:
+    part = journal_rows.of_request(request.request_id)
+    if (found := journal_rows.find(tx, codec, request.key, part)) is None:
+        return None
+    run = run_rows.find(tx, request.key, found[0])
+    if run is None or run.kind not in (*JOURNALED, request.kind):  # 0.2.0 has deleted the request's run.
+        journal_rows.delete(tx, request.key, part, found[0])
+        return None
+    if found[1] != request.digest:
         raise InvalidInputError(
             f"The request id {request.request_id!r} has been used for another message in this session. "
             "Give each message an id of its own."
         )
-    run = found and run_rows.find(tx, request.key, found[0])
-    if run and run_rows.status_of(run) is Status.WAITING and not run_rows.will_go_on(run):
+    if run_rows.status_of(run) is Status.WAITING and not run_rows.will_go_on(run):
         states.change(tx, run_rows.held_by(run), Change.WITHDRAW)  # Its caller has died, and this one takes over.
         return None
     return run
@@ -205,7 +215,9 @@ def _insert(tx: Transaction, codec: Codec, request: RunRequest, number: int, hea
         "attempts": int(status is Status.RUNNING),
         "start_seq": head.version.seq,
     }
-    tx.execute(_INSERT, {f"new_{name}": value for name, value in values.items()} | {"seconds": request.lease_seconds})
+    parameters = key.where | {f"new_{name}": value for name, value in values.items()}
+    for statement in [_BOTH_IN_ONE] if states.takes_one_statement(tx.dialect) else [_DELETE_LEFTOVERS, _INSERT]:
+        tx.execute(statement, parameters | {"seconds": request.lease_seconds})
     journal_rows.write(tx, codec, key, journal_rows.STEPS, number, _first_page(request, head.version.seq))
     if request.request_id is not None:
         journal_rows.write(tx, codec, key, journal_rows.of_request(request.request_id), number, Page.of(request.digest))
@@ -248,7 +260,7 @@ def is_closing(tx: Transaction, run: Row) -> bool:
 
 
 def can_be_retried(tx: Transaction, last: Row) -> bool:
-    has_stopped = last.status in (Status.FAILED, Status.GIVEN_UP)
+    has_stopped = last.status in (Status.FAILED, Status.GIVEN_UP) and last.kind in JOURNALED
     return has_stopped and journal_rows.exists(tx, SessionKey.of(last), journal_rows.STEPS, last.number)
 
 
