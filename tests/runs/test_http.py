@@ -131,10 +131,10 @@ def test_a_bad_option_stops_the_server_from_starting(build, options):
         build()
 
 
-def test_a_server_on_another_service_says_that_it_is_not_durable(build, caplog):
+def test_a_server_on_another_service_does_not_start_as_durable(build):
     register(durable=True)
-    build(None)
-    assert "NOT durable" in caplog.text
+    with pytest.raises(InvalidInputError, match=r"does not start with store\+"):
+        build(None)
 
 
 def test_a_changed_server_stops_only_a_durable_start(build, monkeypatch, caplog):
