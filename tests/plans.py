@@ -11,10 +11,11 @@ import sqlalchemy as sa
 from google.adk.events import Event
 from google.adk.sessions.base_session_service import GetSessionConfig
 
-from session_store import ColumnSessionService, operations
+from session_store import ColumnSessionService, DurableRunner, operations
 from session_store.database.transaction import Compiled
+from tests.runs.support import Gate, payment
 from tests.servers import sql
-from tests.support import asks, reply_to, said
+from tests.support import asks, reply_to, run_turn, said
 
 
 async def fill(url, service, sessions):
@@ -39,6 +40,7 @@ async def fill(url, service, sessions):
         f"""INSERT INTO store_runs SELECT {owners}, 1, 0, 'run', 'finished', 'e', 0, 0, 1, 0, update_time, update_time,
             0, 10, NULL FROM store_sessions""",
         f"INSERT INTO store_attachments SELECT {owners}, 'name', 0, 'clear', 'data' FROM store_sessions",
+        f"INSERT INTO store_journal SELECT {owners}, 'request:h', 1, 0, 'digest' FROM store_sessions",
         "ANALYZE",
     )
 
@@ -85,6 +87,10 @@ async def _work(service):
         (operations.list_interrupts, {"app_name": "app", "user_id": "user-8"}),
     ]:
         await listing(service, **filters, cursor=(await listing(service, **filters, limit=2)).next_cursor)
+    runner = DurableRunner(app_name="app", node=payment(Gate()), session_service=service)
+    *_, asking = await run_turn(runner, key, "go", request_id="first")
+    await run_turn(runner, key, reply_to(asking, result=True))
+    await runner.recover()
     await service.delete_session(**key)
 
 

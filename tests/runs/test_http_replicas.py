@@ -115,8 +115,11 @@ async def test_a_retry_or_a_resume_beside_a_slow_payment_does_not_pay(pair, a, b
     paying = await visit.held(a, answer(True))
     for route in ("/run", "/run_sse"):
         assert outcome(await visit.send(b, answer(True), route=route)) == (409, "already_answered", True)
-    _, resumed = await release_once_waiting(pair, visit, paying, visit.send(b, invocationId=visit.invocation))
-    assert (resumed, len(visit.payments)) == ([], 1)
+    resuming = visit.send(b, invocationId=visit.invocation)
+    assert not (await asyncio.wait([resuming], timeout=1))[0], "it joins the run"
+    visit.release()
+    assert [response.status_code for response in await asyncio.gather(paying, resuming)] == [200, 200]
+    assert (len(visit.payments), await statuses(pair, visit)) == (1, ["finished"] * 2)
 
 
 @either_route
