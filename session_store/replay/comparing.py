@@ -11,7 +11,7 @@ from google.adk.events import Event
 
 from session_store.intercept.stand_ins import STEERING_TOOLS
 from session_store.operations.masking import masked
-from session_store.replay.record import Turn
+from session_store.replay.record import RecordedTurn
 from session_store.replay.report import Finding, Verdict
 from session_store.testing.support.comparing import as_plain, differences
 from session_store.testing.support.events import PlainEvent
@@ -62,7 +62,9 @@ def _without_generated(name: str, args: dict[str, Any]) -> dict[str, Any]:
 
 
 class Comparison:
-    def __init__(self, turn: Turn, replayed: list[Event], ignore: Collection[str], show_credentials: bool) -> None:
+    def __init__(
+        self, turn: RecordedTurn, replayed: list[Event], ignore: Collection[str], show_credentials: bool
+    ) -> None:
         with_path = any(event.node_info.path for event in turn.events)  # 1.x recorded none.
         self._recorded, self._replayed = (
             [

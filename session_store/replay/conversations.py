@@ -9,7 +9,7 @@ from google.adk.runners import Runner
 from google.adk.sessions import Session
 
 from session_store.replay.comparing import Comparison
-from session_store.replay.record import Turn, turns_of
+from session_store.replay.record import RecordedTurn, turns_of
 from session_store.replay.recorded import Options, RecordedStage
 from session_store.replay.report import Finding, Verdict, worst
 from session_store.replay.stage import error_lines, root_cause
@@ -27,7 +27,7 @@ async def replay_session(runner: Runner, session: Session, options: Options) -> 
     return _SAME if found.verdict is Verdict.SAME else found
 
 
-async def _judge(runner: Runner, session: Session, turn: Turn, options: Options) -> Finding:
+async def _judge(runner: Runner, session: Session, turn: RecordedTurn, options: Options) -> Finding:
     if any(reply.name == "adk_request_credential" for reply in turn.message.get_function_responses()):
         return Finding(Verdict.NOT_JUDGED, "the message holds a credential, which ADK would send to its provider")
     stage = RecordedStage(session, turn, options, {}, ())
@@ -48,7 +48,7 @@ async def _judge(runner: Runner, session: Session, turn: Turn, options: Options)
     return Finding(Verdict.NOT_JUDGED, doubt, (f"Seen: {found.cause}", *found.details)) if doubt else found
 
 
-async def _attempt(runner: Runner, stage: RecordedStage, turn: Turn, options: Options) -> Finding:
+async def _attempt(runner: Runner, stage: RecordedStage, turn: RecordedTurn, options: Options) -> Finding:
     message, delta = copy.deepcopy((turn.message.content, turn.message.actions.state_delta or None))
     session = stage.session
     await stage.perform(
@@ -65,7 +65,7 @@ async def _attempt(runner: Runner, stage: RecordedStage, turn: Turn, options: Op
     return _SAME
 
 
-def _waits_for_a_tool(runner: Runner, turn: Turn) -> bool:
+def _waits_for_a_tool(runner: Runner, turn: RecordedTurn) -> bool:
     """On 1.x, a resumable app ends its turn at the first result of a long-running tool."""
     started = {each for event in turn.events for each in event.long_running_tool_ids or ()}
     last = [event for event in turn.events if event.content][-1:]
@@ -73,7 +73,7 @@ def _waits_for_a_tool(runner: Runner, turn: Turn) -> bool:
     return is_resumable and any(result.id in started for event in last for result in event.get_function_responses())
 
 
-def _doubt(stage: RecordedStage, turn: Turn, *, waits: bool) -> str | None:
+def _doubt(stage: RecordedStage, turn: RecordedTurn, *, waits: bool) -> str | None:
     """Why a difference may come from what the record lacks, and not from the code."""
     last = next((event for event in reversed(turn.events) if event.content or event.error_code), None)
     has_output = any(event.output is not None or event.actions.route is not None for event in turn.events)

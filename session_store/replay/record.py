@@ -12,7 +12,7 @@ _SHARED = ("app:", "user:")
 
 
 @dataclasses.dataclass
-class Turn:
+class RecordedTurn:
     number: int
     message: Event
     # What the run added after the message.
@@ -30,7 +30,7 @@ def _is_message(event: Event) -> bool:
     return event.author == "user" and event.content is not None and not event.node_info.path
 
 
-def turns_of(session: Session) -> Iterator[Turn]:
+def turns_of(session: Session) -> Iterator[RecordedTurn]:
     """Rewinds, compactions and writes from outside belong to no turn. Later turns find them in their history."""
     unwritten: dict[str, Any] = {}
     for event in reversed(session.events):
@@ -49,13 +49,13 @@ def turns_of(session: Session) -> Iterator[Turn]:
             for event in session.events[start + 1 : end]
             if event.invocation_id == message.invocation_id and not (event.partial or event.actions.compaction)
         ]
-        yield Turn(number, message, events, start, state, unwritten)
+        yield RecordedTurn(number, message, events, start, state, unwritten)
 
 
 class WatchedState(dict[str, Any]):
     """Notes each key that the code reads although the record cannot show what it held then."""
 
-    def __init__(self, turn: Turn, guesses: dict[str, Any]) -> None:
+    def __init__(self, turn: RecordedTurn, guesses: dict[str, Any]) -> None:
         super().__init__(copy.deepcopy(turn.state | guesses))
         self._unwritten = turn.unwritten
         self._written: set[str] = set()

@@ -16,7 +16,7 @@ from google.genai import types
 
 from session_store.adk import execution
 from session_store.intercept import stand_ins
-from session_store.replay.record import Turn, WatchedState, copy_of, tools_called_by
+from session_store.replay.record import RecordedTurn, WatchedState, copy_of, tools_called_by
 from session_store.replay.report import Finding, Verdict
 from session_store.replay.stage import Stage
 from session_store.testing.support.turns import without_ids
@@ -47,7 +47,7 @@ class RecordedStage(Stage):
     """`guesses` fills in unknown state. The keys in `withheld` are left to the callbacks, and not set by a tool."""
 
     def __init__(
-        self, stored: Session, turn: Turn, options: Options, guesses: dict[str, Any], withheld: Collection[str]
+        self, stored: Session, turn: RecordedTurn, options: Options, guesses: dict[str, Any], withheld: Collection[str]
     ) -> None:
         self.state = WatchedState(turn, guesses)
         super().__init__(copy_of(stored, stored.events[: turn.start], self.state))

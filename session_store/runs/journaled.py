@@ -23,7 +23,7 @@ from session_store.runs.recovery.outline import Outline
 from session_store.runs.recovery.records import LineKind, Recorded, to_page
 from session_store.runs.seam import OF_THE_STORE, JournaledSeam
 from session_store.storage.runs import journal_rows, run_rows
-from session_store.storage.runs.journal_rows import CLOSING, STEPS, Page
+from session_store.storage.runs.journal_rows import CLOSING, STEPS, JournalPage
 from session_store.storage.sessions.writing import lock_head
 from session_store.telemetry import tracing
 
@@ -151,15 +151,15 @@ class JournaledAttempt:
             if invocation and (memory or has_old_memory):
                 part = journal_rows.of_invocation(invocation)
                 journal_rows.delete(tx, key, part, self._number)
-                journal_rows.write(tx, codec, key, part, self._number, Page.of(memory or ""))
+                journal_rows.write(tx, codec, key, part, self._number, JournalPage.of(memory or ""))
 
         return write if page.pieces or memory or has_old_memory else None
 
-    def _last_page(self) -> Page:
+    def _last_page(self) -> JournalPage:
         if self._attempt.stopped is Stop.UNFIT and self._unfit_since is None:
             return to_page([[LineKind.UNFIT.value, self._now, len(self._recorded.ordered)]], self._journal.pending.rows)
         is_continued = self._attempt.stopped in (Stop.SHUTDOWN, Stop.FAILED) and self._journal.order.is_passed
-        return self._journal.pending.page()[0] if is_continued else Page(0, [])
+        return self._journal.pending.page()[0] if is_continued else JournalPage(0, [])
 
     @property
     def _unfit_since(self) -> float | None:
@@ -198,7 +198,7 @@ class JournaledAttempt:
 
     def _mark_as_closing(self, tx: Transaction) -> None:
         if lock_head(tx, self._key):
-            journal_rows.write(tx, self._store.codec, self._key, CLOSING, self._number, Page.of("true"))
+            journal_rows.write(tx, self._store.codec, self._key, CLOSING, self._number, JournalPage.of("true"))
 
     async def read_memory(self, invocation_id: str) -> str | None:
         codec, part = self._store.codec, journal_rows.of_invocation(invocation_id)

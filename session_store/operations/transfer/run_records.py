@@ -21,7 +21,7 @@ from session_store.events.encryption import Altered
 from session_store.storage import tables
 from session_store.storage.owners import Owner, SessionKey
 from session_store.storage.runs import journal_rows, run_rows
-from session_store.storage.runs.journal_rows import Page
+from session_store.storage.runs.journal_rows import JournalPage
 from session_store.storage.runs.run_rows import JOURNALED, Status
 from session_store.storage.sessions import owned_rows
 
@@ -107,4 +107,4 @@ def replace(tx: Transaction, codec: Codec, key: SessionKey, origin: int, records
     tx.insert(tables.runs, [ended | record.model_dump(include=set(_COLUMNS)) for record in records])
     for record in records:
         for part, text in record.journal.items():
-            journal_rows.write(tx, codec, key, part, record.number, Page.of(text))
+            journal_rows.write(tx, codec, key, part, record.number, JournalPage.of(text))

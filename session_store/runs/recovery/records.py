@@ -11,7 +11,7 @@ from typing import Any
 
 from session_store.events.jsontext import dumps, loads
 from session_store.storage.runs import turns
-from session_store.storage.runs.journal_rows import Page
+from session_store.storage.runs.journal_rows import JournalPage
 
 Line = list[Any]
 
@@ -70,8 +70,8 @@ class Recorded:
         return self.others[kind][-1] if self.others[kind] else None
 
 
-def to_page(lines: Iterable[Line], position: int) -> Page:
-    return Page.of("".join([dumps(line) + "\n" for line in lines]), position)
+def to_page(lines: Iterable[Line], position: int) -> JournalPage:
+    return JournalPage.of("".join([dumps(line) + "\n" for line in lines]), position)
 
 
 class Pending:
@@ -90,11 +90,11 @@ class Pending:
     def add(self, kind: LineKind, *values: Any) -> None:
         self._lines.append([kind.value, *values])
 
-    def page(self, more: Iterable[Line] = ()) -> tuple[Page, int]:
+    def page(self, more: Iterable[Line] = ()) -> tuple[JournalPage, int]:
         """With the number of lines to give to `stored`. A page that is sent again replaces the first."""
         return to_page([*self._lines, *more], self.rows), len(self._lines)
 
-    def stored(self, page: Page, count: int) -> None:
+    def stored(self, page: JournalPage, count: int) -> None:
         self.rows += len(page.pieces)
         del self._lines[:count]
         if not self._lines:

@@ -42,14 +42,14 @@ def of_invocation(invocation_id: str) -> str:
     return f"invocation:{hash_of(invocation_id)}"
 
 
-class Page(NamedTuple):
+class JournalPage(NamedTuple):
     """Pieces that are written together. Writing a page again replaces them."""
 
     position: int
     pieces: list[str]
 
     @classmethod
-    def of(cls, text: str, position: int = 0) -> "Page":
+    def of(cls, text: str, position: int = 0) -> "JournalPage":
         return cls(position, [text[n : n + PIECE_CHARACTERS] for n in range(0, len(text), PIECE_CHARACTERS)])
 
 
@@ -71,7 +71,7 @@ def _place(owner: Sequence[Any]) -> str:
     return "\0".join([*map(str, owner), "journal"])
 
 
-def write(tx: Transaction, codec: Codec, session: SessionKey, part: str, run: int, page: Page) -> None:
+def write(tx: Transaction, codec: Codec, session: SessionKey, part: str, run: int, page: JournalPage) -> None:
     """The caller has locked the session."""
     key = key_list.key_to_write_with(tx, codec.keyring)
     for position, piece in enumerate(page.pieces, page.position):

@@ -19,7 +19,7 @@ from session_store.database.transaction import DatabaseClock, Parameters, Row, T
 from session_store.events.jsontext import for_text_column
 from session_store.storage import tables
 from session_store.storage.owners import SessionKey, matching
-from session_store.storage.runs.journal_rows import Page
+from session_store.storage.runs.journal_rows import JournalPage
 
 
 class Status(enum.StrEnum):
@@ -101,7 +101,7 @@ class Lease:
     # By this process's monotonic clock.
     renewed_at: float = dataclasses.field(default_factory=time.monotonic)
     # Of the journal. An append under this lease stores it too.
-    page: Page | None = None
+    page: JournalPage | None = None
 
     @classmethod
     def on(cls, run: Row, holder: int, seconds: float) -> "Lease":

@@ -18,7 +18,7 @@ from session_store.storage import key_list, tables
 from session_store.storage.interrupts.replies import ReplyGuard
 from session_store.storage.owners import SessionKey, matching
 from session_store.storage.runs import journal_rows, run_rows, states
-from session_store.storage.runs.journal_rows import Page
+from session_store.storage.runs.journal_rows import JournalPage
 from session_store.storage.runs.run_rows import JOURNALED, Kind, Lease, Status
 from session_store.storage.runs.states import Change
 from session_store.storage.sessions.reading import ITS_EVENTS, THIS_SESSION
@@ -159,8 +159,8 @@ def _place_of(request: RunRequest, number: int, seq: int, status: Status, own: R
     return PlaceInQueue(admission, lease, journal_rows=len(_first_page(request, seq).pieces))
 
 
-def _first_page(request: RunRequest, seq: int) -> Page:
-    return Page.of(f"{dumps([ARRIVED, seq])}\n{request.journal}" if request.journal else "")
+def _first_page(request: RunRequest, seq: int) -> JournalPage:
+    return JournalPage.of(f"{dumps([ARRIVED, seq])}\n{request.journal}" if request.journal else "")
 
 
 def _run_with_request_id(tx: Transaction, codec: Codec, request: RunRequest) -> Row | None:
@@ -220,7 +220,9 @@ def _insert(tx: Transaction, codec: Codec, request: RunRequest, number: int, hea
         tx.execute(statement, parameters | {"seconds": request.lease_seconds})
     journal_rows.write(tx, codec, key, journal_rows.STEPS, number, _first_page(request, head.version.seq))
     if request.request_id is not None:
-        journal_rows.write(tx, codec, key, journal_rows.of_request(request.request_id), number, Page.of(request.digest))
+        journal_rows.write(
+            tx, codec, key, journal_rows.of_request(request.request_id), number, JournalPage.of(request.digest)
+        )
 
 
 def _is_complete(tx: Transaction, key: SessionKey, invocation_id: str) -> bool:
