@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from session_store.database.transaction import Row, Transaction
+from session_store.errors import EncryptionError
 from session_store.events.codec import Codec
-from session_store.events.encryption import ENCRYPTED_START, Altered, EncryptionKey
+from session_store.events.encryption import ENCRYPTED_START, Altered, EncryptionKey, altered
 from session_store.events.ids import hash_of
 from session_store.storage import key_list, tables
 from session_store.storage.owners import SessionKey, matching
@@ -41,14 +42,14 @@ def of_invocation(invocation_id: str) -> str:
     return f"invocation:{hash_of(invocation_id)}"
 
 
-class Page(NamedTuple):
+class JournalPage(NamedTuple):
     """Pieces that are written together. Writing a page again replaces them."""
 
     position: int
     pieces: list[str]
 
     @classmethod
-    def of(cls, text: str, position: int = 0) -> "Page":
+    def of(cls, text: str, position: int = 0) -> "JournalPage":
         return cls(position, [text[n : n + PIECE_CHARACTERS] for n in range(0, len(text), PIECE_CHARACTERS)])
 
 
@@ -70,7 +71,7 @@ def _place(owner: Sequence[Any]) -> str:
     return "\0".join([*map(str, owner), "journal"])
 
 
-def write(tx: Transaction, codec: Codec, session: SessionKey, part: str, run: int, page: Page) -> None:
+def write(tx: Transaction, codec: Codec, session: SessionKey, part: str, run: int, page: JournalPage) -> None:
     """The caller has locked the session."""
     key = key_list.key_to_write_with(tx, codec.keyring)
     for position, piece in enumerate(page.pieces, page.position):
@@ -87,7 +88,14 @@ def read(tx: Transaction, codec: Codec, session: SessionKey, part: str, run: int
 def find(tx: Transaction, codec: Codec, session: SessionKey, part: str) -> tuple[int, str] | None:
     """For a part that only one run has: that run's number, and the text."""
     rows = tx.rows(_OF_ANY_RUN, session.where | {"of_part": part})
-    return (rows[0].run, "".join(_pieces(codec, session, rows))) if rows else None
+    try:
+        return (rows[0].run, "".join(_pieces(codec, session, rows))) if rows else None
+    except Altered:
+        raise damaged(session, part, rows[0].run) from None
+
+
+def damaged(session: SessionKey, part: str, run: int) -> EncryptionError:
+    return altered(f"The part {part!r} of run {run} of the {session} in store_journal")
 
 
 def _pieces(codec: Codec, session: SessionKey, rows: Sequence[Row]) -> list[str]:
