@@ -13,7 +13,7 @@ from google.adk.sessions import InMemorySessionService
 from session_store import ColumnSessionService
 from session_store.cli import main
 from session_store.testing import ConformanceSuite
-from session_store.testing.running.run_check import run_on_own_loop
+from session_store.testing.support.services import run_on_own_loop
 from tests import servers
 from tests.kit import faulty
 

@@ -17,7 +17,7 @@ from session_store.testing.support.comparing import as_plain
 from session_store.testing.support.events import PlainEvent, message
 from session_store.testing.support.probe import SessionIds
 from session_store.testing.support.services import OpenService, opened_service
-from session_store.testing.support.turns import parts_of
+from session_store.testing.support.turns import parts_of, without_ids
 
 ReplyValue = dict[str, Any] | Callable[[types.FunctionCall], dict[str, Any]]
 """The reply to an interrupt: a dict, or a module-level function that makes it from the interrupt's `FunctionCall`."""
@@ -41,7 +41,8 @@ class Rewind:
     """Undoes the last invocation."""
 
 
-Action = str | types.Content | Reply | Resume | Rewind
+Message = str | types.Content | Reply
+Action = Message | Resume | Rewind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,11 +80,11 @@ def open_interrupts(history: Sequence[PlainEvent]) -> list[types.FunctionCall]:
         for call in parts_of(event, "function_call"):
             if call["id"] in (event["long_running_tool_ids"] or ()):
                 waiting[call["id"]] = types.FunctionCall(id=call["id"], name=call["name"], args=call["args"])
-                node_paths[call["id"]] = event["node_info"]["path"]
+                node_paths[call["id"]] = event["node_info"]["path"] or event["branch"] or ""
         if event["author"] == "user":
             for response in parts_of(event, "function_response"):
                 waiting.pop(response["id"], None)
-    return sorted(waiting.values(), key=lambda interrupt: node_paths[interrupt.id])
+    return sorted(waiting.values(), key=lambda interrupt: without_ids(node_paths[interrupt.id]))
 
 
 def _reply_message(reply: Reply, history: Sequence[PlainEvent]) -> types.Content:
@@ -95,6 +96,12 @@ def _reply_message(reply: Reply, history: Sequence[PlainEvent]) -> types.Content
     return types.Content(role="user", parts=[part])
 
 
+def message_for(action: Message, history: Sequence[PlainEvent]) -> types.Content:
+    if isinstance(action, Reply):
+        return _reply_message(action, history)
+    return message(action, "user") if isinstance(action, str) else action
+
+
 async def _send(runner: Runner, key: SessionIds, action: Action, history: Sequence[PlainEvent]) -> None:
     arguments: dict[str, Any] = {"user_id": key["user_id"], "session_id": key["session_id"]}
     if isinstance(action, Rewind):
@@ -102,10 +109,8 @@ async def _send(runner: Runner, key: SessionIds, action: Action, history: Sequen
         return
     if isinstance(action, Resume):
         arguments["invocation_id"] = history[-1]["invocation_id"]
-    elif isinstance(action, Reply):
-        arguments["new_message"] = _reply_message(action, history)
     else:
-        arguments["new_message"] = message(action, "user") if isinstance(action, str) else action
+        arguments["new_message"] = message_for(action, history)
     async for _ in runner.run_async(**arguments):
         pass
 

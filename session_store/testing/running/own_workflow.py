@@ -19,6 +19,7 @@ from session_store.testing.restarts.legs import (
     Action,
     EventAppended,
     FinalState,
+    Message,
     Reply,
     ReplyValue,
     RunSetup,
@@ -27,11 +28,11 @@ from session_store.testing.restarts.legs import (
     run_leg,
 )
 from session_store.testing.restarts.scenario import with_cause
-from session_store.testing.running.run_check import clean_up, run_on_own_loop
+from session_store.testing.running.run_check import clean_up
 from session_store.testing.support.comparing import differences, join_problems, short_repr
 from session_store.testing.support.events import PlainEvent
 from session_store.testing.support.probe import USER, Probe, SessionIds, new_app_name
-from session_store.testing.support.services import KitUsageError, OpenService, without_passwords
+from session_store.testing.support.services import KitUsageError, OpenService, run_on_own_loop, without_passwords
 from session_store.testing.support.turns import comparable, last_result, steps_by_branch, steps_of
 
 # pytest prints the arguments of each frame, and these hold the database's password.
@@ -87,8 +88,8 @@ def assert_survives_restarts(
     """
     probe = Probe(open_service, new_app_name())
     key: SessionIds = {"app_name": probe.app, "user_id": USER, "session_id": "session"}
-    setup = RunSetup(open_service, _builder(agent), key, dict(state or {}))
-    actions = [message, *_actions(replies)]
+    setup = RunSetup(open_service, builder_of(agent), key, dict(state or {}))
+    actions: list[Action] = [message, *actions_for(replies)]
     ensure_sendable((setup, actions))
     baseline = _run_without_restarts(setup, actions)
 
@@ -111,7 +112,7 @@ def assert_survives_restarts(
     return Run(last_result(restarted.events), steps, restarted.state)
 
 
-def _builder(agent: Any) -> Callable[[], Any]:
+def builder_of(agent: Any) -> Callable[[], Any]:
     if not isinstance(agent, BaseNode | App):
         if not callable(agent):
             raise KitUsageError(f"agent must be a root agent, an App or a function, not {short_repr(agent)}")
@@ -145,7 +146,7 @@ class _ModuleGlobal:
         return getattr(load_module(self.module, self.file), self.name)
 
 
-def _actions(replies: Sequence[Any]) -> Iterator[Action]:
+def actions_for(replies: Sequence[Any]) -> Iterator[Message]:
     if isinstance(replies, str | Mapping):
         raise KitUsageError("replies must be a list, with one item for each further turn")
     for reply in replies:

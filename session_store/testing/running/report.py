@@ -9,7 +9,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import google.adk
 
@@ -20,9 +20,7 @@ from session_store.testing.running.run_check import (
     FIRST_STEPS,
     CheckResult,
     CheckStatus,
-    T,
     run_check,
-    run_on_own_loop,
 )
 from session_store.testing.support.check import Check, Level
 from session_store.testing.support.probe import APP_PREFIX, USER, new_app_name
@@ -31,9 +29,11 @@ from session_store.testing.support.services import (
     OpenService,
     describe_error,
     opened_service,
+    run_on_own_loop,
     without_passwords,
 )
 
+T = TypeVar("T")
 _MOST_CLEANUP_NOTES = 3
 
 

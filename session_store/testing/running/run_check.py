@@ -3,8 +3,7 @@
 import asyncio
 import dataclasses
 import functools
-from collections.abc import Coroutine
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from google.adk.sessions.base_session_service import GetSessionConfig
 
@@ -27,11 +26,11 @@ from session_store.testing.support.services import (
     awaited,
     describe_error,
     opened_service,
+    run_on_own_loop,
     without_passwords,
 )
 
 CheckStatus = Literal["passed", "failed", "skipped", "blocked"]
-T = TypeVar("T")
 
 # The `startup` group comes first, while the database may still be empty.
 CONFORMANCE_CHECKS: list[Check] = [*startup, *contract, *resume, *fields, *values, *writes, *hosting]
@@ -61,12 +60,6 @@ class CheckResult:
     def blocked(self) -> "CheckResult":
         """This failure, marked as a consequence of the failure of `FIRST_STEPS`."""
         return dataclasses.replace(self, status="blocked", detail=f"blocked by {FIRST_STEPS.name}", effect=None)
-
-
-def run_on_own_loop(call: Coroutine[Any, Any, T]) -> T:
-    # Unlike asyncio.run, a loop factory leaves alone the current loop, which a pytest plugin may own.
-    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        return runner.run(call)
 
 
 def run_check(check: Check, open_service: OpenService) -> CheckResult:

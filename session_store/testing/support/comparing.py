@@ -1,7 +1,7 @@
 """Comparing what was stored with what came back, more strictly than `==`."""
 
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel
@@ -25,6 +25,13 @@ def as_plain(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str, bytes):
         return value
     return to_jsonable_python(value, serialize_unknown=True)
+
+
+def without_keys(value: Any, keys: Collection[str]) -> Any:
+    """A copy of a plain value without these dict keys, at any depth."""
+    if isinstance(value, dict):
+        return {name: without_keys(part, keys) for name, part in value.items() if name not in keys}
+    return [without_keys(part, keys) for part in value] if isinstance(value, list) else value
 
 
 def short_repr(value: Any) -> str:

@@ -1,13 +1,14 @@
 """Opening and closing the service under test, and keeping its password out of reports."""
 
+import asyncio
 import contextlib
 import functools
 import inspect
 import pickle
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from google.adk.events import Event
@@ -21,6 +22,7 @@ OpenService = Callable[[], BaseSessionService | Awaitable[BaseSessionService]]
 It is sent to other processes, so it must be picklable, as `functools.partial(MyService, url)` is.
 """
 
+T = TypeVar("T")
 _PASSWORD_PATTERNS = (
     re.compile(r"://[^:/\s]*:(\S+)@"),
     re.compile(r"(?:password|passwd|pwd|secret|token)=([^&;\s]+)", re.IGNORECASE),
@@ -29,6 +31,12 @@ _PASSWORD_PATTERNS = (
 
 class KitUsageError(InvalidInputError):
     """The kit was called wrongly. An error of the service under test is reported as a failed check instead."""
+
+
+def run_on_own_loop(call: Coroutine[Any, Any, T]) -> T:
+    # Unlike asyncio.run, a loop factory leaves alone the current loop, which a pytest plugin may own.
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        return runner.run(call)
 
 
 async def awaited(value: Any) -> Any:

@@ -1,0 +1,159 @@
+"""Compares how two conversations have ended.
+
+Random ids differ between them, so each is replaced by a placeholder. But an id must turn up in the same places in
+both: a receipt that is mailed must be the one that is stored.
+"""
+
+import collections
+import difflib
+import json
+import re
+import uuid
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from session_store.testing.crashes.trials import Trial
+from session_store.testing.support.comparing import differences, short_repr, without_keys
+from session_store.testing.support.events import PlainEvent
+
+# A UUID, or an idempotency key.
+_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
+# ADK notes the time of day in this state key.
+_CODE_RESULTS = "_code_execution_results"
+_ROUTINE = ("id", "invocation_id", "author", "branch", "node_info")
+
+
+class Problem(NamedTuple):
+    # "events", "state", "effects", "steps" or "runs".
+    subject: str
+    words: str
+
+
+class _Record(NamedTuple):
+    subject: str
+    # Records of one lane must keep their order.
+    lane: Any
+    title: str
+    data: Any
+    text: str
+    # The ids that `data` has placeholders for, in order.
+    ids: list[str]
+
+
+class _Ending:
+    def __init__(self, trial: Trial, ignore: Collection[str], races: set[tuple[str | None, str | None]]) -> None:
+        self._app, self._ignore, self._races = trial.app, ignore, races
+        stored = trial.stored
+        self.records = [self._record("runs", None, f"run {n}", list(run)) for n, run in enumerate(stored.runs, 1)]
+        for effect in trial.effects:
+            # A key need not be the same as in another conversation. Only which effects share one counts.
+            key = effect.key and str(uuid.uuid5(uuid.NAMESPACE_OID, ascii([effect.name, effect.key])))
+            title = f"the effect {effect.name!r} of {effect.step.words}"
+            self.records.append(self._record("effects", (effect.step, effect.name), title, effect.arguments, key))
+        for key, value in stored.state.items():
+            data = without_keys(value, ["timestamp"]) if key == _CODE_RESULTS else value
+            if key not in ignore:
+                self.records.append(self._record("state", _ID.sub("", key), f"state[{key!r}]", data))
+        self.records += [self._record("steps", step, f"the step {step.words}", None) for step in trial.steps]
+        by_time = {event["timestamp"]: event["id"] for event in stored.events}
+        self.records += [self._event(event, by_time) for event in self._telling(stored.events)]
+
+    def _telling(self, events: list[PlainEvent]) -> list[PlainEvent]:
+        """How many checkpoints a workflow stores, and what they say, depends on when its branches finish."""
+        return [event for event in events if not (self._races and "nodes" in (event["actions"]["agent_state"] or ()))]
+
+    def _event(self, event: PlainEvent, by_time: dict[float, str]) -> _Record:
+        data, source = _given(event), event["node_info"]["path"] or event["author"]
+        del data["timestamp"]
+        if compaction := data.get("actions", {}).get("compaction"):
+            compaction |= {end: by_time.get(compaction[end]) for end in ("start_timestamp", "end_timestamp")}
+        if _CODE_RESULTS in (delta := data.get("actions", {}).get("state_delta", {})):
+            data["actions"]["state_delta"] = delta | {_CODE_RESULTS: without_keys(delta[_CODE_RESULTS], ["timestamp"])}
+        if waiting := data.get("long_running_tool_ids"):
+            data["long_running_tool_ids"] = sorted(waiting, key=repr(event["content"]).find)
+        lane = None
+        if self._races:
+            branch = _masked(event["branch"])
+            lane = branch, _masked(source) if (branch, branch) in self._races else None
+        return self._record("events", lane, f"an event of {source}", data)
+
+    def _record(self, subject: str, lane: Any, title: str, value: Any, key: str | None = None) -> _Record:
+        ids = [key] if key else []
+
+        def mask(part: Any) -> Any:
+            if isinstance(part, dict):
+                masked: dict[str, Any] = {}
+                for name in sorted(part, key=_masked):
+                    label = mask(name)
+                    masked[f"{label} #{len(masked)}" if label in masked else label] = mask(part[name])
+                return masked
+            if isinstance(part, list):
+                return list(map(mask, part))
+            if isinstance(part, str):
+                ids.extend(_ID.findall(part))
+                return _masked(part.replace(self._app, "<app>"))
+            return part
+
+        data = mask(without_keys(value, self._ignore))
+        return _Record(subject, lane, _masked(title), data, json.dumps(data, default=repr), ids)
+
+    def lanes(self) -> dict[Any, list[_Record]]:
+        lanes = collections.defaultdict(list)
+        for record in self.records:
+            lanes[record.subject, record.lane].append(record)
+        return lanes
+
+    def places_of_ids(self) -> collections.Counter[tuple[tuple[str, str, str, int], ...]]:
+        places = collections.defaultdict(list)
+        for record in self.records:
+            for position, id in enumerate(record.ids):
+                places[id].append((record.subject, record.title, record.text, position))
+        return collections.Counter(tuple(sorted(each)) for each in places.values())
+
+
+def _masked(text: str | None) -> str:
+    return _ID.sub("<id>", text or "")
+
+
+def _given(value: Any) -> Any:
+    """An event without the fields that are not set. The user's own values stay as they are."""
+    if isinstance(value, dict):
+        own = ("output", "state_delta", "args", "response", "custom_metadata")
+        parts = {name: part if name in own else _given(part) for name, part in value.items()}
+        return {name: part for name, part in parts.items() if part is not None and (part != {} or name == "output")}
+    return list(map(_given, value)) if isinstance(value, list) else value
+
+
+def differences_from(whole: Trial, trial: Trial, ignore: Collection[str]) -> list[Problem]:
+    races = {(_masked(a), _masked(b)) for each in (whole, trial) for a, b in each.racing_branches()}
+    expected, actual = (_Ending(each, ignore, set(races)) for each in (whole, trial))
+    ours, theirs = expected.lanes(), actual.lanes()
+    problems = [problem for lane in ours | theirs for problem in _in_a_lane(ours[lane], theirs[lane])]
+    if not problems:
+        for places in actual.places_of_ids() - expected.places_of_ids():
+            where = " and ".join(list(dict.fromkeys(title for _, title, *_ in places))[:3])
+            problems.append(Problem(places[0][0], f"a random id or a key in {where} is not shared as in a whole run"))
+    return problems
+
+
+def _in_a_lane(expected: list[_Record], actual: list[_Record]) -> Iterator[Problem]:
+    ours, theirs = ([record.title + record.text for record in records] for records in (expected, actual))
+    for change, a, a_end, b, b_end in difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes():
+        missing, extra = expected[a:a_end], actual[b:b_end]
+        if change == "equal":
+            continue
+        if [record.title for record in missing] == [record.title for record in extra]:
+            for before, after in zip(missing, extra, strict=True):
+                path = f"in {before.title}, " if before.subject in ("events", "effects") else before.title
+                for words in differences(before.data, after.data, path):
+                    yield Problem(before.subject, words.replace(", .", ", ", 1))
+        else:
+            yield from (Problem(record.subject, f"{_described(record)} is missing") for record in missing)
+            yield from (Problem(record.subject, f"{_described(record)} should not be there") for record in extra)
+
+
+def _described(record: _Record) -> str:
+    data = record.data
+    if record.subject == "events":
+        data = {name: value for name, value in data.items() if name not in _ROUTINE}
+    return f"{record.title} ({short_repr(data)})" if data else record.title

@@ -1,0 +1,104 @@
+"""One conversation, with or without crashes, as the notes of its processes tell it."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+from session_store.testing.crashes.conversation import Conversation, converse
+from session_store.testing.crashes.steering import Course, Mark
+from session_store.testing.crashes.trail import (
+    CrashPoint,
+    Effect,
+    Moment,
+    PointReached,
+    StepId,
+    StepSeen,
+    Stored,
+    TurnSent,
+    WriteBegan,
+    WriteEnded,
+)
+from session_store.testing.processes.launcher import run_in_new_processes
+from session_store.testing.processes.notes import KilledItself, Note, Notes, NoteT
+
+# pytest prints the arguments of each frame, and these hold the database's password.
+__tracebackhide__ = True
+
+ENDINGS = (Moment.RETURNED, Moment.RAISED, Moment.CANCELLED)
+
+
+@dataclasses.dataclass
+class Trial:
+    app: str
+    processes: list[Notes] = dataclasses.field(default_factory=list)
+    # Why the last process has failed, if it has.
+    error: str | None = None
+
+    def run(self, conversation: Conversation, points: Sequence[CrashPoint] = (), course: Course | None = None) -> None:
+        """Each process is killed at the next of the points, if it gets there."""
+        for fatal in (*points, None):
+            call = functools.partial(converse, conversation, self.app, self.all(TurnSent), fatal, course)
+            [result] = run_in_new_processes(call)
+            self.processes.append(result.notes)
+            self.error = result.error
+            if not result.notes.last(KilledItself):
+                return
+
+    def all(self, kind: type[NoteT]) -> list[NoteT]:
+        return [note for notes in self.processes for note in notes.all(kind)]
+
+    @property
+    def stored(self) -> Stored:
+        return self.all(Stored)[-1]
+
+    @property
+    def crashes(self) -> list[str]:
+        return [notes.all(PointReached)[-1].words for notes in self.processes[:-1]]
+
+    @functools.cached_property
+    def steps(self) -> list[StepId]:
+        """Those that have run, in order."""
+        return list(dict.fromkeys(seen.step for seen in self.all(StepSeen) if seen.moment is Moment.BEGAN))
+
+    @functools.cached_property
+    def outer_steps(self) -> set[StepId]:
+        """Those that have started others."""
+        places = {seen.step for seen in self.all(StepSeen)}
+        return {step for step in self.steps if any(map(step.holds, places))}
+
+    @functools.cached_property
+    def effects(self) -> list[Effect]:
+        """Without the repeats that a key has made harmless."""
+        each = {(e.step, e.name, n if e.key is None else e.key): e for n, e in enumerate(self.all(Effect))}
+        return list(each.values())
+
+    def racing_branches(self) -> Iterator[tuple[str | None, str | None]]:
+        """The branches of each two steps that were under way at once."""
+        for notes in self.processes:
+            under_way: dict[StepId, str | None] = {}
+            for seen in notes.all(StepSeen):
+                if seen.moment is Moment.REACHED:
+                    yield from ((seen.branch, b) for step, b in under_way.items() if not step.holds(seen.step))
+                    under_way[seen.step] = seen.branch
+                elif seen.moment in (Moment.LEFT, Moment.CANCELLED):
+                    under_way.pop(seen.step, None)
+
+    def course(self, pause_seconds: float) -> Course:
+        """The order in which its steps have finished for good."""
+        marks: dict[Mark, bool] = {}
+        for notes in self.processes:
+            lasting = len(notes if notes is self.processes[-1] else before_the_last_write(notes))
+            for position, seen in enumerate(notes):
+                if isinstance(seen, StepSeen) and seen.moment in (Moment.RETURNED, Moment.RAISED, Moment.LEFT):
+                    mark = Mark(seen.step, is_leaving=seen.moment is Moment.LEFT)
+                    if not marks.get(mark):
+                        marks.pop(mark, None)
+                        marks[mark] = position < lasting
+        cancelled = {step for step in self.steps if Mark(step, is_leaving=False) not in marks}
+        return Course(list(marks), self.outer_steps | cancelled, pause_seconds)
+
+
+def before_the_last_write(notes: Notes) -> list[Note]:
+    """What happened before the beginning of the last write that was completed."""
+    last = notes.last(WriteEnded)
+    return notes[: notes.index(WriteBegan(last.number))] if last else []

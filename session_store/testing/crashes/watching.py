@@ -1,0 +1,138 @@
+"""All that the sweep knows of the store's insides: it watches steps and writes, and ends a dead process's lease."""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+from session_store.intercept.places import Place, Work, here, in_words
+from session_store.runs import idempotency
+from session_store.runs.recovery.journal import Journal
+from session_store.service import ColumnSessionService, store_of
+from session_store.storage import tables
+from session_store.storage.owners import SessionKey
+from session_store.storage.runs import run_rows
+from session_store.storage.store import Store
+from session_store.testing.crashes.points import start_counting
+from session_store.testing.crashes.steering import Course, Mark, Steering
+from session_store.testing.crashes.trail import (
+    CrashPoint,
+    KeyAsked,
+    Moment,
+    PointKind,
+    StepId,
+    StepSeen,
+    WriteBegan,
+    WriteEnded,
+)
+from session_store.testing.processes.notes import write_note
+
+_END_LEASES = tables.runs.update().where(run_rows.OF_SESSION, tables.runs.c.end_time.is_(None)).values(lease_until=0)
+Items = AsyncGenerator[Any, None]
+
+
+async def end_leases(service: ColumnSessionService, app_name: str, user_id: str, session_id: str) -> None:
+    """Of this one session, whose process is known to be dead."""
+    where = SessionKey(app_name, user_id, session_id).where
+    await (await store_of(service)).database.write(lambda tx: tx.execute(_END_LEASES, where))
+
+
+def _id_of(place: Place) -> StepId:
+    return StepId(place.journal.run, place.address, in_words(place.address))
+
+
+def _current_step() -> StepId:
+    place = here.get()
+    return _id_of(place.step or place) if place else StepId(0, "", "code outside the run")
+
+
+class Watcher:
+    """It changes classes for good, as its process ends with the conversation."""
+
+    def __init__(self, app: str, fatal: CrashPoint | None, course: Course | None) -> None:
+        self._app, self._points, self._steering = app, start_counting(fatal, _current_step), Steering(course)
+        self._writes, self._events = itertools.count(), 0
+        self._replace(Journal, "perform", self._perform)
+        self._replace(Journal, "arrange", self._arrange)
+        self._replace(Store, "append", self._append)
+        self._replace(idempotency, "key_place", self._key_place)
+
+    @staticmethod
+    def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *arguments, **options: replacement(original, *arguments, **options))
+
+    async def _append(self, original: Any, store: Store, key: Any, seen: Any, events: Any, *rest: Any) -> Any:
+        if key.app_name != self._app:
+            return await original(store, key, seen, events, *rest)
+        write_note(WriteBegan(number := next(self._writes)))
+        appended = await original(store, key, seen, events, *rest)
+        write_note(WriteEnded(number, [event.row.id for event in events]))
+        what = "the journal"
+        if events:
+            what = f"event {appended.version.seq}, from {events[-1].row.node_path or events[-1].row.author},"
+        self._points.reach(PointKind.AFTER_A_WRITE, f"after {what} was stored")
+        return appended
+
+    def _key_place(self, original: Any, step: Place | None, context: Any) -> Any:
+        source = original(step, context)
+        if step:
+            write_note(KeyAsked(_id_of(step), repr(source)))
+        return source
+
+    def _arrange(self, original: Any, journal: Journal, place: Place, *rest: Any) -> Items:
+        return self._until_left(_id_of(place), original(journal, place, *rest))
+
+    async def _perform(self, original: Any, journal: Journal, work: Work) -> Items:
+        step, has_run = _id_of(work.place), False
+
+        def run() -> Items:
+            nonlocal has_run
+            has_run = True
+            return self._run(step, work.run)
+
+        write_note(StepSeen(step, Moment.REACHED, work.invocation and work.invocation.branch))
+        watched = self._until_left(step, original(journal, dataclasses.replace(work, run=run)))
+        async with contextlib.aclosing(watched):
+            async for item in watched:
+                yield item
+        if not has_run:
+            self._points.reach(PointKind.WHILE_CATCHING_UP, f"after the journal had answered for {step.words}")
+
+    async def _run(self, step: StepId, run: Callable[[], Items]) -> Items:
+        async def end(moment: Moment) -> None:
+            await self._steering.until(mark := Mark(step, is_leaving=False))
+            self._steering.passed(mark)
+            write_note(StepSeen(step, moment))
+            self._points.reach(PointKind.AT_A_STEPS_END, f"after {step.words} had ended, and before that was stored")
+
+        await self._steering.before_beginning(step)
+        write_note(StepSeen(step, Moment.BEGAN))
+        try:
+            async with contextlib.aclosing(run()) as items:
+                async for item in items:
+                    yield item
+        except (asyncio.CancelledError, GeneratorExit):
+            write_note(StepSeen(step, Moment.CANCELLED))
+            raise
+        except Exception:
+            await end(Moment.RAISED)
+            raise
+        await end(Moment.RETURNED)
+
+    async def _until_left(self, step: StepId, items: Items) -> Items:
+        async def leave() -> None:
+            await self._steering.until(mark := Mark(step, is_leaving=True))
+            self._steering.passed(mark)
+            write_note(StepSeen(step, Moment.LEFT))
+
+        try:
+            async with contextlib.aclosing(items):
+                async for item in items:
+                    yield item
+        except Exception:
+            await leave()
+            raise
+        await leave()
