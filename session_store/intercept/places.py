@@ -84,7 +84,7 @@ def in_words(address: str) -> str:
     for part in address.split("/")[1:]:
         kind, _, rest = part.partition(":")
         name, _, count = rest.rpartition("#")
-        words.append(f"{kind} {name.partition('%')[0]}" + (f" (time {count})" if count != "1" else ""))
+        words.append(f"{kind} {name.partition('%')[0]}".rstrip() + (f" (time {count})" if count != "1" else ""))
     return " > ".join(words) or "the run"
 
 

@@ -1,14 +1,18 @@
 """What one process of the sweep does: it recovers what the one before it left, and goes on with the conversation."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from google.adk.agents import BaseAgent
 from google.adk.agents.run_config import RunConfig
 from google.adk.apps import App
 
 from session_store import ColumnSessionService, DurableRunner
 from session_store.errors import StoreError
+from session_store.events.hydrate import build_event
 from session_store.operations import list_runs
 from session_store.testing.crashes.steering import Course
 from session_store.testing.crashes.trail import CrashPoint, Stored, TurnFailed, TurnSent
@@ -35,6 +39,15 @@ class Conversation:
     state: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     run_config: RunConfig | None = None
     runner_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@functools.cache
+def warm_up() -> None:
+    """Before a fork. A first runner tries out ADK, which would cost each process as much as its whole conversation."""
+    with contextlib.suppress(StoreError):  # Each process then reports it.
+        service = ColumnSessionService("sqlite://", encryption_keys=[])
+        DurableRunner(app_name="warm_up", agent=BaseAgent(name="agent"), session_service=service)
+        build_event({"author": "agent"})
 
 
 async def converse(

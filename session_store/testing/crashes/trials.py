@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
-from session_store.testing.crashes.conversation import Conversation, converse
+from session_store.testing.crashes.conversation import Conversation, converse, warm_up
 from session_store.testing.crashes.steering import Course, Mark
 from session_store.testing.crashes.trail import (
     CrashPoint,
@@ -38,7 +38,7 @@ class Trial:
         """Each process is killed at the next of the points, if it gets there."""
         for fatal in (*points, None):
             call = functools.partial(converse, conversation, self.app, self.all(TurnSent), fatal, course)
-            [result] = run_in_new_processes(call)
+            [result] = run_in_new_processes(call, prepare=warm_up)
             self.processes.append(result.notes)
             self.error = result.error
             if not result.notes.last(KilledItself):

@@ -77,8 +77,12 @@ def _pickled(call: object) -> worker.PickledCall:
     return worker.PickledCall(stream.getvalue(), pickler.module_files)
 
 
-def _process_call(call: Callable[[], Any], notes_file: Path, seconds: float) -> worker.ProcessCall:
-    return worker.ProcessCall(_pickled(call), notes_file, seconds, list(sys.path), dict(os.environ), os.getcwd())
+def _process_call(
+    call: Callable[[], Any], notes_file: Path, seconds: float, prepare: Callable[[], None] | None
+) -> worker.ProcessCall:
+    return worker.ProcessCall(
+        _pickled(call), notes_file, seconds, list(sys.path), dict(os.environ), os.getcwd(), prepare
+    )
 
 
 def ensure_sendable(value: object) -> None:
@@ -175,11 +179,15 @@ def start_method() -> str:
     return method
 
 
-def run_in_new_processes(*functions: Callable[[], Any], seconds: float = PROCESS_SECONDS) -> list[ProcessResult]:
+def run_in_new_processes(
+    *functions: Callable[[], Any], seconds: float = PROCESS_SECONDS, prepare: Callable[[], None] | None = None
+) -> list[ProcessResult]:
     """Calls the functions at the same time, each in a process of its own. They may be async."""
     launch = _launcher.fork if start_method() == "fork" else _launcher.spawn
     with tempfile.TemporaryDirectory(prefix="session-store-") as folder:
-        calls = [_process_call(each, Path(folder, str(index)), seconds) for index, each in enumerate(functions)]
+        calls = [
+            _process_call(each, Path(folder, str(index)), seconds, prepare) for index, each in enumerate(functions)
+        ]
         with _launcher.lock:
             launch(calls)
         return [_result_of(call) for call in calls]

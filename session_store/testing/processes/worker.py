@@ -13,6 +13,7 @@ import os
 import pickle
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -44,6 +45,8 @@ class ProcessCall:
     search_path: list[str]
     environment: dict[str, str]
     folder: str
+    # Called in the process that forks, before the call. It is the kit's own, and does its work only once.
+    prepare: Callable[[], None] | None
 
 
 # True while the user's main script is imported. A script that started the kit again then would never end.
@@ -133,6 +136,8 @@ def fork_for_each_call(replies: int) -> None:
             os._exit(0)
         children = []
         for call in calls:
+            if call.prepare:
+                call.prepare()
             if (child := os.fork()) == 0:
                 os.close(replies)
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
