@@ -1,0 +1,62 @@
+"""Generated agents end as a whole run does, wherever a real process is killed."""
+
+import collections
+import json
+
+import pytest
+
+from tests import servers
+from tests.conftest import DATABASES, needing_a_server
+from tests.generated import cases, features_of, generate
+from tests.generated.sweeping import Tally
+
+# Each database gets cases of its own.
+IN_CI = {"postgresql": range(24), "sqlite": range(24, 48), "mysql": range(48, 72), "citus": range(72, 96)}
+POINTS_FOR_EACH = 3
+SLOW_CASES, SLOW_POINTS_FOR_EACH, SLOW_BATCHES = 600, 10, 12
+
+
+def sweep(url, seeds, most_points, *, may_encrypt=True):
+    """Cases that are encrypted come last, as a database that has got a key refuses writers without one."""
+    tally, seeds = Tally(), list(seeds)
+    for place, seed in enumerate(seeds):
+        tally.sweep(generate(seed), url, most_points=most_points, encrypted=may_encrypt and 2 * place >= len(seeds))
+    print(dict(tally.counts))
+    assert not tally.faults, "\n".join(tally.faults)
+    assert tally.counts["recoveries killed"] > 0
+    assert tally.counts["cases in which a turn fails"] <= len(seeds) / 4
+    return tally.counts
+
+
+def test_a_seeded_sample(url, request):
+    seeds = IN_CI[request.node.callspec.params["url"]]
+    assert sweep(url, seeds, POINTS_FOR_EACH)["points"] >= 0.9 * POINTS_FOR_EACH * len(seeds)
+
+
+def test_through_pgbouncer(postgresql_server, postgresql_url):
+    with needing_a_server(), servers.LocalPgBouncer(postgresql_server) as pgbouncer:
+        assert sweep(f"{pgbouncer.route(postgresql_url)}?pgbouncer=true", range(96, 102), POINTS_FOR_EACH)["points"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("batch", range(SLOW_BATCHES))
+def test_five_thousand_points(batch, request):
+    url = request.getfixturevalue(f"{DATABASES[batch % len(DATABASES)]}_url")
+    size = SLOW_CASES // SLOW_BATCHES
+    counts = sweep(url, range(1000 + batch * size, 1000 + (batch + 1) * size), SLOW_POINTS_FOR_EACH)
+    assert counts["points"] >= 5000 / SLOW_BATCHES
+
+
+def test_a_case_is_plain_data_that_depends_only_on_its_seed():
+    assert [json.loads(json.dumps(generate(seed))) for seed in range(50)] == [generate(seed) for seed in range(50)]
+
+
+def test_the_cases_have_every_feature():
+    def counted(seeds):
+        return collections.Counter(feature for seed in seeds for feature in features_of(generate(seed, (2, 99))))
+
+    everything = counted(range(5000))
+    assert len(everything) > 70 and set(cases.SINCE) <= everything.keys()
+    in_the_slow_sweep = counted(range(1000, 1000 + SLOW_CASES))
+    assert [feature for feature in everything if in_the_slow_sweep[feature] < 3] == []
