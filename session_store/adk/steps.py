@@ -72,6 +72,16 @@ def session_to_be_read(node_runner: Any) -> Any:
     return None if node_runner._prior_interrupt_ids else node_runner._parent_ctx._invocation_context.session
 
 
+def timed_node_run() -> tuple[type, str]:
+    """The method that runs a node which has a timeout: (node runner, context, input, seconds)."""
+    return retry_decision()[0], "_run_node_loop_with_timeout"
+
+
+def untimed_node_run(node_runner: Any) -> tuple[str, Any]:
+    """The node's name, and the method that runs it without a timeout: (context, input)."""
+    return node_runner._node.name, node_runner._run_node_loop
+
+
 def attempt_that_failed(node_runner: Any, *arguments: Any) -> tuple[str, str, int]:
     """From the arguments of that method: the node's name, the id of its run, and the number of the attempt."""
     return node_runner._node.name, node_runner.run_id, arguments[-1]

@@ -10,7 +10,7 @@ import contextlib
 import contextvars
 import dataclasses
 import enum
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from typing import Any, Protocol, TypeVar
 from urllib.parse import quote
 
@@ -26,12 +26,16 @@ class PlaceKind(enum.StrEnum):
     AGENT = "agent"
     # The code of a custom agent.
     CODE = "code"
+    # Code that a model has written, in a code executor.
+    EXECUTION = "execution"
     MODEL = "model"
     TOOL = "tool"
     CALLBACK = "callback"
     SUMMARY = "summary"
     # A request of `ctx.run_node`. The node that it starts is its sibling, not its child.
     CALL = "call"
+    # That of a node, which is its sibling too.
+    TIMEOUT = "timeout"
 
 
 class Place:
@@ -131,7 +135,8 @@ class Work:
     yields_events: bool = False
     # A step that is given something else in a later attempt does not fit the journal.
     input: Any = None
-    timeout: float | None = None
+    # The address of its own timeout, if it has one.
+    timeout: str = ""
     # Whether a failure may be recorded although the step has started others.
     may_fail_as_a_whole: bool = True
 
@@ -149,6 +154,9 @@ class StepJournal(Protocol):
 
     def arrange(self, place: Place, events: AsyncGenerator[Event, None], input: Any) -> AsyncGenerator[Event, None]:
         """Runs a node or an agent of ADK's own."""
+
+    async def with_timeout(self, address: str, seconds: float, node: Coroutine[Any, Any, None]) -> None:
+        """Runs a node as `asyncio.wait_for` does."""
 
     async def before_call(self, place: Place, name: str, node_input: Any) -> str:
         """Before `ctx.run_node`, which numbers its nodes in the order of the calls. Returns the call's own name."""

@@ -24,7 +24,7 @@ from google.adk.plugins.base_plugin import BasePlugin
 from google.adk.plugins.plugin_manager import PluginManager
 from google.adk.runners import Runner
 from google.adk.sessions.in_memory_session_service import InMemorySessionService
-from google.adk.workflow import BaseNode
+from google.adk.workflow import BaseNode, NodeTimeoutError
 
 from session_store.adk import execution
 from session_store.adk import steps as private
@@ -36,6 +36,8 @@ _RUN_CALLBACKS = ("on_user_message_callback", "before_run_callback", "after_run_
 _ERROR_CALLBACKS = ("on_agent_error_callback", "on_run_error_callback")
 # The call of `ctx.run_node` that is under way.
 _call = contextvars.ContextVar("session_store_call", default="")
+# The address of the innermost timeout.
+_timeout = contextvars.ContextVar("session_store_timeout", default="")
 
 
 @functools.cache
@@ -53,6 +55,7 @@ def install() -> None:
     hook(BaseNode, "run", _run_node)
     hook(Context, "run_node", _call_node)
     hook(*private.retry_decision(), _decide_on_retry)
+    hook(*private.timed_node_run(), _run_with_timeout)
     if context_maker := private.node_context_maker():
         hook(*context_maker, _make_node_context)
     hook(BaseAgent, "run_async", _run_agent)
@@ -187,7 +190,7 @@ def _run_node(parent: Place, original: Any, node: BaseNode, *, ctx: Any, node_in
         is_last=lambda event: has_one_result,
         yields_events=True,
         input=node_input,
-        timeout=node.timeout,
+        timeout="" if node.timeout is None else _timeout.get(),
         # ADK numbers the nodes of the next attempt after those of this one.
         may_fail_as_a_whole=node.retry_config is None,
     )
@@ -233,6 +236,19 @@ async def _call_node(
         return await original(context, node, node_input, **options)
     finally:
         _call.reset(token)
+
+
+async def _run_with_timeout(
+    place: Place, original: Any, runner: Any, ctx: Any, node_input: Any, timeout: float
+) -> None:
+    name, run = private.untimed_node_run(runner)
+    token = _timeout.set(address := place.child(PlaceKind.TIMEOUT, name).address)
+    try:
+        await place.journal.with_timeout(address, timeout, run(ctx, node_input))
+    except TimeoutError as error:
+        raise NodeTimeoutError(node_name=name, timeout=timeout) from error
+    finally:
+        _timeout.reset(token)
 
 
 async def _decide_on_retry(place: Place, original: Any, node_runner: Any, *arguments: Any) -> Any:
@@ -359,20 +375,22 @@ def _ask_model_directly(place: Place, original: Any, model: BaseLlm, *arguments:
 
 
 @contextlib.contextmanager
-def _nowhere() -> Any:
-    token = here.set(None)
+def _at(place: Place | None) -> Any:
+    token = here.set(place)
     try:
         yield
     finally:
         here.reset(token)
 
 
-def _execute_code(place: Place, original: Any, *arguments: Any, **options: Any) -> Any:
-    if place.is_step:
+def _execute_code(parent: Place, original: Any, *arguments: Any, **options: Any) -> Any:
+    if parent.is_step:
         return original(*arguments, **options)
+    place = parent.child(PlaceKind.EXECUTION, "", is_step=True)
+    place.invocation = [*arguments, options.get("invocation_context")][1]
     if recalled := place.journal.recall(place, "code"):
         return recalled[0]
-    with _nowhere():
+    with _at(place):
         result = original(*arguments, **options)
     place.journal.remember(place, "code", result)
     return result
@@ -384,7 +402,7 @@ async def _save_artifact(place: Place, original: Any, *arguments: Any, **options
         return await original(*arguments, **options)
     if recalled := place.journal.recall(place, "artifact"):
         return recalled[0]
-    with _nowhere():
+    with _at(None):
         version = await original(*arguments, **options)
     place.journal.remember(place, "artifact", version)
     return version

@@ -19,7 +19,7 @@ from google.adk.tools.base_toolset import BaseToolset
 from google.genai import types
 
 from tests.generated.models import CODE, PlannedModel, position_of
-from tests.generated.nodes import Declined, NodeBuilder
+from tests.generated.nodes import Declined, NodeBuilder, one_after_another
 from tests.generated.work import NO_STATE, act, pause, receipt
 
 
@@ -69,6 +69,8 @@ class AgentBuilder(NodeBuilder):
                 # Those of parallel tool calls run side by side.
                 work = NO_STATE if "tool" in name and part.get("parallel_tools") else part["work"]
                 act(self.observer, f"{part['name']}_{name}", work, context, given.get("args"), label=name)
+                if name == "before_tool" and part.get("answers_from_a_cache") and given["tool"].name.startswith("tool"):
+                    return {"cached": receipt()}
                 if name == "before_tool" and "amount" in given["args"]:
                     given["args"]["amount"] += f" checked {receipt()}"
                 if name == "after_tool" and isinstance(given["tool_response"], dict):
@@ -154,6 +156,10 @@ class AgentBuilder(NodeBuilder):
             options["on_model_error_callback"] = lambda error, **_: LlmResponse(
                 content=types.ModelContent(f"Sorry, {error}, {receipt()}"), custom_metadata={"by": name}
             )
+
+        def told(state):
+            return [state.get(key) for key in part["work"]["reads"] if part.get("reads_state")]
+
         model = PlannedModel(
             name=name,
             plan=plan,
@@ -166,7 +172,7 @@ class AgentBuilder(NodeBuilder):
         return LlmAgent(
             name=name,
             model=model,
-            instruction=lambda context: f"Position {position_of(name, context)}",
+            instruction=lambda context: f"Position {position_of(name, context)}. {told(context.state)}",
             tools=tools,
             sub_agents=agents,
             output_key=f"said_{name}" if part.get("output_key") else None,
@@ -207,6 +213,15 @@ class AgentBuilder(NodeBuilder):
             request = LlmRequest(contents=[types.UserContent("How much?")])
             [answer] = [each async for each in PlannedModel(name=part["name"]).generate_content_async(request)]
             return {"seen": self.act(part, tool_context, answer.content.parts[0].text)}
+
+        return FunctionTool(_named(run, part))
+
+    def tool_with_nodes(self, part):
+        children = [self.build(child) for child in part["children"]]
+
+        async def run(amount: str, tool_context):
+            result = await one_after_another(tool_context, children, amount)
+            return {"receipt": receipt(), "seen": self.act(part, tool_context, result)}
 
         return FunctionTool(_named(run, part))
 

@@ -45,7 +45,8 @@ def _compaction(kind):
 
 def run_options(case):
     streaming = StreamingMode.SSE if case["streaming"] else StreamingMode.NONE
-    run_config = RunConfig(streaming_mode=streaming, max_llm_calls=100, custom_metadata={"tenant": "acme"})
+    most_calls = 2 if case["few_model_calls"] else 100
+    run_config = RunConfig(streaming_mode=streaming, max_llm_calls=most_calls, custom_metadata={"tenant": "acme"})
     messages = [f"message {number}" for number in range(case["turns"])]
     return RunOptions(case["state"], messages, run_config, {"keep_secrets": case["keep_secrets"]})
 

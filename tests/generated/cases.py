@@ -1,7 +1,7 @@
 """Draws a case: JSON data that describes an app and a conversation with it.
 
 A *part* is a dict with a "kind" and a "name". `nodes.py` and `agents.py` build each kind, and `work.py` carries out a
-"work". Parts that run side by side write to state keys of their own, but for the counter "race", which they all add to.
+"work". Parts that run side by side write to state keys of their own, but for the two whose names begin with "race".
 """
 
 import dataclasses
@@ -60,7 +60,7 @@ def features_of(case):
 class _Drawing:
     def __init__(self, seed, without):
         self.seed, self.without, self.random = seed, without, random.Random(seed)
-        self.numbers, self.lists, self.has_raced = itertools.count(1), ["cart"], False
+        self.numbers, self.lists, self.has_raced = itertools.count(1), ["cart", "race cart"], False
         # How many more parts may have parts of their own.
         self.budget = self.random.choice([1, 2, 2, 3, 4])
 
@@ -96,7 +96,7 @@ class _Drawing:
             work["writes"] = self.random.sample(where.writes, self.random.choice([0, 1, 1, 2]))
         if where.is_racing:
             work["delay"] = self.random.choice([0, 0, 0.01, 0.03])
-            work["writes"] += ["race"] * self.chance("race", 0.15)
+            work["writes"] += ["race"] * self.chance("race", 0.15) + ["race cart"] * self.chance("race", 0.1)
         return work
 
     def case(self):
@@ -115,6 +115,7 @@ class _Drawing:
             "streaming": self.chance("streaming", 0.25),
             "keep_secrets": keep_secrets,
             "plugin": plugin,
+            "few_model_calls": not self.has_raced and self.chance("few_model_calls", 0.06),
             "compaction": compaction,
             "turns": self.random.choice([1, 1, 1, 2, 2, 3] if self.budget > 0 else [1, 1, 1, 2]),
             "state": {"n": 5, "user:n": 50, "app:n": 500} | {key: [] for key in self.lists},
@@ -123,9 +124,8 @@ class _Drawing:
     # Workflows
 
     def workflow(self, where):
-        return self.part(
-            "workflow", stages=self.some(1, 3 if where.depth == 0 else 2, lambda: self.stage(where.below()))
-        )
+        stages = self.some(1, 3 if where.depth == 0 else 2, lambda: self.stage(where.below()))
+        return self.part("workflow", stages=stages, has_timeout=self.chance("has_timeout", 0.1))
 
     def stage(self, where):
         grows = self.may_grow(where)
@@ -170,6 +170,7 @@ class _Drawing:
             flaky=1.5,
             llm=3,
             custom=0.5,
+            tool_node=0.5,
             fatal=0.5 * where.may_fail,
             workflow=grows,
             dynamic=4 * grows,
@@ -193,22 +194,27 @@ class _Drawing:
             part["script"].insert(self.random.choice([0, 9, 9, 9]), self.pick(output=4, progress=1))
         elif kind == "flaky":
             part["failures"] = self.random.randint(1, 2)
+            part["reports_progress"] = self.chance("reports_progress", 0.3)
         elif kind == "fatal":
             part["stops_a_sibling"] = self.chance("stops_a_sibling", 0.4)
         return part
 
     def dynamic(self, where):
         """A node that calls `run_node`."""
-        kind = self.pick(in_turn=3, gather=3, handled_error=2, handled_timeout=1)
+        kind = self.pick(in_turn=3, gather=3, handled_error=2, handled_timeout=1.5, first_wins=1, retried=1.5)
         if kind == "gather":
             chains = self.some(2, 3, lambda: self.chain(self.beside_others(where, may_ask=False)))
             # All chains end in one node, whose runs ADK numbers in their order of arrival.
             part = self.part(kind, chains=chains, last=self.copies(where), sub_branch=self.chance("sub_branch", 0.5))
         elif kind == "in_turn":
             part = self.part(kind, children=self.some(1, 3, lambda: self.node(where.below())))
+            part["as_output"] = self.chance("as_output", 0.25)
+        elif kind in ("first_wins", "retried"):
+            part = self.part(kind, child=self.node(where.below(may_ask=False, may_fail=False, is_racing=True)))
         else:
             # After a reply ADK would run what has failed again.
             part = self.part(kind, fallback=self.node(where.below(may_ask=False)))
+            part["is_nested"] = self.chance("is_nested", 0.5)
         return part | {"work": self.work(where), "acts_first": self.chance("acts_first", 0.3)}
 
     # Agents
@@ -223,8 +229,7 @@ class _Drawing:
     def composite(self, where):
         self.grow()
         kind = self.pick(sequential=2, loop_agent=2, parallel=2, delegating=1)
-        # These agents cannot be resumed in every app, so nothing in them asks.
-        inner = where.below(may_ask=False, may_run_nodes=False)
+        inner = where.below(may_ask=where.may_ask and kind == "sequential", may_run_nodes=False)
         agents = self.some(2, 2, lambda: self.agent(self.beside_others(inner) if kind == "parallel" else inner))
         part = self.part(kind, agents=agents, callbacks=self.callbacks(AGENT_CALLBACKS), work=self.work(where))
         return part | ({"exits": self.chance("exits", 0.5)} if kind == "loop_agent" else {})
@@ -250,6 +255,7 @@ class _Drawing:
         part = self.part("llm", plan=self.some(int(where.depth == 0), 3 if where.depth == 0 else 1, calls))
         part |= {"callbacks": self.callbacks(LLM_CALLBACKS), "work": self.work(where)}
         chances = {"fixed_ids": 0.15, "output_key": 0.25, "toolset": 0.2, "speaks_first": 0.15, "runs_code": 0.12}
+        chances |= {"answers_from_a_cache": 0.3 * ("before_tool" in part["callbacks"]), "reads_state": 0.2}
         chances["says_goodbye"] = 0.7 * ("after_agent" in part["callbacks"])
         part |= {feature: True for feature, probability in chances.items() if self.chance(feature, probability)}
         if any(tool["kind"] not in ("tool", "failing_tool", "agent_tool") for step in part["plan"] for tool in step):
@@ -268,12 +274,16 @@ class _Drawing:
             confirmed_tool=1.5 * asks,
             long_running_tool=1.5 * asks,
             asking_a_model=1,
+            tool_with_nodes=grows * where.may_run_nodes,
             agent_tool=2 * grows,
             single_turn=2 * grows * is_chat,
             task=2 * grows * is_chat,
             workflow_tool=1.5 * grows * where.may_run_nodes,
         )
         inner = where.below(may_ask=False, may_fail=False)
+        if kind == "tool_with_nodes":
+            self.grow()
+            return self.part(kind, children=self.some(1, 2, lambda: self.node(inner)), work=self.work(where))
         if kind in ("agent_tool", "single_turn", "task", "workflow_tool"):
             self.grow()
             draw = {"agent_tool": self.agent, "workflow_tool": self.workflow}.get(kind, self.llm)

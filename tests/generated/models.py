@@ -39,6 +39,7 @@ def fingerprint(request):
     """
     parts = [part.model_dump(exclude_none=True, mode="json") for each in request.contents for part in each.parts or ()]
     texts = sorted("".join(sorted(_RANDOM.sub("", json.dumps(part)))) for part in parts)
+    texts += re.findall(r"Position .*", str(request.config and request.config.system_instruction))
     return f"{len(texts)} parts, {hashlib.sha256(repr(texts).encode()).hexdigest()[:8]}"
 
 

@@ -7,6 +7,7 @@ import decimal
 import pydantic
 from google.adk import Event, Workflow
 from google.adk.events import RequestInput
+from google.adk.tools import FunctionTool
 from google.adk.workflow import START, JoinNode, RetryConfig, node
 from google.genai import types
 
@@ -43,7 +44,7 @@ class NodeBuilder:
         for stage in part["stages"]:
             is_one_node = stage["kind"] not in ("route", "loop", "join", "fan_in", "workers")
             ends = self.link(edges, ends, [stage]) if is_one_node else self.build(stage, edges=edges, ends=ends)
-        return Workflow(name=part["name"], edges=edges, **options)
+        return Workflow(name=part["name"], edges=edges, timeout=60 if part.get("has_timeout") else None, **options)
 
     def link(self, edges, ends, chain):
         """Adds a chain of parts after each of `ends`, and returns its own end."""
@@ -146,11 +147,23 @@ class NodeBuilder:
         async def run(ctx, node_input=None):
             await pause(part["work"])
             if ctx.attempt_count <= part["failures"]:
-                act(self.observer, part["name"], NO_STATE, ctx, label="try")
+                act(self.observer, f"{part['name']}_tries", NO_STATE, ctx, label="try")
                 raise Declined(f"attempt {ctx.attempt_count}")
             return {"receipt": receipt(), "seen": self.act(part, ctx, node_input)}
 
-        return node(run, name=part["name"], retry_config=RetryConfig(max_attempts=3, initial_delay=0.002))
+        async def with_progress(ctx, node_input=None):
+            yield Event(content=types.ModelContent("Trying"))
+            yield Event(output=(await run(ctx, node_input))["seen"])
+
+        return node(with_progress if part["reports_progress"] else run, name=part["name"], retry_config=_retries())
+
+    def tool_node(self, part):
+        def tool(tool_context):
+            return {"receipt": receipt(), "seen": self.act(part, tool_context)}
+
+        tool.__name__ = part["name"]
+        arguments = node(lambda: {}, name=f"{part['name']}_arguments")
+        return Workflow(name=f"{part['name']}_both", edges=[(START, arguments, FunctionTool(tool))])
 
     def fatal(self, part):
         async def run(ctx, node_input=None):
@@ -172,18 +185,50 @@ class NodeBuilder:
 
     # Nodes that call `run_node`
 
-    def calling(self, part, call_others):
+    def calling(self, part, call_others, **options):
         async def run(ctx, node_input=None):
             if part["acts_first"]:  # It runs again after each reply, when the state may be another.
-                act(self.observer, part["name"], NO_STATE, ctx, label="first")
+                act(self.observer, f"{part['name']}_begins", NO_STATE, ctx, label="first")
             results = await call_others(ctx)
-            return {"receipt": receipt(), "seen": self.act(part, ctx, results)}
+            seen = self.act(part, ctx, results)
+            return None if part.get("as_output") else {"receipt": receipt(), "seen": seen}
 
-        return node(run, name=part["name"], rerun_on_resume=True)
+        return node(run, name=part["name"], rerun_on_resume=True, **options)
 
     def in_turn(self, part):
-        children = [self.build(child) for child in part["children"]]
-        return self.calling(part, lambda ctx: _one_after_another(ctx, children, "start"))
+        *children, last = [self.build(child) for child in part["children"]]
+
+        async def call_each(ctx):
+            value = await one_after_another(ctx, children, "start")
+            return await ctx.run_node(last, value, use_as_output=part["as_output"])
+
+        return self.calling(part, call_each)
+
+    def retried(self, part):
+        """It fails once, after its child has finished."""
+        child = self.build(part["child"])
+
+        async def call_and_fail(ctx):
+            result = await ctx.run_node(child, "start")
+            if ctx.attempt_count == 1:
+                raise Declined("once")
+            return result
+
+        return self.calling(part, call_and_fail, retry_config=_retries())
+
+    def first_wins(self, part):
+        child, loser = self.build(part["child"]), self.hanging(part)
+
+        async def race(ctx):
+            losing = asyncio.ensure_future(ctx.run_node(loser, use_sub_branch=True))
+            try:
+                await asyncio.sleep(0.05)
+                return await ctx.run_node(child, "start")
+            finally:
+                losing.cancel()
+                await asyncio.wait([losing])
+
+        return self.calling(part, race)
 
     def gather(self, part):
         last = self.build(part["last"])
@@ -191,15 +236,18 @@ class NodeBuilder:
         options = {"use_sub_branch": part["sub_branch"]}
 
         async def one(ctx, number, chain):
-            result = await _one_after_another(ctx, chain, f"item {number}", **options)
+            result = await one_after_another(ctx, chain, f"item {number}", **options)
             return [result, await ctx.run_node(last, f"item {number}", **options)]
 
         return self.calling(part, lambda ctx: asyncio.gather(*(one(ctx, *each) for each in enumerate(chains))))
 
     def handled_error(self, part):
-        return self.handling(part, self.fatal({"name": f"{part['name']}_fails", "work": NO_STATE}))
+        failing = self.fatal({"name": f"{part['name']}_fails", "work": NO_STATE})
+        return self.handling(part, _after_a_step(failing) if part["is_nested"] else failing)
 
     def handled_timeout(self, part):
+        if part["is_nested"]:
+            return self.handling(part, _after_a_step(self.hanging(part), timeout=3 * TIMEOUT_SECONDS))
         return self.handling(part, self.hanging(part, TIMEOUT_SECONDS))
 
     def handling(self, part, failing):
@@ -215,10 +263,18 @@ class NodeBuilder:
         return self.calling(part, call_both)
 
 
-async def _one_after_another(ctx, nodes, value, **options):
+async def one_after_another(ctx, nodes, value, **options):
     for each in nodes:
         value = await ctx.run_node(each, value, **options)
     return value
+
+
+def _after_a_step(last, **options):
+    return Workflow(name=f"around_{last.name}", edges=[(START, _passing_on("first"), last)], **options)
+
+
+def _retries():
+    return RetryConfig(max_attempts=3, initial_delay=0.002)
 
 
 def _passing_on(name, change=lambda value: value):

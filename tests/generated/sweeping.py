@@ -17,6 +17,7 @@ from session_store.testing.crashes.sweep import Sweep
 from session_store.testing.crashes.trail import TurnFailed, WriteEnded
 from session_store.testing.processes.notes import Note, write_note
 from tests.generated import Observer, answer, build, generate, run_options
+from tests.generated.work import REPEATED
 
 KEYS = ["MDEyMzQ1Njc4OWFiY2RlZjAxMjM0NTY3ODlhYmNkZWY="]
 
@@ -53,6 +54,16 @@ def shown_again(trial):
         stored.update(id for write in notes.all(WriteEnded) for id in write.event_ids)
 
 
+def shared_keys(trial):
+    """The kit takes effects of different names, or with equal arguments, for the user's intent."""
+    effects = collections.defaultdict(list)
+    for effect in trial.effects:
+        effects[effect.key].append(effect)
+    for first, *others in effects.values():
+        if any(other.name != first.name or not other.name.endswith(REPEATED) for other in others):
+            yield f"{first.name} of {first.step.words} shares its key with {others[-1].name} of {others[-1].step.words}"
+
+
 @dataclasses.dataclass
 class Tally:
     counts: collections.Counter = dataclasses.field(default_factory=collections.Counter)
@@ -78,6 +89,7 @@ class Tally:
         self.counts["points"] += crashes > 0
         self.counts["recoveries killed"] += max(0, crashes - 1)
         problems = [*(problem.words for problem in verdict.problems), *shown_again(verdict.trial)]
+        problems += shared_keys(verdict.trial)
         if problems or verdict.stop_reason:
             self.counts["wrong" if problems else "stopped"] += 1
             self.counts["with wrong effects or state"] += any(

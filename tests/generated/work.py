@@ -30,9 +30,9 @@ def act(observer, name, work, context, given=None, *, state=None, label=""):
     plain = to_jsonable_python(given, exclude_none=True)
     observer.effect(name, idempotency_key(context, label), given=plain, type=type(given).__name__, seen=seen)
     for key in work["writes"]:
-        if key.startswith("cart") and key in state:
-            state[key].append(name)  # In place.
-        elif not key.startswith("cart"):
+        if "cart" in key:
+            state.get(key, []).append(name)  # In place.
+        else:
             state[key] = state.get(key, 0) + 1
     return seen
 
@@ -41,4 +41,6 @@ async def pause(work, times=1):
     await asyncio.sleep(work.get("delay", 0) * times)
 
 
+# Effects whose names end so are repeated under one key even without a crash: in a retry, or after a reply.
+REPEATED = ("_tries", "_begins", "_hangs", "_fails")
 NO_STATE = {"reads": [], "writes": []}

@@ -203,6 +203,7 @@ def test_a_wrong_call_is_named(shared_sqlite_url, wrong, said):
         assert_survives_crashes(root_agent, **{"open_service": shared_sqlite_url} | ORDER | wrong)
 
 
+@pytest.mark.slow
 def test_it_works_without_fork(shared_sqlite_url, monkeypatch):
     monkeypatch.setenv("SESSION_STORE_START_METHOD", "spawn")
     assert len(assert_survives_crashes(of(pay), shared_sqlite_url, message="go", max_points=1).crashes) == 1
@@ -218,12 +219,9 @@ def forgetting_finished_steps():
 
 
 def storing_events_again():
-    def progress():
-        yield Event(message="working")
-
     begin = Repeats.__init__
     Repeats.__init__ = lambda self, lines, stored: begin(self, [[id, "", at] for id, _, at in lines], stored)
-    return flow(progress)
+    return flow(pay)
 
 
 def mixing_up_a_receipt():
@@ -248,7 +246,7 @@ def _redrawn(value):
     ("build", "said"),
     [
         (forgetting_finished_steps, "node pay ran again, although it had finished"),
-        (storing_events_again, r"an event of order@1/progress@1 \(.*working.*\) should not be there"),
+        (storing_events_again, r"an event of user \(.*'go'.*\) should not be there"),
         (mixing_up_a_receipt, "a random id or a key in an event of order@1/.* is not shared as in a whole run"),
     ],
 )

@@ -4,8 +4,7 @@ import asyncio
 import collections
 import contextlib
 import enum
-import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Protocol
 
 from google.adk.events.event import Event
@@ -21,6 +20,7 @@ from session_store.runs.recovery.order import Order, addresses_above
 from session_store.runs.recovery.outline import Outline
 from session_store.runs.recovery.records import LineKind, Pending, Recorded
 from session_store.runs.recovery.state import ABSENT, TrackedState
+from session_store.runs.recovery.timeouts import NodeTimeout
 from session_store.runs.recovery.values import NotKept, UnknownClass
 from session_store.telemetry import tracing
 
@@ -30,7 +30,6 @@ _STARTS_OTHERS = (PlaceKind.NODE, PlaceKind.AGENT)
 class Ending(enum.StrEnum):
     RETURNED = "returned"
     RAISED = "raised"
-    TIMED_OUT = "timed out"
     # It was cancelled, or its consumer stopped reading.
     STOPPED = "stopped"
 
@@ -75,6 +74,8 @@ class Journal:
             self._notes[name].append(value)
         # Values that were not kept, and that ADK has read for an agent's next model call.
         self._lost_for: dict[Place, NotKept] = {}
+        # Those of the nodes that are running, by address.
+        self._timeouts: dict[str, NodeTimeout] = {}
         # The errors that steps have raised, with the positions of their lines.
         self._errors: list[tuple[int, BaseException]] = []
 
@@ -217,10 +218,25 @@ class Journal:
         with self._running(place):
             async with contextlib.aclosing(within(place, events)) as each_event:
                 await self._start(place, input)
-                async for event in each_event:
-                    self.history.repeats.see(event, place)
-                    yield event
+                try:
+                    async for event in each_event:
+                        self.history.repeats.see(event, place)
+                        yield event
+                except asyncio.CancelledError:  # Sooner than in the first attempt, perhaps.
+                    self.history.adopt(place)
+                    raise
             await self._leave(place)
+
+    async def with_timeout(self, address: str, seconds: float, node: Coroutine[Any, Any, None]) -> None:
+        timeout = self._timeouts[address] = NodeTimeout(self.order, address, seconds)
+        try:
+            await timeout.run(node)
+        except TimeoutError as error:
+            if timeout.position is not None:
+                self._errors.append((timeout.position, error))
+            raise
+        finally:
+            del self._timeouts[address]
 
     # Steps
 
@@ -237,7 +253,9 @@ class Journal:
             if position is None:
                 if lost is not None:
                     lost.use()
-                await self._before_new_work(place)
+                timeout = self._timeouts.get(work.timeout)
+                with timeout.paused() if timeout else contextlib.nullcontext():
+                    await self._before_new_work(place)
             items = self._run(work) if position is None else self._give_again(work, position)
             async with contextlib.aclosing(items):
                 async for item in items:
@@ -263,7 +281,7 @@ class Journal:
             await self._host.store()
 
     async def _run(self, work: Work) -> AsyncGenerator[Any, None]:
-        place, began = work.place, time.monotonic()
+        place = work.place
         early: list[Any] = []
         held: list[Any] = []
         try:
@@ -279,8 +297,7 @@ class Journal:
                         early.append([len(self.order.lines), self.encode([item, self._effects(work, has_ended=False)])])
                     yield item
         except (asyncio.CancelledError, GeneratorExit):
-            timed_out = work.timeout is not None and time.monotonic() - began >= 0.95 * work.timeout
-            self._end(work, Ending.TIMED_OUT if timed_out else Ending.STOPPED, early)
+            self._end(work, Ending.STOPPED, early)
             raise
         except Exception as error:
             await self.order.until()
@@ -341,7 +358,7 @@ class Journal:
                 yield item
             await (self.order.forever() if recorded["outcome"] == Ending.STOPPED else self.order.until(position))
         except (asyncio.CancelledError, GeneratorExit):
-            if recorded["outcome"] in (Ending.STOPPED, Ending.TIMED_OUT):
+            if recorded["outcome"] == Ending.STOPPED:
                 self._finish_again(work, position)
             elif not self._host.is_stopped:
                 self.does_not_fit(place, "it is cancelled, where it had finished")
@@ -349,8 +366,6 @@ class Journal:
         held, error = self._finish_again(work, position)
         for item in held:
             yield item
-        if recorded["outcome"] == Ending.TIMED_OUT:
-            raise TimeoutError
         if error is not None:
             self._errors.append((position, error))
             raise error

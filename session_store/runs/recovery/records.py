@@ -27,6 +27,7 @@ class LineKind(enum.StrEnum):
     START = "start"  # The digest of the place's input.
     END = "end"  # The step's items, its effects and its outcome.
     LEFT = "left"  # A node has handed its result to what started it.
+    TIMEOUT = "timeout"  # A node is cancelled, because its time is up.
     OUTSIDE = "outside"  # State that others have changed.
     # A state key, and its value before the run first touched it. The value is left out if the key was not set.
     WAS = "was"
@@ -44,7 +45,7 @@ class LineKind(enum.StrEnum):
     UNFIT = "unfit"
 
 
-ORDERED = (LineKind.START, LineKind.END, LineKind.LEFT, LineKind.OUTSIDE)
+ORDERED = (LineKind.START, LineKind.END, LineKind.LEFT, LineKind.TIMEOUT, LineKind.OUTSIDE)
 
 
 @dataclasses.dataclass
