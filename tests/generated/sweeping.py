@@ -1,6 +1,6 @@
 """The crash sweep over generated agents.
 
-`python -m tests.generated.sweeping URL FIRST_SEED [LAST_SEED]` runs it by hand, and prints each point that goes wrong.
+`python -m tests.generated.sweeping URL 7 20-30` runs it on these seeds, and prints each point that goes wrong.
 """
 
 import collections
@@ -103,12 +103,12 @@ class Tally:
 
 @click.command()
 @click.argument("url")
-@click.argument("seeds", nargs=-1, type=int)
+@click.argument("seeds", nargs=-1)
 @click.option("--most-points", type=int, help="For each case.")
 @click.option("--encrypted", is_flag=True)
 def main(url, seeds, **options):
     tally = Tally()
-    for seed in range(seeds[0], seeds[-1] + 1):
+    for seed in (n for each in seeds for n in range(int(each.split("-")[0]), int(each.split("-")[-1]) + 1)):
         known = len(tally.faults)
         tally.sweep(generate(seed), url, **options)
         for fault in tally.faults[known:]:
