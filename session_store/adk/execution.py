@@ -38,6 +38,10 @@ def only_arranges(node: Any) -> bool:
     return is_worker or isinstance(node, Workflow | JoinNode)
 
 
+def is_tool_node(node: Any) -> bool:
+    return type(node).__module__.startswith("google.adk.") and type(node).__name__ == "_ToolNode"
+
+
 def is_plain_function(node: Any) -> bool:
     return type(node)._run_impl is FunctionNode._run_impl
 

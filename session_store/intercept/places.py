@@ -40,14 +40,22 @@ class PlaceKind(enum.StrEnum):
 
 class Place:
     def __init__(
-        self, journal: "StepJournal", parent: "Place | None", kind: PlaceKind, name: str, address: str, subject: Any
+        self,
+        journal: "StepJournal",
+        parent: "Place | None",
+        kind: PlaceKind,
+        name: str,
+        address: str,
+        subject: Any,
+        *,
+        is_step: bool = False,
     ) -> None:
         self.journal, self.parent, self.kind, self.name, self.address = journal, parent, kind, name, address
         # What runs here: a runner, a node's context, an agent or a function call.
         self.subject = subject
         # The innermost step at or above this place.
-        self.step: Place | None = parent.step if parent else None
-        self.is_step = False
+        self.step: Place | None = self if is_step else parent and parent.step
+        self.is_step = is_step
         # Of a step: ADK's `InvocationContext`.
         self.invocation: Any = None
         # Of a node that `ctx.run_node` has started: which call that was.
@@ -55,6 +63,8 @@ class Place:
         # How often `ctx.run_node` has been called here.
         self.calls = 0
         self.counts: collections.Counter[tuple[PlaceKind, str]] = collections.Counter()
+        # The addresses of the nodes below it, by their paths.
+        self._first_tries: dict[tuple[PlaceKind, str], str] = {}
         # How many nodes and agents are running right below it, and whether two ever were at once.
         self.running, self.has_run_several = 0, False
         # The calls that count towards `max_llm_calls`, here and below.
@@ -68,10 +78,17 @@ class Place:
         return f"{self.address}/{kind}:{label}#{self.counts[kind, name] + 1}"
 
     def child(self, kind: PlaceKind, name: str, subject: Any = None, *, is_step: bool = False) -> "Place":
-        child = Place(self.journal, self, kind, name, self.next_address(kind, name), subject)
+        child = Place(self.journal, self, kind, name, self.next_address(kind, name), subject, is_step=is_step)
         self.counts[kind, name] += 1
-        if is_step:
-            child.step, child.is_step = child, True
+        return child
+
+    def child_for_node(self, kind: PlaceKind, name: str, context: Any, *, is_step: bool = False) -> "Place":
+        """A retry is numbered after its first try. Among its siblings it comes when its random backoff is over."""
+        if context.attempt_count > 1 and (first := self._first_tries.get((kind, context.node_path))):
+            child = Place(self.journal, self, kind, name, f"{first}.{context.attempt_count}", context, is_step=is_step)
+        else:
+            child = self.child(kind, name, context, is_step=is_step)
+            self._first_tries[kind, context.node_path] = child.address
         return child
 
     def lineage(self) -> Iterator["Place"]:
@@ -88,7 +105,9 @@ def in_words(address: str) -> str:
     for part in address.split("/")[1:]:
         kind, _, rest = part.partition(":")
         name, _, count = rest.rpartition("#")
-        words.append(f"{kind} {name.partition('%')[0]}".rstrip() + (f" (time {count})" if count != "1" else ""))
+        time, _, attempt = count.partition(".")
+        which = f" (time {time})" * (time != "1") + f" (try {attempt})" * bool(attempt)
+        words.append(f"{kind} {name.partition('%')[0]}".rstrip() + which)
     return " > ".join(words) or "the run"
 
 

@@ -162,7 +162,7 @@ async def _summarize(place: Place, original: Any, summarizer: Any, **options: An
 def _run_node(parent: Place, original: Any, node: BaseNode, *, ctx: Any, node_input: Any) -> Any:
     run = functools.partial(original, node, ctx=ctx, node_input=node_input)
     is_step = not (isinstance(node, BaseAgent) or execution.only_arranges(node))
-    place, journal = parent.child(PlaceKind.NODE, node.name, ctx, is_step=is_step), parent.journal
+    place, journal = parent.child_for_node(PlaceKind.NODE, node.name, ctx, is_step=is_step), parent.journal
     place.call = _call.get()
     if not is_step:
         return journal.arrange(place, run(), node_input)
@@ -180,7 +180,8 @@ def _run_node(parent: Place, original: Any, node: BaseNode, *, ctx: Any, node_in
         _restore_actions(ctx.actions, recorded["actions"])
         private.restore_node_result(ctx, recorded["result"])
 
-    has_one_result = execution.is_plain_function(node) and not _is_generator(execution.function_of(node))
+    is_plain = execution.is_plain_function(node) and not _is_generator(execution.function_of(node))
+    has_one_result = is_plain or execution.is_tool_node(node)
     work = Work(
         place,
         run_unless_finished,
@@ -242,7 +243,7 @@ async def _run_with_timeout(
     place: Place, original: Any, runner: Any, ctx: Any, node_input: Any, timeout: float
 ) -> None:
     name, run = private.untimed_node_run(runner)
-    token = _timeout.set(address := place.child(PlaceKind.TIMEOUT, name).address)
+    token = _timeout.set(address := place.child_for_node(PlaceKind.TIMEOUT, name, ctx).address)
     try:
         await place.journal.with_timeout(address, timeout, run(ctx, node_input))
     except TimeoutError as error:

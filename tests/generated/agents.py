@@ -72,7 +72,7 @@ class AgentBuilder(NodeBuilder):
                 if name == "before_tool" and part.get("answers_from_a_cache") and given["tool"].name.startswith("tool"):
                     return {"cached": receipt()}
                 if name == "before_tool" and "amount" in given["args"]:
-                    given["args"]["amount"] += f" checked {receipt()}"
+                    given["args"]["amount"] += " checked"
                 if name == "after_tool" and isinstance(given["tool_response"], dict):
                     return given["tool_response"] | {"redacted": receipt()}
                 speaks = name == "after_agent" and part.get("says_goodbye")

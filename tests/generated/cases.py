@@ -21,10 +21,10 @@ PLUGIN_CALLBACKS = [*LLM_CALLBACKS, "on_user_message", "before_run", "after_run"
 class Where:
     """What a part may do at its place in the tree."""
 
-    depth: int = 0
     # The state keys that it may write, and those that it may read.
-    writes: tuple = ("n", "user:n", "app:n", "cart")
-    reads: tuple = ("n", "user:n", "app:n", "cart")
+    writes: tuple
+    reads: tuple
+    depth: int = 0
     is_racing: bool = False
     may_ask: bool = True
     may_fail: bool = True
@@ -35,7 +35,10 @@ class Where:
 
 
 def generate(seed, release=adk.RELEASE, *, without=()):
-    """The same seed gives the same case. `without` names kinds and features to leave out, as in `features_of`."""
+    """The same seed gives the same case. `without` names kinds and features to leave out, as in `features_of`.
+
+    It may also name "app_state" and "race", which make one conversation depend on another, or on timing.
+    """
     lacking = {feature for feature, since in SINCE.items() if release < since}
     return _Drawing(seed, lacking | set(without)).case()
 
@@ -101,7 +104,7 @@ class _Drawing:
 
     def case(self):
         keep_secrets = self.chance("keep_secrets", 0.15)
-        keys = Where().writes + ("temp:n",) * keep_secrets
+        keys = ("n", "user:n", "cart") + ("app:n",) * ("app_state" not in self.without) + ("temp:n",) * keep_secrets
         where = Where(writes=keys, reads=keys)
         kind = self.pick(workflow=5, llm=4, composite=2)
         root = {"workflow": self.workflow, "llm": self.chat, "composite": self.composite}[kind](where)

@@ -83,4 +83,6 @@ class PlannedModel(BaseLlm):
 
     def answer(self, parts, told):
         metadata = {"by": self.name, "told": told}
-        return LlmResponse(content=types.ModelContent(parts), custom_metadata=metadata, usage_metadata=_USAGE)
+        return LlmResponse(
+            content=types.Content(role="model", parts=parts), custom_metadata=metadata, usage_metadata=_USAGE
+        )

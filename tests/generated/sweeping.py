@@ -78,6 +78,7 @@ class Tally:
             whole = sweep.run_whole()
             self.counts["cases"] += 1
             self.counts["cases in which a turn fails"] += bool(whole.trial.all(TurnFailed))
+            self.counts["summaries"] += sum(bool(each["actions"]["compaction"]) for each in whole.trial.stored.events)
             self.count(seed, whole)
             for verdict in () if whole.problems else sweep.crash_at_each(most_points, crashes, seed):
                 self.count(seed, verdict)

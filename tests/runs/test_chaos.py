@@ -1,13 +1,19 @@
-"""Three replicas finish every approved workflow while they are killed, frozen and cut off from the database."""
+"""Three replicas are killed, frozen, cut off from the database, and replaced by code that has renamed a node.
+
+They serve purchases, whose approvals arrive several times at once, and conversations with generated agents.
+"""
 
 import asyncio
 import collections
 import contextlib
+import contextvars
+import itertools
 import json
 import logging
 import multiprocessing
 import os
 import random
+import re
 import signal
 
 import pytest
@@ -15,20 +21,22 @@ from google.adk import Event, Workflow
 from google.adk.events import RequestInput
 from google.genai import types
 
-from session_store import ColumnSessionService, DurableRunner, adk, idempotency_key
-from session_store.operations import list_interrupts
+from session_store import ColumnSessionService, DurableRunner, idempotency_key
+from session_store.operations import list_interrupts, list_runs
 from tests.conftest import DATABASES
+from tests.generated import Observer, answer, build, generate, run_options
 from tests.servers import end_connections, free_port, sql
 
-pytestmark = [
-    pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals"),
-    pytest.mark.skipif(adk.RELEASE < (2, 2), reason="ADK 2.0 and 2.1 start a resumed workflow over"),
-]
+pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 LEASE_SECONDS = 2
 CLIENTS_AT_ONCE = 8
+# The name of the node that pays, before and after the deploy.
+OLD, NEW = "pay", "charge"
+# Conversations share no state, and how they end does not depend on how long a replica is frozen.
+STEADY = ("app_state", "race", "handled_timeout", "first_wins", "stops_a_sibling")
 
 
-def purchases(log):
+def purchases(log, paying=OLD):
     def note(ctx, node):
         with open(log, "a") as file:
             print(json.dumps([ctx.session.id, ctx.invocation_id, node, idempotency_key(ctx)]), file=file)
@@ -55,24 +63,57 @@ def purchases(log):
         note(ctx, "chat")
         return "hello"
 
+    pay.__name__ = paying
     edges = [("START", reserve), (reserve, {"buy": ask, "hello": chat}), (ask, pay, receipt)]
     return Workflow(name="purchases", edges=edges)
 
 
-async def serve(url, port, log):
+class Logging(Observer):
+    def __init__(self, log):
+        self.log = log
+
+    def effect(self, name, key, **arguments):
+        with open(self.log, "a") as file:
+            print(json.dumps([user.get(), name, key, arguments]), file=file)
+
+
+# Each conversation has a user of its own. A recovered run must act for that one too.
+user = contextvars.ContextVar("user")
+
+
+def generated_runner(service, seed, log, **options):
+    case = generate(seed, without=STEADY)
+    options |= run_options(case).runner_options | {"restore_context": lambda run, _: user.set(run.user_id)}
+    return DurableRunner(app=build(case, Logging(log), f"generated_{seed}"), session_service=service, **options)
+
+
+async def take_turn(runner, user_id, session_id, message, request_id, run_config):
+    user.set(user_id)
+    turn = {"new_message": types.Content(**message), "request_id": request_id, "run_config": run_config}
+    async for _ in runner.run_async(user_id=user_id, session_id=session_id, **turn):
+        pass
+
+
+async def serve(url, port, folder, seeds, paying):
     service = ColumnSessionService(url)
     # The faults hit replicas at random, so no run is to blame for them.
     options = {"lease_seconds": LEASE_SECONDS, "max_attempts": 100}
-    runner = DurableRunner(app_name="shop", node=purchases(log), session_service=service, **options)
-    runner.keep_recovering()
+    runners = {seed: generated_runner(service, seed, folder / "effects", **options) for seed in seeds}
+    shop = purchases(folder / "nodes", paying)
+    runners[None] = DurableRunner(app_name="shop", node=shop, session_service=service, **options)
+    for runner in runners.values():
+        runner.keep_recovering()
 
     async def handle(reader, writer):
         with contextlib.closing(writer), contextlib.suppress(Exception):  # The client looks at the database.
-            session_id, message = json.loads(await reader.readline())
-            async for _ in runner.run_async(user_id="u", session_id=session_id, new_message=types.Content(**message)):
-                pass
+            seed, *turn = json.loads(await reader.readline())
+            await take_turn(runners[seed], *turn, None if seed is None else run_options_of(seed).run_config)
 
     await (await asyncio.start_server(handle, "127.0.0.1", port)).serve_forever()
+
+
+def run_options_of(seed):
+    return run_options(generate(seed, without=STEADY))
 
 
 def replica(*arguments):
@@ -80,26 +121,87 @@ def replica(*arguments):
     asyncio.run(serve(*arguments))
 
 
+async def converse(service, seed, user_id, send):
+    """`send` need not get through. A message is sent again, under its request id, until its run has ended."""
+    key, options = {"app_name": f"generated_{seed}", "user_id": user_id, "session_id": "s"}, run_options_of(seed)
+    await service.create_session(**key, state=options.state)
+    for number in itertools.count(1):
+        asked = min((await list_interrupts(service, **key)).items, key=_name_of_the_asker, default=None)
+        if not (asked or options.messages):
+            return
+        message = asked.reply(answer(asked)) if asked else types.UserContent(options.messages.pop(0))
+        while sum(run.end_time is not None for run in (await list_runs(service, **key)).items) < number:
+            await send(user_id, "s", message.model_dump(exclude_none=True), f"turn {number}")
+
+
+def _name_of_the_asker(interrupt):
+    return without_ids(interrupt.node_path or "")
+
+
+def without_ids(text):
+    """Also without the numbers of a node's runs, which parallel branches take in their order of arrival."""
+    return re.sub(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<=@)\d+", "", text)
+
+
+async def ending(service, seed, user_id, effects):
+    key = {"app_name": f"generated_{seed}", "user_id": user_id, "session_id": "s"}
+    session, runs = await service.get_session(**key), (await list_runs(service, **key)).items
+    given = collections.defaultdict(set)
+    for _, name, effect_key, arguments in (effect for effect in effects if effect[0] == user_id):
+        given[effect_key].add(json.dumps([name, arguments], sort_keys=True))
+    shown = {"author", "branch", "node_info", "content", "output", "error_code", "custom_metadata"}
+    events = [event.model_dump_json(include=shown) for event in session.events if not event.actions.agent_state]
+    return {
+        "events": sorted(map(without_ids, events)),
+        "state": without_ids(json.dumps(session.state, sort_keys=True)),
+        "effects": sorted(sorted(map(without_ids, each)) for each in given.values()),
+        "runs": [(run.status, run.error) for run in runs],
+    }
+
+
+async def whole_conversation(service, seed, log):
+    async with generated_runner(service, seed, log) as runner:
+
+        async def send(*turn):
+            with contextlib.suppress(Exception):  # Some agents are meant to fail.
+                await take_turn(runner, *turn, run_options_of(seed).run_config)
+
+        await converse(service, seed, f"whole {seed}", send)
+
+
 class Chaos:
-    def __init__(self, url, log, service, seed):
-        self.url, self.log, self.service, self.seed = url, log, service, seed
+    def __init__(self, url, folder, service, seed, seeds):
+        self.url, self.folder, self.service, self.seed, self.seeds = url, folder, service, seed, seeds
         self.context = multiprocessing.get_context("forkserver")
         self.context.set_forkserver_preload([__name__])
         self.replicas, self.faults = {}, collections.Counter()
+        # Whether it is time to deploy.
+        self.is_halfway = False
 
-    def start_replica(self):
+    def start_replica(self, paying):
         port = free_port()
-        self.replicas[port] = self.context.Process(target=replica, args=(self.url, port, self.log))
-        self.replicas[port].start()
+        process = self.context.Process(
+            target=replica, name=paying, args=(self.url, port, self.folder, self.seeds, paying)
+        )
+        process.start()
+        self.replicas[port] = process
 
     def end_replica(self, port):
         process = self.replicas.pop(port)
         process.kill()
         process.join()
+        return process.name
+
+    @property
+    def old_replicas(self):
+        return [port for port, process in self.replicas.items() if process.name == OLD]
 
     async def kill(self, rng):
-        self.end_replica(rng.choice(list(self.replicas)))
-        await asyncio.to_thread(self.start_replica)
+        await asyncio.to_thread(self.start_replica, self.end_replica(rng.choice(list(self.replicas))))
+
+    async def deploy(self, rng):
+        self.end_replica(rng.choice(self.old_replicas))
+        await asyncio.to_thread(self.start_replica, NEW)
 
     async def freeze_past_the_lease(self, rng):
         process = rng.choice(list(self.replicas.values()))
@@ -112,26 +214,43 @@ class Chaos:
     async def end_connections(self, rng):
         await end_connections(self.url)
 
+    def payments(self):
+        return (self.folder / "nodes").read_text().count('"pay"')
+
     async def strike_until(self, done):
         rng = random.Random(self.seed)
         while not done.done():
             for fault in rng.sample([self.kill, self.kill, self.freeze_past_the_lease, self.end_connections], 4):
                 # While a payment is in flight, which is when it hurts.
-                payments = self.log.read_text().count('"pay"')
-                while not done.done() and self.log.read_text().count('"pay"') < payments + 2:
+                payments = self.payments()
+                while not done.done() and self.payments() == payments:
                     await asyncio.sleep(0.02)
                 if not done.done():
-                    await asyncio.sleep(rng.uniform(0, 0.4))
+                    await asyncio.sleep(rng.uniform(0, 0.3))
+                    fault = self.deploy if self.is_halfway and self.old_replicas else fault
                     await fault(rng)
                     self.faults[fault.__name__] += 1
 
-    async def send(self, rng, session_id, message, delay=0.0):
+    async def post(self, rng, request, delay):
         await asyncio.sleep(delay)
         with contextlib.suppress(OSError):
             reader, writer = await asyncio.open_connection("127.0.0.1", rng.choice(list(self.replicas)))
             with contextlib.closing(writer):
-                writer.write(json.dumps([session_id, message.model_dump(exclude_none=True)]).encode() + b"\n")
+                writer.write(json.dumps(request).encode() + b"\n")
                 await reader.read()
+
+    async def send(self, rng, session_id, message, delay):
+        await self.post(rng, [None, "u", session_id, message.model_dump(exclude_none=True), None], delay)
+
+    async def talk(self, seed, user_id):
+        rng = random.Random(f"{self.seed} {user_id}")
+
+        async def send(*turn):
+            await asyncio.gather(
+                *(self.post(rng, [seed, *turn], rng.uniform(0, 0.2)) for _ in range(rng.randint(1, 2)))
+            )
+
+        await converse(self.service, seed, user_id, send)
 
     async def purchase(self, session_id):
         """A client sends a message again only while the store does not have it. Returns the approved invocation."""
@@ -155,25 +274,49 @@ class Chaos:
         return interrupt.invocation_id
 
 
-@pytest.mark.timeout(3000)
+def lines_of(file):
+    return list(map(json.loads, file.read_text().splitlines()))
+
+
+async def retry_what_no_replica_fitted(url, service, log):
+    """As an operator would, on the code that the run began with. Returns the sessions that have moved on instead."""
+    moved_on = set()
+    for session_id, number, error in await sql(
+        url, "SELECT session_id, number, error FROM store_runs WHERE app_name = 'shop' AND status = 'failed'"
+    ):
+        [missing] = re.fullmatch(f"The code does not fit the journal: it no longer has ({OLD}|{NEW})", error).groups()
+        where = {"user_id": "u", "session_id": session_id}
+        if (await list_runs(service, app_name="shop", **where)).items[0].number > number:
+            moved_on.add(session_id)
+            continue
+        async with DurableRunner(app_name="shop", node=purchases(log, missing), session_service=service) as runner:
+            await runner.retry(**where)
+    return moved_on
+
+
+@pytest.mark.timeout(3600)
 @pytest.mark.parametrize(
-    ("url", "count"),
-    [("postgresql", 24), *(pytest.param(kind, 300, marks=pytest.mark.slow) for kind in DATABASES)],
+    ("url", "count", "agents"),
+    [("postgresql", 24, 8), *(pytest.param(kind, 300, 30, marks=pytest.mark.slow) for kind in DATABASES)],
     indirect=["url"],
 )
-async def test_every_approved_workflow_finishes_and_pays_once(url, service, tmp_path, count):
+async def test_every_conversation_ends_as_a_whole_one_and_pays_once(url, service, tmp_path, count, agents):
     (log := tmp_path / "nodes").touch()
-    await DurableRunner(app_name="shop", node=purchases(log), session_service=service).recover()
-    chaos, clients = Chaos(url, log, service, seed=count), asyncio.Semaphore(CLIENTS_AT_ONCE)
+    seeds = range(2000, 2000 + agents)
+    for seed in seeds:
+        await whole_conversation(service, seed, tmp_path / "effects")
+    chaos, clients = Chaos(url, tmp_path, service, count, seeds), asyncio.Semaphore(CLIENTS_AT_ONCE)
 
-    async def purchase(number):
+    async def client(number):
         async with clients:
-            return str(number), await chaos.purchase(str(number))
+            chaos.is_halfway |= number >= count / 2
+            talking = chaos.talk(seeds[number % agents], f"user {number}")
+            return str(number), (await asyncio.gather(chaos.purchase(str(number)), talking))[0]
 
     try:
         for _ in range(3):
-            chaos.start_replica()
-        buying = asyncio.gather(*map(purchase, range(count)))
+            chaos.start_replica(OLD)
+        buying = asyncio.gather(*map(client, range(count)))
         await chaos.strike_until(buying)
         approved = dict(await buying)
         async with asyncio.timeout(120):
@@ -182,24 +325,36 @@ async def test_every_approved_workflow_finishes_and_pays_once(url, service, tmp_
     finally:
         for port in list(chaos.replicas):
             chaos.end_replica(port)
+    stranded = len(await sql(url, "SELECT 1 FROM store_runs WHERE app_name = 'shop' AND status = 'failed'"))
+    moved_on = await retry_what_no_replica_fitted(url, service, log)
 
-    ran = collections.Counter(tuple(json.loads(line)) for line in log.read_text().splitlines())
-    runs = await sql(url, "SELECT invocation_id, attempts, status, error FROM store_runs")
+    ran = collections.Counter(map(tuple, lines_of(log)))
+    runs = await sql(url, "SELECT app_name, user_id, session_id, invocation_id, attempts, status FROM store_runs")
+    paying_nodes = set()
     for session_id, invocation in approved.items():
         session = await service.get_session(app_name="shop", user_id="u", session_id=session_id)
-        stored = [event.output for event in session.events if event.invocation_id == invocation and event.output]
-        assert stored == ["buy", "paid", "sent"], session_id
-        assert len({key for id, _, node, key in ran if (id, node) == (session_id, "pay")}) == 1
+        stored = [event for event in session.events if event.invocation_id == invocation and event.output]
+        outputs, whole = [event.output for event in stored], ["buy", "paid", "sent"]
+        assert outputs == (whole[: len(outputs)] if session_id in moved_on else whole), session_id
+        keys = {key for id, _, node, key in ran if (id, node) == (session_id, "pay")}
+        assert len(keys) == 1 or (not keys and session_id in moved_on), session_id
+        paying_nodes |= {event.node_info.path for event in stored[1:2]}
+    assert paying_nodes == {f"purchases@1/{OLD}@1", f"purchases@1/{NEW}@1"}
+    assert {session for app, _, session, _, _, status in runs if app == "shop" and status != "finished"} == moved_on
     # One node is in flight at a time, so each takeover accounts for one repeat at most.
     repeats, takeovers = collections.Counter(), collections.Counter()
     for (_, invocation, _, _), times in ran.items():
         repeats[invocation] += times - 1
-    for invocation, attempts, _, _ in runs:
-        takeovers[invocation] += attempts - 1
+    for app, user_id, _, invocation, attempts, _ in runs:
+        takeovers[invocation if app == "shop" else user_id] += attempts - 1
     assert repeats - takeovers == {}
-    assert {(status, error) for _, _, status, error in runs} <= {
-        ("finished", None),
-        ("failed", "It was cut off before it stored its message"),
-    }
-    assert takeovers.total() > 0, "no fault cut a run off"
-    print(f"{dict(chaos.faults)}: {takeovers.total()} takeovers, {repeats.total()} nodes ran again")
+
+    effects = lines_of(tmp_path / "effects")
+    for number in range(count):
+        seed = seeds[number % agents]
+        expected = await ending(service, seed, f"whole {seed}", effects)
+        assert await ending(service, seed, f"user {number}", effects) == expected, f"seed {seed}, user {number}"
+    of_generated = sum(takeovers[f"user {number}"] for number in range(count))
+    assert takeovers.total() > of_generated > 0, "no fault cut a run off"
+    print(f"{dict(chaos.faults)}: {takeovers.total()} takeovers, {of_generated} of them of generated agents.")
+    print(f"{repeats.total()} nodes of purchases ran again. {stranded} fitted no replica, {len(moved_on)} for good.")

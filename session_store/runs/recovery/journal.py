@@ -124,27 +124,17 @@ class Journal:
             return
         if found := self._recorded.last(LineKind.FOUND):
             invocation.invocation_id = found[1]
-            self._require_same_outline(found[2])
-        else:
+        earlier = [event for event in session.events if event.invocation_id == invocation.invocation_id]
+        if not found:
             found = [self.history.found_seq, invocation.invocation_id, self._outline.edges, tracing.current_trace()]
             self.pending.add(LineKind.FOUND, *found)
             self.pending.holds_up_effects = True
-        self.invocation_id = invocation.invocation_id
-        earlier = [event.node_info.path for event in session.events if event.invocation_id == self.invocation_id]
-        self._is_resumed = bool(earlier)
-        self._node_paths = {*earlier, *(above for path in earlier for above in addresses_above(path))}
-        self.history.begin(session).on_lost_value = self._note_lost_value
-
-    def _require_same_outline(self, recorded: Any) -> None:
-        def name_in(address: str) -> str:
-            return address.rpartition(":")[2].partition("#")[0]
-
-        lines = [(kind, address, value) for kind, address, _, value in self._recorded.ordered]
-        started = {name_in(address) for kind, address, _ in lines if kind == LineKind.START}
-        ended = {name_in(address) for kind, address, _ in lines if kind == LineKind.END}
-        steps = {name_in(address) for kind, address, value in lines if kind == LineKind.START and value[1]}
-        if missing := self._outline.missing_part(recorded, started, steps - ended):
+        elif missing := self._outline.missing_part(found[2], self._recorded.ordered, earlier):
             raise self._host.stop_as_unfit(f"The code does not fit the journal: it no longer has {missing}")
+        self.invocation_id, self._is_resumed = invocation.invocation_id, bool(earlier)
+        paths = {event.node_info.path for event in earlier}
+        self._node_paths = {*paths, *(above for path in paths for above in addresses_above(path))}
+        self.history.begin(session).on_lost_value = self._note_lost_value
 
     def _note_lost_value(self, place: Place, value: NotKept) -> str:
         """It is of no account if the model's answer is in the journal."""
@@ -186,6 +176,11 @@ class Journal:
 
     async def before_call(self, place: Place, name: str, node_input: Any) -> str:
         call = place.child(PlaceKind.CALL, f"{name} {values.digest(node_input)[0]}")
+        outcome = self.order.position_of(LineKind.OUTCOME, place.address)
+        if outcome is not None and not self.has_started(call.address):
+            _, _, error = self.decode(self.order.lines[outcome][3]["last"])
+            if error is not None:  # It had failed before it came this far, and ADK has then tried it again.
+                raise error
         await self._start(call, None)
         place.calls += 1
         return f"{name} {place.calls}"
@@ -284,6 +279,7 @@ class Journal:
         place = work.place
         early: list[Any] = []
         held: list[Any] = []
+        error: BaseException | None = None
         try:
             async with contextlib.aclosing(within(place, work.run())) as items:
                 async for item in items:
@@ -299,30 +295,35 @@ class Journal:
         except (asyncio.CancelledError, GeneratorExit):
             self._end(work, Ending.STOPPED, early)
             raise
-        except Exception as error:
-            await self.order.until()
-            if (position := self._end(work, Ending.RAISED, early, held, error)) is not None:
-                self._errors.append((position, error))
-            for item in held:
-                yield item
-            raise
-        await self.order.until()
-        self._end(work, Ending.RETURNED, early, held)
+        except Exception as raised:
+            error = raised
+        position = self.order.position_of(LineKind.OUTCOME, place.address)
+        await self.order.until(position)
+        if position is None:
+            position = self._end(work, Ending.RETURNED if error is None else Ending.RAISED, early, held, error)
+        else:
+            self._effects(work, has_ended=True)
+            held, error = self._finish_again(work, position)
         for item in held:
             yield item
+        if error is not None:
+            self._errors += [] if position is None else [(position, error)]
+            raise error
 
     def _end(
-        self, work: Work, ending: Ending, early: list[Any], held: Sequence[Any] = (), error: Exception | None = None
+        self, work: Work, ending: Ending, early: list[Any], held: Sequence[Any] = (), error: BaseException | None = None
     ) -> int | None:
         place = work.place
         effects = self._effects(work, has_ended=True)
         has_started_others = any(kind in _STARTS_OTHERS for kind, _ in place.counts)
-        must_run_again = place.running or (has_started_others and error and not work.may_fail_as_a_whole)
-        if must_run_again or self._host.is_stopped or not self.order.is_passed:
+        must_run_again = place.running or (has_started_others and error is not None and not work.may_fail_as_a_whole)
+        if self._host.is_stopped or not self.order.is_passed or (must_run_again and ending is Ending.STOPPED):
             return None
+        if must_run_again:
+            effects.pop("invocation", None)  # Its model calls count again by themselves.
         self.pending.holds_up_steps = True
-        last = self.encode([list(held), effects, error])
-        return self.order.add(LineKind.END, place.address, {"outcome": ending.value, "early": early, "last": last})
+        value = {"outcome": ending.value, "early": early, "last": self.encode([list(held), effects, error])}
+        return self.order.add(LineKind.OUTCOME if must_run_again else LineKind.END, place.address, value)
 
     def _effects(self, work: Work, *, has_ended: bool) -> dict[str, Any]:
         effects, place = {"own": work.effects()}, work.place
@@ -371,10 +372,12 @@ class Journal:
             raise error
 
     def _finish_again(self, work: Work, position: int) -> tuple[list[Any], BaseException | None]:
-        held, effects, error = self.decode(self.order.lines[position][3]["last"])
+        kind, _, _, recorded = self.order.lines[position]
+        held, effects, error = self.decode(recorded["last"])
         for item in held if work.yields_events else ():
             self.history.repeats.see(item, work.place)
-        self.history.adopt(work.place)
+        if kind == LineKind.END:
+            self.history.adopt(work.place)
         self._restore(work, effects)
         self.order.mark_passed(position)
         return held, error

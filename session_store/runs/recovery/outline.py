@@ -6,11 +6,14 @@ outline once, and a later attempt checks that the code still has each node that 
 
 import collections
 import itertools
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import Any
 
 from google.adk.agents import LoopAgent, ParallelAgent, SequentialAgent
+from google.adk.events.event import Event
 from google.adk.workflow import START, JoinNode, Workflow
+
+from session_store.runs.recovery.records import Line, LineKind
 
 # For each workflow or agent by name, the pairs of a part and one that follows it. "" stands for the start, and holds
 # the root.
@@ -47,8 +50,16 @@ class Outline:
     def has(self, outer: str, name: str) -> bool:
         return name in self._names.get(outer, ())
 
-    def missing_part(self, recorded: Edges, started: Collection[str], cut_off: Collection[str]) -> str | None:
-        """A part that an earlier attempt has reached or may have reached next, and that this code lacks."""
+    def missing_part(self, recorded: Edges, lines: Sequence[Line], earlier: Sequence[Event]) -> str | None:
+        """A part that an earlier attempt has reached or may have reached next, and that this code lacks.
+
+        `earlier` has the events of the invocation's earlier runs. After a reply, ADK goes on behind their nodes.
+        """
+        starts = [(_name_in(address), value[1]) for kind, address, _, value in lines if kind == LineKind.START]
+        ended = {_name_in(address) for kind, address, *_ in lines if kind == LineKind.END}
+        cut_off = {name for name, is_step in starts if is_step} - ended
+        started = {name for name, _ in starts} | {event.author for event in earlier}
+        started |= {part.partition("@")[0] for event in earlier for part in event.node_info.path.split("/")}
         outers = [""]
         for outer in outers:
             for before, after in recorded.get(outer, ()):
@@ -61,3 +72,7 @@ class Outline:
         others = (outer for outer in recorded if outer in started and outer not in outers)
         lost = (after for outer in others for _, after in recorded[outer] if not self.has(outer, after))
         return next(lost, None)
+
+
+def _name_in(address: str) -> str:
+    return address.rpartition(":")[2].partition("#")[0]

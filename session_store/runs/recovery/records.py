@@ -26,6 +26,8 @@ class LineKind(enum.StrEnum):
     # Ordered. Each has an address, the seconds since the ordered line before it, and one value.
     START = "start"  # The digest of the place's input.
     END = "end"  # The step's items, its effects and its outcome.
+    # As END, for a step whose code must run again all the same, because ADK keeps track of what it has started.
+    OUTCOME = "outcome"
     LEFT = "left"  # A node has handed its result to what started it.
     TIMEOUT = "timeout"  # A node is cancelled, because its time is up.
     OUTSIDE = "outside"  # State that others have changed.
@@ -45,7 +47,7 @@ class LineKind(enum.StrEnum):
     UNFIT = "unfit"
 
 
-ORDERED = (LineKind.START, LineKind.END, LineKind.LEFT, LineKind.TIMEOUT, LineKind.OUTSIDE)
+ORDERED = (LineKind.START, LineKind.END, LineKind.OUTCOME, LineKind.LEFT, LineKind.TIMEOUT, LineKind.OUTSIDE)
 
 
 @dataclasses.dataclass
@@ -101,4 +103,6 @@ class Pending:
         if not self._lines:
             self.holds_up_steps = self.holds_up_effects = False
         else:
-            self.holds_up_steps &= any(line[0] in (LineKind.END, LineKind.NOTE) for line in self._lines)
+            self.holds_up_steps &= any(
+                line[0] in (LineKind.END, LineKind.OUTCOME, LineKind.NOTE) for line in self._lines
+            )

@@ -7,7 +7,7 @@ import sqlite3
 
 import pytest
 from google.adk.agents.run_config import RunConfig
-from google.adk.events import Event
+from google.adk.events import Event, RequestInput
 from google.adk.plugins import BasePlugin
 from google.adk.tools import FunctionTool
 from google.adk.tools.base_toolset import BaseToolset
@@ -59,6 +59,20 @@ async def test_renamed_code_does_no_work_and_leaves_the_run_to_code_that_fits(tm
     assert "does not fit" in reason and named in reason
     fit = await world.play(checkout)
     assert (fit.runs, [name for name, _ in fit.effects]) == ([("finished", None)], ["pay", "mail"])
+
+
+@pytest.mark.parametrize("resumable", [False, True], ids=["plain", "resumable"])
+async def test_a_node_that_was_cut_off_after_a_reply_is_not_run_under_another_name(tmp_path, resumable):
+    def approved(world, name="pay"):
+        def ask():
+            yield RequestInput(response_schema=bool)
+
+        return flow(doing(world, "reserve"), ask, doing(world, name))
+
+    await (whole := World(tmp_path / "whole.db")).play(approved, resumable)
+    unfit = await whole.at("before pay").play(lambda world: approved(world, "charge"), resumable)
+    assert [name for name, _ in unfit.effects] == ["reserve"]
+    assert unfit.runs[0] == ("abandoned", "The code does not fit the journal: it no longer has pay")
 
 
 async def test_a_run_that_no_code_fits_fails_after_ten_leases_and_names_the_step(tmp_path):

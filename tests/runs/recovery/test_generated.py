@@ -45,7 +45,7 @@ def test_five_thousand_points(batch, request):
     url = request.getfixturevalue(f"{DATABASES[batch % len(DATABASES)]}_url")
     size = SLOW_CASES // SLOW_BATCHES
     counts = sweep(url, range(1000 + batch * size, 1000 + (batch + 1) * size), SLOW_POINTS_FOR_EACH)
-    assert counts["points"] >= 5000 / SLOW_BATCHES
+    assert counts["points"] >= 5000 / SLOW_BATCHES and counts["summaries"] > 0
 
 
 def test_a_case_is_plain_data_that_depends_only_on_its_seed():
