@@ -190,6 +190,7 @@ async def test_a_session_stays_if_its_files_cannot_be_listed_for_deletion(url, s
     await sql(url, "ALTER TABLE store_files_to_delete RENAME TO out_of_reach")
     with pytest.raises((DatabaseError, SchemaError), match="store_files_to_delete"):
         await prune(service, older_than=DAY, artifact_service=files)
+    await sql(url, "ALTER TABLE out_of_reach RENAME TO store_files_to_delete")
     assert (len((await service.get_session(**KEY)).events), contents(files)) == (1, ["kept"])
 
 

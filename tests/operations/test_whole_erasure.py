@@ -117,6 +117,8 @@ async def test_of_clients_that_create_one_session_at_once_one_wins_and_keeps_its
 async def ignore_deletes(url, table):
     if kind_of(url) == "mysql":
         pytest.skip("A trigger there can refuse a delete, and cannot skip it.")
+    if kind_of(url) == "postgresql" and await sql(url, "SELECT 1 FROM pg_extension WHERE extname = 'citus'"):
+        pytest.skip("Citus takes no trigger on a sharded table.")
     on_sqlite = f"CREATE TRIGGER keep BEFORE DELETE ON {table} BEGIN SELECT RAISE(IGNORE); END"
     on_postgresql = [
         "CREATE FUNCTION keep() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'",
