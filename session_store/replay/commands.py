@@ -57,7 +57,7 @@ async def replay(
         show_credentials: Do not mask tokens, keys and passwords in the values that differ.
         strict: Count a session that is not judged against `ok`.
         timeout: The seconds that one session may take.
-        legacy_timezone: For ADK's pickled tables: the zone of the processes that wrote them. By default UTC.
+        legacy_timezone: For ADK's pickled tables: the zone of the processes that wrote them, if it is in doubt.
         progress: Called with the name of the step, how many sessions are done, and `limit` or 0.
 
     Returns:
@@ -104,7 +104,7 @@ async def check_resume(
         limit: Stop after so many sessions.
         strict: Count a session that is not judged against `ok`.
         timeout: The seconds that one session may take.
-        legacy_timezone: For ADK's pickled tables: the zone of the processes that wrote them. By default UTC.
+        legacy_timezone: For ADK's pickled tables: the zone of the processes that wrote them, if it is in doubt.
         progress: Called with the name of the step, how many sessions are done, and `limit` or 0.
 
     Returns:

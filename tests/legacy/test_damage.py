@@ -14,13 +14,14 @@ import zoneinfo
 
 import pydantic
 import pytest
+from google.adk.events import EventActions
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from session_store import ColumnSessionService, legacy
 from session_store.errors import UpgradeError
 from session_store.legacy.adk_tables.pickles import read_actions
-from tests.legacy.support import assert_holds, key_of, old_append, old_rows, pickled, restore
+from tests.legacy.support import assert_holds, key_of, kind_of, old_append, old_rows, pickled, restore
 from tests.servers import sql
 from tests.support import cli, cli_json, texts
 
@@ -199,3 +200,23 @@ async def test_an_unreadable_state_is_saved_before_a_mirror_replaces_it(sqlite_u
         await service.create_session(app_name=truth["sessions"][0]["app_name"], user_id="u", state={"app:k": 1})
     await legacy.rollback(sqlite_url)
     assert await sql(sqlite_url, "SELECT replaced_state FROM store_legacy_set_aside") == [('{"precious": 1,',)]
+
+
+async def test_missing_actions_are_empty_as_adk_reads_them(url, truth):
+    session = truth["sessions"][0]
+    allowing_null = {
+        "sqlite": [
+            "CREATE TABLE copy AS SELECT * FROM events",
+            "DROP TABLE events",
+            "ALTER TABLE copy RENAME TO events",
+        ],
+        "postgresql": ["ALTER TABLE events ALTER actions DROP NOT NULL"],
+        "mysql": ["ALTER TABLE events MODIFY actions BLOB NULL"],
+    }
+    await sql(url, *allowing_null[kind_of(url)])
+    await sql(url, "UPDATE events SET actions = NULL WHERE id = :id", id=await old_append(url, session))
+    await old_append(url, session, when="2027-01-02 00:00:00", actions=pickle.dumps(None))
+    assert (await legacy.upgrade(url)).ok
+    async with ColumnSessionService(url) as service:
+        added = (await service.get_session(**key_of(session))).events[len(session["events"]) :]
+    assert [event.actions for event in added] == [EventActions()] * 2

@@ -143,3 +143,23 @@ async def test_a_rehearsal_under_load(url, python_of, release):
         return 20_000
 
     await rehearse(python_of(release), url, fill)
+
+
+@pytest.mark.parametrize(
+    ("release", "kind"), [*((each, "database") for each in ("1.0.0", *LIVE_RELEASES)), ("1.22.0", "sqlite")]
+)
+async def test_an_old_process_stores_nothing_after_the_drop(url, python_of, release, kind):
+    if kind == "sqlite" and kind_of(url) != "sqlite":
+        pytest.skip("adk web's own service is for SQLite")
+    with Process(python_of(release), url, kind) as old:
+        old("create", KEY)
+        old("append", KEY, text="before")
+    await legacy.upgrade(url)
+    await legacy.drop_legacy(url)
+    with (
+        Process(python_of(release), url, kind) as old,
+        pytest.raises(Refused, match=r"app_states|adk_internal_metadata|no such column"),
+    ):
+        old("create", KEY | {"session_id": "later"})
+    async with ColumnSessionService(url) as service:
+        assert texts(await service.get_session(**KEY)) == ["before"]

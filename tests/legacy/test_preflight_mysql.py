@@ -47,8 +47,8 @@ async def test_the_remedies_that_it_names_are_enough(logging_url):
         url, "CREATE VIEW one AS SELECT 1", "SET GLOBAL binlog_format = STATEMENT", "SET GLOBAL wait_timeout = 60"
     )
     report = await legacy.status(limited)
-    blockers = dict.fromkeys(("missing-right", "binlog-format", "binlog-triggers"), "blocker")
-    assert found(report) == blockers | dict.fromkeys(("no-lock-tables", "timeout", "unseen-view"), "warning")
+    blockers = dict.fromkeys(("missing-right", "binlog-format", "binlog-triggers", "unseen-view"), "blocker")
+    assert found(report) == blockers | dict.fromkeys(("no-lock-tables", "timeout"), "warning")
     assert finding(report, "replication").severity == "warning"
     for command in (legacy.upgrade, legacy.drop_legacy):
         await refused(command, limited, "GRANT")
@@ -66,3 +66,10 @@ async def test_engines_partitions_and_character_sets_are_named(url, truth):
     assert found(await legacy.status(url)) == dict.fromkeys(("engine", "encoding", "partitioned"), "warning")
     await refused(legacy.upgrade, url, "ALTER TABLE app_states ENGINE = InnoDB", live=True)
     assert (await legacy.upgrade(url)).phase == "finished"
+
+
+async def test_partitions_for_retention_block(url, truth):
+    await sql(
+        url, "ALTER TABLE app_states PARTITION BY RANGE COLUMNS (app_name) (PARTITION p VALUES LESS THAN (MAXVALUE))"
+    )
+    assert found(await legacy.status(url)) == {"partitioned": "blocker"}

@@ -51,7 +51,7 @@ async def test_hidden_rows_block_every_command(url, truth, roles):
         "ALTER TABLE events ENABLE ROW LEVEL SECURITY",
         "CREATE POLICY tenant ON events USING (user_id = 'alice')",
     )
-    assert found(await legacy.status(limited)) == {"policies-not-copied": "warning"}
+    assert found(await legacy.status(limited)) == {}
     await sql(url, "ALTER TABLE events FORCE ROW LEVEL SECURITY")
     report = await legacy.status(limited)
     assert (report.ok, report.counts, report.schema, report.owner) == (False, {}, "public", app)
@@ -109,8 +109,9 @@ async def test_settings_indexes_partitions_and_locks_are_named(url, truth):
         pid = await reader.scalar(sa.text("SELECT pg_backend_pid() FROM events, pg_sleep(1) LIMIT 1"))
         report = await legacy.status(url)
     await engine.dispose()
-    warnings = ("timeout", "invalid-index", "partitioned", "publication-left-behind", "no-replica-identity", "own-view")
-    assert found(report) == {"read-only": "blocker"} | dict.fromkeys(warnings, "warning")
+    blockers = dict.fromkeys(("read-only", "publication-left-behind", "own-view", "own-constraint"), "blocker")
+    warnings = dict.fromkeys(("timeout", "invalid-index", "partitioned", "no-replica-identity"), "warning")
+    assert found(report) == blockers | warnings
     assert f"pid {pid} " in finding(report, "lock-holder").message
 
 
@@ -143,9 +144,28 @@ async def test_a_row_that_latin1_cannot_store_is_named(latin1_url, driver):
 
 
 @pytest.mark.parametrize("what", ["ALL TABLES", "TABLES IN SCHEMA public"])
-async def test_a_publication_without_a_subscriber_is_a_warning(url, truth, what):
+async def test_a_publication_blocks_even_while_no_subscriber_is_connected(url, truth, what):
     await sql(url, f"CREATE PUBLICATION everything FOR {what}")
-    assert found(await legacy.status(url)) == {"publication": "warning"}
+    assert found(await legacy.status(url)) == {"publication": "blocker"}
+
+
+async def test_a_publication_is_carried_over_by_adding_the_counterparts(url, truth):
+    await sql(url, "CREATE PUBLICATION reports FOR TABLE sessions, events")
+    await legacy.upgrade(url, live=True, accept=["publication-left-behind"])
+    await sql(url, "ALTER PUBLICATION reports ADD TABLE store_sessions")
+    await refused(legacy.finish, url, "publication-left-behind")
+    await sql(url, "ALTER PUBLICATION reports ADD TABLE store_events")
+    assert (await legacy.finish(url)).phase == "finished"
+
+
+async def test_a_rule_and_partitions_for_retention_block(url, truth):
+    await sql(
+        url,
+        "CREATE RULE keep AS ON DELETE TO events DO INSTEAD NOTHING",
+        "DROP TABLE app_states",
+        "CREATE TABLE app_states (app_name text, state jsonb, update_time timestamp) PARTITION BY RANGE (update_time)",
+    )
+    assert found(await legacy.status(url)) == {"own-trigger": "blocker", "partitioned": "blocker"}
 
 
 async def eventually(url, query, expected):
@@ -184,7 +204,7 @@ async def test_the_documented_steps_keep_a_subscriber_going(publisher_and_subscr
 
     await sql(subscriber, "ALTER SUBSCRIPTION reporting DISABLE")
     await eventually(publisher, "SELECT bool_or(active) FROM pg_replication_slots", [(False,)])
-    await legacy.upgrade(publisher, live=True)
+    await legacy.upgrade(publisher, live=True, accept=["publication"])
     copy_definitions(publisher, subscriber, "--table=store_*")
     await sql(subscriber, "ALTER SUBSCRIPTION reporting ENABLE", "ALTER SUBSCRIPTION reporting REFRESH PUBLICATION")
     await eventually(subscriber, ready, [(True,)])

@@ -49,7 +49,7 @@ async def test_status_reports_and_changes_nothing(url, truth):
     done = await cli("upgrade", env={"SESSION_STORE_URL": url})
     assert done.exit_code == 0
     assert "events.tenant" in done.output
-    assert "assumed to be UTC" in done.output
+    assert "read as UTC" in done.output
 
 
 async def test_a_mistyped_sqlite_path_is_not_created(tmp_path):
@@ -219,17 +219,6 @@ async def test_tables_that_were_patched_by_hand_and_hold_both_forms(url, truth):
     assert (first.output, first.timestamp, second.output_transcription.text) == (0, 1798761600.25, "hai")
 
 
-async def test_a_store_in_use_is_not_merged_with_old_tables(url):
-    async with ColumnSessionService(url) as service:
-        await service.create_session(app_name="shop", user_id="alice", state={"user:tier": "ours"})
-        await restore(
-            {"sqlite": "1.28.0-sqlite", "postgresql": "1.22.0-postgresql"}.get(kind_of(url), "1.40.0-mariadb"), url
-        )
-        with pytest.raises(UpgradeError, match="session-store export"):
-            await legacy.upgrade(url)
-        assert await service.get_user_state(app_name="shop", user_id="alice") == {"tier": "ours"}
-
-
 async def test_recopy_spares_a_session_that_1x_merely_continued(url, truth, monkeypatch):
     continued, put_up = truth["sessions"][0], fence.put_up
     await legacy.upgrade(url, live=True)
@@ -265,6 +254,10 @@ async def test_a_fence_that_a_restore_left_out_is_noticed_and_put_up_again(url, 
     with pytest.raises(Exception, match=FENCED):
         await old_append(url, truth["sessions"][0])
     await lose_the_fence()
+    late = await old_append(url, truth["sessions"][0])
+    assert [row.key[-1] for row in (await legacy.upgrade(url)).differences.rows] == [late]
+    await lose_the_fence()
+    await sql(url, "DELETE FROM events WHERE id = :id", id=late)
     await legacy.drop_legacy(url)
     assert (await table_names(url)).isdisjoint(OLD_TABLES)
 

@@ -213,10 +213,13 @@ class PostgresChecks(PreflightChecks):
                 f"search_path lacks {ours.schema} will not find them.",
                 f"Move each one: ALTER TABLE {ours.name} SET SCHEMA {old.schema};",
             )
-        if not ours and old.owner != old.me and not rights.owner_to_give(self.connection, old.name):
-            yield warning(
+        if not ours and not rights.can_keep_owner(self.connection, old.name):
+            secured = policies.any_secured(self.connection, self.schema, TABLE_NAMES)
+            effect = "Their row-level policies would then apply to it." if secured else "They get the grants of ADK's."
+            yield blocker_if(
+                secured,
                 "other-owner",
-                f"The store's tables will belong to {old.me}, and not to {old.owner}. They get the grants of ADK's.",
+                f"The store's tables will belong to {old.me}, and not to {old.owner}. {effect}",
                 f"GRANT {old.owner} TO {old.me}; GRANT CREATE ON SCHEMA {old.schema} TO {old.owner};",
             )
 

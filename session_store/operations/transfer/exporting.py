@@ -67,7 +67,7 @@ async def export_sessions(
         target: A path or a binary stream. An export can hold credentials, so only its owner can read a new file.
         app_name: Only this app.
         user_id: Only this user. App state is then left out.
-        legacy_timezone: For ADK's tables: the zone of the processes that wrote them. By default UTC.
+        legacy_timezone: For ADK's tables: the zone of the processes that wrote them, if it is in doubt.
         force_timezone: For ADK's tables: use that zone even if the rows contradict it.
         set_aside: For ADK's tables: leave out the rows that cannot be read, and log a warning that names each.
         progress: Called with the name of the current step, how many sessions are done, and their total.

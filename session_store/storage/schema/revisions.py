@@ -97,6 +97,11 @@ def fitting_in_new_tables(connection: sa.Connection, schema: str | None) -> Iter
     their_models = models.among_ours(added, missing)
     protection = policies.protection(connection, schema, their_models)
     rights.run(connection, protection.statements)  # Even before a refusal, in case a caller of Alembic commits.
+    if protection.statements and not rights.can_keep_owner(connection, models.full_name(schema, tables.sessions.name)):
+        raise SchemaError(
+            f"The migration adds {', '.join(added)}. This role would own them, and so pass their row-level policies. "
+            "Nothing was changed. Run `session-store upgrade URL` as the owner of store_sessions."
+        )
     if protection.not_copied:
         raise SchemaError(
             f"The migration adds {', '.join(added)}, and these row-level policies cannot be copied there: "

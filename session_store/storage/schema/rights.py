@@ -28,6 +28,7 @@ _BY_DEFAULT = sa.text(f"""
     WHERE defaclobjtype = 'r' AND pg_get_userbyid(defaclrole) = current_user AND grantee <> defaclrole
       AND defaclnamespace IN (0, (SELECT relnamespace FROM pg_class WHERE oid = to_regclass(:model)))
     ORDER BY 1""")
+_IS_OURS = sa.text("SELECT pg_get_userbyid(relowner) = current_user FROM pg_class WHERE oid = to_regclass(:model)")
 _OTHER_OWNER = sa.text("""
     SELECT quote_ident(pg_get_userbyid(relowner)) FROM pg_class
     WHERE oid = to_regclass(:model) AND pg_get_userbyid(relowner) <> current_user AND pg_has_role(relowner, 'USAGE')
@@ -38,6 +39,11 @@ def owner_to_give(connection: sa.Connection, model: str) -> str | None:
     """The quoted owner of the table `model`, if that is another role and we may give objects to it."""
     owner: str | None = connection.scalar(_OTHER_OWNER, {"model": model})
     return owner
+
+
+def can_keep_owner(connection: sa.Connection, model: str) -> bool:
+    """Whether tables that this role creates can belong to the owner of `model`."""
+    return bool(connection.scalar(_IS_OURS, {"model": model}) or owner_to_give(connection, model))
 
 
 def statements(connection: sa.Connection, schema: str | None, models: Models, sessions: str) -> list[str]:

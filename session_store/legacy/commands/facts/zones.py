@@ -92,6 +92,13 @@ def _offset(sample: list[_Beginning], zone: str, clocks: Sequence[str]) -> float
     return times.whole_offset(each.gap(writers, servers) for each in sample)
 
 
+def _agree_on_utc(sample: list[_Beginning]) -> bool:
+    """East of UTC no session would seem to begin soon after its creation. West of it, many would begin before."""
+    gaps = [each.gap(datetime.UTC, [datetime.UTC]) for each in sample]
+    soon = sum(map(times.follows_soon, gaps))
+    return soon > sum(gap < 0 and not times.follows_soon(gap) for gap in gaps)
+
+
 def _likely_zone(sample: list[_Beginning], clock: str) -> str:
     """Of the writers, if `create_time` is in the zone `clock`."""
     return clock if _offset(sample, clock, [clock]) is None else times.offset_name(_offset(sample, "UTC", [clock]) or 0)
@@ -131,10 +138,10 @@ async def judge(database: Database, context: UpgradeContext) -> ZoneVerdict:
             f"{_give(likely)} If the database's clock was in another zone when they were written, this check is wrong: "
             "name the writers' zone and add --force-timezone (-x force-timezone=true).",
         )
-    elif not named and 4 * _fitting(sample, zone, clocks) < len(sample):
+    elif not named and sample and not _agree_on_utc(sample):
         objection = Objection(
-            "Few sessions have an event soon after their create_time, so the rows do not show the time zone of the old "
-            "events. It is that of the processes which wrote them, probably UTC.",
+            "Too few sessions have an event soon after their create_time, so the rows do not show the time zone of the "
+            "old events. It is that of the processes which wrote them, probably UTC.",
             f"If that is right: {_give('UTC')}",
         )
     return ZoneVerdict(clock, objection, zone)
