@@ -47,7 +47,7 @@ class BridgedStore(Store):
         await self._refuse_to_miss_sessions()
         await super()._start()
 
-    async def _refuse_to_miss_sessions(self) -> None:
+    async def _refuse_to_miss_sessions(self, *, copies_too: bool = False) -> None:
         """Raises if ADK's tables may hold data that no upgrade has taken in."""
         database = self.database
         layout = await find_layout(database)
@@ -59,16 +59,23 @@ class BridgedStore(Store):
                 f"ADK's own tables in {database.name} have row-level security. It may hide sessions from this "
                 f"service, and the store's tables need the same policies. {remedy}"
             )
-        if await survey.old_holds_data(database, UpgradeContext(layout, UpgradeRecord(Phase.COPYING), self.codec)):
+        context = UpgradeContext(layout, UpgradeRecord(Phase.COPYING), self.codec)
+        # A subscriber of logical replication keeps its copy of the tables that `drop-legacy` drops.
+        holds_data = survey.old_holds_more if record and not copies_too else survey.old_holds_data
+        if await holds_data(database, context):
+            found = f"{database.name} has sessions in ADK's own tables, which this service would not see."
             raise UpgradeError(
-                f"{database.name} has sessions in ADK's own tables, which this service would not see. {remedy}"
+                f"{found} If they are copies from before `drop-legacy`, drop those tables. If an old process wrote "
+                "them since, run `session-store upgrade URL`."
+                if record
+                else f"{found} {remedy}"
             )
 
     async def not_upgraded(self, options: ReadOptions) -> AsyncGenerator[SharedState | WholeSession, None] | None:
         return read_everything(self.database, options) if await is_not_upgraded(self.database) else None
 
     async def _erase_sessions(self, under: Owner) -> int:
-        await self._refuse_to_miss_sessions()  # An old process may have written since this service started.
+        await self._refuse_to_miss_sessions(copies_too=True)  # An old process may have written since the start.
         erased = await super()._erase_sessions(under)
         # Then the sessions that were never copied.
         if context := await self._bridge.in_every_phase(lambda tx, context: context):

@@ -9,7 +9,7 @@ from session_store.errors import UpgradeError
 from session_store.legacy.adk_tables import stoppers
 from session_store.legacy.commands.passes.merging import Merger
 from tests.legacy.processes import FENCED
-from tests.legacy.support import OLD_TABLES, assert_holds, key_of, table_names
+from tests.legacy.support import OLD_TABLES, PICKLED, assert_holds, key_of, kind_of, old_append, restore, table_names
 from tests.legacy.test_preflight import refused
 from tests.servers import sql, with_driver
 from tests.support import KEY, alembic, said, texts
@@ -60,10 +60,22 @@ async def test_tables_that_came_back_are_refused_until_an_upgrade_has_taken_them
         for session in dropped["sessions"]:
             assert len((await running.get_session(**key_of(session))).events) == len(session["events"])
         with pytest.raises(sa.exc.DBAPIError, match=FENCED):
-            await write_with_adk(url, STRAY | {"session_id": "later"})
+            await sql(url, "DELETE FROM events")
         await operations.erase_user(running, user_id="alice")
     assert await sql(url, "SELECT id FROM sessions") == []
     assert (await legacy.drop_legacy(url)).phase == "dropped"
+
+
+async def test_a_leftover_copy_of_the_dropped_tables_stops_erasure_and_not_the_start(url, dropped):
+    await restore(PICKLED[kind_of(url)], url)
+    await assert_holds(url, dropped)
+    async with ColumnSessionService(url) as service:
+        with pytest.raises(UpgradeError, match="drop those tables"):
+            await operations.erase_user(service, user_id="alice")
+    await refused(legacy.upgrade, url, "session-conflict")
+    await old_append(url, dropped["sessions"][0])
+    with pytest.raises(UpgradeError, match="would not see"):
+        await assert_holds(url, dropped)
 
 
 async def test_a_merge_replaces_nothing_that_the_store_has(url, service):

@@ -160,15 +160,22 @@ async def test_on_a_server_in_another_zone_the_writers_zone_is_asked_for(postgre
     await sql(url, f"DROP OWNED BY {role}", f"DROP ROLE {role}")
 
 
-@pytest.mark.slow
-async def test_mysql_in_a_zone_that_it_only_knows_by_an_abbreviation(monkeypatch):
+@pytest.fixture
+def mysql_in_los_angeles(monkeypatch):
     monkeypatch.setenv("TZ", "America/Los_Angeles")
     with needing_a_server(), servers.LocalMySQL() as server, servers.new_database(server.url) as url:
-        await restore(PICKLED["mysql"], url)
-        await fill_in_zones(url, "America/Los_Angeles", "America/Los_Angeles", [2, 3, 5000, None])
-        assert "-08:00 in January, -07:00 in July" in (await cli("status", url)).output
-        await assert_asks_for("-08:00", url, "America/Los_Angeles")
-        assert await stored_times(url) == [(0, 2), (0, 3), (0, 5000), (0, 0)]
+        monkeypatch.undo()
+        yield url
+
+
+@pytest.mark.slow
+async def test_mysql_in_a_zone_that_it_only_knows_by_an_abbreviation(mysql_in_los_angeles):
+    url = mysql_in_los_angeles
+    await restore(PICKLED["mysql"], url)
+    await fill_in_zones(url, "America/Los_Angeles", "America/Los_Angeles", [2, 3, 5000, None])
+    assert "-08:00 in January, -07:00 in July" in (await cli("status", url)).output
+    await assert_asks_for("America/Los_Angeles", url)
+    assert await stored_times(url) == [(0, 2), (0, 3), (0, 5000), (0, 0)]
 
 
 async def test_sessions_that_a_later_release_created_in_utc_are_not_shifted_by_the_servers_zone(postgresql_url):

@@ -22,6 +22,12 @@ _EPOCH = datetime.datetime(1970, 1, 1)
 _FIRST_EVENT_SECONDS = 90
 # Two hosts' clocks may differ by this much. Only a larger step back in time means that daylight saving has ended.
 _SKEW_SECONDS = 5
+# The likely zone for each common pair of winter and summer offsets, where a server has only an abbreviation.
+_COMMON_ZONES = (
+    *(f"America/{city}" for city in ("Los_Angeles", "Denver", "Chicago", "New_York")),
+    *(f"Europe/{city}" for city in ("London", "Berlin", "Helsinki")),
+    "Australia/Sydney",
+)
 
 
 def zone_named(name: str | None) -> datetime.tzinfo:
@@ -41,8 +47,8 @@ def offset_name(seconds: float) -> str:
 
 
 def name_of(server: ServerZone, writers: str | None = None) -> str:
-    """A name that `zone_named` takes. A server may only say `PST`. Then the `writers`' zone serves, if it is alike."""
-    for name in filter(None, (server.name, writers)):
+    """A name that `zone_named` takes. MySQL may only say `PST`. Then the `writers`' zone serves, if it is alike."""
+    for name in filter(None, (server.name, writers, *_COMMON_ZONES)):
         try:
             zone = zone_named(name)
         except InvalidInputError:

@@ -1,6 +1,5 @@
 """The checks that every database has: what a team has added to ADK's tables, and the move would leave behind."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +13,6 @@ from session_store.storage.schema import revisions
 
 ADK_TABLES = (*TABLE_NAMES, METADATA_TABLE)
 WRITING_RIGHTS = ("INSERT", "UPDATE", "DELETE")
-# MariaDB adds this to each column of the type JSON.
-_IS_JSON = re.compile(r"json_valid\(\W?\w+\W?\)", re.IGNORECASE)
 PreflightCheck = Callable[[], Iterable[Finding]]
 _OUR_TRIGGERS = ("trigger store_fence", "trigger store_keys_")
 
@@ -83,6 +80,10 @@ class PreflightChecks:
         """Each is named with its kind, such as `trigger audit`."""
         raise NotImplementedError
 
+    def check_constraints(self, table: str) -> list[str]:
+        checks = sa.inspect(self.connection).get_check_constraints(table, self.schema)
+        return [each["name"] or each["sqltext"] for each in checks]
+
     def rows(self, sql: str, **parameters: Any) -> Sequence[sa.Row[Any]]:
         return self.connection.execute(sa.text(sql), parameters).all()
 
@@ -135,8 +136,7 @@ class PreflightChecks:
     def _own_constraints(self) -> Iterator[Finding]:
         found = sa.inspect(self.connection)
         for table, key in PRIMARY_KEYS.items():
-            checks = found.get_check_constraints(table, self.schema)
-            own = [each["name"] or each["sqltext"] for each in checks if not _IS_JSON.fullmatch(each["sqltext"])]
+            own = self.check_constraints(table)
             unique: list[Any] = [each for each in found.get_indexes(table, self.schema) if each["unique"]]
             unique += found.get_unique_constraints(table, self.schema)
             # One that includes the whole key forbids nothing that the store allows.

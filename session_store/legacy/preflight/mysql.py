@@ -38,6 +38,11 @@ _FOREIGN_KEYS = f"""SELECT constraint_name AS name, CONCAT(constraint_schema, '.
     FROM information_schema.referential_constraints ORDER BY 1, 2"""
 _TRIGGERS = f"""SELECT trigger_name AS name, event_object_table AS of_table FROM information_schema.triggers
     WHERE event_object_schema = DATABASE() AND event_object_table {_OF_ADK} ORDER BY 1"""
+# MariaDB adds json_valid to each column of the type JSON.
+_CHECKS = """SELECT constraint_name AS name FROM information_schema.table_constraints
+    JOIN information_schema.check_constraints USING (constraint_schema, constraint_name)
+    WHERE table_schema = DATABASE() AND table_constraints.table_name = :name AND constraint_type = 'CHECK'
+        AND check_clause <> CONCAT('json_valid(`', constraint_name, '`)') ORDER BY 1"""
 _NAME = r"""\*|`(?:[^`]|``)+`|"(?:[^"]|"")+"|\w+"""
 _GRANT = re.compile(rf"GRANT (?P<rights>.+?) ON (?P<database>{_NAME})\.(?P<table>{_NAME}) TO ")
 
@@ -117,6 +122,10 @@ class MySqlChecks(PreflightChecks):
 
     def triggers(self) -> list[DependentObject]:
         return [DependentObject(f"trigger {row.name}", row.of_table) for row in self.rows(_TRIGGERS)]
+
+    def check_constraints(self, table: str) -> list[str]:
+        """SQLAlchemy misses those that MariaDB keeps with a column."""
+        return [row.name for row in self.rows(_CHECKS, name=table)]
 
     def _rights(self) -> Iterator[Finding]:
         needed = [(right, table) for right in ("SELECT", *WRITING_RIGHTS) for table in revisions.TABLE_NAMES]

@@ -41,6 +41,19 @@ async def old_holds_data(database: Database, context: UpgradeContext) -> bool:
     return await holds_data(database, context.old.sessions, *(state.table for state in context.old.shared.values()))
 
 
+async def old_holds_more(database: Database, context: UpgradeContext) -> bool:
+    """Whether ADK's tables have a session or an event that ours lack."""
+    old = context.old
+    for theirs, ours, of_a_session in (
+        (old.sessions, tables.sessions, []),
+        (old.events, tables.events, [sa.exists().where(old.event_is_of_session)]),
+    ):
+        copied = sa.exists().where(*(ours.c[column.name] == column for column in theirs.primary_key))
+        if await database.query(sa.select(theirs.c.id).where(~copied, *of_a_session).limit(1)):
+            return True
+    return False
+
+
 async def ours_holds_data(database: Database) -> bool:
     exists = await revisions.current_revision(database) is not None
     return exists and await holds_data(database, tables.sessions, tables.app_states, tables.user_states)
