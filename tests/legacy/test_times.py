@@ -171,6 +171,7 @@ def mysql_in_los_angeles(monkeypatch):
 @pytest.mark.slow
 async def test_mysql_in_a_zone_that_it_only_knows_by_an_abbreviation(mysql_in_los_angeles):
     url = mysql_in_los_angeles
+    await sql(url, "SET GLOBAL time_zone = 'SYSTEM'")
     await restore(PICKLED["mysql"], url)
     await fill_in_zones(url, "America/Los_Angeles", "America/Los_Angeles", [2, 3, 5000, None])
     assert "-08:00 in January, -07:00 in July" in (await cli("status", url)).output

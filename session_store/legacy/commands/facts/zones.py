@@ -16,7 +16,9 @@ from session_store.database.transaction import Transaction
 from session_store.errors import UpgradeError
 from session_store.legacy.adk_tables import decode, times
 from session_store.legacy.adk_tables.statements import OldEvent, as_session_key, in_batches
+from session_store.legacy.commands.facts import survey
 from session_store.legacy.dialects.base import ServerZone
+from session_store.legacy.sync import ledger
 from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
 from session_store.storage.owners import SessionKey
 from session_store.storage.phases import Phase
@@ -68,11 +70,15 @@ async def _beginnings(database: Database, context: UpgradeContext) -> list[_Begi
     numbered = sa.select(sample, old.events.c.id, place).join_from(old.events, sample, same).subquery()
     firsts = sa.select(numbered).where(numbered.c.place == sa.literal_column("1"))
 
+    begun = await survey.current_record(database) is not None
+
     def read(tx: Transaction) -> list[_Beginning]:
         created = {(SessionKey.of(row), row.id): row.create_time for row in tx.rows(firsts)}
+        # What the store itself has written there says nothing about the old application.
+        mirrors = ledger.mirrored_for(tx, [key for key, _ in created]) if begun else {}
         found = []
         # Their sizes are not known, so only a few are read at once.
-        for batch in in_batches(OldEvent(key, id, None, 2**17) for key, id in created):
+        for batch in in_batches(OldEvent(key, id, None, 2**17) for key, id in created if (*key, id) not in mirrors):
             for (*key, id), row in old.rows(tx, batch).items():
                 first = decode.exact_time(row) or row["timestamp"]
                 found.append(_Beginning(created[SessionKey(*key), id], first))
@@ -105,7 +111,7 @@ def _likely_zone(sample: list[_Beginning], clock: str) -> str:
 
 
 def _give(zone: str) -> str:
-    exact = "" if zone[0].isalpha() else ", or the name of the writers' zone if it has daylight saving"
+    exact = " if that is right" if zone[0].isalpha() else ", or the name of the writers' zone if it has daylight saving"
     return f"Give --legacy-timezone {zone} (for Alembic, -x legacy-timezone={zone}){exact}."
 
 
@@ -129,7 +135,7 @@ async def judge(database: Database, context: UpgradeContext) -> ZoneVerdict:
         objection = Objection(
             f"{_about(layout.server_zones[0])}, so the rows cannot show the time zone of the old events. "
             f"It is that of the processes which wrote them, probably {likely}.",
-            f"If that is right: {_give(likely)}",
+            _give(likely),
         )
     elif (error := _offset(sample, zone, clocks)) is not None:
         objection = Objection(
@@ -142,7 +148,7 @@ async def judge(database: Database, context: UpgradeContext) -> ZoneVerdict:
         objection = Objection(
             "Too few sessions have an event soon after their create_time, so the rows do not show the time zone of the "
             "old events. It is that of the processes which wrote them, probably UTC.",
-            f"If that is right: {_give('UTC')}",
+            _give("UTC"),
         )
     return ZoneVerdict(clock, objection, zone)
 
@@ -187,6 +193,6 @@ async def zone_of_last_writer(database: Database, context: UpgradeContext) -> st
         likely = times.name_of(servers[0])
         raise UpgradeError(
             f"{_about(servers[0])}, and no event shows the time zone of the old application, which sorts events by "
-            f"its local time. It is probably {likely}. Nothing was changed. If that is right: {_give(likely)}"
+            f"its local time. It is probably {likely}. Nothing was changed. {_give(likely)}"
         )
     return "UTC"
