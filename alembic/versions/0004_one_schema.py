@@ -48,8 +48,9 @@ def upgrade() -> None:
 
 def require_sight_of_sessions() -> None:
     """A run whose session is hidden by row-level security would pass for an orphan."""
-    if op.get_bind().scalar(
-        sa.text(f"SELECT row_security_active('store_sessions') AND EXISTS (SELECT {ORPHANED_RUNS})")
+    ask = op.get_bind().scalar
+    if ask(sa.text("SELECT row_security_active('store_sessions')")) and ask(
+        sa.text(f"SELECT 1 {ORPHANED_RUNS} LIMIT 1")
     ):
         raise SchemaError(
             "Alembic revision 0004 deletes runs that have no session, but row-level security hides sessions from this "

@@ -17,6 +17,8 @@ from session_store.storage.owners import Owner, SessionKey, matching
 # (app, user, session, event id)
 EventKey = tuple[str, ...]
 _EVENTS_AT_ONCE = 500
+# Given more unrelated keys at once, MariaDB may scan the table.
+_SAMPLED_AT_ONCE = 8
 _BYTES_AT_ONCE = 8 * 2**20
 _NEW_STATE: dict[str, Any] = {"state": sa.bindparam("new_state"), "update_time": sa.bindparam("new_time")}
 
@@ -185,10 +187,11 @@ class OldTables:
             sa.select(*as_session_key(listed_owner), *whole).select_from(listing), *listed_owner, indexed=self.indexed
         )
         key = [*self.event_owner, self.events.c.id]
-        self._rows = (
-            ForUniqueKeys(select, *key, index=event_key)
+        self._rows, self._sampled_rows = (
+            ForUniqueKeys(each, *key, index=event_key)
             if layout.event_key
-            else ForKeys(select, *key, indexed=self.indexed)
+            else ForKeys(each, *key, indexed=self.indexed)
+            for each in (select, sa.select(*self.event_owner, *whole))
         )
 
     def _events_by_session(self) -> tuple[Any, list[Any]]:
@@ -254,3 +257,9 @@ class OldTables:
         by_key = {row[:4]: row for row in found}
         wanted = [(*event.key, event.id) for event in events]
         return {key: dict(zip(names, by_key[key][3:], strict=True)) for key in wanted if key in by_key}
+
+    def sampled_rows(self, tx: Transaction, keys: Sequence[EventKey]) -> Iterator[tuple[EventKey, dict[str, Any]]]:
+        """For events of many sessions, by keys as their own rows spell them."""
+        for first in range(0, len(keys), _SAMPLED_AT_ONCE):
+            for row in self._sampled_rows.rows(tx, keys[first : first + _SAMPLED_AT_ONCE]):
+                yield tuple(row[:4]), dict(zip(self._names, row[3:], strict=True))

@@ -15,10 +15,9 @@ from session_store.database.transaction import Transaction
 from session_store.errors import UpgradeError
 from session_store.legacy.adk_tables import decode
 from session_store.legacy.adk_tables.encode import AdkRelease, parse_release, release_with
-from session_store.legacy.adk_tables.statements import OldEvent, in_batches
+from session_store.legacy.adk_tables.statements import event_key_of
 from session_store.legacy.sync.ledger import UpgradeContext
 from session_store.storage import tables
-from session_store.storage.owners import SessionKey
 
 _NEWEST_EVENTS = 200
 FIRST_2X = (2, 0)
@@ -55,7 +54,7 @@ async def _newest_writers(database: Database, context: UpgradeContext, *, begun:
     old, c = context.old, context.old.events.c
     mirrored = sa.exists().where(*(column == c[column.name] for column in tables.legacy_mirrors.primary_key))
     not_ours = [~mirrored] if begun else []
-    events = sa.select(*old.event_owner, c.id, old.size).where(*not_ours).limit(_NEWEST_EVENTS)
+    events = sa.select(*old.event_owner, c.id).where(*not_ours).limit(_NEWEST_EVENTS)
     last = (
         sa.select(c.app_name, sa.func.max(c.timestamp).label("moment")).where(*not_ours).group_by(c.app_name).subquery()
     )
@@ -65,8 +64,8 @@ async def _newest_writers(database: Database, context: UpgradeContext, *, begun:
 
     def read(tx: Transaction) -> set[AdkRelease]:
         found = [*tx.rows(events.order_by(c.timestamp.desc())), *tx.rows(of_each_app)]
-        batches = in_batches(OldEvent(SessionKey.of(row), row.id, None, row.size) for row in found)
-        return {writer for batch in batches for row in old.rows(tx, batch).values() if (writer := _writer_of(row))}
+        rows = old.sampled_rows(tx, list(set(map(event_key_of, found))))
+        return {writer for _, row in rows if (writer := _writer_of(row))}
 
     return await database.read(read)
 

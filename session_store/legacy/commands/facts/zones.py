@@ -15,7 +15,7 @@ from session_store.database.base import Database
 from session_store.database.transaction import Transaction
 from session_store.errors import UpgradeError
 from session_store.legacy.adk_tables import decode, times
-from session_store.legacy.adk_tables.statements import OldEvent, as_session_key, in_batches
+from session_store.legacy.adk_tables.statements import OldEvent, as_session_key, event_key_of
 from session_store.legacy.commands.facts import survey
 from session_store.legacy.dialects.base import ServerZone
 from session_store.legacy.sync import ledger
@@ -67,21 +67,18 @@ async def _beginnings(database: Database, context: UpgradeContext) -> list[_Begi
     sample = sa.union(*map(sa.select, halves)).subquery()
     place = sa.func.row_number().over(partition_by=old.event_owner, order_by=old.events.c.timestamp).label("place")
     same = sa.and_(*(ours == theirs for ours, theirs in zip(old.event_owner, sample.c, strict=False)))
-    numbered = sa.select(sample, old.events.c.id, place).join_from(old.events, sample, same).subquery()
+    columns = sa.select(*old.event_owner, old.events.c.id, sample.c.create_time, place)
+    numbered = columns.join_from(old.events, sample, same).subquery()
     firsts = sa.select(numbered).where(numbered.c.place == sa.literal_column("1"))
 
     begun = await survey.current_record(database) is not None
 
     def read(tx: Transaction) -> list[_Beginning]:
-        created = {(SessionKey.of(row), row.id): row.create_time for row in tx.rows(firsts)}
+        created = {event_key_of(row): row.create_time for row in tx.rows(firsts)}
         # What the store itself has written there says nothing about the old application.
-        mirrors = ledger.mirrored_for(tx, [key for key, _ in created]) if begun else {}
-        found = []
-        # Their sizes are not known, so only a few are read at once.
-        for batch in in_batches(OldEvent(key, id, None, 2**17) for key, id in created if (*key, id) not in mirrors):
-            for (*key, id), row in old.rows(tx, batch).items():
-                first = decode.exact_time(row) or row["timestamp"]
-                found.append(_Beginning(created[SessionKey(*key), id], first))
+        mirrors = ledger.mirrored_for(tx, [SessionKey(*key[:3]) for key in created]) if begun else {}
+        rows = old.sampled_rows(tx, [key for key in created if key not in mirrors])
+        found = [_Beginning(created[key], decode.exact_time(row) or row["timestamp"]) for key, row in rows]
         return [each for each in found if all(map(times.first_epoch, each))]
 
     return await database.read(read)
