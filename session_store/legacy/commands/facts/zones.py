@@ -15,8 +15,10 @@ from session_store.database.base import Database
 from session_store.database.transaction import Transaction
 from session_store.errors import UpgradeError
 from session_store.legacy.adk_tables import decode, times
-from session_store.legacy.adk_tables.statements import OldEvent, as_session_key, in_batches
+from session_store.legacy.adk_tables.statements import OldEvent, as_session_key, event_key_of
+from session_store.legacy.commands.facts import survey
 from session_store.legacy.dialects.base import ServerZone
+from session_store.legacy.sync import ledger
 from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
 from session_store.storage.owners import SessionKey
 from session_store.storage.phases import Phase
@@ -65,17 +67,18 @@ async def _beginnings(database: Database, context: UpgradeContext) -> list[_Begi
     sample = sa.union(*map(sa.select, halves)).subquery()
     place = sa.func.row_number().over(partition_by=old.event_owner, order_by=old.events.c.timestamp).label("place")
     same = sa.and_(*(ours == theirs for ours, theirs in zip(old.event_owner, sample.c, strict=False)))
-    numbered = sa.select(sample, old.events.c.id, place).join_from(old.events, sample, same).subquery()
+    columns = sa.select(*old.event_owner, old.events.c.id, sample.c.create_time, place)
+    numbered = columns.join_from(old.events, sample, same).subquery()
     firsts = sa.select(numbered).where(numbered.c.place == sa.literal_column("1"))
 
+    begun = await survey.current_record(database) is not None
+
     def read(tx: Transaction) -> list[_Beginning]:
-        created = {(SessionKey.of(row), row.id): row.create_time for row in tx.rows(firsts)}
-        found = []
-        # Their sizes are not known, so only a few are read at once.
-        for batch in in_batches(OldEvent(key, id, None, 2**17) for key, id in created):
-            for (*key, id), row in old.rows(tx, batch).items():
-                first = decode.exact_time(row) or row["timestamp"]
-                found.append(_Beginning(created[SessionKey(*key), id], first))
+        created = {event_key_of(row): row.create_time for row in tx.rows(firsts)}
+        # What the store itself has written there says nothing about the old application.
+        mirrors = ledger.mirrored_for(tx, [SessionKey(*key[:3]) for key in created]) if begun else {}
+        rows = old.sampled_rows(tx, [key for key in created if key not in mirrors])
+        found = [_Beginning(created[key], decode.exact_time(row) or row["timestamp"]) for key, row in rows]
         return [each for each in found if all(map(times.first_epoch, each))]
 
     return await database.read(read)
@@ -92,13 +95,20 @@ def _offset(sample: list[_Beginning], zone: str, clocks: Sequence[str]) -> float
     return times.whole_offset(each.gap(writers, servers) for each in sample)
 
 
+def _agree_on_utc(sample: list[_Beginning]) -> bool:
+    """East of UTC no session would seem to begin soon after its creation. West of it, many would begin before."""
+    gaps = [each.gap(datetime.UTC, [datetime.UTC]) for each in sample]
+    soon = sum(map(times.follows_soon, gaps))
+    return soon > sum(gap < 0 and not times.follows_soon(gap) for gap in gaps)
+
+
 def _likely_zone(sample: list[_Beginning], clock: str) -> str:
     """Of the writers, if `create_time` is in the zone `clock`."""
     return clock if _offset(sample, clock, [clock]) is None else times.offset_name(_offset(sample, "UTC", [clock]) or 0)
 
 
 def _give(zone: str) -> str:
-    exact = "" if zone[0].isalpha() else ", or the name of the writers' zone if it has daylight saving"
+    exact = " if that is right" if zone[0].isalpha() else ", or the name of the writers' zone if it has daylight saving"
     return f"Give --legacy-timezone {zone} (for Alembic, -x legacy-timezone={zone}){exact}."
 
 
@@ -122,7 +132,7 @@ async def judge(database: Database, context: UpgradeContext) -> ZoneVerdict:
         objection = Objection(
             f"{_about(layout.server_zones[0])}, so the rows cannot show the time zone of the old events. "
             f"It is that of the processes which wrote them, probably {likely}.",
-            f"If that is right: {_give(likely)}",
+            _give(likely),
         )
     elif (error := _offset(sample, zone, clocks)) is not None:
         objection = Objection(
@@ -131,11 +141,11 @@ async def judge(database: Database, context: UpgradeContext) -> ZoneVerdict:
             f"{_give(likely)} If the database's clock was in another zone when they were written, this check is wrong: "
             "name the writers' zone and add --force-timezone (-x force-timezone=true).",
         )
-    elif not named and 4 * _fitting(sample, zone, clocks) < len(sample):
+    elif not named and sample and not _agree_on_utc(sample):
         objection = Objection(
-            "Few sessions have an event soon after their create_time, so the rows do not show the time zone of the old "
-            "events. It is that of the processes which wrote them, probably UTC.",
-            f"If that is right: {_give('UTC')}",
+            "Too few sessions have an event soon after their create_time, so the rows do not show the time zone of the "
+            "old events. It is that of the processes which wrote them, probably UTC.",
+            _give("UTC"),
         )
     return ZoneVerdict(clock, objection, zone)
 
@@ -180,6 +190,6 @@ async def zone_of_last_writer(database: Database, context: UpgradeContext) -> st
         likely = times.name_of(servers[0])
         raise UpgradeError(
             f"{_about(servers[0])}, and no event shows the time zone of the old application, which sorts events by "
-            f"its local time. It is probably {likely}. Nothing was changed. If that is right: {_give(likely)}"
+            f"its local time. It is probably {likely}. Nothing was changed. {_give(likely)}"
         )
     return "UTC"
