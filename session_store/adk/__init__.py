@@ -4,6 +4,7 @@ Before a private name is used, a probe checks that it still behaves as we expect
 needs it raises `DependencyError`, and never goes on without it.
 """
 
+from session_store.adk.a2a import a2a_executor_with, a2a_runner_given_to, a2a_runner_of, on_a2a_import
 from session_store.adk.releases import (
     ABORTED,
     INERT_MODEL_HOOKS,
@@ -24,3 +25,4 @@ from session_store.adk.replies import (
 )
 from session_store.adk.server import on_server_app, on_server_runner, server_is_imported
 from session_store.adk.sessions import marker_of, require_marker, set_marker
+from session_store.adk.triggers import TriggerTry, on_trigger, trigger_sources

@@ -3,8 +3,10 @@
 import asyncio
 import collections
 import contextlib
+import contextvars
 import copy
 import functools
+import importlib
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, Literal, cast
@@ -183,6 +185,16 @@ class DurableRunner(Runner):
             ReplyRefusedError: The message answers an interrupt wrongly, or a second time.
             InvalidInputError: The request id has been used for another message.
         """
+        return await self._start(user_id, session_id, request_id, arguments)
+
+    async def _start(
+        self,
+        user_id: str,
+        session_id: str,
+        request_id: str | None,
+        arguments: dict[str, Any],
+        enter: Callable[[], Awaitable[None]] | None = None,
+    ) -> RunInfo:
         if arguments.get("abort_signal") or _runs_live(arguments):
             raise InvalidInputError("start takes no abort_signal and no support_cfc. Use cancel, or run_async.")
         key = self._key(user_id, session_id)
@@ -190,7 +202,14 @@ class DurableRunner(Runner):
         arguments["state_delta"] = copy.copy(arguments.get("state_delta"))
 
         def work(journal_rows: int) -> Work:
-            return self._journaled(FirstAttempt(arguments, journal_rows, is_attended=False), _ignore)
+            journaled = self._journaled(FirstAttempt(arguments, journal_rows, is_attended=bool(enter)), _ignore)
+
+            async def entered(attempt: Attempt) -> None:
+                if enter:
+                    await enter()
+                await journaled(attempt)
+
+            return entered
 
         call = Call(self._request(key, Kind.STARTED, arguments, request_id), work, self._finder(key))
         return await asyncio.shield(self._scheduler.detached(self._admissions.start(call)))
@@ -413,6 +432,20 @@ async def follower_of(
     return await Follower(runner._store, runner._key(user_id, session_id), run).begin(after)
 
 
+async def start_for_a_caller(
+    runner: DurableRunner, may_begin: asyncio.Event, *, user_id: str, session_id: str, request_id: str, **arguments: Any
+) -> RunInfo:
+    """As `start`, but a first attempt in this process waits for `may_begin`, and sees the caller's context."""
+    context = contextvars.copy_context()
+
+    async def enter() -> None:
+        await may_begin.wait()
+        for variable, value in context.items():
+            variable.set(value)
+
+    return await runner._start(user_id, session_id, request_id, arguments, enter)
+
+
 def _ignore(event: Event) -> None:
     """For the events of a run that has no caller."""
 
@@ -435,3 +468,7 @@ async def _pump(events: AsyncGenerator[Event, None], emit: Emit) -> None:
     async with contextlib.aclosing(events):
         async for event in events:
             emit(event)
+
+
+# ADK's `to_a2a` tells its runner nothing, so we must be in place before it is called.
+adk.on_a2a_import(lambda: importlib.import_module("session_store.serving.a2a.hook").install())

@@ -37,6 +37,8 @@ Work = Callable[[Attempt], Awaitable[None]]
 _LONGEST_POLL_SECONDS = 0.25
 # A run's lease says nothing of how long it will take, so a busy session is worth asking about again soon.
 _RETRY_AFTER_SECONDS = 1.0
+# Each is awaited with a run's session and number, once this process has taken the run over and is done with it.
+AFTER_TAKEOVER: list[Callable[[Store, SessionKey, int], Awaitable[None]]] = []
 
 
 @dataclasses.dataclass
@@ -259,7 +261,13 @@ class Scheduler:
 
     def take_over(self, run: Row) -> "asyncio.Task[Outcome | None]":
         """For a run whose lease has lapsed. The result is None if another replica was first."""
-        return self._once(SessionKey.of(run), run.number, self._claim_and_carry_out(run), replace=False)
+        return self._once(SessionKey.of(run), run.number, self._take_over(run), replace=False)
+
+    async def _take_over(self, run: Row) -> Outcome | None:
+        if outcome := await self._claim_and_carry_out(run):
+            for tell in AFTER_TAKEOVER:
+                await tell(self.store, SessionKey.of(run), run.number)
+        return outcome
 
     def is_taken_over(self, run: Row) -> bool:
         return (SessionKey.of(run), run.number) in self._unattended

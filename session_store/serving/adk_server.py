@@ -24,6 +24,7 @@ from session_store.runs.options import RunOptions
 from session_store.runs.runner import DurableRunner
 from session_store.service import ColumnSessionService, unprepared_store_of
 from session_store.serving.refusals import RefusalMiddleware, reporting_refusals
+from session_store.serving.triggers import count_once
 from session_store.storage import tables
 from session_store.storage.runs import run_rows
 
@@ -48,6 +49,7 @@ def extend(server: Any, app: FastAPI, *, durable: bool | Mapping[str, Any]) -> N
         return
     options = _checked(durable, server.session_service)
     adk.on_server_runner(server, functools.partial(_made_durable, options))
+    count_once(server, app)
     adks_lifespan = app.router.lifespan_context
 
     @contextlib.asynccontextmanager

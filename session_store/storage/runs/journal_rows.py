@@ -20,6 +20,8 @@ STEPS = "steps"
 CLOSING = "closing"
 # Partial events for followers. In place of a run's number they have a random one of the attempt that streams them.
 PARTIALS = "partials"
+# Names the A2A task that is to end with the run.
+TASK = "task"
 
 _c = tables.journal.c
 OF_SESSION = matching(_c.app_name, _c.user_id, _c.session_id)
