@@ -26,6 +26,7 @@ from session_store.runs.runner import DurableRunner
 from session_store.service import ColumnSessionService, unprepared_store_of
 from session_store.serving import run_routes
 from session_store.serving.adk_requests import ExchangeMiddleware, reporting_refusals, take_exchange
+from session_store.serving.triggers import count_once
 from session_store.storage import tables
 from session_store.storage.runs import run_rows
 
@@ -53,6 +54,7 @@ def extend(server: Any, app: FastAPI, *, durable: bool | Mapping[str, Any]) -> N
     limit = getattr(server, "max_llm_calls", None)
     run_config = RunConfig() if limit is None else RunConfig(max_llm_calls=limit)
     app.include_router(run_routes.routes(functools.partial(_runner_of, server), run_config))
+    count_once(server, app)
     adks_lifespan = app.router.lifespan_context
 
     @contextlib.asynccontextmanager
