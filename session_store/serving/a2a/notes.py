@@ -11,7 +11,7 @@ from session_store.runs.runner import DurableRunner
 from session_store.service import ColumnSessionService, unprepared_store_of
 from session_store.storage.owners import SessionKey
 from session_store.storage.runs import journal_rows
-from session_store.storage.runs.journal_rows import TASK, Page
+from session_store.storage.runs.journal_rows import TASK, JournalPage
 from session_store.storage.runs.run_rows import RunInfo
 from session_store.storage.sessions.writing import lock_head
 from session_store.storage.store import Store
@@ -40,7 +40,7 @@ def sender_of(call_context: Any) -> list[Any]:
 async def write(runner: DurableRunner, run: RunInfo, task_id: str, call_context: Any) -> None:
     store = unprepared_store_of(cast(ColumnSessionService, runner.session_service))
     key = SessionKey(run.app_name, run.user_id, run.session_id)
-    page = Page.of(json.dumps([task_id, *sender_of(call_context)]))
+    page = JournalPage.of(json.dumps([task_id, *sender_of(call_context)]))
 
     def add(tx: Transaction) -> None:
         if lock_head(tx, key):

@@ -13,7 +13,7 @@ from session_store.events.jsontext import for_text_column
 from session_store.storage import tables
 from session_store.storage.owners import SessionKey
 from session_store.storage.runs import journal_rows, run_rows
-from session_store.storage.runs.journal_rows import PARTIALS, Page
+from session_store.storage.runs.journal_rows import PARTIALS, JournalPage
 from session_store.storage.runs.run_rows import Lease, Status
 from session_store.storage.sessions import notices
 from session_store.storage.sessions.reading import EVENT_COLUMNS, EVENT_OWNER, ITS_EVENTS, SESSION_KEY, THIS_SESSION
@@ -128,7 +128,7 @@ def write_partials(
         lease.is_cancelled = bool(run.cancel_requested)
         tx.execute(_DELETE_PARTIALS, lease.key.where | {"item": keep_from})
         for position, text in rows:
-            journal_rows.write(tx, codec, lease.key, PARTIALS, attempt, Page(position, [text]))
+            journal_rows.write(tx, codec, lease.key, PARTIALS, attempt, JournalPage(position, [text]))
         notices.send(tx, lease.key)
 
 

@@ -216,7 +216,7 @@ def _insert(tx: Transaction, codec: Codec, request: RunRequest, number: int, hea
         "start_seq": head.version.seq,
     }
     parameters = key.where | {f"new_{name}": value for name, value in values.items()}
-    for statement in [_BOTH_IN_ONE] if states.takes_one_statement(tx.dialect) else [_DELETE_LEFTOVERS, _INSERT]:
+    for statement in [_BOTH_IN_ONE] if tx.dialect.name == "postgresql" else [_DELETE_LEFTOVERS, _INSERT]:
         tx.execute(statement, parameters | {"seconds": request.lease_seconds})
     journal_rows.write(tx, codec, key, journal_rows.STEPS, number, _first_page(request, head.version.seq))
     if request.request_id is not None:
