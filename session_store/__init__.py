@@ -5,17 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from session_store.runs.idempotency import idempotency_key
+    from session_store.runs.options import Deadline
     from session_store.runs.runner import DurableRunner
     from session_store.service import ColumnSessionService
     from session_store.serving.registration import register, service_from_uri
     from session_store.storage.runs.run_rows import RunInfo
 
-__all__ = ["ColumnSessionService", "DurableRunner", "RunInfo", "idempotency_key", "register", "service_from_uri"]
+__all__ = [
+    "ColumnSessionService",
+    "Deadline",
+    "DurableRunner",
+    "RunInfo",
+    "idempotency_key",
+    "register",
+    "service_from_uri",
+]
 
 
 # Imported on first use: ADK takes seconds to import, and the schema commands do without it.
 _MODULE_BY_NAME = {
     "ColumnSessionService": "service",
+    "Deadline": "runs.options",
     "DurableRunner": "runs.runner",
     "RunInfo": "storage.runs.run_rows",
     "idempotency_key": "runs.idempotency",

@@ -85,27 +85,40 @@ class ReplyRefusedError(StoreError, ValueError):
 
 
 class AlreadyAnsweredError(ReplyRefusedError):
-    """The interrupt already has a reply.
+    """The interrupt already has a reply, or the question that the reply was made for is no longer open.
 
     Args:
         interrupt_id: The interrupt that the reply was for.
         retry_after: Seconds after which the same reply may be sent again, or None if waiting will not help.
+        invocation_id: The invocation to resume, if the first reply's run may have died.
     """
 
-    def __init__(self, interrupt_id: str, retry_after: float | None) -> None:
-        super().__init__(interrupt_id, retry_after)
+    def __init__(self, interrupt_id: str, retry_after: float | None, invocation_id: str | None = None) -> None:
+        super().__init__(interrupt_id, retry_after, invocation_id)
         self.interrupt_id = interrupt_id
         self.retry_after = retry_after
+        self.invocation_id = invocation_id
 
     def __str__(self) -> str:
-        if self.retry_after is None:
+        if self.retry_after is None and self.invocation_id is None:
             return (
                 f"Interrupt {self.interrupt_id!r} already has another answer, or the run of this one has finished. "
                 "Rewind the session to change it."
             )
+        again = "" if self.retry_after is None else f"send the reply again in {self.retry_after:.1f} s, or "
         return (
-            f"Interrupt {self.interrupt_id!r} is already answered. If that run died, send the reply again "
-            f"in {self.retry_after:.1f} s, or resume at once with run_async(invocation_id=...) and no message."
+            f"Interrupt {self.interrupt_id!r} is already answered. If that run died, {again}resume it with "
+            f"run_async(invocation_id={self.invocation_id!r}) and no message."
+        )
+
+
+class OutdatedReplyError(AlreadyAnsweredError):
+    """The question that the reply was made for is no longer open. Another may have taken its id."""
+
+    def __str__(self) -> str:
+        return (
+            f"The question that this reply to {self.interrupt_id!r} was made for has been answered, changed or "
+            "withdrawn. Read the open interrupts again, and answer one of those."
         )
 
 

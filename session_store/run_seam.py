@@ -11,6 +11,7 @@ from google.adk.events.event import Event
 from google.adk.sessions.session import Session
 
 from session_store.events.codec import NewEvent
+from session_store.events.interrupts import Sender
 from session_store.storage.owners import SessionKey
 from session_store.storage.sessions.loading import Selection
 from session_store.storage.sessions.records import Appended
@@ -34,6 +35,15 @@ class RunSeam(Protocol):
 
 
 current_run: contextvars.ContextVar[RunSeam | None] = contextvars.ContextVar("session_store_run", default=None)
+# Who sends the replies that are appended to this session. A plain `Runner` has no argument for that.
+current_sender: contextvars.ContextVar[tuple[SessionKey, Sender] | None] = contextvars.ContextVar(
+    "session_store_sender", default=None
+)
+
+
+def sender_on(key: SessionKey) -> Sender | None:
+    session, sender = current_sender.get() or (None, None)
+    return sender if session == key else None
 
 
 def run_on(store: Store, key: SessionKey) -> RunSeam | None:

@@ -1,6 +1,7 @@
 """ADK's session service contract. No SQL stands here, and no rule about runs."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -22,9 +23,10 @@ from session_store.events.codec import Codec, Draft
 from session_store.events.encryption import Keyring
 from session_store.events.flatten import DEFAULT_MAX_DEPTH, DEFAULT_MAX_EVENT_BYTES, Limits
 from session_store.events.ids import check_id, is_storable_id
+from session_store.events.interrupts import stamp_reply
 from session_store.events.state import without_temp
 from session_store.legacy.bridge import BridgedStore
-from session_store.run_seam import run_on
+from session_store.run_seam import run_on, sender_on
 from session_store.storage.owners import SessionKey
 from session_store.storage.sessions.cache import DEFAULT_CACHE_BYTES
 from session_store.storage.sessions.handles import to_session, version_of
@@ -35,7 +37,6 @@ from session_store.storage.store import Store
 from session_store.telemetry.gauges import StoreGauges
 from session_store.telemetry.tracing import traced
 
-DEFAULT_REPLY_QUIET_PERIOD = 60.0
 # Decoding is this much quicker than the other work on large values, so it moves to a thread only at a larger size.
 _DECODED_FASTER_BY = 4
 
@@ -55,7 +56,8 @@ class ColumnSessionService(BaseSessionService):
         max_depth: The deepest nesting of an event or a state, at most 400.
         cache_bytes: Memory for the attachments of recently loaded sessions. 0 turns the cache off.
         guard_replies: Whether to refuse a malformed or a repeated reply to an interrupt.
-        reply_quiet_period: Seconds without a write to the session, after which a reply may be repeated.
+        reply_quiet_period: Under a plain `Runner`, lets a reply be repeated after so many seconds without a write to
+            the session. A node that is still at work then runs twice.
         reconnect_patience: Seconds for which a call waits for a server that is restarting or failing over.
         encryption_keys: Keys of 32 bytes in URL-safe base64. The first writes, and all read. By default those in
             the environment variable `SESSION_STORE_KEYS`, separated by commas. An empty list means none.
@@ -78,13 +80,14 @@ class ColumnSessionService(BaseSessionService):
         max_depth: int = DEFAULT_MAX_DEPTH,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         guard_replies: bool = True,
-        reply_quiet_period: float = DEFAULT_REPLY_QUIET_PERIOD,
+        reply_quiet_period: float | None = None,
         reconnect_patience: float = DEFAULT_RECONNECT_PATIENCE,
         encryption_keys: Sequence[str | bytes] | None = None,
         min_attachment_bytes: int | None = None,
         **engine_kwargs: Any,
     ) -> None:
-        if cache_bytes < 0 or not reply_quiet_period >= 0 or not reconnect_patience >= 0:
+        quiet_period = math.inf if reply_quiet_period is None else reply_quiet_period
+        if cache_bytes < 0 or not quiet_period >= 0 or not reconnect_patience >= 0:
             raise InvalidInputError("cache_bytes, reply_quiet_period and reconnect_patience must be 0 or more.")
         adk.require_marker()
         if guard_replies:
@@ -92,9 +95,12 @@ class ColumnSessionService(BaseSessionService):
         self._codec = Codec(Limits(max_event_bytes, max_depth), Keyring.parse(encryption_keys), min_attachment_bytes)
         database = open_database(db_url, db_engine, schema, **engine_kwargs)
         database.reconnect_patience = reconnect_patience
-        quiet_period = reply_quiet_period if guard_replies else None
         self._store: Store = BridgedStore(
-            database, self._codec, create_tables=create_tables, quiet_period=quiet_period, cache_bytes=cache_bytes
+            database,
+            self._codec,
+            create_tables=create_tables,
+            quiet_period=quiet_period if guard_replies else None,
+            cache_bytes=cache_bytes,
         )
         self._handles = Locks()
         self._gauges = StoreGauges(self._store)
@@ -293,6 +299,9 @@ class ColumnSessionService(BaseSessionService):
     async def _append(self, session: Session, events: Sequence[Event]) -> None:
         whole = [event for event in events if not event.partial]
         key = _checked_key(session.app_name, session.user_id, session.id)
+        for event in whole:
+            if event.author == "user":
+                stamp_reply(event, sender_on(key))
         if run := run_on(self._store, key):
             whole = run.without_repeats(session, whole)
         if whole:

@@ -112,6 +112,9 @@ async def test_the_demo_resumes_and_shows_the_columns(url):
     ]
     first, again = (line for line in result.output.splitlines() if "idempotency key" in line)
     assert (first, result.output.count("provider: paid"), "killed in mid-run" in result.output) == (again, 1, True)
+    assert result.output.count("told the manager") == 1
+    record = 'manager Approve a purchase of 1200.00? {"approved": true} finished'
+    assert result.output.splitlines()[-1].split()[2:] == record.split()
 
 
 async def test_the_demo_fails_when_the_store_forgets_a_node(sqlite_url):

@@ -32,7 +32,10 @@ def describe(connection):
         name: (
             [(c["name"], c["type"].compile(connection.dialect), c["nullable"], c["default"]) for c in columns],
             found.get_pk_constraint(name),
-            found.get_indexes(name),
+            [
+                i | {"dialect_options": {k: str(v) for k, v in i.get("dialect_options", {}).items()}}
+                for i in found.get_indexes(name)
+            ],
             found.get_table_options(name) if connection.dialect.name == "mysql" else None,
         )
         for (_, name), columns in found.get_multi_columns().items()

@@ -1,4 +1,4 @@
-"""Adds the journal of runs, a session's time of being followed, and the files that `prune` has yet to delete.
+"""Adds the journal, the record of decisions, a session's time of being followed, and files that are yet to delete.
 
 Also mends what 0.1.0 left behind: runs without a session, and MySQL triggers that cannot be switched off.
 """
@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from alembic import op
 
 from session_store.errors import SchemaError
-from session_store.storage.ddl import TEXT, create_table, key
+from session_store.storage.ddl import TEXT, WORD, create_index, create_table, key
 
 revision = "0004"
 down_revision = "0003"
@@ -26,6 +26,13 @@ FENCE = """FOR EACH ROW
     THEN SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT =
         'These sessions moved to the store_ tables. Use ColumnSessionService, or run: session-store rollback URL';
     END IF"""
+# Only each interrupt's last answer. The others are found by reading the events, which may need keys.
+KNOWN_DECISIONS = """INSERT INTO store_decisions
+    SELECT i.app_name, i.user_id, i.session_id, answered_seq, id_hash, asked_seq, kind, i.node_path, i.timestamp,
+        e.timestamp, NULL, 0
+    FROM store_interrupts i JOIN store_events e
+        ON e.app_name = i.app_name AND e.user_id = i.user_id AND e.session_id = i.session_id AND e.seq = answered_seq
+    WHERE answered_seq > 0"""
 MEANWHILE = "_meanwhile"
 NO_SUCH_TRIGGER, ACCESS_DENIED = 1360, 1227
 
@@ -37,7 +44,14 @@ def upgrade() -> None:
         sa.Column("run", sa.BigInteger, primary_key=True, autoincrement=False),
         sa.Column("position", sa.Integer, primary_key=True, autoincrement=False),
         sa.Column("data", TEXT, nullable=False),
+        sa.Column("due_time", sa.Double),
     )
+    is_due = sa.text("due_time IS NOT NULL")
+    by_due_time = ["app_name", "due_time", "user_id", "session_id", "part"]
+    create_index(
+        "store_journal_by_due_time", "store_journal", by_due_time, postgresql_where=is_due, sqlite_where=is_due
+    )
+    create_decisions()
     create_table(
         "store_files_to_delete",
         *key("app_name", "user_id", "session_id"),
@@ -54,6 +68,33 @@ def upgrade() -> None:
         op.add_column("store_sessions", sa.Column("followed_until", sa.Double))
     op.execute("DELETE FROM store_revisions WHERE revision = '0004'")
     op.execute("INSERT INTO store_revisions VALUES ('0004', '0003')")
+
+
+def create_decisions() -> None:
+    create_table(
+        "store_decisions",
+        *key("app_name", "user_id", "session_id"),
+        sa.Column("answered_seq", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("id_hash", WORD, primary_key=True),
+        sa.Column("asked_seq", sa.BigInteger, nullable=False),
+        sa.Column("kind", WORD, nullable=False),
+        sa.Column("node_path", TEXT),
+        sa.Column("timestamp", sa.Double, nullable=False),
+        sa.Column("answer_time", sa.Double, nullable=False),
+        sa.Column("approver", WORD),
+        sa.Column("rewound", sa.Integer, nullable=False),
+    )
+    rest = ["user_id", "session_id", "answered_seq", "id_hash"]
+    for name, first in {
+        "time": ["answer_time", "app_name"],
+        "app": ["app_name", "answer_time"],
+        "approver": ["approver", "answer_time", "app_name"],
+    }.items():
+        create_index(
+            f"store_decisions_by_{name}", "store_decisions", [*first, *rest], postgresql_where=sa.text("asked_seq > 0")
+        )
+    op.execute("DELETE FROM store_decisions")
+    op.execute(KNOWN_DECISIONS)
 
 
 def has_followed_until() -> bool:
@@ -107,6 +148,7 @@ def replace_old_fence_triggers() -> None:
 
 def downgrade() -> None:
     op.drop_table("store_files_to_delete", if_exists=True)
+    op.drop_table("store_decisions", if_exists=True)
     op.drop_table("store_journal", if_exists=True)
     if op.get_context().as_sql or has_followed_until():
         op.execute("ALTER TABLE store_sessions DROP COLUMN followed_until")

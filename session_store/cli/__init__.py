@@ -19,6 +19,7 @@ _COMMANDS = [
     upgrade.rollback_command,
     upgrade.drop_legacy_command,
     interrupts.pending_command,
+    interrupts.decisions_command,
     interrupts.dismiss_command,
     sessions.runs_command,
     sessions.sessions_command,

@@ -1,9 +1,11 @@
+import json
 import tempfile
 
 import click
 
 from session_store.cli.output import say, say_table
 from session_store.errors import StoreError
+from session_store.terminal import as_time
 
 
 @click.command("demo")
@@ -34,3 +36,12 @@ def demo_command(url: str | None) -> None:
             f"The payment was requested {len(result.charges)} times. Expected once before the kill, and once after."
         )
     say("Finished after two kills, and every node ran once, except the cut-off pay: it ran again, and paid once.")
+    say()
+    say("The record of decisions:")
+    say_table(
+        ["at", "by", "question", "answer", "outcome"],
+        [
+            [as_time(d.answer_time or 0), d.answered_by, d.message, json.dumps(d.answer), d.outcome]
+            for d in result.decisions
+        ],
+    )

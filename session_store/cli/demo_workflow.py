@@ -22,6 +22,7 @@ from session_store.database.connect import opened
 from session_store.errors import InvalidInputError, StoreError
 from session_store.events.codec import Codec
 from session_store.events.encryption import Keyring
+from session_store.operations import Interrupt, list_interrupts
 from session_store.runs.idempotency import idempotency_key
 from session_store.runs.runner import DurableRunner
 from session_store.service import ColumnSessionService
@@ -48,6 +49,7 @@ class DemoResult:
     # The idempotency key of each request to the payment provider.
     charges: list[str] = field(default_factory=list)
     events: list[NumberedRow] = field(default_factory=list)
+    decisions: list[Interrupt] = field(default_factory=list)
 
 
 def run_demo(url: str, tell: Callable[[str], None]) -> DemoResult:
@@ -67,6 +69,7 @@ def run_demo(url: str, tell: Callable[[str], None]) -> DemoResult:
             tell(f"Process {child.pid}: {_STORIES[leg]}")
             _follow(child, result, tell)
     result.events = asyncio.run(_stored_events(url, result.key))
+    result.decisions = asyncio.run(_decisions(url, result.key))
     return result
 
 
@@ -107,6 +110,11 @@ async def _stored_events(url: str, key: SessionKey) -> list[NumberedRow]:
         )
 
 
+async def _decisions(url: str, key: SessionKey) -> list[Interrupt]:
+    async with ColumnSessionService(url) as service:
+        return (await list_interrupts(service, **key._asdict(), answered=True)).items
+
+
 async def _run_leg(leg: str, session_id: str) -> None:
     def pay(ctx: Context) -> dict[str, Any]:
         print(f"charging {ctx.state['amount']:.2f} with the idempotency key {idempotency_key(ctx)}", flush=True)
@@ -117,25 +125,27 @@ async def _run_leg(leg: str, session_id: str) -> None:
     async def run(runner: Runner, **arguments: Any) -> list[Event]:
         return [event async for event in runner.run_async(user_id=_USER, session_id=session_id, **arguments)]
 
-    workflow = runpy.run_path(str(bundled("examples") / _APP / "agent.py"))["purchase_workflow"](pay)
+    example = runpy.run_path(str(bundled("examples") / _APP / "agent.py"))
     async with ColumnSessionService(os.environ["SESSION_STORE_URL"]) as service:
-        runner = DurableRunner(app_name=_APP, node=workflow, session_service=service, lease_seconds=_LEASE_SECONDS)
+        runner = DurableRunner(
+            app_name=_APP,
+            node=example["purchase_workflow"](pay),
+            session_service=service,
+            lease_seconds=_LEASE_SECONDS,
+            on_interrupt=example["on_interrupt"],
+        )
         if leg == "ask":
-            events = await run(runner, new_message=types.UserContent("A laptop for 1200"))
-            for call in (call for event in events for call in event.get_function_calls()):
-                print(f"paused: {(call.args or {})['message']}", flush=True)
+            await run(runner, new_message=types.UserContent("A laptop for 1200"))
+        ids: dict[str, Any] = {"app_name": _APP, "user_id": _USER, "session_id": session_id}
+        for question in (await list_interrupts(service, **ids, answered=leg == "finish")).items:
+            if leg == "ask":
+                print(f"paused: {question.message}", flush=True)
                 sys.stdin.read()  # Wait to be killed, with its connections open.
-            return
-        session = await service.get_session(app_name=_APP, user_id=_USER, session_id=session_id)
-        assert session is not None
-        *_, question = (call for event in session.events for call in event.get_function_calls())
-        answer = types.FunctionResponse(id=question.id, name=question.name, response={"approved": True})
-        approval = types.Content(role="user", parts=[types.Part(function_response=answer)])
-        if leg == "approve":
-            await run(runner, new_message=approval)
-        else:
-            # Not `recover()`, which would also take up the app's other runs in this database.
-            await run(runner, invocation_id=session.events[-1].invocation_id)
+            elif leg == "approve":
+                await run(runner, new_message=question.reply({"approved": True}), answered_by="manager")
+            else:
+                # Not `recover()`, which would also take up the app's other runs in this database.
+                await run(runner, invocation_id=question.invocation_id)
 
 
 if __name__ == "__main__":

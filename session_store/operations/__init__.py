@@ -1,7 +1,8 @@
 """Lists, deletes, exports and repairs what a store holds. Each function takes the service as its first argument."""
 
-from session_store.operations.dismissing import dismiss_interrupt
-from session_store.operations.interrupts import Interrupt, count_interrupts, get_interrupt, list_interrupts
+from session_store.operations.approvals.dismissing import dismiss_interrupt
+from session_store.operations.approvals.interrupts import Interrupt, get_interrupt
+from session_store.operations.approvals.listing import count_interrupts, list_interrupts
 from session_store.operations.measuring import stats
 from session_store.operations.paging import Page
 from session_store.operations.reindexing import reindex_interrupts

@@ -29,6 +29,7 @@ from session_store.events.encryption import (
 )
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import key_list, tables
+from session_store.storage.interrupts import decisions
 from session_store.storage.owners import Owner, SessionKey, matching, where
 from session_store.storage.runs import journal_rows
 from session_store.storage.sessions import attachments, reading, writing
@@ -195,6 +196,7 @@ def _rewrite_events(tx: Transaction, codec: Codec, key: EncryptionKey, owner: Ow
     session, changes = SessionKey(*owner), []
     for seq, row in reading.decrypted_events(codec, session, _locked(tx, select, owner, seqs)):
         stored = codec.encrypt_row(key, session, seq, row)
+        decisions.rekey(tx, codec, key, session, seq, row)
         changes.append(_of(owner) | {"item": seq} | {f"new_{n}": getattr(stored, n) for n in SECRET_COLUMNS})
     tx.execute_many(update, changes)
 

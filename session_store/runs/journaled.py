@@ -13,9 +13,10 @@ from google.adk.runners import Runner
 from session_store.database.base import Mode
 from session_store.database.transaction import Row, Transaction
 from session_store.events.encryption import Altered
+from session_store.events.interrupts import DEADLINE, Sender
 from session_store.events.jsontext import dumps
 from session_store.intercept.places import Place, PlaceKind, here
-from session_store.run_seam import current_run
+from session_store.run_seam import current_run, current_sender
 from session_store.runs.attempts import Attempt, LastWrite, Stop
 from session_store.runs.following.partials import Sharing
 from session_store.runs.recovery import values
@@ -35,9 +36,12 @@ RunAsync = Callable[..., AsyncGenerator[Event, None]]
 _LEAST_PATIENCE_SECONDS = 3.0
 
 
-def first_lines(arguments: dict[str, Any], *, keep_secrets: bool) -> str:
-    """The beginning of a journal, from what `run_async` is given besides the session's key."""
-    request = values.Encoder(keep_secrets=keep_secrets).whole(arguments)
+def first_lines(arguments: dict[str, Any], encoded: dict[str, Any], *, keep_secrets: bool) -> str:
+    """The beginning of a journal, from what `run_async` is given besides the session's key.
+
+    `encoded` has arguments from an earlier journal. They go first, because their parts refer to each other by number.
+    """
+    request = encoded | values.Encoder(keep_secrets=keep_secrets).whole(arguments)
     return dumps([LineKind.REQUEST.value, request, tracing.current_trace()]) + "\n"
 
 
@@ -76,6 +80,12 @@ class JournaledAttempt:
         attempt.last_write = self._last_write
         request = self._recorded.last(LineKind.REQUEST)
         arguments = first.arguments if first else self._completed(journal.decode(request and request[0]))
+        arguments = dict(arguments)
+        sender = Sender(*arguments.pop("sender", ()))
+        attempt.is_a_deadlines = sender.name == DEADLINE
+        if attempt.lease.announces and (config := arguments.get("run_config")):
+            encoder = values.Encoder(keep_secrets=attempt.options.keep_secrets)
+            attempt.lease.arguments_to_keep = encoder.whole({"run_config": config})
         with contextlib.ExitStack() as stack:
             if row and request:
                 await self._restore_context(row, arguments)
@@ -83,6 +93,7 @@ class JournaledAttempt:
                 stack.enter_context(tracing.run_span(run_rows.to_info(row), (found and found[3]) or request[1]))
                 stack.callback(asyncio.ensure_future(self._stop_if_stuck()).cancel)
             current_run.set(self._seam)
+            current_sender.set((self._key, sender) if any(sender) else None)
             here.set(journal.root)
             await self._pump(emit, **arguments | more)
 

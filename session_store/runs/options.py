@@ -3,13 +3,35 @@
 import dataclasses
 import math
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from google.adk.agents.run_config import RunConfig
 
 from session_store.errors import InvalidInputError
+from session_store.operations.approvals.interrupts import Interrupt
 from session_store.storage.runs.run_rows import RunInfo
 
 RestoreContext = Callable[[RunInfo, RunConfig | None], Awaitable[object] | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Deadline:
+    """What `on_interrupt` returns to have a question answered if nobody else does.
+
+    Attributes:
+        seconds: From when the question was stored, by the database's clock.
+        answer: As for `Interrupt.reply`.
+    """
+
+    seconds: float
+    answer: Any
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.seconds, int | float) and 0 <= self.seconds < math.inf):
+            raise InvalidInputError("A Deadline's seconds must be a number, 0 or more. For none, return None.")
+
+
+OnInterrupt = Callable[[Interrupt], Awaitable[Deadline | None] | Deadline | None]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +47,7 @@ class RunOptions:
     keep_secrets: bool
     recovery_run_config: RunConfig | None
     restore_context: RestoreContext | None
+    on_interrupt: OnInterrupt | None
 
     def __post_init__(self) -> None:
         if self.when_busy not in ("wait", "reject"):
@@ -38,8 +61,9 @@ class RunOptions:
             self._require("max_concurrent_runs", lambda value: value >= 1, "1 or more, or None")
         if self.max_run_seconds is not None:
             self._require("max_run_seconds", lambda value: value > 0, "positive, or None")
-        if not (self.restore_context is None or callable(self.restore_context)):
-            raise InvalidInputError("restore_context must be a function.")
+        for name in ("restore_context", "on_interrupt"):
+            if not (getattr(self, name) is None or callable(getattr(self, name))):
+                raise InvalidInputError(f"{name} must be a function.")
 
     def _require(self, name: str, holds: Callable[[float], bool], expected: str) -> None:
         if not (isinstance(value := getattr(self, name), int | float) and holds(value)):

@@ -22,15 +22,17 @@ from session_store.errors import InvalidInputError
 from session_store.events.documents import Document
 from session_store.events.flatten import DEFAULT_MAX_EVENT_BYTES, flatten
 from session_store.events.ids import check_id
-from session_store.events.interrupts import function_responses
+from session_store.events.interrupts import Sender, function_responses, questions_seen_in
 from session_store.intercept import trial
 from session_store.intercept.places import here
-from session_store.run_seam import current_run
+from session_store.operations.approvals.interrupts import checked_sender
+from session_store.run_seam import current_run, current_sender
 from session_store.runs.admission import Admissions, Call
+from session_store.runs.announcing import Announcer
 from session_store.runs.attempts import Attempt
 from session_store.runs.following.follower import Follower
 from session_store.runs.journaled import FirstAttempt, JournaledAttempt, first_lines
-from session_store.runs.options import RestoreContext, RunOptions
+from session_store.runs.options import OnInterrupt, RestoreContext, RunOptions
 from session_store.runs.recovery import values
 from session_store.runs.scheduler import Scheduler, Work
 from session_store.runs.seam import LeasedSeam
@@ -67,6 +69,8 @@ class DurableRunner(Runner):
             not kept, such as HTTP headers, or the whole if it had none.
         restore_context: Called with the `RunInfo` and the `RunConfig` before an attempt that has no caller, to set
             context variables such as a tenant. It may be async.
+        on_interrupt: Called with each `Interrupt` once it is committed, at least once. It may be async, and may return
+            a `Deadline`.
         **runner_options: What `Runner` takes.
 
     Raises:
@@ -89,6 +93,7 @@ class DurableRunner(Runner):
         keep_secrets: bool = False,
         recovery_run_config: RunConfig | None = None,
         restore_context: RestoreContext | None = None,
+        on_interrupt: OnInterrupt | None = None,
         **runner_options: Any,
     ) -> None:
         super().__init__(session_service=session_service, **runner_options)
@@ -105,6 +110,7 @@ class DurableRunner(Runner):
                 keep_secrets=keep_secrets,
                 recovery_run_config=recovery_run_config,
                 restore_context=restore_context,
+                on_interrupt=on_interrupt,
             )
         )
 
@@ -116,6 +122,8 @@ class DurableRunner(Runner):
         self._scheduler = Scheduler(self._store, options, self._journaled(None, _ignore))
         self._admissions = Admissions(self._scheduler)
         self._sweeper = Sweeper(self._scheduler, self.app_name)
+        self._announcer = Announcer(self._scheduler, self.app_name, self._send_for_a_deadline)
+        self._scheduler.on_asked = self._announcer.announce if options.on_interrupt else None
 
     async def run_async(  # type: ignore[override, unused-ignore]
         self,
@@ -126,6 +134,7 @@ class DurableRunner(Runner):
         new_message: types.Content | None = None,
         abort_signal: asyncio.Event | None = None,
         request_id: str | None = None,
+        answered_by: str | None = None,
         **options: Any,
     ) -> AsyncGenerator[Event, None]:
         """Runs the agent in the session's turn. The run goes on if the caller stops listening.
@@ -138,6 +147,7 @@ class DurableRunner(Runner):
             new_message: The user's message, or their reply to an interrupt.
             abort_signal: Setting it cuts the run off for good.
             request_id: A repeat with the same id joins the first call's run, and gets its events.
+            answered_by: Who gives the replies in the message, for the record of decisions.
             **options: What `Runner.run_async` takes besides, such as `state_delta` and `run_config`.
 
         Returns:
@@ -151,32 +161,46 @@ class DurableRunner(Runner):
             SchemaError: The table of runs is missing, and the service may not create it.
         """
         arguments: dict[str, Any] = options | {"invocation_id": invocation_id, "new_message": new_message}
+        _ADKS_RUN_ASYNC.bind(self, user_id=user_id, session_id=session_id, **arguments)
+        sender = _as_argument(checked_sender(answered_by))
         stream, key = EventStream(), self._key(user_id, session_id)
         signal: dict[str, Any] = {"abort_signal": abort_signal} if abort_signal and _ADK_TAKES_ABORT_SIGNAL else {}
 
         def work(journal_rows: int) -> Work:
             if _runs_live(arguments):
                 run = functools.partial(Runner.run_async, self, user_id=user_id, session_id=session_id)
-                return _leased(lambda: _pump(run(**arguments, **signal), stream.put))
-            return self._journaled(FirstAttempt(arguments, journal_rows, is_attended=True), stream.put, **signal)
+                return _leased(lambda: _pump(run(**arguments, **signal), stream.put), checked_sender(answered_by))
+            return self._journaled(
+                FirstAttempt(arguments | sender, journal_rows, is_attended=True), stream.put, **signal
+            )
 
         def on_joined_event(event: Event) -> None:
             if event.author != "user" or event.node_info.path or options.get("yield_user_message"):
                 stream.put(event)
 
-        request = self._request(key, Kind.LIVE if _runs_live(arguments) else Kind.RUN, arguments, request_id)
+        request = self._request(key, Kind.LIVE if _runs_live(arguments) else Kind.RUN, arguments | sender, request_id)
         call = Call(request, work, self._finder(key), on_joined_event, abort_signal, _ADK_TAKES_ABORT_SIGNAL)
         async with contextlib.aclosing(stream.until_done(self._run(call))) as events:
             async for event in events:
                 yield event
+        await self._announcer.until_announced(key)
 
-    async def start(self, *, user_id: str, session_id: str, request_id: str | None = None, **arguments: Any) -> RunInfo:
+    async def start(
+        self,
+        *,
+        user_id: str,
+        session_id: str,
+        request_id: str | None = None,
+        answered_by: str | None = None,
+        **arguments: Any,
+    ) -> RunInfo:
         """Stores a request, and returns. It is carried out in its turn: here, or by any replica if this one dies.
 
         Args:
             user_id: The session's user.
             session_id: The session.
             request_id: A repeat with the same id returns the first call's run.
+            answered_by: Who gives the replies in the message, for the record of decisions.
             **arguments: What `run_async` takes besides, but for `abort_signal`.
 
         Returns:
@@ -187,7 +211,8 @@ class DurableRunner(Runner):
             ReplyRefusedError: The message answers an interrupt wrongly, or a second time.
             InvalidInputError: The request id has been used for another message.
         """
-        return await self._start(user_id, session_id, request_id, arguments)
+        _ADKS_RUN_ASYNC.bind(self, user_id=user_id, session_id=session_id, **arguments)
+        return await self._start(user_id, session_id, request_id, arguments | _as_argument(checked_sender(answered_by)))
 
     async def _start(
         self,
@@ -215,6 +240,18 @@ class DurableRunner(Runner):
 
         call = Call(self._request(key, Kind.STARTED, arguments, request_id), work, self._finder(key))
         return await asyncio.shield(self._scheduler.detached(self._admissions.start(call)))
+
+    async def _send_for_a_deadline(
+        self, key: SessionKey, message: types.Content, sender: Sender, request_id: str, encoded: dict[str, Any]
+    ) -> RunInfo:
+        """It always waits its turn, and is judged only then: it must never count as the repeat of a human's reply."""
+        arguments = {"new_message": message} | _as_argument(sender)
+        request = self._request(key, Kind.STARTED, arguments, request_id, encoded)._replace(replies=(), may_wait=True)
+
+        async def require_session() -> None:
+            raise InvalidInputError(f"The {key} has been deleted.")
+
+        return await self._admissions.start(Call(request, lambda _: self._scheduler.from_the_journal, require_session))
 
     async def follow(
         self, *, user_id: str, session_id: str, run: int | None = None, after: str | None = None
@@ -348,26 +385,32 @@ class DurableRunner(Runner):
     async def recover(self) -> list[RunInfo]:
         """Claims this app's abandoned runs and finishes them. A run that fails is logged, and stops no other.
 
+        It also makes the announcements that are owed, and stores the answers of the deadlines that have passed.
+
         Returns:
             The runs that this call claimed, as they stand afterwards.
 
         Raises:
             EncryptionError: This process lacks a key. The run is left for one that has it.
         """
-        return await self._sweeper.recover()
+        recovered = await self._sweeper.recover()
+        await asyncio.gather(*(await self._announcer.sweep())[0])
+        return recovered
 
     def keep_recovering(self, every_seconds: float | None = None) -> None:
-        """Recovers abandoned runs in the background of the running event loop, until `close`.
+        """Recovers abandoned runs and keeps deadlines, in the background of the running event loop, until `close`.
 
         Args:
             every_seconds: The pause between two looks. By default a third of a lease.
         """
         self._sweeper.keep_recovering(every_seconds)
+        self._announcer.keep_looking(every_seconds)
 
     async def close(self) -> None:
         """Lets runs go on for `shutdown_seconds`, hands the rest back for recovery, and closes as `Runner` does."""
         await self._sweeper.close()
-        await self._scheduler.close()
+        async with self._announcer.closing():
+            await self._scheduler.close()
         await super().close()  # type: ignore[no-untyped-call, unused-ignore]
 
     def _key(self, user_id: Any, session_id: Any) -> SessionKey:
@@ -377,14 +420,18 @@ class DurableRunner(Runner):
         return key
 
     def _request(
-        self, key: SessionKey, kind: Kind, arguments: dict[str, Any] | None = None, request_id: str | None = None
+        self,
+        key: SessionKey,
+        kind: Kind,
+        arguments: dict[str, Any] | None = None,
+        request_id: str | None = None,
+        encoded: dict[str, Any] | None = None,
     ) -> RunRequest:
         options = self._options
         may_wait = options.when_busy == "wait"
         request = RunRequest(key, new_holder(), kind, options.lease_seconds, options.max_waiting_runs, may_wait)
         if arguments is None:
             return request
-        _ADKS_RUN_ASYNC.bind(self, user_id=key.user_id, session_id=key.session_id, **arguments)
         message, delta, invocation = map(arguments.get, ("new_message", "state_delta", "invocation_id"))
         if message and not message.role:
             message.role = "user"  # As ADK does, which would make a repeat of the same object differ.
@@ -396,7 +443,7 @@ class DurableRunner(Runner):
                 request_id=request_id, digest=values.digest([message, delta or None, invocation])[0]
             )
         given = {name: value for name, value in arguments.items() if value is not None}
-        journal, codec = first_lines(given, keep_secrets=options.keep_secrets), self._store.codec
+        journal, codec = first_lines(given, encoded or {}, keep_secrets=options.keep_secrets), self._store.codec
         if kind is Kind.STARTED:  # No caller would hear of it later.
             codec.encode_event(Event(author="user", content=message, actions=EventActions(state_delta=delta or {})))
         elif len(journal) > max(codec.limits.max_event_bytes, DEFAULT_MAX_EVENT_BYTES) * _BASE64_GROWTH:
@@ -405,6 +452,7 @@ class DurableRunner(Runner):
             journal=None if kind is Kind.LIVE else journal,
             resumes=None if message or delta else invocation,
             replies=self._replies_in(message),
+            questions_seen=questions_seen_in((message and message.parts) or []),
         )
 
     def _replies_in(self, message: types.Content | None) -> list[Document]:
@@ -465,8 +513,14 @@ def _runs_live(arguments: dict[str, Any]) -> bool:
     return bool(getattr(arguments.get("run_config"), "support_cfc", False))
 
 
-def _leased(work: Callable[[], Awaitable[None]]) -> Work:
+def _as_argument(sender: Sender | None) -> dict[str, Any]:
+    """It travels with ADK's arguments, so that the journal has it for a recovery."""
+    return {"sender": list(sender)} if sender else {}
+
+
+def _leased(work: Callable[[], Awaitable[None]], sender: Sender | None = None) -> Work:
     async def under_its_lease(attempt: Attempt) -> None:
+        current_sender.set(sender and (attempt.lease.key, sender))
         current_run.set(LeasedSeam(attempt))
         here.set(None)
         await work()

@@ -80,6 +80,8 @@ class Scheduler:
         self._last_here: dict[SessionKey, tuple[int, concurrent.futures.Future[None]]] = {}
         self._guard = threading.Lock()
         self._closing: set[asyncio.AbstractEventLoop] = set()
+        # Gets the ids of the interrupts that a run has just stored, if the runner announces them.
+        self.on_asked: Callable[[SessionKey, list[str]], None] | None = None
 
     def detached(self, work: Coroutine[Any, Any, T], context: contextvars.Context | None = None) -> "asyncio.Task[T]":
         """It goes on without its caller, until `close`."""
@@ -236,6 +238,8 @@ class Scheduler:
     async def _attempt(self, turn: Turn) -> None:
         holder = turn.lease.holder
         attempt = self._attempts[holder] = Attempt(self.store, turn.lease, self.options, has_caller=turn.has_caller)
+        if self.on_asked:
+            turn.lease.announces, attempt.on_asked = True, functools.partial(self.on_asked, turn.lease.key)
         context = contextvars.copy_context() if turn.has_caller else contextvars.Context()
         try:
             await attempt.run(turn.work, context, turn.abort_signal, aborts_itself=turn.aborts_itself)

@@ -76,6 +76,8 @@ class LeasedSeam:
             adk.set_marker(session, reached.marker())
             return None
         attempt.lease.lacks_invocation &= not events
+        if lease.announces:
+            attempt.on_asked([id for event in events if event.signals for id in event.signals.asks])
         if lease.is_cancelled:
             attempt.stop(Stop.CANCELLED)
         return appended

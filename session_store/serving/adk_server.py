@@ -41,6 +41,9 @@ _APPS_WITH_UNFINISHED_RUNS = (
     .where(sa.or_(*(tables.runs.c.status == status.value for status in run_rows.UNFINISHED)))
     .distinct()
 )
+_journal = tables.journal.c
+_COMING = sa.select(_journal.app_name).where(_journal.app_name > sa.bindparam("after"), _journal.due_time.is_not(None))
+_NEXT_APP_WITH_DEADLINES = _COMING.order_by(_journal.app_name).limit(sa.literal_column("1"))
 
 
 def extend(server: Any, app: FastAPI, *, durable: bool | Mapping[str, Any]) -> None:
@@ -148,12 +151,15 @@ class _ServedRunner(DurableRunner):
 
 
 async def _keep_loading_apps(server: Any, every_seconds: float) -> None:
-    """ADK makes an app's runner at its first request. An app with unfinished runs needs one now, to recover them."""
+    """ADK makes an app's runner at its first request. An app with unfinished runs or with deadlines needs one now."""
     store, logged = unprepared_store_of(server.session_service), set()
     while True:
         try:
             await store.prepare()
             names = {row.app_name for row in await store.database.query(_APPS_WITH_UNFINISHED_RUNS, {})}
+            after = ""
+            while found := await store.database.query(_NEXT_APP_WITH_DEADLINES, {"after": after}):
+                names.add(after := found[0].app_name)
             # Other servers may keep their apps in the same database.
             served = names and _served_among(names, server.agent_loader)
         except (StoreError, OSError) as error:

@@ -28,6 +28,7 @@ _TYPE_BY_OPTION: dict[str, type] = {
         if parameter.annotation in _EXPECTED
     },
     "durable": bool,
+    "reply_quiet_period": float,
     "min_attachment_bytes": int,
     "pool_size": int,
     "max_overflow": int,

@@ -15,9 +15,11 @@ from pydantic.alias_generators import to_camel
 
 from session_store import adk
 from session_store.errors import InvalidInputError, RunNotFoundError
+from session_store.events.interrupts import Sender
 from session_store.runs.following.follower import Follower
 from session_store.runs.runner import DurableRunner, follower_of
 from session_store.serving.event_streams import EventStreamResponse, event_stream
+from session_store.serving.logins import sender_dependency
 from session_store.serving.refusals import Refused, RefusingRoute, checked_request_id, documented
 
 # The runner of the app with this name, if it is served.
@@ -89,7 +91,12 @@ class _Session(NamedTuple):
         return RunStatus.model_validate(run).model_dump(by_alias=True)
 
 
-def runs_router(runner: DurableRunner, *others: DurableRunner, run_config: RunConfig | None = None) -> APIRouter:
+def runs_router(
+    runner: DurableRunner,
+    *others: DurableRunner,
+    run_config: RunConfig | None = None,
+    answered_by: Callable[..., Any] | None = None,
+) -> APIRouter:
     """Routes to start, follow, stop and retry runs, under `/apps/{app_name}/users/{user_id}/sessions/{session_id}`.
 
     They check nobody's identity, so include them behind your own authentication. From the app's start on, the runners
@@ -99,6 +106,7 @@ def runs_router(runner: DurableRunner, *others: DurableRunner, run_config: RunCo
         runner: The runner of the app.
         *others: The runners of further apps.
         run_config: For each run that the routes start. A request can set `streaming`, and add to `custom_metadata`.
+        answered_by: A FastAPI dependency that returns the name of whoever is logged in. It is stored with each reply.
 
     Returns:
         A router for `FastAPI.include_router`.
@@ -122,11 +130,11 @@ def runs_router(runner: DurableRunner, *others: DurableRunner, run_config: RunCo
         yield
 
     router = APIRouter(lifespan=recovering)
-    router.include_router(routes(find, run_config or RunConfig()))
+    router.include_router(routes(find, run_config or RunConfig(), answered_by))
     return router
 
 
-def routes(find: FindRunner, run_config: RunConfig) -> APIRouter:
+def routes(find: FindRunner, run_config: RunConfig, answered_by: Callable[..., Any] | None = None) -> APIRouter:
     adk.client_view()
     router = APIRouter(prefix="/apps/{app_name}/users/{user_id}/sessions/{session_id}", route_class=RefusingRoute)
 
@@ -144,12 +152,14 @@ def routes(find: FindRunner, run_config: RunConfig) -> APIRouter:
         session: Session,
         request: NewRun,
         response: Response,
+        sender: Annotated[Sender | None, Depends(sender_dependency(answered_by))],
         idempotency_key: Annotated[str | None, Header(description="A repeat returns the first request's run.")] = None,
     ) -> RunStatus:
         """Stores the request, and returns. Any replica carries it out, in its turn."""
         run = await session.runner.start(
             **session.ids,
             request_id=checked_request_id(idempotency_key),
+            answered_by=sender.name if sender else None,
             new_message=request.new_message,
             state_delta=request.state_delta,
             invocation_id=request.invocation_id,

@@ -136,6 +136,29 @@ interrupts = _table(
     sa.Index("store_interrupts_by_age", "answered_seq", "timestamp", "app_name", "user_id", "session_id", "id_hash"),
 )
 
+_DECISION = ("app_name", "user_id", "session_id", "answered_seq", "id_hash")
+# As FOR_PAGING, for the indexes of decisions.
+FOR_THE_RECORD = sa.text("asked_seq > 0")
+# Each answer or dismissal that an interrupt has had. It is derived from the events, which hold what was said.
+decisions = _table(
+    "store_decisions",
+    *_key("app_name", "user_id", "session_id"),
+    sa.Column("answered_seq", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("id_hash", WORD, primary_key=True),
+    sa.Column("asked_seq", sa.BigInteger, nullable=False),
+    sa.Column("kind", WORD, nullable=False),
+    sa.Column("node_path", TEXT),
+    # The timestamps of the question's event, and of the answer's.
+    sa.Column("timestamp", EPOCH, nullable=False),
+    sa.Column("answer_time", EPOCH, nullable=False),
+    # A digest of `answered_by`. In an encrypted store it takes the key to compute it.
+    sa.Column("approver", WORD),
+    sa.Column("rewound", sa.Integer, nullable=False),
+    sa.Index("store_decisions_by_time", "answer_time", *_DECISION, postgresql_where=FOR_THE_RECORD),
+    sa.Index("store_decisions_by_app", "app_name", "answer_time", *_DECISION[1:], postgresql_where=FOR_THE_RECORD),
+    sa.Index("store_decisions_by_approver", "approver", "answer_time", *_DECISION, postgresql_where=FOR_THE_RECORD),
+)
+
 runs = _table(
     "store_runs",
     *_key("app_name", "user_id", "session_id"),
@@ -161,6 +184,7 @@ runs = _table(
     sa.Index("store_runs_by_status", "status", "create_time", "app_name", "user_id", "session_id", "number"),
 )
 
+_IS_DUE_SOMETIME = sa.text("due_time IS NOT NULL")
 # What runs need beside their row. `storage.runs.journal_rows` names the parts.
 journal = _table(
     "store_journal",
@@ -168,6 +192,14 @@ journal = _table(
     sa.Column("run", sa.BigInteger, primary_key=True, autoincrement=False),
     sa.Column("position", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("data", TEXT, nullable=False),
+    # For a question's row: when to announce it, or to give its deadline's answer. By the database's clock.
+    sa.Column("due_time", EPOCH),
+    sa.Index(
+        "store_journal_by_due_time",
+        *("app_name", "due_time", "user_id", "session_id", "part"),
+        postgresql_where=_IS_DUE_SOMETIME,
+        sqlite_where=_IS_DUE_SOMETIME,
+    ),
 )
 
 # Empty in a store that is not encrypted. It holds no key, only ids.
@@ -188,7 +220,7 @@ attachments = _table(
 )
 
 # The tables whose rows belong to one session. They are deleted with it, and are on its shard.
-OF_A_SESSION = (runs, journal, events, session_states, interrupts, attachments)
+OF_A_SESSION = (runs, journal, events, session_states, interrupts, decisions, attachments)
 
 # Sessions that `prune` has deleted, until it has deleted their files in the artifact service too.
 files_to_delete = _table(

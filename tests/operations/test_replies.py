@@ -59,7 +59,8 @@ async def test_a_second_reply_while_the_node_runs_is_refused(url, service, sessi
             await payment.run(replica, reply_to(question, ok=True))
     payment.may_end.set()
     assert ((await first)[-1].output, len(payment.paid)) == ("paid", 1)
-    assert 0 < refused.value.retry_after <= 60
+    assert refused.value.retry_after is None, "no timer lets it through"
+    assert f"run_async(invocation_id={question.invocation_id!r}) and no message" in str(refused.value)
 
 
 async def test_of_two_replies_from_one_revision_the_loser_hears_that_it_is_answered(service, session):

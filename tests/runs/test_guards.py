@@ -167,7 +167,7 @@ async def test_a_click_that_waited_does_not_answer_the_question_that_a_loop_aske
     await until_statuses(url, "finished", "running", "waiting", "waiting")
     gate.open()
     await holding
-    assert sorted(type(each).__name__ for each in await clicks) == ["AlreadyAnsweredError", "list"]
+    assert sorted(type(each).__name__ for each in await clicks) == ["OutdatedReplyError", "list"]
 
 
 def holding_node(gate):

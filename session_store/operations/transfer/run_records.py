@@ -79,7 +79,9 @@ def _journals(tx: Transaction, codec: Codec, key: SessionKey) -> dict[int, dict[
     found: dict[int, dict[str, str]] = defaultdict(dict)
     for (part, run), rows in itertools.groupby(tx.rows(_JOURNAL, key.where), operator.attrgetter("part", "run")):
         try:
-            pieces = {row.position: journal_rows.decrypted(codec, tuple(row)[:-1], row.data) for row in rows}
+            pieces = {
+                row.position: journal_rows.decrypted(codec, (*key, part, run, row.position), row.data) for row in rows
+            }
             found[run][part] = "".join(pieces[position] for position in range(len(pieces)))
         except (Altered, KeyError):  # A piece fails its check, or is missing.
             raise journal_rows.damaged(key, part, run) from None
@@ -107,4 +109,6 @@ def replace(tx: Transaction, codec: Codec, key: SessionKey, origin: int, records
     tx.insert(tables.runs, [ended | record.model_dump(include=set(_COLUMNS)) for record in records])
     for record in records:
         for part, text in record.journal.items():
-            journal_rows.write(tx, codec, key, part, record.number, JournalPage.of(text))
+            # A question's row is due at once. Whoever looks at it then finds its real time in its text.
+            due = 0.0 if part.startswith(journal_rows.QUESTION) else None
+            journal_rows.write(tx, codec, key, part, record.number, JournalPage.of(text), due)

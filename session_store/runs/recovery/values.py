@@ -196,7 +196,7 @@ class Encoder:
         }
         if self._for_digest:
             return {TAG: "model", "of": self._members({n: v for n, v in fields.items() if v is not None})}
-        if fields.get("headers") and isinstance(model, _WITH_HEADERS) and not self._keep_secrets:
+        if isinstance(model, _WITH_HEADERS) and not self._keep_secrets and fields.get("headers") not in (None, {}):
             fields["headers"] = NotKept("the HTTP headers of the run", RuntimeError)
         encoded = {TAG: "model", "class": name, "of": self._members(fields)}
         if len(given) != len(fields):

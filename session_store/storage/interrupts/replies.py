@@ -1,26 +1,27 @@
 """Refuses a reply to an interrupt that is malformed, or that would run its nodes a second time."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
 from session_store import adk
 from session_store.database.transaction import Row, Transaction
-from session_store.errors import AlreadyAnsweredError, DismissedError, InvalidReplyError
+from session_store.errors import AlreadyAnsweredError, DismissedError, InvalidReplyError, OutdatedReplyError
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.documents import Document
-from session_store.events.interrupts import CONFIRMATION, INPUT, function_calls, function_responses, is_dismissal
-from session_store.events.jsontext import canonical, for_text_column
+from session_store.events.interrupts import CONFIRMATION, DEADLINE, INPUT, TOOL, call_in, is_dismissal, response_in
+from session_store.events.jsontext import for_text_column
 from session_store.storage import tables
-from session_store.storage.interrupts import index
-from session_store.storage.interrupts.history import OPEN, Entry
+from session_store.storage.interrupts import index, questions
+from session_store.storage.interrupts.history import OPEN, Entry, digest_of
 from session_store.storage.owners import SessionKey
 from session_store.storage.runs import run_rows, states
 from session_store.storage.runs.run_rows import Lease, Status
 from session_store.storage.runs.states import Change
 from session_store.storage.sessions.reading import ITS_EVENTS, event_at
 
-GUARDED_KINDS = (INPUT, CONFIRMATION)
 _events = tables.events.c
 _LATER_IN_INVOCATION = (
     sa.select(_events.node_path, _events.author, _events.error_code)
@@ -33,7 +34,8 @@ class ReplyGuard:
     """For one transaction that has locked the session.
 
     Whether the first reply's run is over is read from its row. If it has none, the run counts as over once
-    `quiet_seconds_left` is not positive. `lease` is that of the run which brings the new reply.
+    `quiet_seconds_left` is not positive, which by default is never. `lease` is that of the run which brings the new
+    reply.
     """
 
     def __init__(
@@ -49,7 +51,8 @@ class ReplyGuard:
         """For an event that is about to be stored."""
         if not event.signals or event.signals.restored:
             return
-        guarded = self._guarded(event.signals.replies)
+        signals = event.signals
+        guarded = self._guarded(signals.replies, signals.questions_seen, only_if_open=signals.answered_by == DEADLINE)
         for abandoned in (run for run in self._refuse_repeats(guarded) if run.end_time is None):
             # A plain Runner goes on from here, so recovery must leave the run alone.
             reason = "It was cut off, and its reply was sent again through a plain Runner"
@@ -61,9 +64,9 @@ class ReplyGuard:
             if fault := fault_of(interrupt.kind, self._event(interrupt.asked_seq), reply):
                 raise InvalidReplyError(reply["id"], fault)
 
-    def run_repeated_by(self, replies: Sequence[Document]) -> Row | None:
+    def run_repeated_by(self, replies: Sequence[Document], questions_seen: Mapping[str, Any]) -> Row | None:
         """For a message that has just arrived. Returns the run, cut off or failed, that had the very same replies."""
-        guarded = self._guarded(replies)
+        guarded = self._guarded(replies, questions_seen)
         stopped = self._refuse_repeats(guarded)
         self._require_valid(guarded)
         is_same = len(guarded) == len(replies) and all(self._is_given_again(*each) for each in guarded)
@@ -72,25 +75,47 @@ class ReplyGuard:
     def _is_given_again(self, interrupt: Entry, reply: Document) -> bool:
         if interrupt.answered_seq == OPEN:
             return False
-        *_, given = (e for e in function_responses(self._event(interrupt.answered_seq)) if e["id"] == reply["id"])
-        return canonical(given.get("response")) == canonical(reply.get("response"))
+        return digest_of(response_in(self._event(interrupt.answered_seq), reply["id"])) == digest_of(reply)
 
-    def _guarded(self, replies: Sequence[Document]) -> list[tuple[Entry, Document]]:
-        found = ((index.find(self._tx, self._key, reply["id"]), reply) for reply in replies)
-        return [(interrupt, reply) for interrupt, reply in found if interrupt and interrupt.kind in GUARDED_KINDS]
+    def _guarded(
+        self, replies: Sequence[Document], questions_seen: Mapping[str, Any], *, only_if_open: bool = False
+    ) -> list[tuple[Entry, Document]]:
+        """Refuses what no kind of interrupt takes. Returns the replies to the kinds that take only one answer."""
+        guarded = []
+        for reply in replies:
+            interrupt = index.find(self._tx, self._key, id := reply["id"])
+            if not self._is_for(interrupt, id, questions_seen):
+                raise OutdatedReplyError(id, None)
+            if interrupt and interrupt.answered_seq != OPEN:
+                if is_dismissal(self._event(interrupt.answered_seq)):
+                    raise DismissedError(id, None)
+                if only_if_open:
+                    raise AlreadyAnsweredError(id, None)
+            if interrupt and interrupt.kind != TOOL:  # A long-running tool may report many times.
+                guarded.append((interrupt, reply))
+        return guarded
+
+    def _is_for(self, interrupt: Entry | None, id: str, questions_seen: Mapping[str, Any]) -> bool:
+        """Whether the question under this id is the one that the reply's sender saw, as far as that is known."""
+        tx, key = self._tx, self._key
+        if id in questions_seen:
+            seen = questions.seq_of(tx, key, questions_seen[id])
+        elif interrupt and self._lease and interrupt.asked_seq > (arrival := self._lease.arrived_at_seq):
+            seen = max(questions.asked_at(tx, key, id, arrival), default=None)
+            if seen is None:  # The reply has come before its question.
+                return not questions.was_answered_since(tx, key, id, arrival, interrupt)
+        else:
+            return True
+        return bool(interrupt and seen and questions.is_same(tx, self._codec, key, id, seen, interrupt))
 
     def _refuse_repeats(self, guarded: list[tuple[Entry, Document]]) -> list[Row]:
         """Returns the runs of the earlier replies. They are abandoned, or have ended without finishing."""
         brings_news = adk.PASSES_OVER_OLD_ANSWERS and any(interrupt.answered_seq == OPEN for interrupt, _ in guarded)
         stopped: list[Row] = []
         for interrupt, reply in guarded:
-            if self._lease and interrupt.asked_seq > self._lease.arrived_at_seq:
-                raise AlreadyAnsweredError(reply["id"], None)  # A loop has asked again while this reply waited.
             if interrupt.answered_seq == OPEN:
                 continue
             answer = self._event(interrupt.answered_seq)
-            if is_dismissal(answer):
-                raise DismissedError(reply["id"], None)
             is_same = self._is_given_again(interrupt, reply)
             invocation = for_text_column(answer["invocation_id"])
             # ADK lets the last reply win, so a different one is taken only as a correction.
@@ -108,12 +133,13 @@ class ReplyGuard:
         since_the_answer = [run for run in others if run.end_seq is None or run.end_seq >= interrupt.answered_seq]
         for run in since_the_answer:
             if run.status == Status.FINISHED or run_rows.is_alive(run):
-                raise AlreadyAnsweredError(interrupt_id, None if run.end_time else run.seconds_left)
+                raise AlreadyAnsweredError(interrupt_id, *((None,) if run.end_time else (run.seconds_left, invocation)))
         if not since_the_answer and self._quiet_seconds_left > 0:
             # A client may store its reply itself and then start the run. No recorded run has handled this reply.
             only_stored = self._lease and others and not self._later_events(invocation, interrupt.answered_seq)
             if not only_stored:
-                raise AlreadyAnsweredError(interrupt_id, self._quiet_seconds_left)
+                left = self._quiet_seconds_left
+                raise AlreadyAnsweredError(interrupt_id, None if left == math.inf else left, invocation)
         return since_the_answer
 
     def _later_events(self, invocation: str, after: int) -> Sequence[Row]:
@@ -134,7 +160,9 @@ def fault_of(kind: str, question: Document, reply: Document) -> str | None:
     """What ADK would find wrong with the reply, if anything."""
     if kind == CONFIRMATION:
         return adk.confirmation_reply_fault(reply.get("response"))
-    arguments = next(call for call in function_calls(question) if call["id"] == reply["id"]).get("args") or {}
+    if kind != INPUT:
+        return None
+    arguments = call_in(question, reply["id"]).get("args") or {}
     asked_by_a_node = "interruptId" in arguments
     if asked_by_a_node or adk.validates_replies_to_a_model(question["node_info"].get("path")):
         return adk.input_reply_fault(reply.get("response"), arguments.get("response_schema"))

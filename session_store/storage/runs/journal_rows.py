@@ -23,6 +23,8 @@ CLOSING = "closing"
 PARTIALS = "partials"
 # Names the A2A task that is to end with the run.
 TASK = "task"
+# With a colon and the hash of an interrupt's id: its announcement and its deadline.
+QUESTION = "question"
 
 _c = tables.journal.c
 OF_SESSION = matching(_c.app_name, _c.user_id, _c.session_id)
@@ -73,13 +75,15 @@ def _place(owner: Sequence[Any]) -> str:
     return "\0".join([*map(str, owner), "journal"])
 
 
-def write(tx: Transaction, codec: Codec, session: SessionKey, part: str, run: int, page: JournalPage) -> None:
-    """The caller has locked the session."""
+def write(
+    tx: Transaction, codec: Codec, session: SessionKey, part: str, run: int, page: JournalPage, due: float | None = None
+) -> None:
+    """The caller has locked the session. `due` is only for a question's part."""
     key = key_list.key_to_write_with(tx, codec.keyring)
     for position, piece in enumerate(page.pieces, page.position):
         owner = (*session, part, run, position)
-        row = dict(zip(_c.keys(), (*owner, encrypted(key, owner, piece)), strict=True))
-        tx.upsert(tables.journal, [row], ("data",))
+        row = dict(zip(_c.keys(), (*owner, encrypted(key, owner, piece), None if position else due), strict=True))
+        tx.upsert(tables.journal, [row], ("data", "due_time"))
 
 
 def read(tx: Transaction, codec: Codec, session: SessionKey, part: str, run: int) -> list[str]:

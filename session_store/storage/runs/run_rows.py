@@ -104,6 +104,9 @@ class Lease:
     page: JournalPage | None = None
     # Set by a write that has seen a request to cancel the run.
     is_cancelled: bool = False
+    # Whether the questions that it asks are to be announced, and what the run of a deadline's answer takes from it.
+    announces: bool = False
+    arguments_to_keep: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def on(cls, run: Row, holder: int, seconds: float) -> "Lease":

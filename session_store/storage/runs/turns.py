@@ -4,7 +4,7 @@ Each function locks the session's row first, and is safe to repeat after a lost 
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -72,6 +72,7 @@ class RunRequest(NamedTuple):
     resumes: str | None = None
     # The function responses of its message, if replies are guarded.
     replies: Sequence[Document] = ()
+    questions_seen: Mapping[str, Any] = {}
     request_id: str | None = None
     # Of what it asks for. A repeat of the request id must have the same.
     digest: str = ""
@@ -190,7 +191,7 @@ def _run_of_the_same_invocation(
     same = None
     if request.replies and (last.status != Status.FINISHED or request.kind is Kind.STARTED):
         # A second click is refused at once, and does not wait for the first one's run.
-        same = ReplyGuard(tx, codec, request.key, lease=lease).run_repeated_by(request.replies)
+        same = ReplyGuard(tx, codec, request.key, lease=lease).run_repeated_by(request.replies, request.questions_seen)
     elif request.resumes is not None and last.status != Status.FINISHED:
         runs = run_rows.of_invocation(tx, request.key, request.resumes)
         same = next(filter(run_rows.will_go_on, runs), runs[-1] if runs else None)

@@ -38,8 +38,7 @@ async def steps(database: Database) -> list[list[str]]:
         "SET LOCAL lock_timeout = 0",
         "SET LOCAL statement_timeout = 0",
     ]
-    # Citus leaves the coordinator's copy in place, where no delete or erasure would ever reach it.
-    emptying = [[f"SELECT truncate_local_data_after_distributing_table({_literal(prefix + table)})"] for table in names]
+    emptying = [[_emptying(prefix + table)] for table in names]
     return [locking + placing, *emptying] if placing else emptying
 
 
@@ -48,8 +47,13 @@ def place_beside_the_others(connection: sa.Connection, schema: str | None, new_t
     prefix = full_name(schema, "")
     has_citus = connection.dialect.name == "postgresql" and connection.scalar(_HAS_CITUS)
     if has_citus and connection.execute(_PLACED, {"names": [tables.sessions.name], "prefix": prefix}).first():
-        for statement in _placing(prefix, new_tables):
+        for statement in _placing(prefix, new_tables) + [_emptying(prefix + name) for name in new_tables]:
             connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
+
+
+def _emptying(table: str) -> str:
+    """Citus leaves the coordinator's copy in place, where no delete or erasure would ever reach it."""
+    return f"SELECT truncate_local_data_after_distributing_table({_literal(table)})"
 
 
 def _placing(prefix: str, names: list[str]) -> list[str]:

@@ -10,6 +10,7 @@ from session_store.database.transaction import DatabaseClock, Transaction
 from session_store.errors import DuplicateEventError
 from session_store.events.codec import Codec, NewEvent
 from session_store.storage import tables
+from session_store.storage.interrupts import announcements
 from session_store.storage.interrupts.replies import ReplyGuard
 from session_store.storage.owners import SessionKey
 from session_store.storage.runs import journal_rows, run_rows
@@ -66,6 +67,8 @@ def append(
         advanced = {"new_incarnation": appended.version.incarnation, "new_seq": appended.version.seq}
         tx.execute(_ADVANCE, key.where | advanced | {"new_time": written[-1].row.timestamp})
         insert_events(tx, codec, {key: numbered}, guard.check if guard else None)
+        if lease and lease.announces:
+            announcements.track(tx, codec, lease, numbered)
         write_state(tx, codec, key, [Delta(seq, event.row.timestamp, event.state) for seq, event in numbered])
         if head.is_followed:
             notices.send(tx, key)

@@ -126,8 +126,8 @@ def insert_events(
         elif len(events) > 1 and numbered and numbered[0][0] == 1 and not check_reply:
             from_the_start[key] = numbered
         else:
-            index.track(tx, key, numbered, check_reply)
-    index.track_new_sessions(tx, from_the_start)
+            index.track(tx, codec, key, numbered, check_reply)
+    index.track_new_sessions(tx, codec, from_the_start)
 
 
 def _insert_rows(tx: Transaction, codec: Codec, events: Mapping[SessionKey, index.NumberedEvents]) -> None:

@@ -6,9 +6,9 @@ from google.genai import types
 from session_store import adk
 from session_store.database.transaction import Transaction
 from session_store.errors import AlreadyAnsweredError, InvalidInputError, SessionBusyError
-from session_store.events.interrupts import DISMISSAL_KEY
+from session_store.events.interrupts import DISMISSAL_KEY, SENDER_KEY, Sender
 from session_store.operations import paging
-from session_store.operations.interrupts import ANSWERED, DISMISSED, Interrupt, read_interrupt
+from session_store.operations.approvals.interrupts import ANSWERED, DISMISSED, Interrupt, checked_sender, read_interrupt
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage.interrupts import index
 from session_store.storage.owners import SessionKey
@@ -28,11 +28,11 @@ async def dismiss_interrupt(
     session_id: str,
     interrupt_id: str,
     reason: str = "The request was dismissed without an answer.",
+    answered_by: str | None = None,
 ) -> Interrupt:
     """Closes an open interrupt without running anything. Dismissing it again changes nothing.
 
-    It appends an error response, as ADK does for an aborted run. After that, a reply to an input request or a tool
-    confirmation is refused with `DismissedError`.
+    It appends an error response, as ADK does for an aborted run. Any later reply is refused with `DismissedError`.
 
     Args:
         service: The store.
@@ -41,6 +41,7 @@ async def dismiss_interrupt(
         session_id: The session.
         interrupt_id: The interrupt's id.
         reason: The text of the error. The agent's model may read it.
+        answered_by: Who dismisses it, for the record of decisions.
 
     Returns:
         The dismissed interrupt.
@@ -53,7 +54,7 @@ async def dismiss_interrupt(
     """
     key = SessionKey(app_name, user_id, session_id)
     paging.check_ids(**key._asdict())
-    store = await store_of(service)
+    sender, store = checked_sender(answered_by), await store_of(service)
     codec = store.codec
 
     def dismiss(tx: Transaction) -> Interrupt:
@@ -70,7 +71,7 @@ async def dismiss_interrupt(
         entry = index.find(tx, key, interrupt_id)
         assert entry is not None
         question = codec.to_event(reading.event_at(tx, codec, key, entry.asked_seq))
-        dismissal = codec.encode_event(_dismissal(interrupt, question, reason))
+        dismissal = codec.encode_event(_dismissal(interrupt, question, reason, sender))
         appending.append(tx, codec, key, head.version, [dismissal], quiet_period=None, lease=None)
         dismissed = read_interrupt(tx, codec, key, interrupt_id)
         assert dismissed is not None
@@ -79,7 +80,7 @@ async def dismiss_interrupt(
     return await store.write(dismiss)
 
 
-def _dismissal(interrupt: Interrupt, question: Event, reason: str) -> Event:
+def _dismissal(interrupt: Interrupt, question: Event, reason: str, sender: Sender | None) -> Event:
     """Keeps the question's branch and scope, so that ADK pairs the two. The author "user" would make it a reply."""
     error = types.FunctionResponse(id=interrupt.id, name=interrupt.name, response={"error": reason})
     return Event(
@@ -90,5 +91,5 @@ def _dismissal(interrupt: Interrupt, question: Event, reason: str) -> Event:
         content=types.Content(role="user", parts=[types.Part(function_response=error)]),
         error_code=adk.ABORTED,
         error_message=reason,
-        custom_metadata={DISMISSAL_KEY: True},
+        custom_metadata={DISMISSAL_KEY: True} | ({SENDER_KEY: sender._asdict()} if sender else {}),
     )

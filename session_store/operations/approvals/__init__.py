@@ -1,0 +1,1 @@
+"""Questions to humans, and the record of their answers."""
