@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks import (
     bloat,
     clients,
+    deadlines,
     engines,
     growth,
     protection,
@@ -31,6 +32,7 @@ PARTS = {
     "durable": speed.durable,
     "recovery": recovery.run,
     "clients": clients.run,
+    "deadlines": deadlines.run,
     "dbos": engines.run,
     "dbos-crashes": engines.crashes,
     "protection": protection.run,

@@ -56,7 +56,7 @@ async def test_a_reply_to_a_rewound_question_is_refused(service, session, kind):
     runner = kind(app_name="shop", node=invoices(paid := []), session_service=service)
     question = await asked(runner)
     await runner.rewind_async(**WHERE, rewind_before_invocation_id=question.invocation_id)
-    with pytest.raises(OutdatedReplyError):
+    with pytest.raises(OutdatedReplyError if kind is DurableRunner else ValueError):  # ADK refuses it first.
         await run_turn(runner, KEY, question.reply(True))
     assert paid == []
 

@@ -1,6 +1,6 @@
 """Three replicas are killed, frozen, cut off from the database, and replaced by code that has renamed a node.
 
-They serve purchases, whose approvals arrive several times at once, and conversations with generated agents.
+They serve conversations with generated agents, and purchases, whose approvals race each other and a deadline.
 """
 
 import asyncio
@@ -21,8 +21,8 @@ from google.adk import Event, Workflow
 from google.adk.events import RequestInput
 from google.genai import types
 
-from session_store import ColumnSessionService, DurableRunner, idempotency_key
-from session_store.operations import list_interrupts, list_runs
+from session_store import ColumnSessionService, Deadline, DurableRunner, idempotency_key
+from session_store.operations import Interrupt, list_interrupts, list_runs
 from tests.conftest import DATABASES
 from tests.generated import Observer, answer, build, generate, run_options
 from tests.servers import end_connections, free_port, sql
@@ -81,6 +81,20 @@ class Logging(Observer):
 user = contextvars.ContextVar("user")
 
 
+def who_approves(session_id):
+    return [("clerk",), ("deadline",), ("clerk", "deadline")][int(session_id) % 3]
+
+
+def announcing(log):
+    async def on_interrupt(question):
+        await asyncio.sleep(0.05)
+        with open(log, "a") as file:
+            print(json.dumps([question.session_id, vars(question)]), file=file)
+        return Deadline(seconds=0.4, answer=True) if "deadline" in who_approves(question.session_id) else None
+
+    return on_interrupt
+
+
 def generated_runner(service, seed, log, **options):
     case = generate(seed, without=STEADY)
     options |= run_options(case).runner_options | {"restore_context": lambda run, _: user.set(run.user_id)}
@@ -90,7 +104,7 @@ def generated_runner(service, seed, log, **options):
 async def take_turn(runner, user_id, session_id, message, request_id, run_config):
     user.set(user_id)
     turn = {"new_message": types.Content(**message), "request_id": request_id, "run_config": run_config}
-    async for _ in runner.run_async(user_id=user_id, session_id=session_id, **turn):
+    async for _ in runner.run_async(user_id=user_id, session_id=session_id, answered_by="clerk", **turn):
         pass
 
 
@@ -100,7 +114,9 @@ async def serve(url, port, folder, seeds, paying):
     options = {"lease_seconds": LEASE_SECONDS, "max_attempts": 100}
     runners = {seed: generated_runner(service, seed, folder / "effects", **options) for seed in seeds}
     shop = purchases(folder / "nodes", paying)
-    runners[None] = DurableRunner(app_name="shop", node=shop, session_service=service, **options)
+    runners[None] = DurableRunner(
+        app_name="shop", node=shop, session_service=service, on_interrupt=announcing(folder / "told"), **options
+    )
     for runner in runners.values():
         runner.keep_recovering()
 
@@ -263,14 +279,14 @@ class Chaos:
         while not session.events:
             await self.send(rng, session_id, types.UserContent("buy"), 0.05)
             session = await self.service.get_session(**key, session_id=session_id)
-        while not (found := await waiting()):
+        while not (told := dict(lines_of(self.folder / "told")).get(session_id)):
             await asyncio.sleep(0.1)
-        interrupt = found[0]
-        while interrupt in await waiting():
-            messages = [interrupt.reply(True)] * rng.choice([1, 2, 3]) + [types.UserContent("hello")] * rng.randint(
-                0, 1
-            )
-            await asyncio.gather(*(self.send(rng, session_id, each, rng.uniform(0, 0.4)) for each in messages))
+        interrupt = Interrupt(**told)
+        while await waiting():
+            clicks = rng.choice([1, 2, 3]) * ("clerk" in who_approves(session_id))
+            messages = [interrupt.reply(True)] * clicks + [types.UserContent("hello")] * rng.randint(0, 1)
+            sending = (self.send(rng, session_id, each, rng.uniform(0, 0.4)) for each in messages)
+            await asyncio.gather(*sending, asyncio.sleep(0.2))
         return interrupt.invocation_id
 
 
@@ -302,6 +318,7 @@ async def retry_what_no_replica_fitted(url, service, log):
 )
 async def test_every_conversation_ends_as_a_whole_one_and_pays_once(url, service, tmp_path, count, agents):
     (log := tmp_path / "nodes").touch()
+    (tmp_path / "told").touch()
     seeds = range(2000, 2000 + agents)
     for seed in seeds:
         await whole_conversation(service, seed, tmp_path / "effects")
@@ -338,6 +355,12 @@ async def test_every_conversation_ends_as_a_whole_one_and_pays_once(url, service
         assert outputs == (whole[: len(outputs)] if session_id in moved_on else whole), session_id
         keys = {key for id, _, node, key in ran if (id, node) == (session_id, "pay")}
         assert len(keys) == 1 or (not keys and session_id in moved_on), session_id
+        [answer] = (event for event in session.events if event.get_function_responses())
+        [decision] = (await list_interrupts(service, app_name="shop", session_id=session_id, answered=True)).items
+        assert (decision.answer_time, decision.answered_by in who_approves(session_id)) == (answer.timestamp, True)
+        assert decision.outcome == ("failed" if session_id in moved_on else "finished"), session_id
+        told = {question["event_id"] for id, question in lines_of(tmp_path / "told") if id == session_id}
+        assert told == {decision.event_id}, session_id
         paying_nodes |= {event.node_info.path for event in stored[1:2]}
     assert paying_nodes == {f"purchases@1/{OLD}@1", f"purchases@1/{NEW}@1"}
     assert {session for app, _, session, _, _, status in runs if app == "shop" and status != "finished"} == moved_on
@@ -357,4 +380,5 @@ async def test_every_conversation_ends_as_a_whole_one_and_pays_once(url, service
     of_generated = sum(takeovers[f"user {number}"] for number in range(count))
     assert takeovers.total() > of_generated > 0, "no fault cut a run off"
     print(f"{dict(chaos.faults)}: {takeovers.total()} takeovers, {of_generated} of them of generated agents.")
+    print(f"{len(lines_of(tmp_path / 'told'))} announcements of {count} questions.")
     print(f"{repeats.total()} nodes of purchases ran again. {stranded} fitted no replica, {len(moved_on)} for good.")

@@ -189,7 +189,7 @@ def _run_of_the_same_invocation(
 ) -> Row | None:
     """The run whose reply this request repeats, or whose invocation it resumes."""
     same = None
-    if request.replies and (last.status != Status.FINISHED or request.kind is Kind.STARTED):
+    if request.replies and (last.status != Status.FINISHED or request.kind is Kind.STARTED or request.questions_seen):
         # A second click is refused at once, and does not wait for the first one's run.
         same = ReplyGuard(tx, codec, request.key, lease=lease).run_repeated_by(request.replies, request.questions_seen)
     elif request.resumes is not None and last.status != Status.FINISHED:
