@@ -65,7 +65,7 @@ class JournaledAttempt:
         if not (first and first.is_attended):
             row, self._recorded = await self._store.database.read(self._read)
             if not self._recorded.rows:
-                raise self.stop_for_good("Its request is missing from store_journal, or was altered")
+                raise self.stop_for_good("Its journal was altered, or a part of it is missing")
         elif first:
             self._recorded.rows = first.journal_rows
         outline = Outline(self._runner.agent)
@@ -92,7 +92,7 @@ class JournaledAttempt:
             raise run_rows.lost(self._key)
         recorded = Recorded()
         with contextlib.suppress(Altered):
-            recorded = Recorded.parse(journal_rows.read(tx, self._store.codec, self._key, STEPS, self._number))
+            recorded = Recorded.parse(journal_rows.read_steps(tx, self._store.codec, row))
         if not recorded.rows:
             return row, recorded
         [[self._attempt.lease.arrived_at_seq]] = recorded.others[LineKind.ARRIVED]

@@ -40,7 +40,8 @@ session_store.register(durable={{"lease_seconds": {LEASE_SECONDS}}})
 url = os.environ["DATABASE_URL"]
 if "trigger_auth_verifier" in inspect.signature(get_fast_api_app).parameters:
     options["trigger_auth_verifier"] = lambda request: None
-api = get_fast_api_app(agents_dir=os.environ["SHOP"] + "/agents", session_service_uri="store+" + url, web=False, **options)
+agents = os.environ["SHOP"] + "/agents"
+api = get_fast_api_app(agents_dir=agents, session_service_uri="store+" + url, web=False, **options)
 """
 
 

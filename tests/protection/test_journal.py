@@ -149,6 +149,9 @@ DAMAGE = {
     "first missing": f"DELETE FROM store_journal WHERE {of_piece(0)}",
     "one missing": f"DELETE FROM store_journal WHERE {of_piece(2)}",
     "end missing": f"DELETE FROM store_journal WHERE {STEPS} AND position > 1",
+    "last missing": f"DELETE FROM store_journal WHERE {STEPS} AND position ="
+    f" (SELECT * FROM (SELECT max(position) FROM store_journal WHERE {STEPS}) other)",
+    "all but the request missing": f"DELETE FROM store_journal WHERE {STEPS} AND position > 0",
     "all missing": f"DELETE FROM store_journal WHERE {STEPS}",
 }
 
@@ -161,7 +164,7 @@ async def test_a_damaged_journal_stops_the_run_before_any_new_work(url, damage):
         before = await service.get_session(**KEY)
         await sql(url, DAMAGE[damage])
         [run] = await shop.runner(service).recover()
-        assert run.status in ("given_up", "failed") and re.search("journal|added events", run.error), run
+        assert run.status == "given_up" and re.search("(Its|has no) journal", run.error), run
         assert (shop.steps, len(shop.gate.keys)) == (["reserve", "look_up"], 1)
         assert (await service.get_session(**KEY)).events == before.events
         await run_turn(shop.runner(service), KEY, "The session goes on")

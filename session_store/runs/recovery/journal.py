@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from google.adk.events.event import Event
 from google.adk.sessions.session import Session
 
-from session_store.intercept.places import Place, PlaceKind, Work, in_words, within
+from session_store.intercept.places import Place, PlaceKind, Work, here, in_words, within
 from session_store.runs.idempotency import key_place
 from session_store.runs.recovery import unanswered_calls, values
 from session_store.runs.recovery.failures import positions_to_undo
@@ -74,6 +74,8 @@ class Journal:
             self._notes[name].append(value)
         # Values that were not kept, and that ADK has read for an agent's next model call.
         self._lost_for: dict[Place, NotKept] = {}
+        # Headers that were not kept, by the agent that has copied them for its model or for a toolset.
+        self._lost_headers: dict[Place | None, NotKept] = {}
         # Those of the nodes that are running, by address.
         self._timeouts: dict[str, NodeTimeout] = {}
         # The errors that steps have raised, with the positions of their lines.
@@ -92,13 +94,21 @@ class Journal:
 
     def decode(self, data: Any) -> Any:
         try:
-            return values.Decoder(self._on_use_of_a_lost_value).decode(data)
+            return values.Decoder(self._on_use_of_a_lost_value, self._may_copy_headers).decode(data)
         except UnknownClass as unknown:
             raise self._host.stop_as_unfit(f"The class {unknown} is gone, or has other fields") from None
 
     def _on_use_of_a_lost_value(self, what: str) -> BaseException:
         remedy = " To keep it, set keep_secrets=True" if what.startswith("the ") else " Use plain data or a model"
         return self._host.stop_for_good(f"It needs {what}, which the journal does not keep.{remedy}")
+
+    def _may_copy_headers(self, headers: NotKept) -> bool:
+        """Outside a step, they are of no account as long as the journal answers for the agent's model and tools."""
+        place = here.get()
+        if place is None or place.kind is not PlaceKind.AGENT:
+            return False
+        self._lost_headers[place] = headers
+        return True
 
     def does_not_fit(self, place: Place, reason: str) -> BaseException:
         return self._host.stop_as_unfit(f"The code does not fit the journal at {in_words(place.address)}: {reason}")
@@ -244,6 +254,8 @@ class Journal:
             lost = await self._start(place, work.input)
             if place.kind is PlaceKind.MODEL and place.parent:
                 lost = self._lost_for.pop(place.parent, None)
+            if place.kind in (PlaceKind.MODEL, PlaceKind.TOOL):
+                lost = self._lost_headers.get(place.parent, lost)
             if place.kind is PlaceKind.NODE:
                 await self._claim_path(place)
             position = self.order.position_of(LineKind.END, place.address)

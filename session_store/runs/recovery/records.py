@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from session_store.events.jsontext import dumps, loads
-from session_store.storage.runs import turns
+from session_store.storage.runs import journal_rows, turns
 from session_store.storage.runs.journal_rows import JournalPage
 
 Line = list[Any]
@@ -36,7 +36,7 @@ class LineKind(enum.StrEnum):
     # A step that is still running has changed a state key on which a finished one has built.
     SAW = "saw"
     # A stored event: its id, what a repeat of it is recognised by, and the address that it came from.
-    EVENT = "event"
+    EVENT = journal_rows.EVENT
     # The result of a call inside a step.
     NOTE = "note"
     # The step that an idempotency key of the short form belongs to.

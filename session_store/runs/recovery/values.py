@@ -32,6 +32,7 @@ from session_store.events.jsontext import dumps
 
 TAG = "$"
 TEMP = "temp:"
+_HEADERS = "the HTTP headers of the run"
 _ADKS_OWN = ("temp:adk_", "temp:_adk")
 # A text of this length is written once, however often a value refers to it.
 _LONG_TEXT = 256
@@ -80,11 +81,14 @@ class UnknownClass(Exception):
     """The code no longer has a class that the journal names, or the class has other fields."""
 
 
+MayCopy = Callable[["NotKept"], bool]
+
+
 class NotKept:
     """Stands in for a value that the journal does not hold. Any use of it stops the run."""
 
-    def __init__(self, what: str, on_use: Callable[[str], BaseException]) -> None:
-        self.what, self._on_use = what, on_use
+    def __init__(self, what: str, on_use: Callable[[str], BaseException], may_copy: MayCopy = lambda _: False) -> None:
+        self.what, self._on_use, self._may_copy = what, on_use, may_copy
 
     def use(self, *_: Any, **__: Any) -> NoReturn:
         raise self._on_use(self.what)
@@ -94,7 +98,15 @@ class NotKept:
             raise AttributeError(name)
         self.use()
 
-    __call__ = __bool__ = __str__ = __format__ = __int__ = __float__ = __index__ = __len__ = use
+    def __bool__(self) -> bool:
+        """With `keys`, what ADK needs to copy headers into each request to a model, even one that is not sent."""
+        return (self.what == _HEADERS and self._may_copy(self)) or self.use()
+
+    def keys(self) -> tuple[()]:
+        bool(self)
+        return ()
+
+    __call__ = __str__ = __format__ = __int__ = __float__ = __index__ = __len__ = use
     __iter__ = __getitem__ = __contains__ = __lt__ = __le__ = __gt__ = __ge__ = __neg__ = use
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = use
 
@@ -197,7 +209,7 @@ class Encoder:
         if self._for_digest:
             return {TAG: "model", "of": self._members({n: v for n, v in fields.items() if v is not None})}
         if fields.get("headers") and isinstance(model, _WITH_HEADERS) and not self._keep_secrets:
-            fields["headers"] = NotKept("the HTTP headers of the run", RuntimeError)
+            fields["headers"] = NotKept(_HEADERS, RuntimeError)
         encoded = {TAG: "model", "class": name, "of": self._members(fields)}
         if len(given) != len(fields):
             encoded["given"] = sorted(given)
@@ -220,8 +232,8 @@ class Encoder:
 class Decoder:
     """Numbers the parts in the same order as `Encoder`."""
 
-    def __init__(self, on_use: Callable[[str], BaseException]) -> None:
-        self._on_use = on_use
+    def __init__(self, on_use: Callable[[str], BaseException], may_copy: MayCopy) -> None:
+        self._not_kept = functools.partial(NotKept, on_use=on_use, may_copy=may_copy)
         self._parts: list[Any] = []
 
     def decode(self, data: Any) -> Any:
@@ -234,9 +246,9 @@ class Decoder:
         if tag == "same":
             return self._parts[data["as"]]
         if tag == "not kept" and "numbered" not in data:
-            return NotKept(data["what"], self._on_use)
+            return self._not_kept(data["what"])
         number = len(self._parts)
-        value: Any = kind() if tag is None else NotKept("a value that contains itself", self._on_use)
+        value: Any = kind() if tag is None else self._not_kept("a value that contains itself")
         self._parts.append(value)
         if kind is list:
             value += [self.decode(item) for item in data]
@@ -251,7 +263,7 @@ class Decoder:
 
     def _tagged(self, tag: str, data: dict[str, Any]) -> Any:
         if tag == "not kept":
-            return NotKept(data["what"], self._on_use)
+            return self._not_kept(data["what"])
         if tag in _FROM_TEXT:
             return _FROM_TEXT[tag](data["text"])
         if tag == "dict":

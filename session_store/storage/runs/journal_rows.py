@@ -10,6 +10,7 @@ from session_store.errors import EncryptionError
 from session_store.events.codec import Codec
 from session_store.events.encryption import ENCRYPTED_START, Altered, EncryptionKey, altered
 from session_store.events.ids import hash_of
+from session_store.events.jsontext import dumps
 from session_store.storage import key_list, tables
 from session_store.storage.owners import SessionKey, matching
 
@@ -17,6 +18,8 @@ from session_store.storage.owners import SessionKey, matching
 PIECE_CHARACTERS = 500_000
 # The run's request and its finished steps. `runs.recovery.records` has the format.
 STEPS = "steps"
+# The kind of its lines that name a stored event.
+EVENT = "event"
 # Only there once the agent has had its say, and ADK is compacting the session.
 CLOSING = "closing"
 # Partial events for followers. In place of a run's number they have a random one of the attempt that streams them.
@@ -32,6 +35,20 @@ _OF_ANY_RUN = _PIECES.where(_OF_PART)
 _OF_RUN = _OF_ANY_RUN.where(_c.run == sa.bindparam("item"))
 _ANY = sa.select(_c.run).where(_OF_PART, _c.run == sa.bindparam("item"), _c.position == sa.literal_column("0"))
 _DELETE = tables.journal.delete().where(_OF_PART, _c.run <= sa.bindparam("item"))
+_e = tables.events.c
+# The last event that a run has stored itself. A later message of the user, or a bare change of state, may not be one.
+_LAST_OWN_EVENT = (
+    sa.select(_e.id)
+    .where(
+        matching(_e.app_name, _e.user_id, _e.session_id),
+        _e.seq >= sa.bindparam("first"),
+        _e.invocation_id == sa.bindparam("invocation"),
+        sa.or_(_e.author != sa.literal_column("'user'"), _e.seq == sa.bindparam("first")),
+        sa.or_(_e.content.is_not(None), _e.node_path.is_not(None)),
+    )
+    .order_by(_e.seq.desc())
+    .limit(sa.literal_column("1"))
+)
 
 
 def of_request(request_id: str) -> str:
@@ -85,6 +102,17 @@ def write(tx: Transaction, codec: Codec, session: SessionKey, part: str, run: in
 def read(tx: Transaction, codec: Codec, session: SessionKey, part: str, run: int) -> list[str]:
     """Raises `Altered` if a piece fails its check, or is missing."""
     return _pieces(codec, session, tx.rows(_OF_RUN, session.where | {"of_part": part, "item": run}))
+
+
+def read_steps(tx: Transaction, codec: Codec, run: Row) -> list[str]:
+    """As `read`. That the last pieces are missing shows in an event of the run which the others do not name."""
+    session = SessionKey.of(run)
+    pieces = read(tx, codec, session, STEPS, run.number)
+    if pieces and run.invocation_id is not None:
+        last = tx.first(_LAST_OWN_EVENT, session.where | {"first": run.start_seq + 1, "invocation": run.invocation_id})
+        if last and f"\n{dumps([EVENT, last.id])[:-1]}," not in "".join(pieces):
+            raise Altered
+    return pieces
 
 
 def find(tx: Transaction, codec: Codec, session: SessionKey, part: str) -> tuple[int, str] | None:

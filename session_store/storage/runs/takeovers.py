@@ -66,9 +66,7 @@ def _after_a_crash(tx: Transaction, codec: Codec, run: Row, max_attempts: int) -
     if run.kind in (Kind.LIVE, Kind.REWIND):
         return Change.FAIL, f"It was cut off, and a {run.kind} call cannot be resumed"
     try:
-        if not (
-            run.kind in JOURNALED and journal_rows.read(tx, codec, SessionKey.of(run), journal_rows.STEPS, run.number)
-        ):
+        if not (run.kind in JOURNALED and journal_rows.read_steps(tx, codec, run)):
             return Change.GIVE_UP, f"It has no journal, as with a run of release 0.2.0. {_RESUME_IT}"
     except Altered:
         journal_rows.delete(tx, SessionKey.of(run), journal_rows.STEPS, run.number)

@@ -264,6 +264,28 @@ async def test_headers_are_not_kept_unless_asked_and_no_model_is_called_without_
     assert status == "finished" if remedy else (status, "HTTP headers" in reason) == ("failed", True)
 
 
+@pytest.mark.skipif("http_options" not in RunConfig.model_fields, reason="this ADK has no headers for a run")
+@pytest.mark.parametrize("own_options", [None, types.HttpOptions(timeout=5000)], ids=["plain", "with options"])
+@pytest.mark.parametrize(
+    ("point", "status", "effects"),
+    [("before look", "failed", []), ("before pay", "failed", ["look", "pay"]), ("before mail", "finished", None)],
+)
+async def test_lost_headers_stop_only_the_work_that_needs_them(tmp_path, own_options, point, status, effects):
+    def make(world):
+        def pay(ctx):
+            world.effect("pay")
+            return list(dict(ctx.run_config.http_options.headers))
+
+        clerk = agent(tool(world, "look"), generate_content_config={"http_options": own_options})
+        config = RunConfig(http_options=types.HttpOptions(headers={"Authorization": "top-secret"}))
+        return Shape(flow(clerk, pay, doing(world, "mail")), run={"run_config": config})
+
+    outcome = await (await crashed(tmp_path, make, point)).play(make)
+    [(ending, reason)] = outcome.runs
+    assert (ending, "HTTP headers" in str(reason)) == (status, status == "failed")
+    assert [name for name, *_ in outcome.effects] == (["look", "pay", "mail"] if effects is None else effects)
+
+
 async def test_a_run_that_died_before_it_stored_its_message_is_carried_out(tmp_path):
     world = World(tmp_path / "whole.db")
 
