@@ -1,16 +1,8 @@
-import importlib.util
-
 import pytest
 
 from tests import servers
+from tests.front_ends.shop import file_of
 from tests.front_ends.support import Order, write_agents
-
-# These run in `tox -e front-ends`, which names them, and so fails if a package is missing.
-collect_ignore = [
-    file
-    for file, package in [("test_a2a.py", "a2a"), ("test_ag_ui.py", "ag_ui_adk")]
-    if not importlib.util.find_spec(package)
-]
 
 
 @pytest.fixture(scope="module")
@@ -29,4 +21,5 @@ def shared_url(postgresql_server):
 
 @pytest.fixture
 def order(folder):
-    return Order()
+    yield (made := Order())
+    file_of(made.word, "held").unlink(missing_ok=True)  # A later test on the same database may recover its run.

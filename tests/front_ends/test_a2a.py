@@ -119,7 +119,7 @@ async def working(client, order, sent=None):
 def shape(value):
     """Without what differs between any two tasks, and without our entry."""
     if isinstance(value, dict):
-        return {key: shape(each) for key, each in value.items() if key not in ("session_store_run", "timestamp")}
+        return {shape(key): shape(v) for key, v in value.items() if key not in ("session_store_run", "timestamp")}
     is_an_id = isinstance(value, str) and value.count("-") >= 4
     return [shape(each) for each in value] if isinstance(value, list) else "id" if is_an_id else value
 
@@ -314,7 +314,7 @@ async def test_interceptors_see_a_repeat_and_tools_see_their_context(replica, or
 
 async def test_requests_leave_nothing_running(replica, order):
     a = await replica()
-    await a.send(message(order.word))
+    await a.call("stream", message=message(order.word))  # The first stream starts a task of sse-starlette's.
     await asyncio.sleep(0.7)
     before = len(asyncio.all_tasks())
     for _ in range(3):
@@ -335,7 +335,7 @@ async def test_requests_leave_nothing_running(replica, order):
 async def test_adks_own_client_gets_the_answer(replica, order):
     a = await replica()
     remote = RemoteA2aAgent(name="remote", agent_card=a.card, httpx_client=a.http)
-    *_, last = await InMemoryRunner(remote).run_debug(order.word, quiet=True)
+    *_, last = (event for event in await InMemoryRunner(remote).run_debug(order.word, quiet=True) if event.content)
     assert last.content.parts[0].text == order.answer
 
 

@@ -100,6 +100,7 @@ class Tally:
             self.faults.append(
                 f"seed {seed} [{points}] {verdict.where}: {'; '.join(problems[:3]) or verdict.stop_reason}"
             )
+            print(self.faults[-1], flush=True)
 
 
 @click.command()
@@ -110,10 +111,7 @@ class Tally:
 def main(url, seeds, **options):
     tally = Tally()
     for seed in (n for each in seeds for n in range(int(each.split("-")[0]), int(each.split("-")[-1]) + 1)):
-        known = len(tally.faults)
         tally.sweep(generate(seed), url, **options)
-        for fault in tally.faults[known:]:
-            print(fault, flush=True)
     print(dict(tally.counts))
     raise SystemExit(bool(tally.faults))
 

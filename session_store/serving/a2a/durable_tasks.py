@@ -202,7 +202,8 @@ class DurableTasks:
 
     async def _at_its_runs_end(self, task: Any, call_context: Any) -> Any:
         await self._turn(call_context).rejoin(task)
-        return await ties.load(self._store, task.id, call_context)
+        # The run's own replica may have just written its last progress over that end.
+        return await self._current(task.id, call_context)
 
     async def catch_up(self, task_id: str, call_context: Any) -> None:
         if await ties.load(self._store, task_id, call_context) and await self.is_durable():
