@@ -20,6 +20,7 @@ def blocks(language):
         pytest.param(code, id=f"{page.name}-{number}")
         for page in PAGES
         for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+        if page.name != "front-ends.md"  # Its examples are servers, which tests/front_ends starts.
     ]
 
 
