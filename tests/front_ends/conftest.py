@@ -1,8 +1,17 @@
+import importlib.util
+
 import pytest
 
 from tests import servers
 from tests.front_ends.shop import file_of
 from tests.front_ends.support import Order, write_agents
+
+# `tox -e tests` and `tests-short` install these packages. The environments for other releases of ADK do not.
+collect_ignore = [
+    file
+    for file, package in [("test_a2a.py", "a2a"), ("test_ag_ui.py", "ag_ui_adk")]
+    if not importlib.util.find_spec(package)
+]
 
 
 @pytest.fixture(scope="module")

@@ -335,6 +335,8 @@ class Journal:
             return None
         if must_run_again:
             effects.pop("invocation", None)  # Its model calls count again by themselves.
+        if "state" in effects:  # Only now: a step that is cut off gives no state back.
+            self.history.note_steps_beside(work.invocation.session.state, place, effects["state"] | effects["removed"])
         self.pending.holds_up_steps = True
         value = {"outcome": ending.value, "early": early, "last": self.encode([list(held), effects, error])}
         return self.order.add(LineKind.OUTCOME if must_run_again else LineKind.END, place.address, value)
@@ -345,7 +347,6 @@ class Journal:
         if isinstance(state, TrackedState) and (changes := state.changes_of(place, has_ended=has_ended)):
             effects["state"] = {key: value for key, value in changes.items() if value is not ABSENT}
             effects["removed"] = dict.fromkeys(key for key, value in changes.items() if value is ABSENT)
-            self.history.note_steps_beside(state, place, changes)
         if has_ended and work.invocation and (place.model_calls or work.invocation.end_invocation):
             effects["invocation"] = {"calls": place.model_calls, "ended": work.invocation.end_invocation}
         return effects

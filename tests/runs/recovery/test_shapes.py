@@ -119,6 +119,23 @@ def a_custom_agent(world):
 
 
 @shape
+def a_counter_in_a_custom_agent_inside_another(world):
+    class Counter(BaseAgent):
+        async def _run_async_impl(self, ctx):
+            state = ctx.session.state
+            state["count"] += 1
+            yield Event(author=self.name, invocation_id=ctx.invocation_id, state={"count": state["count"]})
+            world.effect("counted", state["count"])
+
+    class Outer(BaseAgent):
+        async def _run_async_impl(self, ctx):
+            async for event in self.sub_agents[0].run_async(ctx):
+                yield event
+
+    return Shape(Outer(name="outer", sub_agents=[Counter(name="counter")]), state={"count": 5})
+
+
+@shape
 def progress_before_a_payment(world):
     def charge():
         yield Event(message="Charging")
