@@ -60,8 +60,14 @@ def shared_keys(trial):
     for effect in trial.effects:
         effects[effect.key].append(effect)
     for first, *others in effects.values():
-        if any(other.name != first.name or not other.name.endswith(REPEATED) for other in others):
+        if not all(other.name == first.name and _is_another_try(first, other) for other in others):
             yield f"{first.name} of {first.step.words} shares its key with {others[-1].name} of {others[-1].step.words}"
+
+
+def _is_another_try(first, other):
+    """The callbacks of a tool that needs a confirmation run before the question, and again after the reply."""
+    is_same_call = first.step.words == other.step.words and first.step.run != other.step.run
+    return other.name.endswith(REPEATED) or (is_same_call and "confirmed_tool" in other.step.words.split()[-1])
 
 
 @dataclasses.dataclass

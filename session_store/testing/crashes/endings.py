@@ -55,6 +55,9 @@ class _Ending:
             if key not in ignore:
                 self.records.append(self._record("state", _ID.sub("", key), f"state[{key!r}]", data))
         self.records += [self._record("steps", step, f"the step {step.words}", None) for step in trial.steps]
+        # After a reply ADK gives these nodes' outputs again, without their branch, in the order in which they had raced.
+        racing = {branch for pair in races for branch in pair if branch}
+        self._racing_nodes = {e["node_info"]["path"] for e in stored.events if _masked(e["branch"]) in racing}
         by_time = {event["timestamp"]: event["id"] for event in stored.events}
         self.records += [self._event(event, by_time) for event in self._telling(stored.events)]
 
@@ -74,7 +77,8 @@ class _Ending:
         lane = None
         if self._races:
             branch = _masked(event["branch"])
-            lane = branch, _masked(source) if (branch, branch) in self._races else None
+            is_racing = (branch, branch) in self._races or (not branch and source in self._racing_nodes)
+            lane = branch, _masked(source) if is_racing else None
         return self._record("events", lane, f"an event of {source}", data)
 
     def _record(self, subject: str, lane: Any, title: str, value: Any, key: str | None = None) -> _Record:
