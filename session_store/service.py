@@ -28,7 +28,7 @@ from session_store.run_seam import run_on
 from session_store.storage.owners import SessionKey
 from session_store.storage.sessions.cache import DEFAULT_CACHE_BYTES
 from session_store.storage.sessions.handles import to_session, version_of
-from session_store.storage.sessions.loading import Selection
+from session_store.storage.sessions.loading import Selection, warn_of_a_gap
 from session_store.storage.sessions.reading import payload_bytes
 from session_store.storage.sessions.records import SessionVersion
 from session_store.storage.store import Store
@@ -138,9 +138,8 @@ class ColumnSessionService(BaseSessionService):
         self._codec.keyring.require_none_set_later()
         changes = self._codec.encode_initial_state(state or {})
         await self._store.prepare()
-        return to_session(
-            self._codec, await self._store.create(key, SessionVersion.new(), adk_time.get_time(), changes)
-        )
+        first = SessionVersion.new(self._codec, is_a_copy=False)
+        return to_session(self._codec, await self._store.create(key, first, adk_time.get_time(), changes))
 
     @traced("get_session")
     async def get_session(
@@ -175,6 +174,7 @@ class ColumnSessionService(BaseSessionService):
         stored = await self._store.load(key, selection)
         if stored is None:
             return None
+        warn_of_a_gap(stored, selection)
         size = payload_bytes([each.row for each in stored.events])
         return await aside(size // _DECODED_FASTER_BY, lambda: to_session(self._codec, stored))
 

@@ -5,7 +5,16 @@ from typing import Any
 import click
 
 from session_store.cli import check, compat, demo, replay, upgrade
-from session_store.cli.operations import distribute, encryption, interrupts, retention, sessions, stats, transfer
+from session_store.cli.operations import (
+    distribute,
+    doctor,
+    encryption,
+    interrupts,
+    retention,
+    sessions,
+    stats,
+    transfer,
+)
 from session_store.errors import InvalidInputError, StoreError
 from session_store.terminal import printable
 
@@ -26,7 +35,7 @@ _COMMANDS = [
     stats.stats_command,
     retention.prune_command,
     retention.erase_user_command,
-    interrupts.reindex_command,
+    doctor.doctor_command,
     encryption.new_key_command,
     encryption.rekey_command,
     distribute.distribute_command,

@@ -9,6 +9,7 @@ from session_store.database.transaction import Transaction
 from session_store.errors import DatabaseError, UpgradeError
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.state import StateChanges
+from session_store.legacy import health
 from session_store.legacy.adk_tables import fence
 from session_store.legacy.adk_tables.layouts import TABLE_NAMES, Layout, find_layout
 from session_store.legacy.commands.facts import survey
@@ -18,6 +19,7 @@ from session_store.legacy.reading import is_not_upgraded, read_everything
 from session_store.legacy.sync import current, ledger, live, pull
 from session_store.legacy.sync.erasing import EraserAfterAnUpgrade
 from session_store.legacy.sync.ledger import UpgradeContext, UpgradeRecord
+from session_store.storage.faults import Fault
 from session_store.storage.owners import Owner, SessionKey
 from session_store.storage.phases import Phase, read_phase
 from session_store.storage.runs.run_rows import Lease
@@ -73,6 +75,14 @@ class BridgedStore(Store):
 
     async def not_upgraded(self, options: ReadOptions) -> AsyncGenerator[SharedState | WholeSession, None] | None:
         return read_everything(self.database, options) if await is_not_upgraded(self.database) else None
+
+    async def faults_of_the_upgrade(self) -> Sequence[Fault]:
+        try:
+            await self._refuse_to_miss_sessions(copies_too=True)
+        except UpgradeError as refusal:
+            message, _, remedy = str(refusal).partition(". ")
+            return [Fault("adk-tables", "damage", f"{message}.", remedy)]
+        return await health.faults(self.database)
 
     async def _erase_sessions(self, under: Owner) -> int:
         await self._refuse_to_miss_sessions(copies_too=True)  # An old process may have written since the start.

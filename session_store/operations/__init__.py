@@ -1,10 +1,10 @@
 """Lists, deletes, exports and repairs what a store holds. Each function takes the service as its first argument."""
 
 from session_store.operations.dismissing import dismiss_interrupt
+from session_store.operations.doctor.checkup import Checkup, doctor
 from session_store.operations.interrupts import Interrupt, count_interrupts, get_interrupt, list_interrupts
 from session_store.operations.measuring import stats
 from session_store.operations.paging import Page
-from session_store.operations.reindexing import reindex_interrupts
 from session_store.operations.rekeying import rekey
 from session_store.operations.retention.erasing import erase_user
 from session_store.operations.retention.pruning import prune
@@ -12,15 +12,19 @@ from session_store.operations.runs import list_runs
 from session_store.operations.sessions import StoredEvent, page_events, page_sessions
 from session_store.operations.transfer.exporting import export_sessions
 from session_store.operations.transfer.importing import import_sessions
+from session_store.storage.faults import Fault
 from session_store.storage.runs.run_rows import RunInfo
 
 __all__ = [
+    "Checkup",
+    "Fault",
     "Interrupt",
     "Page",
     "RunInfo",
     "StoredEvent",
     "count_interrupts",
     "dismiss_interrupt",
+    "doctor",
     "erase_user",
     "export_sessions",
     "get_interrupt",
@@ -30,7 +34,6 @@ __all__ = [
     "page_events",
     "page_sessions",
     "prune",
-    "reindex_interrupts",
     "rekey",
     "stats",
 ]

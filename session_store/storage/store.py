@@ -17,6 +17,7 @@ from session_store.errors import StoreError
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.state import StateChanges, only_changes_state
 from session_store.storage import key_list, row_security
+from session_store.storage.faults import Fault
 from session_store.storage.owners import Owner, SessionKey, matching, names_a_user, where
 from session_store.storage.phases import Phase, UnfinishedUpgradeError, read_phase, require_settled
 from session_store.storage.runs.run_rows import Lease
@@ -135,6 +136,10 @@ class Store:
     async def not_upgraded(self, options: ReadOptions) -> AsyncGenerator[SharedState | WholeSession, None] | None:
         """The contents of ADK's tables if the database has not been upgraded, or else None. Needs no `prepare`."""
         return None
+
+    async def faults_of_the_upgrade(self) -> Sequence[Fault]:
+        """What is wrong with ADK's own tables, or with the move from them. Needs no `prepare`, and only reads."""
+        return []
 
     @_or_on_the_bridge
     async def browse(self, work: Callable[[Transaction], T], under: Owner | None = None) -> T:

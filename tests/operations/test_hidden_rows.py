@@ -18,7 +18,6 @@ from tests.support import KEY, alembic, cli, cli_json
 JOBS = [
     ["export", "-"],
     ["stats"],
-    ["reindex"],
     ["prune", "--older-than", "1d"],
     ["erase-user", "--user", "bob", "--yes"],
 ]

@@ -1,4 +1,4 @@
-"""The commands that list, dismiss and reindex interrupts."""
+"""The commands that list and dismiss interrupts."""
 
 import dataclasses
 import json
@@ -14,7 +14,6 @@ from session_store.cli.options import (
     parse_age,
     session_options,
     user_option,
-    visible_rows_option,
 )
 from session_store.cli.output import credentials_option, json_option, say, say_counts, say_json, say_page
 from session_store.terminal import as_time, shortened
@@ -90,17 +89,3 @@ def dismiss_command(url: str, reason: str | None, show_credentials: bool, as_jso
         say_json(dataclasses.asdict(dismissed if show_credentials else _masked(dismissed)))
     else:
         say(f"Dismissed {dismissed.id}.")
-
-
-@click.command("reindex")
-@database_url
-@app_option
-@visible_rows_option
-@json_option
-def reindex_command(url: str, as_json: bool, **options: Any) -> None:
-    """Rebuild the index of interrupts from the events, beside live traffic.
-
-    Example: session-store reindex sqlite:///sessions.db
-    """
-    counts = on_store(url, lambda service, operations: operations.reindex_interrupts(service, **options))
-    say_counts(counts, "Read {sessions} sessions, and repaired the index of {repaired}.", as_json)

@@ -108,10 +108,18 @@ class MySqlDatabase(Database):
             return TOO_MANY_CONNECTIONS
         if _code(error) in (1217, 1451, 1452):
             return FOREIGN_KEY_IN_THE_WAY
+        if _code(error) == 1449 or (_code(error) == 1142 and "TRIGGER" in str(error)):
+            return (
+                "The fence is made of triggers, which run as the account that made them. Run `session-store upgrade "
+                "URL` as a user with the TRIGGER privilege, which makes them anew."
+            )
+        if _code(error) == 2061:
+            return (
+                "The server's caching_sha2_password wants TLS for this login. Add ssl-mode=REQUIRED or ssl_ca=FILE to "
+                "the URL, or use mysql+aiomysql://."
+            )
         if _code(error) == 1419:
             return "With binary logging on, the fence's triggers need SUPER, or log_bin_trust_function_creators=1."
-        if _code(error) == 1142 and "TRIGGER" in str(error):
-            return "The fence is made of triggers. Grant this user the TRIGGER privilege, and repeat the command."
         return "Grant the user the rights that docs/deployment.md lists." if _code(error) in (1044, 1142) else ""
 
 

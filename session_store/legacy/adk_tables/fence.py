@@ -39,15 +39,30 @@ def stands(connection: sa.Connection, prefix: str) -> bool:
     return on_every_table and dialect_named(connection.dialect.name).fence_is_on(connection, prefix)
 
 
+def flaw(connection: sa.Connection, prefix: str) -> str | None:
+    """What is wrong with a fence that should be up, as a sentence."""
+    dialect = dialect_named(connection.dialect.name)
+    if reason := dialect.why_fence_triggers_fail(connection, prefix):
+        return reason
+    if dialect.can_see_triggers(connection) and statements_to_put_up(connection, prefix):
+        return "The fence is switched off or lacks a trigger, so an old release can write to ADK's tables unseen."
+    return None
+
+
 async def is_up(database: Database) -> bool:
     return await database.connected(lambda connection: stands(connection, database.prefix), Mode.STATEMENT)
 
 
+def _targets(connection: sa.Connection, prefix: str) -> list[tuple[str, str]]:
+    """The tables and partitions that get triggers, each after its prefix."""
+    dialect = dialect_named(connection.dialect.name)
+    partitions = [("", name) for table in TABLE_NAMES for name in dialect.partitions(connection, prefix, table)]
+    return [(prefix, table) for table in TABLE_NAMES] + partitions
+
+
 def statements_to_put_up(connection: sa.Connection, prefix: str) -> list[str]:
     dialect, creating = dialect_named(connection.dialect.name), []
-    targets = [(prefix, table) for table in TABLE_NAMES]
-    targets += [("", partition) for table in TABLE_NAMES for partition in dialect.partitions(connection, prefix, table)]
-    for target in targets:
+    for target in _targets(connection, prefix):
         existing = dialect.existing_triggers(connection, *target)
         creating += [create for name, create in dialect.fence_triggers(*target).items() if name not in existing]
     if not creating and dialect.fence_is_on(connection, prefix):
@@ -67,6 +82,22 @@ async def put_up(database: Database) -> None:
                     raise
 
     await database.connected(run, Mode.YIELDING)
+
+
+async def mend(database: Database) -> bool:
+    """Puts the fence up anew if it has a flaw. Returns whether it had one."""
+
+    def drop_failing_triggers(connection: sa.Connection) -> None:
+        if dialect_named(connection.dialect.name).why_fence_triggers_fail(connection, database.prefix):
+            for target in _targets(connection, database.prefix):
+                _drop_triggers(connection, *target)
+
+    found = await database.connected(lambda connection: flaw(connection, database.prefix), Mode.STATEMENT)
+    if found is None and await is_up(database):
+        return False
+    await database.connected(drop_failing_triggers, Mode.YIELDING)
+    await put_up(database)
+    return True
 
 
 def _drop_triggers(connection: sa.Connection, prefix: str, table: str) -> None:

@@ -63,7 +63,10 @@ class RunningCommand:
             raise UpgradeError(f"{self.database.name} has none of ADK's tables: they were dropped, or never there.")
         if record is None:
             raise UpgradeError("No upgrade has begun in this database. Run `session-store upgrade URL`.")
-        await (revisions.require_current if read_only else revisions.upgrade_to_head)(self.database)
+        if read_only:
+            await revisions.require_current(self.database)
+        else:
+            await revisions.upgrade_to_head(self.database, self.accepted)
         return layout, record
 
     async def preflight(self, layout: Layout, record: UpgradeRecord, kind: CommandKind) -> None:

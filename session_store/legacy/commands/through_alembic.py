@@ -125,7 +125,7 @@ def _run_with_connection(context: Any, connection: sa.Connection, url: str | Non
         if schema is None and not (migrates and layout_on(connection, None, "")):
             undone = _undone_revisions(context, heads)
             _refuse_loss(connection, None, undone, force=options.get("force", False), rolls_back=False)
-            with revisions.fitting_in_new_tables(connection, None):
+            with revisions.fitting_in_new_tables(connection, None, options.get("accept", ())):
                 _run_revisions(context, connection, None, "", undone)
             return
         lent = LentConnection(connection, url, schema)
@@ -159,6 +159,7 @@ async def _run(
             await revisions.under_schema_lock(
                 database,
                 lambda connection: _run_revisions(context, connection, database.schema, database.prefix, undone),
+                options.get("accept", ()),
             )
 
         set_aside, recopy, force = (options.get(flag, False) for flag in ("set-aside", "recopy", "force"))
@@ -186,7 +187,7 @@ async def _run(
                 # A rollback needs the newest tables. Migrating runs Alembic again, which unsets its global `context`.
                 environment = context.get_context().environment_context
                 try:
-                    await revisions.upgrade_to_head(database)
+                    await revisions.upgrade_to_head(database, command.accepted)
                 finally:
                     environment.__enter__()
             report = await before_downgrade(command, adk_version, zone, force=force) if rolls_back else None

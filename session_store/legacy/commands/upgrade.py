@@ -74,7 +74,11 @@ async def upgrade(
     async with placing.opened_beside_adk(url, create=True) as database:
         command = UpgradeCommand(database, progress, url, set_aside, recopy, accept, max_events_per_second, jobs)
         return await command.upgrade(
-            lambda: revisions.upgrade_to_head(database), live, legacy_timezone, force_timezone, adk_version
+            lambda: revisions.upgrade_to_head(database, command.accepted),
+            live,
+            legacy_timezone,
+            force_timezone,
+            adk_version,
         )
 
 
@@ -220,9 +224,8 @@ class UpgradeCommand(RunningCommand):
     async def _already_finished(self, layout: Layout | None, record: UpgradeRecord | None) -> Report:
         report = Report(record.phase.value if record else None, notes=["The upgrade is already finished."])
         if layout and record and record.phase is Phase.FINISHED:
-            if not await fence.is_up(self.database):
-                await fence.put_up(self.database)
-                report.notes.append("The fence was missing, and is up again.")
+            if await fence.mend(self.database):
+                report.notes.append("The fence was missing or broken, and is up again.")
                 await self._verify_beside_the_service(self.context(layout, record), report)
                 if not report.ok:
                     report.next_command = "session-store verify URL, once the rows that differ are restored"

@@ -84,7 +84,7 @@ async def drop_legacy(url: str, *, accept: Iterable[str] = (), progress: OnProgr
             raise UpgradeError(
                 "ADK's tables can only be dropped after a finished upgrade. Run `session-store status URL`."
             )
-        await revisions.upgrade_to_head(database)
+        await revisions.upgrade_to_head(database, command.accepted)
         report = Report()
         if layout := await find_layout(database):
             await command.require_begun()

@@ -115,6 +115,13 @@ class Dialect:
         """Makes the triggers let every write through. False if they can only be dropped."""
         return False
 
+    def why_fence_triggers_fail(self, connection: sa.Connection, prefix: str) -> str | None:
+        """For triggers that are there, and must be made again all the same. Changes nothing."""
+        return None
+
+    def can_see_triggers(self, connection: sa.Connection) -> bool:
+        return True
+
     def _fence_trigger_body(self) -> str:
         raise NotImplementedError
 

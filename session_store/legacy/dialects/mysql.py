@@ -17,8 +17,25 @@ _ZONES = sa.text("""
            TIMESTAMPDIFF(SECOND, :january, CONVERT_TZ(:january, '+00:00', zone)),
            TIMESTAMPDIFF(SECOND, :july, CONVERT_TZ(:july, '+00:00', zone))
     FROM (SELECT @@global.time_zone AS zone UNION SELECT @@session.time_zone) zones""")
-_ACCESS_DENIED = 1044
+_ACCESS_DENIED, _NOT_NULL, _NO_SUCH_TRIGGER = 1044, 1048, 1360
+# MariaDB tells an ordinary user only that access is denied.
+_DEFINER_IS_GONE = (1449, 1045, 1698)
+# The trigger runs before the row is checked, and no table takes this row.
+_FIRES_A_TRIGGER = "INSERT INTO sessions (app_name, user_id, id, state, create_time, update_time) VALUES ({})".format(
+    ", ".join(6 * ["NULL"])
+)
 _SWITCHED_OFF = "SELECT 1 FROM store_upgrade WHERE through_fence = 1"
+
+
+def _error_of(connection: sa.Connection, statement: str) -> tuple[int, str]:
+    """The server's code and message, or 0 if the statement succeeds."""
+    try:
+        connection.exec_driver_sql(statement)
+    except sa.exc.DBAPIError as error:
+        if error.connection_invalidated or error.orig is None:
+            raise
+        return error.orig.args[0], str(error.orig.args[-1])
+    return 0, ""
 
 
 class MySql(Dialect):
@@ -58,6 +75,22 @@ class MySql(Dialect):
 
     def fence_is_on(self, connection: sa.Connection, prefix: str) -> bool:
         return not (sa.inspect(connection).has_table("store_upgrade") and connection.scalar(sa.text(_SWITCHED_OFF)))
+
+    def why_fence_triggers_fail(self, connection: sa.Connection, prefix: str) -> str | None:
+        """A trigger runs as the account that made it. Only firing one shows any user whether that still works."""
+        code, message = _error_of(connection, _FIRES_A_TRIGGER)
+        lacks_a_right = message.startswith("TRIGGER command denied") or (
+            "denied" in message and "store_upgrade" in message
+        )
+        if code in _DEFINER_IS_GONE or lacks_a_right:
+            return (
+                "The account that made the fence's triggers is gone or has lost its rights, so no session that was "
+                "copied from ADK's tables can be deleted."
+            )
+        return "The fence lets a write to ADK's tables through." if code == _NOT_NULL else None
+
+    def can_see_triggers(self, connection: sa.Connection) -> bool:
+        return _error_of(connection, "SHOW CREATE TRIGGER store_fence_sessions_insert")[0] in (0, _NO_SUCH_TRIGGER)
 
     def switch_fence_off(self, connection: sa.Connection, prefix: str) -> bool:
         connection.exec_driver_sql("UPDATE store_upgrade SET through_fence = 1")

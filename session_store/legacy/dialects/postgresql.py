@@ -26,6 +26,9 @@ _SCHEMA_OF = sa.text(
     "WHERE pg_class.oid = to_regclass(:name)"
 )
 _FENCE_IS_ON = sa.text("SELECT prosrc LIKE '%RAISE%' FROM pg_proc WHERE oid = to_regproc(:name)")
+_DISABLED_ON = sa.text("""
+    SELECT string_agg(CAST(CAST(tgrelid AS regclass) AS text), ', ') FROM pg_trigger
+    WHERE tgfoid = to_regproc(:name) AND tgenabled IN ('D', 'R')""")
 _DEADLOCK_MILLISECONDS = sa.text("SELECT CAST(setting AS int) FROM pg_settings WHERE name = 'deadlock_timeout'")
 _PARTITIONS = sa.text("""
     SELECT CAST(relid AS text) FROM pg_partition_tree(to_regclass(:name)) JOIN pg_class ON pg_class.oid = relid
@@ -141,6 +144,10 @@ class Postgres(Dialect):
 
     def fence_is_on(self, connection: sa.Connection, prefix: str) -> bool:
         return bool(connection.scalar(_FENCE_IS_ON, {"name": f"{prefix}store_fence"}))
+
+    def why_fence_triggers_fail(self, connection: sa.Connection, prefix: str) -> str | None:
+        disabled = connection.scalar(_DISABLED_ON, {"name": f"{prefix}store_fence"})
+        return disabled and f"The fence's trigger is disabled on {disabled}, so an old release can write there unseen."
 
     def switch_fence_off(self, connection: sa.Connection, prefix: str) -> bool:
         connection.exec_driver_sql(_fence_function(prefix, "RETURN NULL;"))

@@ -22,7 +22,7 @@ from session_store.legacy.preflight.base import (
 )
 from session_store.legacy.preflight.finding import HIDDEN_ROWS, CommandKind, Finding, blocker, blocker_if, warning
 from session_store.storage import tables
-from session_store.storage.schema import models, policies, revisions, rights
+from session_store.storage.schema import models, policies, publications, revisions, rights
 
 _UNTRANSLATABLE_CHARACTER = "22P05"
 _ENCODING = sa.text("SELECT current_setting('server_encoding') AS name")
@@ -73,9 +73,6 @@ _PUBLISHED = """SELECT pubname::text, c.oid::regclass::text AS name, (pubupdate 
     JOIN pg_namespace n ON nspname = schemaname JOIN pg_class c ON relnamespace = n.oid AND relname = tablename
     WHERE c.oid IN (SELECT oid FROM parts) ORDER BY 1, 2"""
 
-_FOR_ALL_TABLES = "SELECT pubname::text FROM pg_publication WHERE puballtables"
-_FOR_THE_SCHEMA = """SELECT pubname::text FROM pg_publication p JOIN pg_publication_namespace ON pnpubid = p.oid
-    JOIN pg_namespace n ON n.oid = pnnspid WHERE nspname = :schema"""
 _SUBSCRIBERS = """SELECT slot_name::text FROM pg_replication_slots
     WHERE active AND database = current_database() AND plugin = 'pgoutput' ORDER BY 1"""
 _FENCE_OF_ANOTHER = """SELECT proowner::regrole::text AS owner FROM pg_proc
@@ -224,10 +221,11 @@ class PostgresChecks(PreflightChecks):
             )
 
     def _publications(self) -> Iterator[Finding]:
-        of_new_tables = {row.pubname for row in self.rows(_FOR_ALL_TABLES)}
-        if (self.connection.dialect.server_version_info or ()) >= (15,):
-            of_new_tables |= {row.pubname for row in self.rows(_FOR_THE_SCHEMA, schema=self.layout.schema)}
-        if of_new_tables and self.tables_to_create and self.command.copies:
+        of_new_tables = publications.of_new_tables(self.connection, self.layout.schema)
+        is_new = tables.sessions.name in self.tables_to_create
+        if self.tables_to_create and not is_new and (fault := publications.in_the_way(self.connection, self.schema)):
+            yield blocker(fault.code, fault.message, fault.remedy)
+        if of_new_tables and is_new and self.command.copies:
             slots = [row.slot_name for row in self.rows(_SUBSCRIBERS)]
             yield blocker(
                 "publication",

@@ -262,7 +262,7 @@ class _PendingRows:
 
     def add(self, plan: PullPlan, pair: SessionPair, rows: list[NewEvent], state: Document | Problem) -> SessionPair:
         key, created = plan.key, plan.created
-        before = pair.version or SessionVersion.new()
+        before = pair.version or SessionVersion.new(self._codec)
         self._new += [] if pair.version else [key]
         self.events[key] = numbered = list(enumerate(rows, start=before.seq + 1))
         version = before.after(self._codec, (event.row for event in rows))

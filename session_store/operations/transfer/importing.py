@@ -31,7 +31,7 @@ from session_store.storage import tables
 from session_store.storage.interrupts.index import Histories
 from session_store.storage.owners import where
 from session_store.storage.runs import run_rows
-from session_store.storage.sessions import reading, writing
+from session_store.storage.sessions import checksums, reading, writing
 from session_store.storage.sessions.records import SessionVersion
 from session_store.storage.sessions.state import STATE_TABLES, first_ordinal
 from session_store.storage.store import Store
@@ -175,7 +175,9 @@ async def _check(store: Store, file: SessionFile, shared: Spool[FileState], repl
 
 async def _import_session(store: Store, session: FileSession, replace: bool) -> dict[str, int]:
     with _spooled(session) as spooled:
-        write = functools.partial(_store_session, codec=store.codec, spooled=spooled, first=SessionVersion.new())
+        write = functools.partial(
+            _store_session, codec=store.codec, spooled=spooled, first=SessionVersion.new(store.codec)
+        )
         while True:
             try:
                 return await store.write_in_phase(write)
@@ -201,8 +203,7 @@ def _store_session(
         return {"ahead": 1}
     version = _insert_events(tx, codec, spooled, before)
     if head and differing and version == before:  # The handles that have the old state must become stale.
-        row = writing.session_row(key, version.disowned(), session.create_time, head.update_time)
-        tx.upsert(tables.sessions, [row], ("incarnation",))
+        checksums.make_handles_stale(tx, codec, key, version)
     if differing or version != before:
         table.store(tx, codec, _state_rows(codec, session.state))
         gone = sorted(differing - values.keys())

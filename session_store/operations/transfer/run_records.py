@@ -27,6 +27,7 @@ from session_store.storage.sessions import owned_rows
 
 _RUNS = ForKeys(run_rows.RUNS.order_by(tables.runs.c.number), *owned_rows.key_columns(tables.runs))
 _JOURNAL = sa.select(tables.journal).where(journal_rows.OF_SESSION).order_by(*tables.journal.primary_key)
+_DELETE_JOURNALS = tables.journal.delete().where(journal_rows.OF_SESSION, tables.journal.c.run != journal_rows.NO_RUN)
 _Count = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
 _Text = Annotated[str, pydantic.Field(pattern=r"^[^\x00]*$")]
 _Part = Annotated[str, pydantic.Field(pattern=r"^[a-z]{1,32}(:[0-9a-f]{32})?$")]
@@ -102,7 +103,8 @@ def parse(given: Any, events: int) -> list[RunRecord]:
 
 def replace(tx: Transaction, codec: Codec, key: SessionKey, origin: int, records: Sequence[RunRecord]) -> None:
     """The caller has locked the session, and it has no unfinished run."""
-    owned_rows.delete(tx, key, (tables.runs, tables.journal))
+    owned_rows.delete(tx, key, (tables.runs,))
+    tx.execute(_DELETE_JOURNALS, key.where)
     ended = key._asdict() | {"session_origin": origin, "holder": 0, "lease_until": 0.0, "cancel_requested": 0}
     tx.insert(tables.runs, [ended | record.model_dump(include=set(_COLUMNS)) for record in records])
     for record in records:

@@ -23,6 +23,8 @@ CLOSING = "closing"
 PARTIALS = "partials"
 # Names the A2A task that is to end with the run.
 TASK = "task"
+# In place of a run's number, in rows that belong to the session itself.
+NO_RUN = 0
 
 _c = tables.journal.c
 OF_SESSION = matching(_c.app_name, _c.user_id, _c.session_id)

@@ -5,8 +5,6 @@ Each function locks the session's row first, and is safe to repeat after a lost 
 
 from typing import NamedTuple
 
-import sqlalchemy as sa
-
 from session_store.database.transaction import Row, Transaction
 from session_store.events.codec import Codec
 from session_store.events.encryption import Altered
@@ -15,12 +13,11 @@ from session_store.storage.owners import SessionKey
 from session_store.storage.runs import journal_rows, run_rows, states
 from session_store.storage.runs.run_rows import JOURNALED, Kind, Lease, Status
 from session_store.storage.runs.states import Change
-from session_store.storage.sessions.reading import THIS_SESSION
+from session_store.storage.sessions import checksums
 from session_store.storage.sessions.writing import lock_head
 
 _LOCK_RUN = run_rows.FIND.with_for_update()
 _ASK_TO_CANCEL = tables.runs.update().where(run_rows.HELD).values(cancel_requested=1)
-_SET_INCARNATION = tables.sessions.update().where(THIS_SESSION).values(incarnation=sa.bindparam("new_incarnation"))
 _RESUME_IT = "Resume it by its invocation id"
 
 
@@ -43,7 +40,7 @@ def claim(
         key_list.key_to_write_with(tx, codec.keyring)  # A process that could store nothing must start nothing.
         if run.status == Status.RUNNING:
             # An append of the old holder may be waiting for our lock, past its check of the lease. It is now stale.
-            tx.execute(_SET_INCARNATION, key.where | {"new_incarnation": head.version.disowned().incarnation})
+            checksums.make_handles_stale(tx, codec, key, head.version)
             change, reason = _after_a_crash(tx, codec, run, max_attempts)
         elif run.cancel_requested and not _is_at_the_front(tx, run):
             return None

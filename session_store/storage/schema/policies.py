@@ -101,6 +101,12 @@ def protection(connection: sa.Connection, schema: str | None, models: Models) ->
     return Protection(statements, sorted(not_copied))
 
 
+def not_copyable(connection: sa.Connection, schema: str | None, secured: Sequence[str]) -> list[str]:
+    """The policies of these tables that could not be copied to another table with a session's key."""
+    _, closed = _combined([_policies_of(connection, schema, name, tables.journal.name, secured) for name in secured])
+    return sorted(closed)
+
+
 def _policies_of(
     connection: sa.Connection, schema: str | None, model: str, table: str, all_models: Sequence[str]
 ) -> list[_Policy]:

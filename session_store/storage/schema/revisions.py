@@ -1,7 +1,7 @@
 """Checks which Alembic revision a database is at, and runs the revisions."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,7 +11,7 @@ from session_store.database.base import Database, Mode
 from session_store.database.tasks.locks import Locks
 from session_store.errors import SchemaError
 from session_store.storage import tables
-from session_store.storage.schema import models, policies, rights, sharding
+from session_store.storage.schema import models, policies, publications, rights, sharding
 
 _VERSION = sa.Table(tables.VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.String))
 TABLE_NAMES = [tables.VERSION_TABLE, *tables.metadata.tables]
@@ -86,12 +86,18 @@ def missing_tables(connection: sa.Connection, schema: str | None) -> list[str]:
 
 
 @contextlib.contextmanager
-def fitting_in_new_tables(connection: sa.Connection, schema: str | None) -> Iterator[None]:
+def fitting_in_new_tables(
+    connection: sa.Connection, schema: str | None, accept: Collection[str] = ()
+) -> Iterator[None]:
     """Tables that are added to a store meanwhile get its policies and its rights, and are sharded if it is."""
     missing = missing_tables(connection, schema)
+    is_checked = missing and publications.PUBLICATION not in accept
+    published = publications.in_the_way(connection, schema) if is_checked else None
     yield
     still_missing = missing_tables(connection, schema)
     added = [name for name in missing if name not in still_missing]
+    if added and published:
+        raise SchemaError(f"Nothing was changed. {published}")
     if tables.sessions.name in missing or not added:
         return
     their_models = models.among_ours(added, missing)
@@ -113,18 +119,21 @@ def fitting_in_new_tables(connection: sa.Connection, schema: str | None) -> Iter
     sharding.place_beside_the_others(connection, schema, added)
 
 
-async def under_schema_lock(database: Database, work: Callable[[sa.Connection], None]) -> None:
+async def under_schema_lock(
+    database: Database, work: Callable[[sa.Connection], None], accept: Collection[str] = ()
+) -> None:
     """If a lock is not free at once, all of `work` is tried again later, so that no writer queues behind it."""
 
     def locked(connection: sa.Connection) -> None:
-        with database.schema_lock(connection), fitting_in_new_tables(connection, database.schema):
+        with database.schema_lock(connection), fitting_in_new_tables(connection, database.schema, accept):
             work(connection)
 
     await database.look_for_shards()
     await database.connected(locked, Mode.YIELDING)
 
 
-async def upgrade_to_head(database: Database) -> None:
+async def upgrade_to_head(database: Database, accept: Collection[str] = ()) -> None:
+    """`accept` has the codes of the blockers that the operator has accepted."""
     if await is_current(database):
         return
     # Most starts have nothing to migrate, and the import would hold up their event loop.
@@ -134,4 +143,5 @@ async def upgrade_to_head(database: Database) -> None:
         await under_schema_lock(
             database,
             lambda connection: command.upgrade(alembic_config(connection=connection, schema=database.schema), "head"),
+            accept,
         )

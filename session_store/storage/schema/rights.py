@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from session_store.storage.schema.models import Models, full_name
 
-_RIGHTS = ("SELECT", "INSERT", "UPDATE", "DELETE")
+RIGHTS = ("SELECT", "INSERT", "UPDATE", "DELETE")
 _ROLE = "CASE grantee WHEN 0 THEN 'PUBLIC' ELSE quote_ident(pg_get_userbyid(grantee)) END"
 # For each role with a grant on one of the models: what it may do there, also as a member of another role.
 _GRANTS = sa.text(f"""
@@ -54,7 +54,7 @@ def statements(connection: sa.Connection, schema: str | None, models: Models, se
     sessions = full_name(schema, sessions)
     held: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     every_model = sorted({sessions}.union(*new.values()))
-    for row in connection.execute(_GRANTS, {"models": every_model, "rights": list(_RIGHTS)}):
+    for row in connection.execute(_GRANTS, {"models": every_model, "rights": list(RIGHTS)}):
         held[row.role][row.name].add(row.privilege)
     to_grant: dict[tuple[str, str], list[str]] = defaultdict(list)
     for role, on in held.items():
@@ -75,7 +75,7 @@ def _in_common(on_models: Sequence[set[str]], on_sessions: set[str]) -> str:
     # An application may never have needed to update or delete ADK's events. In our tables it must, if it does sessions.
     if common >= {"SELECT", "INSERT"}:
         common |= on_sessions
-    return ", ".join(right for right in _RIGHTS if right in common)
+    return ", ".join(right for right in RIGHTS if right in common)
 
 
 def run(connection: sa.Connection, statements: Iterable[str]) -> None:

@@ -4,6 +4,7 @@ The statement is a UNION ALL. Its column `part` says what a row is, and the colu
 """
 
 import functools
+import logging
 import operator
 import sys
 from collections import defaultdict
@@ -29,6 +30,7 @@ from session_store.storage.sessions.reading import (
 from session_store.storage.sessions.records import SessionVersion, StoredSession
 from session_store.storage.sessions.state import STATE_TABLES
 
+logger = logging.getLogger("session_store")
 _sessions, _events = tables.sessions.c, tables.events.c
 _EVENT, _HEAD, _PHASE, *_state_parts = range(3 + len(STATE_TABLES))
 _STATE_PARTS = dict(zip(_state_parts, STATE_TABLES.values(), strict=True))
@@ -105,6 +107,22 @@ def parse_load(codec: Codec, key: SessionKey, rows: Sequence[Row]) -> Loaded:
     [head] = parts[_HEAD]
     events = decrypted_events(codec, key, sorted(parts[_EVENT], key=operator.attrgetter("seq")))
     return Loaded(phase, StoredSession(key, SessionVersion.of(head), head.update_time, state, events))
+
+
+def warn_of_a_gap(session: StoredSession, selection: Selection) -> None:
+    """Events that are picked by their time may have gaps between them."""
+    last = min(session.version.seq, _LARGEST_LIMIT if selection.up_to is None else selection.up_to)
+    expected = min(last, _LARGEST_LIMIT if selection.recent is None else selection.recent)
+    events = session.events
+    is_whole = len(events) == expected and (
+        not events or (events[0].seq, events[-1].seq) == (last - expected + 1, last)
+    )
+    if selection.since is None and not is_whole:
+        logger.warning(
+            "The %s has a gap in its events: rows of store_events were deleted or added with SQL. It is loaded as it "
+            "is. `session-store doctor URL` names the rows.",
+            session.key,
+        )
 
 
 def load(

@@ -9,6 +9,9 @@ from session_store.events.codec import Codec, EventRow
 from session_store.storage.owners import SessionKey
 
 _CHECKSUM_BITS = 32
+# The highest bits of an origin say how its session began. Releases before 0.3.0 never set the first of them, and drew
+# the others and the first checksum at random.
+_VERIFIABLE, _WITH_KEYS, _EMPTY, _RANDOM_BITS = 1 << 30, 1 << 29, 1 << 28, 28
 
 
 class SessionVersion(NamedTuple):
@@ -23,8 +26,27 @@ class SessionVersion(NamedTuple):
     seq: int
 
     @classmethod
-    def new(cls) -> "SessionVersion":
-        return cls(secrets.randbits(30), secrets.randbits(_CHECKSUM_BITS), 0)
+    def new(cls, codec: Codec, *, is_a_copy: bool = True) -> "SessionVersion":
+        flags = _VERIFIABLE | _WITH_KEYS * bool(codec.keyring.first) | _EMPTY * (not is_a_copy)
+        return cls(flags | secrets.randbits(_RANDOM_BITS), 0, 0).at_creation()
+
+    def at_creation(self) -> "SessionVersion":
+        """Right only if it `is_verifiable`."""
+        return SessionVersion(self.origin, self.origin, 0)
+
+    @property
+    def is_verifiable(self) -> bool:
+        """Whether the checksum can be worked out again from the events."""
+        return bool(self.origin & _VERIFIABLE)
+
+    @property
+    def began_with_keys(self) -> bool:
+        return self.is_verifiable and bool(self.origin & _WITH_KEYS)
+
+    @property
+    def began_empty(self) -> bool:
+        """Whether `create_session` made it, and not an import or an upgrade."""
+        return self.is_verifiable and bool(self.origin & _EMPTY)
 
     @classmethod
     def of(cls, row: Any) -> "SessionVersion":

@@ -1,0 +1,1 @@
+"""Checks a store: its catalog in `catalog`, each session in `events` and `rows`, and the rest in `checkup`."""
