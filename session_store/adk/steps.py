@@ -58,6 +58,11 @@ def retry_decision() -> tuple[type, str]:
     return importlib.import_module("google.adk.workflow._node_runner").NodeRunner, "_attempt_retry"
 
 
+def edge_choice() -> tuple[type, str]:
+    """The method that returns the nodes which follow one: (graph, the node's name, its route)."""
+    return importlib.import_module("google.adk.workflow._graph").Graph, "get_next_pending_nodes"
+
+
 def node_context_maker() -> tuple[type, str] | None:
     """The method that makes a node's context, in the releases where it reads the session only to find earlier replies.
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -177,3 +177,13 @@ class KeyScan:
         bounds = dict(zip(self._names, after or (), strict=False))
         first, following = self._by_sharding[tx.is_sharded]
         return tx.rows(first if after is None else following, {**parameters, **bounds, "limit": limit})
+
+    def all_rows(
+        self, tx: Transaction, after: Sequence[Any] | None, size: int, parameters: Parameters
+    ) -> Iterator[Row]:
+        """With one page in memory at a time."""
+        while True:
+            yield from (page := self.page(tx, after, size, parameters))
+            if len(page) < size:
+                return
+            after = self.position_of(page[-1])

@@ -55,6 +55,7 @@ def install() -> None:
     hook(BaseNode, "run", _run_node)
     hook(Context, "run_node", _call_node)
     hook(*private.retry_decision(), _decide_on_retry)
+    hook(*private.edge_choice(), _follow_edges)
     hook(*private.timed_node_run(), _run_with_timeout)
     if context_maker := private.node_context_maker():
         hook(*context_maker, _make_node_context)
@@ -210,6 +211,16 @@ def _make_node_context(place: Place, original: Any, node_runner: Any, *arguments
         if place.journal.is_first_at(session, context.node_path):
             return context
     return original(node_runner, *arguments, **options)
+
+
+def _follow_edges(place: Place, original: Any, graph: Any, node_name: str, routes_to_match: Any) -> Any:
+    following = original(graph, node_name, routes_to_match)
+    # A workflow inside a step is left out, because a recovery does not run it again.
+    if not (following or place.step) and any(edge.from_node.name == node_name for edge in graph.edges):
+        *_, root = place.lineage()
+        found = f"{getattr(place.subject, 'node_path', '')}/{node_name}", routes_to_match
+        root.dead_end = min(found, root.dead_end or found, key=lambda each: each[0])
+    return following
 
 
 def _is_generator(function: Any) -> bool:

@@ -1,7 +1,7 @@
 """Lists, deletes, exports and repairs what a store holds. Each function takes the service as its first argument."""
 
 from session_store.operations.dismissing import dismiss_interrupt
-from session_store.operations.doctor.checkup import Checkup, doctor
+from session_store.operations.doctor.checkup import Checkup, check_store
 from session_store.operations.interrupts import Interrupt, count_interrupts, get_interrupt, list_interrupts
 from session_store.operations.measuring import stats
 from session_store.operations.paging import Page
@@ -10,6 +10,8 @@ from session_store.operations.retention.erasing import erase_user
 from session_store.operations.retention.pruning import prune
 from session_store.operations.runs import list_runs
 from session_store.operations.sessions import StoredEvent, page_events, page_sessions
+from session_store.operations.standings.judging import Standing
+from session_store.operations.standings.listing import explain_runs, explain_session, explain_sessions
 from session_store.operations.transfer.exporting import export_sessions
 from session_store.operations.transfer.importing import import_sessions
 from session_store.storage.faults import Fault
@@ -21,11 +23,15 @@ __all__ = [
     "Interrupt",
     "Page",
     "RunInfo",
+    "Standing",
     "StoredEvent",
+    "check_store",
     "count_interrupts",
     "dismiss_interrupt",
-    "doctor",
     "erase_user",
+    "explain_runs",
+    "explain_session",
+    "explain_sessions",
     "export_sessions",
     "get_interrupt",
     "import_sessions",

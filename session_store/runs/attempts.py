@@ -62,6 +62,8 @@ class Attempt:
         # For the run's row, and for the caller.
         self.reason: str | None = None
         self.error: BaseException | None = None
+        # For the row of a run that has finished because no edge takes a route.
+        self.dead_end: str | None = None
         # Once its work has ended, tasks that its nodes have left behind write as anybody else does.
         self.is_over = False
         # Whether its row has been changed, or needs no change.
@@ -181,7 +183,7 @@ class Attempt:
             if last_write and lock_head(tx, self.lease.key) and tx.first(run_rows.FIND_HELD, self.lease.where):
                 with contextlib.suppress(MissingKeyError):
                     last_write(tx)
-            states.change(tx, self.lease.where, change, error=self.reason)
+            states.change(tx, self.lease.where, change, error=self.reason if self.stopped else self.dead_end)
 
         if change := self._change:
             await self.store.database.run(lambda tx: settle(tx, change), Mode.WRITE if last_write else mode)

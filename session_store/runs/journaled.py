@@ -24,7 +24,7 @@ from session_store.runs.recovery.journal import Journal
 from session_store.runs.recovery.outline import Outline
 from session_store.runs.recovery.records import LineKind, Recorded, to_page
 from session_store.runs.seam import OF_THE_STORE, JournaledSeam
-from session_store.storage.runs import journal_rows, run_rows
+from session_store.storage.runs import dead_ends, journal_rows, run_rows
 from session_store.storage.runs.journal_rows import CLOSING, STEPS, JournalPage
 from session_store.storage.sessions.writing import lock_head
 from session_store.telemetry import tracing
@@ -139,6 +139,7 @@ class JournaledAttempt:
             raise
         if not self.is_stopped:
             journal.require_all_passed()
+            self._attempt.dead_end = journal.root.dead_end and dead_ends.sentence(*journal.root.dead_end)
             await self._store_held_back()
 
     async def _store_held_back(self) -> None:

@@ -10,7 +10,7 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 
 from session_store import ColumnSessionService, legacy, operations
 from session_store.errors import InvalidInputError
-from session_store.operations import doctor
+from session_store.operations import check_store
 from session_store.storage import tables
 from tests.doctor.stores import OPTIONS, converse, damaged_at_random, import_again, recover_a_payment
 from tests.protection.support import NEW, OLD, id_of, with_keys
@@ -32,7 +32,7 @@ async def everything(url):
 async def test_every_damage_is_found_in_its_session_and_nothing_changes(url, seed, keys):
     async with with_keys(url, *keys, **OPTIONS) as service:
         expected = await damaged_at_random(url, service, seed)
-        before, checkup = await everything(url), await doctor(service)
+        before, checkup = await everything(url), await check_store(service)
     assert (checkup.ok, {fault.user_id for fault in checkup.faults} - set(expected)) == (False, set())
     for user, (wanted, statement) in expected.items():
         assert {f.code for f in checkup.faults if f.user_id == user and f.severity == "damage"} & {*wanted}, statement
@@ -60,9 +60,9 @@ async def test_a_healthy_store_under_load_has_no_fault(url, keys):
 
         load, checkups = asyncio.gather(pay(), *map(talk, range(3))), []
         while not load.done():
-            checkups.append(await doctor(service))
+            checkups.append(await check_store(service))
         await load
-        checkups.append(await doctor(service))
+        checkups.append(await check_store(service))
     assert ([each.faults for each in checkups if each.faults], len(checkups) > 1) == ([], True)
     assert (checkups[-1].sessions, checkups[-1].unverifiable) == (17, 0)
 
@@ -77,9 +77,9 @@ async def test_an_edit_shows_on_either_side_of_a_takeover_until_it_is_accepted(u
         assert (await cli_json("doctor", url, "--accept", "edited-events"))["counts"] == {"edited-events": 1}
         assert (await cli_json("doctor", url, "--repair", "--accept", "edited-events"))["repaired"] == 1
         await service.append_event(await service.get_session(**KEY), said("more"))
-        assert (await doctor(service)).faults == []
+        assert (await check_store(service)).faults == []
     with pytest.raises(InvalidInputError, match="It takes: edited-events"):
-        await doctor(service, accept=["missing-events"])
+        await check_store(service, accept=["missing-events"])
 
 
 async def test_an_import_onto_a_session_that_was_taken_over_is_no_edit(url, service):
@@ -90,14 +90,14 @@ async def test_an_import_onto_a_session_that_was_taken_over_is_no_edit(url, serv
         await copy.append_event(await copy.get_session(**KEY), said("more", state={"k": 1}))
         await operations.export_sessions(copy, back := io.BytesIO())
     assert (await operations.import_sessions(service, io.BytesIO(back.getvalue())))["events"] == 1
-    assert ((checkup := await doctor(service)).faults, checkup.unverifiable) == ([], 0)
+    assert ((checkup := await check_store(service)).faults, checkup.unverifiable) == ([], 0)
 
 
 async def test_a_repair_does_not_open_a_question_again_whose_reply_was_deleted(url, service):
     await converse(service, random.Random(0), "alice", "s1")
     await sql(url, "DELETE FROM store_events WHERE author = 'user' AND invocation_id = 'asking'")
     before = await everything(url)
-    assert codes(await doctor(service, repair=True, accept=["edited-events"])) == {"missing-events": "damage"}
+    assert codes(await check_store(service, repair=True, accept=["edited-events"])) == {"missing-events": "damage"}
     assert await everything(url) == before
 
 
@@ -105,15 +105,15 @@ async def test_runs_that_nobody_recovers_and_their_journals(url, service, sessio
     gate = Gate()
     runner = durable(service, payment(gate))
     turn = await held_at(gate, runner, (await asked(runner)).reply(True))
-    assert codes(await doctor(service)) == {}
+    assert codes(await check_store(service)) == {}
     await crash(url, runner, turn, gate)
-    assert (codes(checkup := await doctor(service)), checkup.ok) == ({"abandoned-run": "warning"}, True)
+    assert (codes(checkup := await check_store(service)), checkup.ok) == ({"abandoned-run": "warning"}, True)
     await sql(url, "UPDATE store_runs SET lease_until = create_time - 600")
-    assert (codes(checkup := await doctor(service)), checkup.ok) == ({"abandoned-run": "blocker"}, False)
+    assert (codes(checkup := await check_store(service)), checkup.ok) == ({"abandoned-run": "blocker"}, False)
     await sql(url, "UPDATE store_journal SET position = position + 100 WHERE part = 'steps'")
-    assert "broken-journal" in codes(await doctor(service))
+    assert "broken-journal" in codes(await check_store(service))
     await sql(url, "DELETE FROM store_journal", "UPDATE store_runs SET end_seq = 99 WHERE number = 1")
-    assert {"broken-journal", "impossible-runs"} < codes(await doctor(service)).keys()
+    assert {"broken-journal", "impossible-runs"} < codes(await check_store(service)).keys()
 
 
 async def test_keys_that_the_process_or_the_store_lacks(url, service):
@@ -122,16 +122,16 @@ async def test_keys_that_the_process_or_the_store_lacks(url, service):
         async with with_keys(url, key, OLD) as writer:
             await converse(writer, random.Random(0), user, "s1")
     async with with_keys(url, OLD) as reader:
-        [fault] = (checkup := await doctor(reader)).faults
+        [fault] = (checkup := await check_store(reader)).faults
         assert (fault.code, id_of(NEW) in fault.message, checkup.sessions) == ("missing-key", True, 2)
     async with with_keys(url, NEW, OLD) as reader:
-        assert ((checkup := await doctor(reader)).faults, checkup.unverifiable) == ([], 0)
+        assert ((checkup := await check_store(reader)).faults, checkup.unverifiable) == ([], 0)
         await operations.rekey(reader)
-        assert ((checkup := await doctor(reader)).faults, checkup.unverifiable) == ([], 1)
+        assert ((checkup := await check_store(reader)).faults, checkup.unverifiable) == ([], 1)
         await sql(url, "DELETE FROM store_keys")
-        assert codes(await doctor(reader)) == {"unlisted-key": "damage"}
+        assert codes(await check_store(reader)) == {"unlisted-key": "damage"}
         await operations.rekey(reader)
-        assert codes(await doctor(reader)) == {}
+        assert codes(await check_store(reader)) == {}
 
 
 @pytest.mark.parametrize(("release", "name"), [("0.1.0", "plain"), ("0.2.0", "plain"), ("0.2.0", "live")])
@@ -165,7 +165,7 @@ async def test_memory_does_not_grow_with_a_sessions_text_or_the_number_of_faults
         orphans = ", ".join(f"('shop', 'u', 's{n}', 'steps', 1, 0, '')" for n in range(250))
         await sql(sqlite_url, f"INSERT INTO store_journal VALUES {orphans}")
         tracemalloc.start()
-        checkup = await doctor(service)
+        checkup = await check_store(service)
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert (checkup.events, len(checkup.faults), checkup.counts) == (2000, 100, {"orphaned-rows": 250})

@@ -13,9 +13,9 @@ from session_store import ColumnSessionService, DurableRunner
 from session_store.errors import AlreadyAnsweredError, DismissedError, InvalidInputError, SessionBusyError
 from session_store.operations import (
     Checkup,
+    check_store,
     count_interrupts,
     dismiss_interrupt,
-    doctor,
     export_sessions,
     get_interrupt,
     import_sessions,
@@ -104,7 +104,7 @@ async def test_a_dismissal_survives_a_rebuild_and_an_export(url, service, sessio
     dismissed = await dismiss_interrupt(service, **KEY, interrupt_id="q")
     assert (dismissed.status, len((await service.get_session(**KEY)).events)) == ("dismissed", 2)
     await sql(url, "DELETE FROM store_interrupts")
-    await doctor(service, repair=True)
+    await check_store(service, repair=True)
     assert (await list_interrupts(service, answered=True)).items == [dismissed]
     await export_sessions(service, export := io.BytesIO())
     async with ColumnSessionService("sqlite://") as copy:
@@ -139,7 +139,7 @@ async def test_a_wrong_index_is_rebuilt(url, service, session):
         "UPDATE store_interrupts SET answered_seq = 0",
         "UPDATE store_interrupts SET id_hash = 'abcdef' WHERE id = '3'",
     )
-    assert await doctor(service, app_name="other", repair=True) == Checkup(sessions=1)
+    assert await check_store(service, app_name="other", repair=True) == Checkup(sessions=1)
     assert (await cli_json("doctor", url, "--repair"))["repaired"] == 1
     assert await sql(url, INDEX) == right
-    assert await doctor(service, repair=True) == Checkup(sessions=2, events=6)
+    assert await check_store(service, repair=True) == Checkup(sessions=2, events=6)

@@ -25,7 +25,9 @@ def doctor_command(url: str, as_json: bool, **options: Any) -> None:
     Example: session-store doctor sqlite:///sessions.db
     """
     with shown_progress(name_steps=False) as progress:
-        checkup = on_store(url, lambda service, operations: operations.doctor(service, progress=progress, **options))
+        checkup = on_store(
+            url, lambda service, operations: operations.check_store(service, progress=progress, **options)
+        )
     if as_json:
         say_json(dataclasses.asdict(checkup))
     else:

@@ -59,9 +59,8 @@ keep_files_option = click.option("--keep-files", is_flag=True, help="Go on even 
 
 @click.command("prune")
 @database_url
-@click.option(
-    "--older-than", metavar="AGE", callback=parse_age, required=True, help="Time since the last event, such as 90d."
-)
+@click.option("--older-than", metavar="AGE", callback=parse_age, help="Time since a session's last event, such as 90d.")
+@click.option("--runs-older-than", metavar="AGE", callback=parse_age, help="Delete ended runs of sessions that stay.")
 @app_option
 @click.option("--include-waiting", is_flag=True, help="Delete sessions with an open interrupt too.")
 @click.option("--dry-run", is_flag=True, help="Count, and delete nothing.")
@@ -71,7 +70,7 @@ keep_files_option = click.option("--keep-files", is_flag=True, help="Go on even 
 @visible_rows_option
 @json_option
 def prune_command(url: str, as_json: bool, **options: Any) -> None:
-    """Delete old sessions, in short batches beside live traffic.
+    """Delete old sessions or old runs, in short batches beside live traffic.
 
     Example: session-store prune --older-than 90d --dry-run sqlite:///sessions.db
     """
@@ -82,7 +81,9 @@ def prune_command(url: str, as_json: bool, **options: Any) -> None:
     spared = (
         "{waiting} with an open interrupt, {unfinished} with an unfinished run, and {became_active} that became active"
     )
-    say_counts(counts, f"{verb} {deleted}. Spared {spared}.", as_json)
+    sentences = [] if options["older_than"] is None else [f"{verb} {deleted}. Spared {spared}."]
+    sentences += [] if options["runs_older_than"] is None else [f"{verb} {{runs}} old runs."]
+    say_counts(counts, " ".join(sentences), as_json)
 
 
 @click.command("erase-user")

@@ -1,11 +1,12 @@
 """Formats one session for `session-store show`."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from google.adk.sessions.session import Session
 
+from session_store.cli.operations.tree import draw, trees_of
 from session_store.cli.output import say_json
 from session_store.events.documents import Document
 from session_store.events.flatten import WIDEST_LIMITS, flatten
@@ -33,7 +34,7 @@ def _document(session: Session, show_credentials: bool) -> Document:
 
 
 def describe(
-    session: Session, waiting: set[str], cut_off: list[RunInfo], full: bool, show_credentials: bool
+    session: Session, standing: Document, waiting: set[str], cut_off: list[RunInfo], full: bool, show_credentials: bool
 ) -> Iterator[str]:
     def shown(value: Any) -> str:
         text = value if isinstance(value, _Unquoted) else dumps(value)
@@ -46,8 +47,13 @@ def describe(
         marks.setdefault(len(session.events) if run.end_seq is None else run.end_seq, []).append(mark)
 
     yield f"Session {session.id} of {session.user_id} in {session.app_name}: {len(session.events)} events"
-    yield from marks.get(0, ())
+    yield _in_words(standing, shown)
+    for node in standing["asks_twice"]:
+        yield f"ASKS TWICE: {node} has several open approvals, and each that is given runs what follows."
     events = _document(session, show_credentials)["events"]
+    for root in trees_of(events, waiting).values():
+        yield from ("", *draw(root, shown))
+    yield from ("", *marks.get(0, ()))
     last_asked = {id: seq for seq, event in enumerate(events, start=1) for id in _asked(event)}
     for seq, event in enumerate(events, start=1):
         yield f"{seq:>4}  {as_time(event['timestamp'])}  {event['node_info']['path'] or event['author']}"
@@ -55,6 +61,14 @@ def describe(
         for label, value in _details(event, still_open):
             yield f"      {label:<8}{shown(value)}"
         yield from marks.get(seq, ())
+
+
+def _in_words(standing: Document, shown: Callable[[Any], str]) -> str:
+    where = "at" if standing["outcome"] in ("waiting", "failed", "stopped", "answered") else "after"
+    words = [standing["outcome"].upper()]
+    words += [f" {where} {standing['node']}"] if standing["node"] else []
+    words += [f" since {as_time(standing['since'])}"] if standing["since"] else []
+    return "".join(words) + (f": {shown(_Unquoted(standing['reason']))}" if standing["reason"] else "")
 
 
 class _Unquoted(str):
@@ -73,6 +87,9 @@ def _details(event: Document, still_open: set[str]) -> Iterator[tuple[str, Any]]
             label = "WAITING" if call.get("id") in still_open else "paused" if call.get("id") in asked else "call"
             arguments = call.get("args") or {}
             yield label, _Unquoted(f"{call.get('name')} {dumps(arguments.get('message') or arguments)}")
+            if call.get("id") in asked:
+                yield "id", _Unquoted(call["id"])
+                yield from [("payload", arguments["payload"])] if arguments.get("payload") is not None else []
         elif response := part.get("function_response"):
             yield "reply" if event["author"] == "user" else "result", response.get("response")
         elif "text" in part:
@@ -92,8 +109,11 @@ def _details(event: Document, still_open: set[str]) -> Iterator[tuple[str, Any]]
         yield "ERROR", _Unquoted(": ".join(errors))
 
 
-def show_json(session: Session, waiting: set[str], cut_off: list[RunInfo], show_credentials: bool) -> None:
+def show_json(
+    session: Session, standing: Document, waiting: set[str], cut_off: list[RunInfo], show_credentials: bool
+) -> None:
     fields = {name: getattr(session, name) for name in ("id", "app_name", "user_id", "last_update_time")}
     fields |= _document(session, show_credentials)
     runs = list(map(dataclasses.asdict, cut_off))
-    say_json(fields | {"open_interrupts": sorted(waiting), "cut_off_runs": runs})
+    trees = {name: root.as_document()["children"] for name, root in trees_of(fields["events"], waiting).items()}
+    say_json(fields | standing | {"open_interrupts": sorted(waiting), "cut_off_runs": runs, "trees": trees})

@@ -64,8 +64,8 @@ class Checkup:
     repaired: int = 0
 
 
-@traced("doctor")
-async def doctor(
+@traced("check_store")
+async def check_store(
     service: ColumnSessionService,
     *,
     app_name: str | None = None,

@@ -66,7 +66,7 @@ class EventWalk:
         # The version that the rows lead to.
         self.version = checksums.after_noted_changes(head.version.at_creation(), notes)
         expected = 1
-        for row in self._rows(tx):
+        for row in _SCANS[tx.dialect.name].all_rows(tx, None, _EVENTS_AT_ONCE, head.key.where):
             self.events += 1
             if not 1 <= row.seq <= head.version.seq:
                 self.surplus.add(row.seq)
@@ -78,13 +78,6 @@ class EventWalk:
                 self.version = self.version.after(_WITHOUT_KEYS if key_id == CLEAR else codec, [event])
                 self.version = checksums.after_noted_changes(self.version, notes)
         self.missing.add(expected, head.version.seq + 1)
-
-    def _rows(self, tx: Transaction) -> Iterator[Row]:
-        after = None
-        while after is None or after:
-            page = _SCANS[tx.dialect.name].page(tx, after, _EVENTS_AT_ONCE, self._key.where)
-            yield from page
-            after = [page[-1].seq] if len(page) == _EVENTS_AT_ONCE else []
 
     def _read(self, stored: Row) -> EventRow | None:
         try:

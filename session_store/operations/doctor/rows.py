@@ -87,12 +87,7 @@ class SessionCheck:
         return Fault(code, "damage", message, remedy, *self._key)
 
     def _rows(self, table: sa.Table) -> Iterator[Row]:
-        scan, size, after = _scan(table, self._tx.dialect.name), _ROWS_AT_ONCE[table], None
-        while True:
-            yield from (page := scan.page(self._tx, after, size, self._key.where))
-            if len(page) < size:
-                return
-            after = scan.position_of(page[-1])
+        return _scan(table, self._tx.dialect.name).all_rows(self._tx, None, _ROWS_AT_ONCE[table], self._key.where)
 
     def _state(self) -> Iterator[Fault]:
         """The state of a copied or imported session was copied too, and need not be what its events add up to."""
@@ -199,7 +194,7 @@ class SessionCheck:
     def _is_readable(self, position: int, row: Row) -> bool:
         self.key_ids.add(key_id_in(row.data))
         try:
-            journal_rows.decrypted(self._codec, tuple(row)[:-1], row.data)
+            journal_rows.decrypted(self._codec, (*self._key, row.part, row.run, row.position), row.data)
         except Altered:
             return False
         return bool(row.position == position)

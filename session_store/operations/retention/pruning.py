@@ -7,6 +7,7 @@ that deletes it leaves a row in `store_files_to_delete`, by which the next prune
 import asyncio
 import datetime
 import functools
+import itertools
 import operator
 import time
 from collections.abc import AsyncIterator
@@ -22,6 +23,7 @@ from session_store.errors import DatabaseError, InvalidInputError
 from session_store.operations import paging
 from session_store.operations.retention import saved_files
 from session_store.operations.retention.artifacts import ArtifactFiles, Reach
+from session_store.operations.retention.old_runs import prune_runs
 from session_store.operations.sessions import SessionPosition, session_heads
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import tables
@@ -29,6 +31,7 @@ from session_store.storage.interrupts.history import OPEN
 from session_store.storage.owners import SessionKey, matching
 from session_store.storage.runs import journal_rows, run_rows
 from session_store.storage.sessions import owned_rows, reading
+from session_store.storage.sessions.deleting import EVENTS_DELETED_AT_ONCE
 from session_store.storage.sessions.records import SessionHead
 from session_store.storage.store import DELETES_AT_ONCE, Store
 from session_store.telemetry.progress import OnProgress, Progress
@@ -59,7 +62,8 @@ class _Batch(NamedTuple):
 async def prune(
     service: ColumnSessionService,
     *,
-    older_than: datetime.timedelta,
+    older_than: datetime.timedelta | None = None,
+    runs_older_than: datetime.timedelta | None = None,
     app_name: str | None = None,
     include_waiting: bool = False,
     dry_run: bool = False,
@@ -74,41 +78,84 @@ async def prune(
     Args:
         service: The store.
         older_than: Delete the sessions whose last event is older than this.
+        runs_older_than: In the sessions that stay, delete the runs that ended this long ago, with their journals.
+            [Those that are still needed](operations.md#old-runs) stay.
         app_name: Only this app's sessions.
         include_waiting: Whether to delete sessions with an open interrupt too.
         dry_run: Count, and delete nothing.
-        max_events_per_second: Delete no faster than this. A session without events counts as one event.
+        max_events_per_second: Delete no faster than this. A run, or a session without events, counts as one event.
         progress: Called with the name of the current step, how many sessions are done, and their total.
         artifact_service: Also delete every version of the deleted sessions' files there. `user:` files stay.
         keep_files: Go on without an artifact service even if old sessions have saved files.
         visible_rows_only: Go on even if row-level security may hide rows from this role.
 
     Returns:
-        Always the same six counts. `sessions`, `events` and `files` were deleted, or would be in a dry run. The
+        Always the same counts. `sessions`, `events`, `files` and `runs` were deleted, or would be in a dry run. `runs`
+        are only those that `runs_older_than` has taken. The
         others are old sessions that were spared: `waiting` have an open interrupt, `unfinished` have a run that has
         not ended, and `became_active` were used during the prune.
 
     Raises:
-        InvalidInputError: The age is negative, the rate is not positive, the app name is not a valid id, or files
+        InvalidInputError: No age is given or one is negative, the rate is not positive, the app name is not a valid id, or files
             would be left behind.
         EncryptionError: A key is missing, so it is not known whether files would be left behind.
         StoreError: Row-level security may hide rows. Or the artifact service failed, or deleted rows are still there:
             then call this again to finish.
     """
     paging.check_ids(app_name=app_name)
-    if older_than < datetime.timedelta():
-        raise InvalidInputError("older_than must not be negative.")
+    if not (ages := [age for age in (older_than, runs_older_than) if age is not None]):
+        raise InvalidInputError("Give --older-than (older_than=), --runs-older-than (runs_older_than=), or both.")
+    if min(ages) < datetime.timedelta():
+        raise InvalidInputError("older_than and runs_older_than must not be negative.")
     saved_files.check_choice(artifact_service, keep_files)
-    pace, step, cutoff = Pace(max_events_per_second), Progress(progress), time.time() - older_than.total_seconds()
+    pace, step, now = Pace(max_events_per_second), Progress(progress), time.time()
     store = await store_of(service)
     if not visible_rows_only:
         await store.require_every_row_to_delete()
     files = None if artifact_service is None else ArtifactFiles(store, artifact_service, Reach.SESSIONS)
-    counts = dict.fromkeys(["sessions", "events", "files", "waiting", "unfinished", "became_active"], 0)
+    counts = dict.fromkeys(["sessions", "events", "files", "runs", "waiting", "unfinished", "became_active"], 0)
+    if older_than is not None:
+        cutoff = now - older_than.total_seconds()
+        await _prune_sessions(
+            store,
+            counts,
+            cutoff,
+            app_name,
+            files,
+            pace,
+            step,
+            include_waiting=include_waiting,
+            keep_files=keep_files,
+            dry_run=dry_run,
+            has_a_total=progress is not None,
+        )
+    if runs_older_than is not None:
+        step.begin("Pruning runs")
+        counts["runs"] = await prune_runs(store, app_name, now - runs_older_than.total_seconds(), pace, dry_run)
+    if not (dry_run or visible_rows_only):
+        await _delete_journals_without_a_session(store, app_name)
+    if not dry_run:
+        await store.database.forget_deleted_data()
+    return counts
 
+
+async def _prune_sessions(
+    store: Store,
+    counts: dict[str, int],
+    cutoff: float,
+    app_name: str | None,
+    files: ArtifactFiles | None,
+    pace: Pace,
+    step: Progress,
+    *,
+    include_waiting: bool,
+    keep_files: bool,
+    dry_run: bool,
+    has_a_total: bool,
+) -> None:
     await store.catch_up(() if app_name is None else (app_name,), pace, step)
     apps = [app_name] if app_name is not None else await store.browse(lambda tx: reading.app_names(tx, tables.sessions))
-    total = await store.browse(lambda tx: sum(_count_old(tx, app, cutoff) for app in apps)) if progress else 0
+    total = await store.browse(lambda tx: sum(_count_old(tx, app, cutoff) for app in apps)) if has_a_total else 0
     refuses_files = files is None and not keep_files
     batches = functools.partial(_old_sessions, store, apps, cutoff, include_waiting, refuses_files)
     if refuses_files:
@@ -144,11 +191,6 @@ async def prune(
             if dry_run:  # If a new session has the id, the files are either kept or counted already.
                 origins = {key: origin for key, origin in origins.items() if not await files.session_exists(key)}
             counts["files"] += await _delete_files(files, origins, dry_run)
-    if not (dry_run or visible_rows_only):
-        await _delete_journals_without_a_session(store, app_name)
-    if not dry_run:
-        await store.database.forget_deleted_data()
-    return counts
 
 
 async def _old_sessions(
@@ -156,6 +198,8 @@ async def _old_sessions(
 ) -> AsyncIterator[_Batch]:
     def next_batch(tx: Transaction, app: str, after: SessionPosition | None) -> _Batch:
         old = session_heads(tx, app, None, {operator.lt: cutoff}, False, after, DELETES_AT_ONCE)
+        sizes = itertools.accumulate(head.version.seq for head in old)
+        old = old[: max(1, sum(size <= EVENTS_DELETED_AT_ONCE for size in sizes))]
         waiting = set() if include_waiting else set(map(SessionKey.of, _WAITING.rows(tx, [head.key for head in old])))
         not_waiting = [head for head in old if head.key not in waiting]
         idle = [head for head in not_waiting if not run_rows.unfinished(tx, head.key)]

@@ -24,11 +24,13 @@ _events = tables.events.c
 _actions = sa.cast(_events.actions, sa.Text)
 _MAY_NAME_A_FILE = (
     sa.select(_events.seq, *reading.EVENT_COLUMNS)
-    .where(reading.ITS_EVENTS, _events.seq > sa.bindparam("after"))
+    .where(reading.ITS_EVENTS, _events.seq > sa.bindparam("after"), _events.seq <= sa.bindparam("up_to"))
     .where(sa.or_(_actions.like('%"artifact_delta"%'), _actions.like(f"{ENCRYPTED_START}%")))
     .order_by(_events.seq)
     .limit(Unplanned(sa.bindparam("limit", type_=sa.BigInteger)))
 )
+_LAST_SEQ = sa.select(sa.func.max(_events.seq).label("seq")).where(reading.ITS_EVENTS)
+_SEARCHED_AT_ONCE = 5000
 
 
 def check_choice(artifact_service: object, keep_files: bool) -> None:
@@ -59,10 +61,10 @@ def require_none(tx: Transaction, codec: Codec, keys: Sequence[SessionKey], *, w
 
 
 def _names(tx: Transaction, codec: Codec, key: SessionKey) -> Iterator[str]:
-    page = {"after": 0, "limit": reading.EVENTS_AT_ONCE}
-    while rows := tx.rows(_MAY_NAME_A_FILE, key.where | page):
+    after, [last] = 0, tx.rows(_LAST_SEQ, key.where)
+    while after < (last.seq or 0):
+        page = {"after": after, "up_to": after + _SEARCHED_AT_ONCE, "limit": reading.EVENTS_AT_ONCE}
+        rows = tx.rows(_MAY_NAME_A_FILE, key.where | page)
         for _, row in reading.decrypted_aside(tx, codec, key, rows):
             yield from loads(row.actions or "{}").get("artifact_delta") or ()
-        if len(rows) < page["limit"]:
-            return
-        page["after"] = rows[-1].seq
+        after = rows[-1].seq if len(rows) == page["limit"] else page["up_to"]

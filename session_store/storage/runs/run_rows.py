@@ -65,6 +65,7 @@ class RunInfo:
         start_seq: The number of the session's events when it began.
         end_seq: That number when it ended, if it has.
         error: The class of the error that it failed with, or the reason why it has stopped. Never the error's message.
+            A finished run has one if no edge took a node's route.
     """
 
     app_name: str

@@ -16,13 +16,22 @@ from session_store.storage.sessions.records import SessionHead, SessionVersion
 from session_store.storage.sessions.state import STATE_TABLES
 from session_store.storage.sessions.writing import lock_head
 
+# No statement deletes more, so that a server's limit on the time of a statement holds for a session of any length.
+EVENTS_DELETED_AT_ONCE = 2000
+_PIECES_DELETED_AT_ONCE = 20
+_LONG_SESSION = 200
 _DELETE_SESSION = tables.sessions.delete().where(THIS_SESSION)
 _FORGET_FILES = tables.files_to_delete.delete().where(matching(*tables.files_to_delete.c))
 
 
 def delete_session(tx: Transaction, key: SessionKey) -> None:
-    # The session's row goes first. That waits for an append in flight, so the other deletes see what it wrote.
+    # The lock waits for an append in flight, so the deletes see what it wrote.
+    head = lock_head(tx, key)
     tx.execute(_DELETE_SESSION, key.where)
+    if head and head.version.seq > _LONG_SESSION:
+        for table in tables.OF_A_SESSION:
+            size = _PIECES_DELETED_AT_ONCE if table is tables.attachments else EVENTS_DELETED_AT_ONCE
+            owned_rows.delete_in_steps(tx, key, table, size)
     owned_rows.delete(tx, key)
 
 

@@ -48,6 +48,27 @@ def delete(tx: Transaction, key: SessionKey, among: Tables = tables.OF_A_SESSION
         tx.execute(statement, key.where)
 
 
+@functools.cache
+def _steps(table: sa.Table, size: int, is_first: bool) -> tuple[Statement, Statement]:
+    """A SELECT of where a step ends, by the column that follows the session's key, and the DELETE up to there."""
+    column = list(table.primary_key)[len(SessionKey._fields)]
+    rest = [matching(*key_columns(table)), *([] if is_first else [column > sa.bindparam("after", type_=column.type)])]
+    end = sa.select(column).where(*rest).order_by(column).limit(sa.literal_column("1"))
+    up_to_the_end = column <= sa.bindparam("item", type_=column.type)
+    return end.offset(sa.literal_column(str(size - 1))), table.delete().where(*rest, up_to_the_end)
+
+
+def delete_in_steps(tx: Transaction, key: SessionKey, table: sa.Table, size: int) -> None:
+    """About `size` rows in each statement. Fewer than that are left."""
+    after = None
+    while True:
+        find_end, delete_step = _steps(table, size, after is None)
+        if (end := tx.first(find_end, key.where | {"after": after})) is None:
+            return
+        tx.execute(delete_step, key.where | {"after": after, "item": end[0]})
+        after = end[0]
+
+
 def tables_with_rows(tx: Transaction, keys: Sequence[SessionKey], among: Iterable[sa.Table]) -> list[str]:
     return [table.name for table in among if _lookup(table, ForKeys).rows(tx, keys)]
 

@@ -13,7 +13,7 @@ from google.adk.apps import App
 from session_store import ColumnSessionService, DurableRunner
 from session_store.errors import StoreError
 from session_store.events.hydrate import build_event
-from session_store.operations import list_runs
+from session_store.operations import RunInfo, list_runs
 from session_store.testing.crashes.steering import Course
 from session_store.testing.crashes.trail import CrashPoint, Stored, TurnFailed, TurnSent
 from session_store.testing.crashes.watching import Watcher, end_leases
@@ -68,7 +68,7 @@ async def converse(
         stop_reason = None
         if sent:
             await end_leases(service, **key)
-            stop_reason = next((run.error for run in await runner.recover() if _is_a_sentence(run.error)), None)
+            stop_reason = next((run.error for run in await runner.recover() if _was_stopped(run)), None)
         else:
             await service.create_session(**key, state=dict(conversation.state))
         listed = list(conversation.actions[sum(turn.is_listed for turn in sent) :])
@@ -91,9 +91,9 @@ async def converse(
         write_note(Stored(events, as_plain(session.state), ends, stop_reason))
 
 
-def _is_a_sentence(error: str | None) -> bool:
+def _was_stopped(run: RunInfo) -> bool:
     """A run's row has the reason why it was stopped, or else only the class of its own error."""
-    return error is not None and " " in error
+    return run.status != "finished" and " " in (run.error or "")
 
 
 async def _take_turn(runner: DurableRunner, turn: dict[str, Any]) -> None:
