@@ -12,6 +12,7 @@ from session_store.errors import StoreError
 from session_store.events.codec import Codec, EventRow
 from session_store.events.encryption import CLEAR, MissingKeyError, key_id_in
 from session_store.events.ids import hash_of
+from session_store.events.interrupts import signals_of
 from session_store.events.jsontext import canonical, for_text_column
 from session_store.events.state import Scope, split_state
 from session_store.storage import tables
@@ -62,6 +63,7 @@ class EventWalk:
         # For each of the session's own state keys, by its hash: the last event that sets it, and a digest of the value.
         self.state: dict[str, tuple[int, bytes]] = {}
         self.key_ids: set[str] = set()
+        self.history = History()
         notes = checksums.notes_of(tx, head.key)
         # The version that the rows lead to.
         self.version = checksums.after_noted_changes(head.version.at_creation(), notes)
@@ -84,7 +86,9 @@ class EventWalk:
             [(seq, row)] = reading.decrypted_events(self._codec, self._key, [stored])
             sizes = reading.attachments_needed([NumberedRow(seq, row)]).get(0, {})
             event = self._codec.to_event(row._replace(attachments=dict.fromkeys(sizes, b"")))
-            delta = self._codec.to_document(row)["actions"].get("state_delta") or {}
+            document = self._codec.to_document(row)
+            self.history.add(seq, row, signals_of(document))
+            delta = document["actions"].get("state_delta") or {}
             for name, value in split_state(delta).get(Scope.SESSION, {}).items():
                 self.state[hash_of(name)] = seq, digest_of(value)
             if (row.node_path or "") != for_text_column(event.node_info.path):

@@ -4,13 +4,13 @@ import functools
 import hashlib
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import sqlalchemy as sa
 
 from session_store.database.lookups import KeyScan
-from session_store.database.transaction import NO_PARAMETERS, DatabaseClock, Parameters, Row, Statement, Transaction
+from session_store.database.transaction import DatabaseClock, Row, Transaction
 from session_store.events.codec import Codec
 from session_store.events.encryption import Altered, MissingKeyError, key_id_in
 from session_store.events.ids import hash_of
@@ -35,23 +35,6 @@ _STORED_STATUSES = set(Status) - {Status.ABANDONED}
 _ATTACHMENTS = sa.select(tables.attachments.c.name, tables.attachments.c.key_id).distinct()
 _ATTACHMENTS = _ATTACHMENTS.where(matching(*attachments.NAMED[:3]))
 _TIMES = sa.select(DatabaseClock().label("now"), tables.sessions.c.write_time).where(reading.THIS_SESSION)
-
-
-class _WithoutWrites(Transaction):
-    """Reads through another transaction, and drops every write. It shows what a repair would do."""
-
-    def __init__(self, tx: Transaction) -> None:
-        self._tx, self.dialect, self.is_sharded = tx, tx.dialect, tx.is_sharded
-        self.aside = tx.aside  # type: ignore[method-assign]
-
-    def rows(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> Sequence[Row]:
-        return self._tx.rows(statement, parameters)
-
-    def execute(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> None:
-        pass
-
-    def execute_many(self, statement: Statement, many: Sequence[Parameters]) -> None:
-        pass
 
 
 @functools.cache
@@ -201,6 +184,6 @@ class SessionCheck:
 
     def _index(self) -> Iterator[Fault]:
         """Without all events it is not judged: a rebuild would open a question again whose reply was lost."""
-        if self.walk.is_whole and index.rebuild(_WithoutWrites(self._tx), self._codec, self._key, self._version.seq):
-            message = "Its index of interrupts is not what its events give, so a reply may be taken twice or refused."
+        if self.walk.is_whole and any(index.repairs_for(self._tx, self._codec, self._key, self.walk.history)):
+            message = "Its rows in store_interrupts or store_decisions are not what its events give."
             yield self._damage(WRONG_INDEX, message, "Run `session-store doctor --repair URL`.")

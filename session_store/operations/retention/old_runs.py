@@ -39,7 +39,11 @@ _DELETES = [
 ]
 # The parts of a journal that do not keep their run. Only a session's last run could go on from its steps.
 _DISPOSABLE = ("request", journal_rows.TASK, journal_rows.STEPS, journal_rows.CLOSING, journal_rows.PARTIALS)
-_ORDER: dict[Statement, list[Statement]] = {_RUNS: [_run.number], _PARTS: list(_PARTS.selected_columns), _INTERRUPTS: [_asked.id_hash]}
+_ORDER: dict[Statement, list[Statement]] = {
+    _RUNS: [_run.number],
+    _PARTS: list(_PARTS.selected_columns),
+    _INTERRUPTS: [_asked.id_hash],
+}
 
 
 async def prune_runs(store: Store, app_name: str | None, cutoff: float, pace: Pace, dry_run: bool) -> int:

@@ -22,7 +22,7 @@ from session_store.events.codec import Codec
 from session_store.events.documents import Document
 from session_store.events.interrupts import CONFIRMATION, INPUT
 from session_store.events.jsontext import loads
-from session_store.operations.interrupts import read_interrupt
+from session_store.operations.approvals.interrupts import read_interrupt
 from session_store.storage import tables
 from session_store.storage.interrupts.history import OPEN
 from session_store.storage.runs import dead_ends, run_rows
