@@ -21,7 +21,7 @@ DRIVERS = {"sqlite": "aiosqlite", "postgresql": "asyncpg", "mysql": "aiomysql", 
 
 _WITHOUT_SYNCING = {
     "postgresql": ["ALTER SYSTEM SET fsync = off", "SELECT pg_reload_conf()"],
-    "mysql": ["SET GLOBAL innodb_flush_log_at_trx_commit = 2"],
+    "mysql": ["SET GLOBAL innodb_flush_log_at_trx_commit = 2", "SET GLOBAL sync_binlog = 0"],
 }
 
 
@@ -45,6 +45,16 @@ async def sql(url, *statements, **parameters):
             return [tuple(row) for row in result] if result.returns_rows else None
     finally:
         await engine.dispose()
+
+
+async def is_real_mysql(url):
+    return url.startswith("mysql") and "MariaDB" not in (await sql(url, "SELECT VERSION()"))[0][0]
+
+
+async def allow_triggers(url, *accounts):
+    """With the binary log on, as it is by default on MySQL, the TRIGGER privilege is not enough."""
+    if await sql(url, "SELECT @@log_bin") == [(1,)]:
+        await sql(url, *(f"GRANT SUPER ON *.* TO {account}" for account in accounts))
 
 
 async def end_connections(url):
@@ -262,9 +272,10 @@ def server(kind, durable=True):
     Without `durable`, a local server does not sync its files, which makes creating and dropping databases quicker.
     """
     variable = f"TEST_{kind.upper()}_URL"
-    if os.environ.get(variable):
-        yield os.environ[variable]
-    elif docker_answers():
+    given = os.environ.get(variable)
+    if given and given != "local":
+        yield given
+    elif not given and docker_answers():
         with container(kind) as running:
             yield running.get_connection_url()
     else:

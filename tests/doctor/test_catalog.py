@@ -75,6 +75,7 @@ async def test_the_account_that_made_the_fence_on_mysql_is_gone(mysql_url, loss)
     for name, rights in ((dba, "ALL"), (app, "SELECT, INSERT, UPDATE, DELETE")):
         await sql(url, f"CREATE USER {name} IDENTIFIED BY 'pw'", f"GRANT {rights} ON {url.database}.* TO {name}")
     try:
+        await servers.allow_triggers(mysql_url, dba)
         assert (await legacy.upgrade(as_dba)).ok
         assert await faults(as_app, status=0) == {}
         await sql(url, loss.format(dba=dba, database=url.database))

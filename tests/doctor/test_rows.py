@@ -162,7 +162,7 @@ async def test_memory_does_not_grow_with_a_sessions_text_or_the_number_of_faults
     async with ColumnSessionService(sqlite_url) as service:
         session = await service.create_session(**KEY)
         await service.append_events(session, [said("x" * 20_000) for _ in range(2000)])
-        orphans = ", ".join(f"('shop', 'u', 's{n}', 'steps', 1, 0, '')" for n in range(250))
+        orphans = ", ".join(f"('shop', 'u', 's{n}', 'steps', 1, 0, '', NULL)" for n in range(250))
         await sql(sqlite_url, f"INSERT INTO store_journal VALUES {orphans}")
         tracemalloc.start()
         checkup = await check_store(service)

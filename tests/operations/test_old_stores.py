@@ -4,6 +4,7 @@ import datetime
 
 import pytest
 from google.adk import Workflow
+from google.adk.workflow import node
 
 from session_store import ColumnSessionService, operations
 from session_store.errors import AlreadyAnsweredError, InvalidInputError
@@ -17,7 +18,7 @@ from tests.support import KEY, cli_json, run_turn
 
 DAY = datetime.timedelta(days=1)
 AGEING = "UPDATE store_runs SET end_time = end_time - 200000"
-CHAT = Workflow(name="chat", edges=[("START", lambda: "hello")])
+CHAT = Workflow(name="chat", edges=[("START", node(lambda: "hello", name="greet"))])
 COUNTING = """
     CREATE TABLE deletes (transaction bigint, events bigint);
     CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS

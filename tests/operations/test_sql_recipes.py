@@ -4,6 +4,7 @@ import datetime
 import re
 import time
 
+import is_real_mysql
 import pytest
 import sqlalchemy as sa
 from google.adk.events import Event
@@ -25,7 +26,8 @@ AWKWARD = ["a\0b", "\ud800", "x\udfff", "\udc00\ud800 😀", "\\\0", "\\u0000", 
 
 
 async def report(url, name, *before):
-    rows = await sql(url, *before, RECIPES[name if name in RECIPES else f"{name} on {NAMES[kind_of(url)]}"])
+    server = "MySQL" if await is_real_mysql(url) else NAMES[kind_of(url)]
+    rows = await sql(url, *before, RECIPES[name if name in RECIPES else f"{name} on {server}"])
     as_text = {bytes: bytes.decode, datetime.date: str}
     return [tuple(as_text.get(type(cell), lambda same: same)(cell) for cell in row) for row in rows]
 
@@ -42,7 +44,7 @@ def answer(*tools, at=MIDNIGHT, model="flash", carrying="plain"):
 
 
 def test_every_recipe_is_run_here():
-    by_database = [f"{report} on {name}" for name in NAMES.values() for report in ("Tokens", "Tool calls")]
+    by_database = [f"{report} on {name}" for name in (*NAMES.values(), "MySQL") for report in ("Tokens", "Tool calls")]
     assert sorted(RECIPES) == sorted(ON_EVERY_DATABASE + by_database)
     assert sum(page.read_text("utf-8").count("```sql") for page in (ROOT / "docs").glob("*.md")) == len(RECIPES)
 
@@ -108,6 +110,13 @@ async def test_awkward_names_and_deep_nesting_spoil_no_other_row(url, service, s
     assert {row[2]: row[-2:] for row in await report(url, "Tokens")} == tokens
     calls = {"pay": (1, 0), f"t{replaced}": (1, 0)} | ({"(too deep)": (0, 1)} if too_deep else {"nest": (1, 0)})
     assert {row[2]: row[-2:] for row in await report(url, "Tool calls")} == calls
+
+
+async def test_wide_and_long_events_are_counted(url, service, session):
+    wide, long = [{"a": ["[{\\", '"']} for _ in range(300)], "word " * 400_000
+    await service.append_events(session, [answer("pay", carrying=wide), answer("pay", carrying=long)])
+    assert await report(url, "Tokens") == [(DAY, "shop", "flash", 20, 4, 30, 0)]
+    assert await report(url, "Tool calls") == [(DAY, "shop", "pay", 2, 0)]
 
 
 async def test_nulls_and_floats_that_a_copied_row_may_hold(url, service, session):

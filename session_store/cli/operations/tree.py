@@ -78,7 +78,8 @@ def _below(parent: Node, margin: str, shown: Callable[[Any], str]) -> Iterator[s
         for question in node.questions:
             arguments = question.get("args") or {}
             label = "WAITING for" if question["status"] == "open" else question["status"]
-            yield f"{margin}{inside}  {label} {question['id']}: {shown(arguments.get('message') or question.get('name'))}"
+            asked = shown(arguments.get("message") or question.get("name"))
+            yield f"{margin}{inside}  {label} {question['id']}: {asked}"
             payload = arguments.get("payload") if question.get("name") == "adk_request_input" else arguments
             if question["status"] == "open" and payload is not None:
                 yield f"{margin}{inside}  payload {shown(payload)}"

@@ -113,10 +113,12 @@ class MySqlDatabase(Database):
                 "The fence is made of triggers, which run as the account that made them. Run `session-store upgrade "
                 "URL` as a user with the TRIGGER privilege, which makes them anew."
             )
+        if _code(error) in (1267, 1366, 3988):
+            return "If that is one of ADK's own tables, its character set lacks a character. Convert them to utf8mb4."
         if _code(error) == 2061:
             return (
                 "The server's caching_sha2_password wants TLS for this login. Add ssl-mode=REQUIRED or ssl_ca=FILE to "
-                "the URL, or use mysql+aiomysql://."
+                "the URL. On a network that you trust, allow_public_key_retrieval=true does without."
             )
         if _code(error) == 1419:
             return "With binary logging on, the fence's triggers need SUPER, or log_bin_trust_function_creators=1."

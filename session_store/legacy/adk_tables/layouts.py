@@ -54,6 +54,8 @@ class Layout:
     schema: str | None = None
     # The zones of the server's clock, other than UTC. ADK up to 1.23 took a session's `create_time` from that clock.
     server_zones: tuple[ServerZone, ...] = ()
+    # By table and column, the character sets that lack some characters.
+    narrow_columns: dict[tuple[str, str], str] = field(default_factory=dict, repr=False)
 
     @property
     def pickled(self) -> bool:
@@ -108,8 +110,14 @@ def require_text_keys(layout: Layout) -> None:
 
 
 def check_fit(layout: Layout, table: str, key: tuple[str, ...], values: dict[str, Any]) -> None:
-    """Refuses a value that is too long for its column. Left to itself, MySQL may truncate it silently."""
+    """Refuses a value that does not fit its column. Left to itself, MySQL may truncate it silently."""
     for name, value in values.items():
+        character_set = layout.narrow_columns.get((table, name))
+        if character_set and isinstance(value, str) and not layout.dialect.can_hold(character_set, value):
+            raise UpgradeError(
+                f"ADK's column {table}.{name} is {character_set}, which lacks a character of {tuple(key)!r}. "
+                "Convert ADK's tables to utf8mb4, or export and delete that data, and try again."
+            )
         limit = layout.dialect.capacity(layout.columns[table][name])
         if limit and isinstance(value, str | bytes) and len(value) > limit:
             raise UpgradeError(
@@ -145,4 +153,5 @@ def layout_on(connection: sa.Connection, schema: str | None, prefix: str) -> Lay
         indexed=dialect.is_indexed(connection, prefix),
         schema=dialect.schema_of(connection, prefix, "events"),
         server_zones=tuple(zone for zone in zones if zone.in_january or zone.in_july),
+        narrow_columns=dialect.narrow_columns(connection),
     )

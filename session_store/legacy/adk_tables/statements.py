@@ -11,6 +11,7 @@ from session_store.database.lookups import ForKeys, ForUniqueKeys, KeyScan
 from session_store.database.transaction import Row, Transaction
 from session_store.events.state import Scope
 from session_store.legacy.adk_tables.layouts import SESSION_KEY, TOOL_IDS, V0_JSON, V0_TEXT, Layout
+from session_store.legacy.dialects import Dialect
 from session_store.storage import tables
 from session_store.storage.owners import Owner, SessionKey, matching
 
@@ -85,9 +86,25 @@ def whole_sessions_among(events: Sequence[OldEvent]) -> dict[SessionKey, int]:
     return {event.key: counts[event.key] for event in events if event.session_length == counts[event.key]}
 
 
-def _table(name: str, key: Sequence[str], others: Sequence[str]) -> sa.Table:
-    """The columns have no types, so that SQLAlchemy converts no value."""
-    columns: list[sa.Column[Any]] = [sa.Column(column, primary_key=column in key) for column in (*key, *others)]
+class _NarrowKey(sa.TypeDecorator[str]):
+    """An id that the column cannot hold is sent as NULL, and so matches no row. MySQL would refuse to compare it."""
+
+    impl = sa.String
+    cache_ok = True
+
+    def __init__(self, rules: Dialect, character_set: str) -> None:
+        super().__init__()
+        self.rules, self.character_set = rules, character_set
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        return value if value is None or self.rules.can_hold(self.character_set, value) else None
+
+
+def _table(layout: Layout, name: str, key: Sequence[str], others: Sequence[str]) -> sa.Table:
+    """Other columns than narrow keys have no types, so that SQLAlchemy converts no value."""
+    narrow = {column: layout.narrow_columns.get((name, column)) for column in key}
+    types = {column: _NarrowKey(layout.dialect, found) for column, found in narrow.items() if found}
+    columns = [sa.Column(column, types.get(column), primary_key=column in key) for column in (*key, *others)]
     return sa.Table(name, sa.MetaData(), *columns)
 
 
@@ -97,7 +114,7 @@ class OldStateTable:
     def __init__(self, name: str, owner: Sequence[str], layout: Layout) -> None:
         self.name = name
         self.owner_names = owner
-        self.table = _table(name, owner, ("state", "update_time"))
+        self.table = _table(layout, name, owner, ("state", "update_time"))
         self._dialect = layout.dialect
         columns = list(self.table.primary_key)
         select = sa.select(*columns, layout.dialect.unparsed(self.table.c.state).label("state"))
@@ -132,9 +149,11 @@ class OldTables:
         self.layout = layout
         self.indexed = layout.indexed or keys_listed
         self.keys_listed = keys_listed
-        self.sessions = _table("sessions", ("app_name", "user_id", "id"), ("state", "create_time", "update_time"))
+        self.sessions = _table(
+            layout, "sessions", ("app_name", "user_id", "id"), ("state", "create_time", "update_time")
+        )
         event_key = layout.event_key or ("id", *SESSION_KEY)
-        self.events = _table("events", event_key, ("invocation_id", "timestamp", *layout.payload_columns))
+        self.events = _table(layout, "events", event_key, ("invocation_id", "timestamp", *layout.payload_columns))
         self.shared = {
             Scope.APP: OldStateTable("app_states", SESSION_KEY[:1], layout),
             Scope.USER: OldStateTable("user_states", SESSION_KEY[:2], layout),

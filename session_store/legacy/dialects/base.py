@@ -229,6 +229,13 @@ class Dialect:
     def size_of(self, column: sa.Column[Any]) -> sa.ColumnElement[Any]:
         return sa.func.length(column)
 
+    def narrow_columns(self, connection: sa.Connection) -> dict[tuple[str, str], str]:
+        """By table and column, the character sets that lack some characters, where each column has its own."""
+        return {}
+
+    def can_hold(self, character_set: str, text: str) -> bool:
+        return True
+
     def declared_length(self, column: ColumnType) -> int | None:
         """The n of `VARCHAR(n)`, if the database enforces it."""
         return getattr(column, "length", None)

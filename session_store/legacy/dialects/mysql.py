@@ -1,5 +1,6 @@
 """ADK's tables on MySQL and MariaDB."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,17 @@ _TRIGGERS = sa.text(
     "SELECT trigger_name FROM information_schema.triggers "
     "WHERE event_object_schema = DATABASE() AND event_object_table = :name"
 )
+_NARROW_COLUMNS = sa.text("""
+    SELECT table_name, column_name, character_set_name FROM information_schema.columns
+    WHERE table_schema = DATABASE() AND table_name IN ('sessions', 'events', 'user_states', 'app_states')
+      AND character_set_name <> 'utf8mb4'""")
+# MySQL's latin1 is cp1252, in which it gives the five unused bytes their own code points.
+_LATIN1 = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256))
+_LACKING = {
+    **dict.fromkeys(("utf8mb3", "utf8", "ucs2"), re.compile(r"[^\0-\uffff]")),
+    "latin1": re.compile(f"[^{re.escape(_LATIN1)}]"),
+    "ascii": re.compile(r"[^\0-\x7f]"),
+}
 _ZONES = sa.text("""
     SELECT IF(zone = 'SYSTEM', @@system_time_zone, zone),
            TIMESTAMPDIFF(SECOND, :january, CONVERT_TZ(:january, '+00:00', zone)),
@@ -102,6 +114,14 @@ class MySql(Dialect):
 
     def existing_triggers(self, connection: sa.Connection, prefix: str, table: str) -> set[str]:
         return set(connection.scalars(_TRIGGERS, {"name": table}))
+
+    def narrow_columns(self, connection: sa.Connection) -> dict[tuple[str, str], str]:
+        return {(table, column): name for table, column, name in connection.execute(_NARROW_COLUMNS)}
+
+    def can_hold(self, character_set: str, text: str) -> bool:
+        """True for a character set that is not known here. The server then has the last word."""
+        lacking = _LACKING.get(character_set)
+        return not (lacking and lacking.search(text))
 
     def capacity(self, column: ColumnType) -> int | None:
         # The MEDIUM and LONG types are not subclasses of these two.

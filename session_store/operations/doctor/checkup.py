@@ -80,7 +80,7 @@ async def check_store(
     Args:
         service: The store.
         app_name: Only this app's rows.
-        repair: Rebuild the index of interrupts where it is wrong. Without this, nothing is written.
+        repair: Rebuild the indexes of interrupts and decisions where they are wrong. Without this, nothing is written.
         accept: Codes of faults that are meant, and count as warnings. With `repair`, `edited-events` gives each
             edited session the checksum of its rows as they are now.
         max_events_per_second: Read no faster than this.

@@ -17,6 +17,7 @@ from session_store.events.jsontext import canonical, for_text_column
 from session_store.events.state import Scope, split_state
 from session_store.storage import tables
 from session_store.storage.faults import Fault
+from session_store.storage.interrupts.history import History
 from session_store.storage.sessions import checksums, reading
 from session_store.storage.sessions.records import NumberedRow, SessionHead
 

@@ -11,10 +11,11 @@ from collections.abc import Iterator, Sequence
 
 import sqlalchemy as sa
 
-from session_store.database.lookups import ForUniqueKeys, KeyScan
+from session_store.database.lookups import ForKeys, ForUniqueKeys, KeyScan
 from session_store.database.pacing import Pace
 from session_store.database.transaction import Row, Statement, Transaction
 from session_store.storage import tables
+from session_store.storage.interrupts import decisions
 from session_store.storage.interrupts.history import OPEN
 from session_store.storage.owners import SessionKey, matching
 from session_store.storage.runs import journal_rows, run_rows
@@ -27,9 +28,10 @@ _run, _journal, _asked = tables.runs.c, tables.journal.c, tables.interrupts.c
 _RUNS = sa.select(_run.number, _run.invocation_id, _run.end_time, _run.start_seq, _run.end_seq, _run.attempts)
 _RUNS = _RUNS.where(run_rows.OF_SESSION)
 _PARTS = sa.select(_journal.part, _journal.run, _journal.position).where(journal_rows.OF_SESSION)
-_INTERRUPTS = sa.select(_asked.id_hash, _asked.asked_seq, _asked.answered_seq).where(
-    matching(*owned_rows.key_columns(tables.interrupts))
+_OPEN = ForKeys(
+    sa.select(_asked.asked_seq).where(_asked.answered_seq == OPEN), *owned_rows.key_columns(tables.interrupts)
 )
+_DECISIONS = sa.select(tables.decisions.c.answered_seq, tables.decisions.c.id_hash).where(decisions.OF_SESSION)
 _INVOCATION_AT = ForUniqueKeys(sa.select(tables.events.c.invocation_id), *tables.events.primary_key)
 _NUMBERS = [sa.bindparam(f"number_{place}", type_=sa.BigInteger) for place in range(_ROWS_AT_ONCE)]
 _THESE_RUNS = _RUNS.where(_run.number.in_(_NUMBERS))
@@ -39,11 +41,6 @@ _DELETES = [
 ]
 # The parts of a journal that do not keep their run. Only a session's last run could go on from its steps.
 _DISPOSABLE = ("request", journal_rows.TASK, journal_rows.STEPS, journal_rows.CLOSING, journal_rows.PARTIALS)
-_ORDER: dict[Statement, list[Statement]] = {
-    _RUNS: [_run.number],
-    _PARTS: list(_PARTS.selected_columns),
-    _INTERRUPTS: [_asked.id_hash],
-}
 
 
 async def prune_runs(store: Store, app_name: str | None, cutoff: float, pace: Pace, dry_run: bool) -> int:
@@ -69,7 +66,7 @@ async def prune_runs(store: Store, app_name: str | None, cutoff: float, pace: Pa
 
 @functools.cache
 def _scan(select: Statement, dialect: str) -> KeyScan:
-    return KeyScan(select, _ORDER[select], dialect, few_rows=True)
+    return KeyScan(select, [_run.number] if select is _RUNS else list(select.selected_columns), dialect, few_rows=True)
 
 
 def _rows(tx: Transaction, select: Statement, key: SessionKey, after: list[int] | None = None) -> Iterator[Row]:
@@ -85,12 +82,11 @@ def _unneeded(tx: Transaction, key: SessionKey, cutoff: float) -> tuple[int, lis
     if len(kept - {0}) == len(runs):
         return 0, []
     kept.update(row.run for row in _rows(tx, _PARTS, key) if row.part.partition(":")[0] not in _DISPOSABLE)
-    interrupts = list(_rows(tx, _INTERRUPTS, key))
-    answers = sorted(row.answered_seq for row in interrupts)
+    answers = [row.answered_seq for row in _rows(tx, _DECISIONS, key)]
     for run in runs:
         if bisect.bisect(answers, run.start_seq) < bisect.bisect(answers, run.end_seq or 0):
             kept.add(run.number)
-    asked_at = [(*key, row.asked_seq) for row in interrupts if row.answered_seq == OPEN]
+    asked_at = [(*key, row.asked_seq) for row in _OPEN.rows(tx, [key])]
     invocations = {row.invocation_id for row in _INVOCATION_AT.rows(tx, asked_at)}
     invocations.update(run.invocation_id for run in runs if run.number in kept and run.invocation_id is not None)
     return runs[-1].number, [run for run in runs if run.number not in kept and run.invocation_id not in invocations]

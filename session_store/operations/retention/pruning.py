@@ -90,14 +90,13 @@ async def prune(
         visible_rows_only: Go on even if row-level security may hide rows from this role.
 
     Returns:
-        Always the same counts. `sessions`, `events`, `files` and `runs` were deleted, or would be in a dry run. `runs`
-        are only those that `runs_older_than` has taken. The
-        others are old sessions that were spared: `waiting` have an open interrupt, `unfinished` have a run that has
-        not ended, and `became_active` were used during the prune.
+        Always the same counts. `sessions`, `events`, `files` and old `runs` were deleted, or would be in a dry run.
+        The others are old sessions that were spared: `waiting` have an open interrupt, `unfinished` have a run that
+        has not ended, and `became_active` were used during the prune.
 
     Raises:
-        InvalidInputError: No age is given or one is negative, the rate is not positive, the app name is not a valid id, or files
-            would be left behind.
+        InvalidInputError: No age is given or one is negative, the rate is not positive, the app name is not a
+            valid id, or files would be left behind.
         EncryptionError: A key is missing, so it is not known whether files would be left behind.
         StoreError: Row-level security may hide rows. Or the artifact service failed, or deleted rows are still there:
             then call this again to finish.
