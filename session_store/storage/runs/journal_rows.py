@@ -28,6 +28,8 @@ PARTIALS = "partials"
 TASK = "task"
 # With a colon and the hash of an interrupt's id: its announcement and its deadline.
 QUESTION = "question"
+# In place of a run's number, in rows that belong to the session itself.
+NO_RUN = 0
 
 _c = tables.journal.c
 OF_SESSION = matching(_c.app_name, _c.user_id, _c.session_id)
