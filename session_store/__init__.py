@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from session_store.runs.runner import DurableRunner
     from session_store.service import ColumnSessionService
     from session_store.serving.registration import register, service_from_uri
+    from session_store.storage.compacted.shortlist import SinceCompaction
     from session_store.storage.runs.run_rows import RunInfo
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Deadline",
     "DurableRunner",
     "RunInfo",
+    "SinceCompaction",
     "idempotency_key",
     "register",
     "service_from_uri",
@@ -28,6 +30,7 @@ _MODULE_BY_NAME = {
     "Deadline": "runs.options",
     "DurableRunner": "runs.runner",
     "RunInfo": "storage.runs.run_rows",
+    "SinceCompaction": "storage.compacted.shortlist",
     "idempotency_key": "runs.idempotency",
     "register": "serving.registration",
     "service_from_uri": "serving.registration",

@@ -27,6 +27,8 @@ from session_store.events.interrupts import stamp_reply
 from session_store.events.state import without_temp
 from session_store.legacy.bridge import BridgedStore
 from session_store.run_seam import run_on, sender_on
+from session_store.storage.compacted import shortlist
+from session_store.storage.compacted.shortlist import SinceCompaction, SomeEvents
 from session_store.storage.owners import SessionKey
 from session_store.storage.sessions.cache import DEFAULT_CACHE_BYTES
 from session_store.storage.sessions.handles import to_session, version_of
@@ -157,7 +159,8 @@ class ColumnSessionService(BaseSessionService):
             app_name: The app.
             user_id: The user.
             session_id: The session.
-            config: Limits the events to the most recent ones, or to those from a time on.
+            config: Limits the events to the most recent ones, to those from a time on, or with `SinceCompaction()` to
+                those that a turn needs.
 
         Returns:
             A handle that the caller may change freely, or None if there is no such session.
@@ -169,6 +172,10 @@ class ColumnSessionService(BaseSessionService):
         selection = Selection(config.num_recent_events, config.after_timestamp) if config else Selection()
         if (selection.recent or 0) < 0:
             raise InvalidInputError("num_recent_events must be 0 or more.")
+        if isinstance(config, SinceCompaction):
+            if selection != Selection():
+                raise InvalidInputError("SinceCompaction takes no num_recent_events and no after_timestamp.")
+            selection = Selection(overlap_size=config.overlap_size)
         if not await self._may_hold(app_name, user_id, session_id):
             return None
         key = SessionKey(app_name, user_id, session_id)
@@ -177,6 +184,8 @@ class ColumnSessionService(BaseSessionService):
         return await self._load(key, selection)
 
     async def _load(self, key: SessionKey, selection: Selection) -> Session | None:
+        if selection.overlap_size is not None:
+            return await shortlist.load(self._store, key, selection)
         stored = await self._store.load(key, selection)
         if stored is None:
             return None
@@ -310,6 +319,8 @@ class ColumnSessionService(BaseSessionService):
             drafts = [self._codec.draft(event) for event in whole]
             await self._store.prepare()
             await self._handles.run_to_its_end(key, lambda: self._commit(session, key, whole, drafts))
+        if isinstance(session.events, SomeEvents):
+            await shortlist.complete_if_needed(self._store, key, session, events)
 
     _append_one = traced("append_event")(_append)
 

@@ -201,7 +201,7 @@ class Announcer:
         assert options.on_interrupt
         async with asyncio.timeout(_LEASES_FOR_A_HOOK * options.lease_seconds):
             if options.restore_context and claim.asking_run:
-                run_config = values.Decoder(InvalidInputError).decode(own.arguments).get("run_config")
+                run_config = values.Decoder(InvalidInputError, lambda *_: True).decode(own.arguments).get("run_config")
                 await _awaited(options.restore_context(claim.asking_run, run_config))
             deadline = await _awaited(options.on_interrupt(claim.interrupt))
         if not isinstance(deadline, Deadline):  # A hook that only notifies may return what its client gives it.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import logging
 from collections.abc import AsyncGenerator, Callable, Iterator
@@ -27,6 +28,7 @@ from session_store.runs.recovery.records import LineKind, Recorded, to_page
 from session_store.runs.seam import OF_THE_STORE, JournaledSeam
 from session_store.storage.runs import dead_ends, journal_rows, run_rows
 from session_store.storage.runs.journal_rows import CLOSING, STEPS, JournalPage
+from session_store.storage.sessions.loading import Selection
 from session_store.storage.sessions.writing import lock_head
 from session_store.telemetry import tracing
 
@@ -81,6 +83,7 @@ class JournaledAttempt:
         request = self._recorded.last(LineKind.REQUEST)
         arguments = first.arguments if first else self._completed(journal.decode(request and request[0]))
         arguments = dict(arguments)
+        self._seam.select = functools.partial(self._select, arguments)
         sender = Sender(*arguments.pop("sender", ()))
         attempt.is_a_deadlines = sender.name == DEADLINE
         if attempt.lease.announces and (config := arguments.get("run_config")):
@@ -117,6 +120,16 @@ class JournaledAttempt:
         lost = [name for name, value in vars(own).items() if values.digest(value)[1] is not None] if own else []
         given = {name: getattr(spare, name) for name in lost if name in spare.model_fields_set}
         return arguments | {"run_config": own.model_copy(update=given) if own else spare}
+
+    def _select(self, arguments: dict[str, Any], asked: Selection) -> Selection:
+        if asked == Selection() and (default := self._attempt.options.get_session_config):
+            asked = Selection(overlap_size=default.overlap_size)
+        if asked.overlap_size is None:
+            return asked
+        if arguments.get("invocation_id"):  # It may name any invocation, however old.
+            return Selection()
+        compaction = self._runner.app and self._runner.app.events_compaction_config
+        return asked._replace(overlap_size=max(asked.overlap_size, (compaction and compaction.overlap_size) or 0))
 
     async def _restore_context(self, row: Row, arguments: dict[str, Any]) -> None:
         if restore := self._attempt.options.restore_context:

@@ -9,6 +9,7 @@ from google.adk.agents.run_config import RunConfig
 
 from session_store.errors import InvalidInputError
 from session_store.operations.approvals.interrupts import Interrupt
+from session_store.storage.compacted.shortlist import SinceCompaction
 from session_store.storage.runs.run_rows import RunInfo
 
 RestoreContext = Callable[[RunInfo, RunConfig | None], Awaitable[object] | None]
@@ -48,6 +49,7 @@ class RunOptions:
     recovery_run_config: RunConfig | None
     restore_context: RestoreContext | None
     on_interrupt: OnInterrupt | None
+    get_session_config: SinceCompaction | None
 
     def __post_init__(self) -> None:
         if self.when_busy not in ("wait", "reject"):
@@ -61,6 +63,8 @@ class RunOptions:
             self._require("max_concurrent_runs", lambda value: value >= 1, "1 or more, or None")
         if self.max_run_seconds is not None:
             self._require("max_run_seconds", lambda value: value > 0, "positive, or None")
+        if not isinstance(self.get_session_config, SinceCompaction | None):
+            raise InvalidInputError("get_session_config must be SinceCompaction(), or None.")
         for name in ("restore_context", "on_interrupt"):
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise InvalidInputError(f"{name} must be a function.")

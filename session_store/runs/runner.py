@@ -39,6 +39,7 @@ from session_store.runs.seam import LeasedSeam
 from session_store.runs.streaming import EventStream
 from session_store.runs.sweeping import Sweeper
 from session_store.service import ColumnSessionService, unprepared_store_of
+from session_store.storage.compacted.shortlist import SinceCompaction
 from session_store.storage.owners import SessionKey
 from session_store.storage.runs import run_rows
 from session_store.storage.runs.run_rows import Kind, RunInfo, new_holder
@@ -71,6 +72,8 @@ class DurableRunner(Runner):
             context variables such as a tenant. It may be async.
         on_interrupt: Called with each `Interrupt` once it is committed, at least once. It may be async, and may return
             a `Deadline`.
+        get_session_config: With `SinceCompaction()`, a run loads only the events that ADK reads, unless its `RunConfig`
+            selects others.
         **runner_options: What `Runner` takes.
 
     Raises:
@@ -94,6 +97,7 @@ class DurableRunner(Runner):
         recovery_run_config: RunConfig | None = None,
         restore_context: RestoreContext | None = None,
         on_interrupt: OnInterrupt | None = None,
+        get_session_config: SinceCompaction | None = None,
         **runner_options: Any,
     ) -> None:
         super().__init__(session_service=session_service, **runner_options)
@@ -111,6 +115,7 @@ class DurableRunner(Runner):
                 recovery_run_config=recovery_run_config,
                 restore_context=restore_context,
                 on_interrupt=on_interrupt,
+                get_session_config=get_session_config,
             )
         )
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from google.adk.events.event import Event
 from google.adk.sessions.session import Session
@@ -91,6 +91,8 @@ class JournaledSeam(LeasedSeam):
 
     def __init__(self, attempt: Attempt, journal: Journal) -> None:
         super().__init__(attempt)
+        # Turns what ADK asks for into what the run's own handle gets.
+        self.select: Callable[[Selection], Selection] = lambda selection: selection
         self._journal, self._history = journal, journal.history
         self.writing = asyncio.Lock()
         # Whether somebody else has added an event since the run began. Its first attempt could not have gone on either.
@@ -100,7 +102,7 @@ class JournaledSeam(LeasedSeam):
         history = self._history
         if history.session is not None:
             return await load(selection)
-        session = await load(selection._replace(up_to=history.found_seq))
+        session = await load(self.select(selection)._replace(up_to=history.found_seq))
         if session is None:
             return None
         version = version_of(session)

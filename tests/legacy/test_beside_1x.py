@@ -113,7 +113,7 @@ async def test_prune_goes_by_what_only_1x_has_written(url, old, new, app_name):
     age = datetime.datetime.now(datetime.UTC) - datetime.datetime(2002, 1, 1, tzinfo=datetime.UTC)
     for dry_run in (True, False):
         counts = await operations.prune(new, older_than=age, app_name=app_name, dry_run=dry_run)
-        spared = {"runs": 0, "waiting": 0, "unfinished": 0, "became_active": 0}
+        spared = {"decisions": 0, "runs": 0, "waiting": 0, "unfinished": 0, "became_active": 0}
         assert counts == {"sessions": 2, "events": 3 if app_name else 2, "files": 0, **spared}
     assert [each.id for each in (await old.list_sessions(app_name="other")).sessions] == ["revived"]
 

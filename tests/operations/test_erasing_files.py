@@ -101,7 +101,16 @@ async def test_prune_takes_only_the_files_of_sessions_that_it_deletes(service, f
             await save(files, "scan", id, session_id=id)
     await save(files, "user:photo", "photo")
     before = contents(files)
-    counts = {"sessions": 22, "events": 22, "runs": 0, "files": 22, "waiting": 1, "unfinished": 0, "became_active": 0}
+    counts = {
+        "sessions": 22,
+        "events": 22,
+        "decisions": 0,
+        "runs": 0,
+        "files": 22,
+        "waiting": 1,
+        "unfinished": 0,
+        "became_active": 0,
+    }
     assert await prune(service, older_than=DAY, artifact_service=files, dry_run=True) == counts
     assert contents(files) == before
     assert await prune(service, older_than=DAY, artifact_service=files) == counts

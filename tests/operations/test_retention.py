@@ -21,7 +21,16 @@ async def test_prune_spares_the_recent_and_the_waiting(url, service):
     events = {f"old-{n}": Event(timestamp=1, state={"k": 1, "user:k": 1}) for n in range(45)}
     for id, event in (events | {"recent": Event(), "waiting": asks("q", timestamp=1)}).items():
         await service.append_event(await service.create_session(**KEY | {"session_id": id}), event)
-    counts = {"sessions": 45, "events": 45, "runs": 0, "files": 0, "unfinished": 0, "waiting": 1, "became_active": 0}
+    counts = {
+        "sessions": 45,
+        "events": 45,
+        "decisions": 0,
+        "runs": 0,
+        "files": 0,
+        "unfinished": 0,
+        "waiting": 1,
+        "became_active": 0,
+    }
     assert await cli_json("prune", url, "--older-than", "90d", "--dry-run") == counts
     assert len(await session_ids(service)) == 47
     assert await cli_json("prune", url, "--older-than", "90d") == counts

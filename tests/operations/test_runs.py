@@ -117,7 +117,16 @@ async def test_prune_spares_an_unfinished_run(url, service):
     for id, run in runs.items():
         await old_session(service, id)
         await record(url, id, *run)
-    counts = {"sessions": 2, "events": 2, "files": 0, "runs": 0, "waiting": 0, "became_active": 0, "unfinished": 2}
+    counts = {
+        "sessions": 2,
+        "events": 2,
+        "files": 0,
+        "decisions": 0,
+        "runs": 0,
+        "waiting": 0,
+        "became_active": 0,
+        "unfinished": 2,
+    }
     assert "2 with an unfinished run" in (await cli("prune", url, "--older-than", "1d", "--dry-run")).stdout
     assert await prune(service, older_than=DAY, include_waiting=True) == counts
     assert sorted(id for id, _, _ in await paged(service)) == ["abandoned", "running"]

@@ -78,6 +78,7 @@ def prune_command(url: str, as_json: bool, **options: Any) -> None:
         counts = on_store(url, lambda service, operations: operations.prune(service, progress=progress, **options))
     verb = "Would delete" if options["dry_run"] else "Deleted"
     deleted = "{sessions} sessions with {events} events" + (" and {files} files" if options["artifact_service"] else "")
+    deleted += ", and {decisions} decisions from the record" if counts["decisions"] else ""
     spared = (
         "{waiting} with an open interrupt, {unfinished} with an unfinished run, and {became_active} that became active"
     )

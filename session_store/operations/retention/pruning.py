@@ -40,6 +40,8 @@ from session_store.telemetry.tracing import traced
 _interrupts = tables.interrupts.c
 _OWNER = [_interrupts.app_name, _interrupts.user_id, _interrupts.session_id]
 _WAITING = ForKeys(sa.select(*_OWNER).where(_interrupts.answered_seq == OPEN), *_OWNER)
+_DECIDED_IN = owned_rows.key_columns(tables.decisions)
+_DECISIONS = ForKeys(sa.select(*_DECIDED_IN, sa.func.count().label("total")).group_by(*_DECIDED_IN), *_DECIDED_IN)
 _COUNT_OLD = sa.select(sa.func.count().label("total")).where(
     matching(tables.sessions.c.app_name), tables.sessions.c.update_time < sa.bindparam("cutoff")
 )
@@ -90,9 +92,9 @@ async def prune(
         visible_rows_only: Go on even if row-level security may hide rows from this role.
 
     Returns:
-        Always the same counts. `sessions`, `events`, `files` and old `runs` were deleted, or would be in a dry run.
-        The others are old sessions that were spared: `waiting` have an open interrupt, `unfinished` have a run that
-        has not ended, and `became_active` were used during the prune.
+        Always the same counts. `sessions`, `events`, `decisions`, `files` and old `runs` were deleted, or would be in a
+        dry run. The others are old sessions that were spared: `waiting` have an open interrupt, `unfinished` have a
+        run that has not ended, and `became_active` were used during the prune.
 
     Raises:
         InvalidInputError: No age is given or one is negative, the rate is not positive, the app name is not a
@@ -112,7 +114,9 @@ async def prune(
     if not visible_rows_only:
         await store.require_every_row_to_delete()
     files = None if artifact_service is None else ArtifactFiles(store, artifact_service, Reach.SESSIONS)
-    counts = dict.fromkeys(["sessions", "events", "files", "runs", "waiting", "unfinished", "became_active"], 0)
+    counts = dict.fromkeys(
+        ["sessions", "events", "decisions", "files", "runs", "waiting", "unfinished", "became_active"], 0
+    )
     if older_than is not None:
         cutoff = now - older_than.total_seconds()
         await _prune_sessions(
@@ -167,6 +171,7 @@ async def _prune_sessions(
     step.begin("Pruning", total)
     async for old, not_waiting, idle in batches():
         deleted = idle
+        decided = await store.browse(functools.partial(_DECISIONS.rows, keys=[head.key for head in idle]))
         if idle and not dry_run:
             started = time.monotonic()
             try:
@@ -182,6 +187,8 @@ async def _prune_sessions(
         step.advance(len(old))
         counts["sessions"] += len(deleted)
         counts["events"] += sum(head.version.seq for head in deleted)
+        gone = {head.key for head in deleted}
+        counts["decisions"] += sum(row.total for row in decided if SessionKey.of(row) in gone)
         counts["waiting"] += len(old) - len(not_waiting)
         counts["unfinished"] += len(not_waiting) - len(idle)
         counts["became_active"] += len(idle) - len(deleted)

@@ -26,6 +26,8 @@ CLOSING = "closing"
 PARTIALS = "partials"
 # Names the A2A task that is to end with the run.
 TASK = "task"
+# The events that a turn needs, for `SinceCompaction`. It belongs to no run.
+SHORTLIST = "shortlist"
 # With a colon and the hash of an interrupt's id: its announcement and its deadline.
 QUESTION = "question"
 # In place of a run's number, in rows that belong to the session itself.

@@ -45,6 +45,9 @@ class Selection(NamedTuple):
     since: float | None = None
     # As if the session ended with this event.
     up_to: int | None = None
+    first_seq: int | None = None
+    # For `SinceCompaction`. It is not for the statement.
+    overlap_size: int | None = None
 
 
 class Loaded(NamedTuple):
@@ -59,20 +62,22 @@ def _part(part: int, **columns: Any) -> sa.Select[Any]:
     return sa.select(sa.literal_column(str(part)).label("part"), *labelled)
 
 
-def _events_to_load(recent: bool, since: bool, up_to: bool) -> sa.Select[Any]:
+def _events_to_load(recent: bool, since: bool, up_to: bool, first_seq: bool) -> sa.Select[Any]:
     events = sa.select(_events.seq, *EVENT_COLUMNS).where(ITS_EVENTS)
     if since:
         events = events.where(_events.timestamp >= sa.bindparam("since"))
     if up_to:
         events = events.where(_events.seq <= sa.bindparam("up_to"))
+    if first_seq:
+        events = events.where(_events.seq >= sa.bindparam("first_seq"))
     if recent:
         return events.order_by(_events.seq.desc()).limit(Unplanned(sa.bindparam("recent", type_=sa.BigInteger)))
     return events
 
 
 @functools.cache
-def _load_statement(recent: bool, since: bool, up_to: bool) -> Statement:
-    events = _part(_EVENT, **dict(_events_to_load(recent, since, up_to).subquery().c.items()))
+def _load_statement(recent: bool, since: bool, up_to: bool, first_seq: bool) -> Statement:
+    events = _part(_EVENT, **dict(_events_to_load(recent, since, up_to, first_seq).subquery().c.items()))
     head = _part(_HEAD, seq=_sessions.seq, incarnation=_sessions.incarnation, update_time=_sessions.update_time)
     states = [
         _part(part, **{name: state.table.c[name] for name in ("ordinal", "name", "exact_name", "value")}).where(
@@ -88,8 +93,9 @@ def load_query(key: SessionKey, selection: Selection) -> tuple[Statement, Parame
         "recent": min(selection.recent or 0, _LARGEST_LIMIT),
         "since": max(-sys.float_info.max, min(selection.since or 0.0, sys.float_info.max)),
         "up_to": selection.up_to,
+        "first_seq": selection.first_seq,
     }
-    return _load_statement(*[each is not None for each in selection]), parameters
+    return _load_statement(*[each is not None for each in selection[:-1]]), parameters
 
 
 def parse_load(codec: Codec, key: SessionKey, rows: Sequence[Row]) -> Loaded:
@@ -112,7 +118,9 @@ def parse_load(codec: Codec, key: SessionKey, rows: Sequence[Row]) -> Loaded:
 def warn_of_a_gap(session: StoredSession, selection: Selection) -> None:
     """Events that are picked by their time may have gaps between them."""
     last = min(session.version.seq, _LARGEST_LIMIT if selection.up_to is None else selection.up_to)
-    expected = min(last, _LARGEST_LIMIT if selection.recent is None else selection.recent)
+    expected = min(
+        max(last - (selection.first_seq or 1) + 1, 0), _LARGEST_LIMIT if selection.recent is None else selection.recent
+    )
     events = session.events
     is_whole = len(events) == expected and (
         not events or (events[0].seq, events[-1].seq) == (last - expected + 1, last)

@@ -1,0 +1,1 @@
+"""Loads only the events of a compacted session that a turn needs."""
