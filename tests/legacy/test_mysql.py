@@ -4,7 +4,6 @@ import datetime
 import re
 import uuid
 
-import allow_triggers
 import pytest
 import sqlalchemy as sa
 from google.adk.events import Event
@@ -14,7 +13,7 @@ from session_store.errors import UpgradeError
 from tests.legacy.processes import FENCED
 from tests.legacy.support import FIXTURES, key_of, restore
 from tests.legacy.test_preflight import found
-from tests.servers import sql
+from tests.servers import allow_triggers, sql
 from tests.support import KEY, said
 
 
@@ -67,7 +66,7 @@ async def test_the_fence_needs_the_right_to_create_triggers_but_not_to_lock_tabl
     url, user = sa.make_url(mysql_url), f"dba_{uuid.uuid4().hex[:8]}"
     accounts = [f"{user}@'{host}'" for host in ("%", "localhost")]
     for account in accounts:
-        grant = f"GRANT SELECT, INSERT, UPDATE, DELETE, CREATE, INDEX, DROP ON {url.database}.* TO {account}"
+        grant = f"GRANT SELECT, INSERT, UPDATE, DELETE, CREATE, ALTER, INDEX, DROP ON {url.database}.* TO {account}"
         await sql(mysql_url, f"CREATE USER {account} IDENTIFIED BY 'pw'", grant)
     await allow_triggers(mysql_url, *accounts)
     limited = url.set(username=user, password="pw").render_as_string(hide_password=False)

@@ -25,6 +25,11 @@ TRIGGER = {
 }
 
 
+def feedback_in(url):
+    """A foreign key on MySQL needs the collation of the columns that it refers to."""
+    return FEEDBACK + " COLLATE utf8mb4_general_ci" * (kind_of(url) == "mysql")
+
+
 def found(report):
     """Without what depends on the server's other users and on its binary log."""
     return {each.code: each.severity for each in report.preflight if each.code not in ("lock-holder", "replication")}
@@ -43,7 +48,7 @@ async def refused(command, url, match, **options):
 
 async def test_a_teams_own_objects_block_until_each_is_accepted_or_gone(url, truth, caplog):
     assert found(await legacy.status(url)) == {}
-    await sql(url, FEEDBACK, "CREATE VIEW daily AS SELECT count(*) AS n FROM events", *TRIGGER[kind_of(url)])
+    await sql(url, feedback_in(url), "CREATE VIEW daily AS SELECT count(*) AS n FROM events", *TRIGGER[kind_of(url)])
     codes = ("own-view", "own-foreign-key", "own-trigger")
     assert found(await legacy.status(url)) == dict.fromkeys(codes, "blocker")
     for code in codes:
@@ -69,7 +74,7 @@ async def test_a_teams_own_objects_block_until_each_is_accepted_or_gone(url, tru
 
 
 async def test_accepted_objects_do_not_stop_the_drop_and_the_teams_rows_stay(url, truth):
-    await sql(url, FEEDBACK, "CREATE VIEW daily AS SELECT count(*) AS n FROM events", *TRIGGER[kind_of(url)])
+    await sql(url, feedback_in(url), "CREATE VIEW daily AS SELECT count(*) AS n FROM events", *TRIGGER[kind_of(url)])
     await sql(url, "INSERT INTO feedback VALUES (:app_name, :user_id, :session_id)", **key_of(truth["sessions"][0]))
     done = alembic(url, "-x", "accept=own-view,own-trigger", "-x", "accept=own-foreign-key", "upgrade", "head")
     assert done.returncode == 0, done.stderr
@@ -88,6 +93,8 @@ async def test_accepted_objects_do_not_stop_the_drop_and_the_teams_rows_stay(url
     ],
 )
 async def test_a_rule_that_the_stores_tables_lack_blocks_the_upgrade_and_the_drop(url, truth, code, statement):
+    if kind_of(url) == "mysql":  # Before release 9, MySQL ignores REFERENCES in a column's definition.
+        statement = statement.replace(" REFERENCES", ", ADD FOREIGN KEY (tenant) REFERENCES")
     await sql(url, "CREATE TABLE tenants (id integer PRIMARY KEY)", statement)
     await sql(url, "CREATE UNIQUE INDEX harmless ON app_states (update_time, app_name)")
     assert [each.code for each in (await legacy.status(url)).preflight if each.is_blocker] == [code]
@@ -119,7 +126,7 @@ async def test_only_a_loss_can_be_accepted(sqlite_url, code):
 async def test_a_foreign_key_that_stops_a_deletion_is_named(url, truth, monkeypatch):
     if kind_of(url) == "sqlite":
         pytest.skip("The store's connections do not enforce foreign keys there.")
-    await sql(url, FEEDBACK)
+    await sql(url, feedback_in(url))
     await legacy.upgrade(url, live=True, accept=["own-foreign-key"])
     monkeypatch.setattr(pruning, "DELETES_AT_ONCE", 1)
     app = truth["sessions"][0]["app_name"]

@@ -4,7 +4,6 @@ import datetime
 import re
 import time
 
-import is_real_mysql
 import pytest
 import sqlalchemy as sa
 from google.adk.events import Event
@@ -13,7 +12,7 @@ from google.genai import types
 from session_store import ColumnSessionService
 from tests.legacy.support import kind_of
 from tests.protection.support import OLD, a_file, with_keys
-from tests.servers import sql
+from tests.servers import is_real_mysql, sql
 from tests.support import KEY, ROOT, approval_runner, asks, run_turn, said
 
 PAGE = (ROOT / "docs/sql.md").read_text("utf-8")

@@ -104,7 +104,9 @@ def _table(layout: Layout, name: str, key: Sequence[str], others: Sequence[str])
     """Other columns than narrow keys have no types, so that SQLAlchemy converts no value."""
     narrow = {column: layout.narrow_columns.get((name, column)) for column in key}
     types = {column: _NarrowKey(layout.dialect, found) for column, found in narrow.items() if found}
-    columns = [sa.Column(column, types.get(column), primary_key=column in key) for column in (*key, *others)]
+    columns: list[sa.Column[Any]] = [
+        sa.Column(column, types.get(column), primary_key=column in key) for column in (*key, *others)
+    ]
     return sa.Table(name, sa.MetaData(), *columns)
 
 

@@ -17,6 +17,7 @@ from session_store.legacy.preflight.base import (
     partitioned,
 )
 from session_store.legacy.preflight.finding import CommandKind, Finding, blocker, blocker_if, warning
+from session_store.storage import tables
 from session_store.storage.schema import revisions
 
 _SHORT_IDLE_SECONDS = 600
@@ -137,6 +138,7 @@ class MySqlChecks(PreflightChecks):
             needed += [("CREATE VIEW", name) for name in stoppers.NAMES]
         if self.command.copies:
             needed += [(right, table) for right in ("CREATE", "INDEX") for table in self.tables_to_create]
+            needed += [("ALTER", tables.sessions.name)] if tables.journal.name in self.tables_to_create else []
             needed += [] if self.layout.indexed else [("INDEX", "events")]
         if lacking := list(dict.fromkeys(right for right, table in needed if not self._may(right, table))):
             yield missing_right(lacking, f"{_quoted(self._database)}.*", self._account)
