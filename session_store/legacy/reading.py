@@ -26,7 +26,7 @@ from session_store.events.state import Scope
 from session_store.legacy.adk_tables import decode, ordering, times
 from session_store.legacy.adk_tables.layouts import SESSION_KEY, find_layout, require_text_keys
 from session_store.legacy.adk_tables.statements import owner_of
-from session_store.legacy.commands.facts import survey, zones
+from session_store.legacy.commands.facts import origin, survey, zones
 from session_store.legacy.commands.facts.reports import Findings
 from session_store.legacy.sync import states
 from session_store.legacy.sync.ledger import Problem, UpgradeContext, UpgradeRecord
@@ -81,6 +81,7 @@ async def read_everything(database: Database, options: ReadOptions) -> AsyncGene
         raise UpgradeError(f"{database.name} has none of ADK's tables.")
     require_text_keys(layout)
     record = UpgradeRecord(Phase.COPYING, options.legacy_timezone)
+    await origin.check_sdk(database, UpgradeContext(layout, record, Codec()), live=False)
     judged = await zones.judge(database, UpgradeContext(layout, record, Codec()))
     judged.require(forced=options.force_timezone)
     context = UpgradeContext(layout, record._replace(clock=judged.clock), Codec())

@@ -10,18 +10,24 @@ from session_store.operations.retention.erasing import erase_user
 from session_store.operations.retention.pruning import prune
 from session_store.operations.runs import list_runs
 from session_store.operations.sessions import StoredEvent, page_events, page_sessions
+from session_store.operations.transfer.differences import FileComparison, FileDifference, compare_sessions
 from session_store.operations.transfer.exporting import export_sessions
+from session_store.operations.transfer.exporting_a_service import export_service
 from session_store.operations.transfer.importing import import_sessions
 from session_store.storage.runs.run_rows import RunInfo
 
 __all__ = [
+    "FileComparison",
+    "FileDifference",
     "Interrupt",
     "Page",
     "RunInfo",
     "StoredEvent",
+    "compare_sessions",
     "count_interrupts",
     "dismiss_interrupt",
     "erase_user",
+    "export_service",
     "export_sessions",
     "get_interrupt",
     "import_sessions",

@@ -223,3 +223,18 @@ def test_no_heavy_import(arguments):
     imports = subprocess.run(command, input=G.encode(), capture_output=True, check=True).stderr.decode()
     assert "session_store.compat.schema.published" in imports
     assert [name for name in ("google.adk", "pydantic", "sqlalchemy", "jsonschema") if name in imports] == []
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        'data: {"error": "x"}\nevent: error\n\n',
+        "data: x\nevent: error\n\n",
+        "event: error\n\n",
+        'event: error\ndata: {"error": "x"}\n',
+        f'data: {G}\nevent: error\ndata: {{"error": "x"}}\n',
+    ],
+)
+def test_the_name_of_an_sse_frame_does_not_reach_the_next(report, before):
+    found = report("validate", f"{before}data: {B}\n\n")
+    assert (found["invalid"], found["unreadable"], found["error_frames"]) == (1, 0, int("x" in before.replace(G, "")))

@@ -9,8 +9,10 @@ from typing import Any, Literal, TextIO
 from session_store.compat.schema.published import definitions, json_pointer
 from session_store.compat.validate.cursor import BareConstant
 from session_store.compat.validate.records import Record, UnreadableText, read_records
-from session_store.compat.validate.values import Violation, describe, validate_event, validate_session
+from session_store.compat.validate.spellings import event_violations, session_violations
+from session_store.compat.validate.values import Violation, describe
 from session_store.errors import InvalidInputError
+from session_store.events.foreign import go, sessions, vertex
 
 _SHOWN_ERROR_CHARACTERS = 500
 
@@ -70,11 +72,15 @@ def _findings(record: Record, name: str, totals: FileTotals) -> Iterator[FileFin
         yield FileFinding(name, record.line, record.pointer, "error-frame", _error_frame_message(record.value))
         return
     if kind is _RecordKind.SESSION:
-        totals.sessions += 1
-        violations = validate_session(record.value)
+        violations = []
+        for keys, session in list(sessions.wrapped_sessions(record.value)) or [((), record.value)]:
+            totals.sessions += 1
+            events = sessions.fields_of(session).get("events") if isinstance(session, dict) else None
+            totals.events += len(events) if isinstance(events, list) else 0
+            violations += session_violations(session, keys)
     else:
         totals.events += 1
-        violations = validate_event(record.value)
+        violations = event_violations(record.value)
     if record.has_bare_constants:
         violations += _bare_constants(record.value)
     if violations:
@@ -94,11 +100,14 @@ def _kind_of(record: Record) -> _RecordKind:
         return _RecordKind.EVENT
     keys = record.value.keys()
     event_keys = keys & definitions()["Event"]["properties"].keys()
+    if not go.CAPITALISED.isdisjoint(keys - {"ID"}) or vertex.is_resource(record.value):
+        return _RecordKind.EVENT
     if not record.in_session:
+        fields = sessions.fields_of(record.value)
         # An exported event may name its application and user, so those alone do not make a session.
-        if isinstance(record.value.get("events"), list):
+        if isinstance(fields.get("events"), list) or any(sessions.wrapped_sessions(record.value)):
             return _RecordKind.SESSION
-        if event_keys <= {"id"} and (keys - {"id"}) & definitions()["Session"]["properties"].keys():
+        if event_keys <= {"id"} and (fields.keys() - {"id", "createTime"}) & sessions.FIELD_NAMES:
             return _RecordKind.SESSION
         if "error" in keys and not event_keys:
             return _RecordKind.ERROR_FRAME

@@ -6,6 +6,7 @@ from typing import Any, TextIO
 
 from session_store.compat.schema.published import json_pointer
 from session_store.compat.validate.cursor import BrokenJson, JsonCursor
+from session_store.events.foreign.sessions import holds_events
 
 _SSE_FIELDS = ("data:", "event:", "id:", "retry:", ":")
 
@@ -96,10 +97,10 @@ def _record(cursor: JsonCursor, pointer: str, in_session: bool = False) -> Itera
         yield record
         return
     for key in cursor.members():
-        if cursor.peek() == "[" and key == "events" and not in_session:
+        if cursor.peek() == "[" and holds_events(key) and not in_session:
             record.value[key] = []
             for index in cursor.items():
-                yield from _record(cursor, f"{pointer}/events/{index}", in_session=True)
+                yield from _record(cursor, f"{pointer}/{key}/{index}", in_session=True)
         else:
             line, constants_before = cursor.line, cursor.bare_constants
             record.value[key], text = cursor.value()
@@ -110,7 +111,7 @@ def _record(cursor: JsonCursor, pointer: str, in_session: bool = False) -> Itera
 
 def _sse_records(cursor: JsonCursor) -> Iterator[Record | UnreadableText]:
     data: list[str] = []
-    start, name = 0, ""
+    start, name, late_name = 0, "", ""
     while True:
         line = cursor.line
         try:
@@ -121,19 +122,20 @@ def _sse_records(cursor: JsonCursor) -> Iterator[Record | UnreadableText]:
         label, _, value = (part.strip() for part in text.partition(":"))
         is_blank = not text or text.isspace()
         # JSON never has `{` after `}`, so frames can be told apart in a capture that lost its blank lines.
-        starts_frame = bool(data) and data[-1].endswith("}") and (label == "event" or value.startswith("{"))
-        if is_blank or (starts_frame and label):
+        starts_frame = bool(data) and data[-1].endswith("}") and label == "data" and value.startswith("{")
+        if is_blank or starts_frame:
+            # A frame's fields come in any order. Without blank lines, a name is taken to stand before its data.
+            names = (name, late_name) if starts_frame else (late_name or name, "")
             if any(data):
-                yield from _frame("\n".join(data), start, name)
-            if data:
-                data, name = [], ""
+                yield from _frame("\n".join(data), start, names[0])
+            data, name, late_name = [], names[1], ""
         if not text:
             return
         if label == "data":
             start = start if data else line
             data.append(value)
         elif label == "event":
-            name = value
+            name, late_name = (name, value) if data else (value, "")
         elif not is_blank and not text.lstrip().startswith(_SSE_FIELDS):
             yield UnreadableText(line, "is not a line of an SSE stream. Expected `data:` at its start.")
 

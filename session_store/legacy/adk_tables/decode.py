@@ -1,12 +1,17 @@
 """Decodes the rows of ADK's tables. An unreadable row raises ValueError, with a reason for the operator."""
 
+import contextlib
 import datetime
+import enum
 import pickle
 from collections.abc import Mapping
 from typing import Any
 
-from session_store.events import foreign
+from google.adk.events.event import Event
+
 from session_store.events.documents import Document, to_actions
+from session_store.events.foreign import documents, jvm
+from session_store.events.foreign.times import to_seconds
 from session_store.events.jsontext import loads
 from session_store.legacy.adk_tables import times
 from session_store.legacy.adk_tables.layouts import TOOL_IDS, V0_FLAGS, V0_JSON, V0_TEXT
@@ -16,6 +21,15 @@ OldRow = Mapping[str, Any]
 # ADK reads both this and NULL as empty actions.
 _PICKLED_NONE = pickle.dumps(None)
 _FIELD_BY_JSON_COLUMN = [(name, name.removesuffix("_json")) for name in (*V0_JSON, TOOL_IDS)]
+
+
+class Writer(enum.Enum):
+    """What a row shows of the service that wrote it."""
+
+    PYTHON = enum.auto()
+    TYPESCRIPT = enum.auto()
+    CAMEL_CASE = enum.auto()
+    JSON_ACTIONS = enum.auto()
 
 
 def _json(column: str, stored: Any) -> Any:
@@ -39,7 +53,7 @@ def _object(column: str, stored: Any) -> Document:
 
 
 def to_state(stored: Any) -> Document:
-    return _object("state", stored)
+    return jvm.without_removed(_object("state", stored))
 
 
 def is_pickled(row: OldRow) -> bool:
@@ -56,26 +70,57 @@ def _pickle_of(row: OldRow) -> bytes:
     return bytes(actions)
 
 
-def is_from_go(row: OldRow) -> bool:
-    """The Go SDK has the columns of the first layout, with JSON in place of the pickle."""
-    if not is_pickled(row) or not isinstance(row["actions"], bytes | memoryview) or row["actions"][:1] != b"{":
-        return False
+def has_json_actions(row: OldRow) -> bool:
+    """Go's SDK, and some services for Java, have the columns of the first layout with JSON in place of the pickle."""
+    actions = row["actions"] if is_pickled(row) else None
+    if isinstance(actions, bytes | memoryview):
+        actions = bytes(actions) if actions[:1] == b"{" else None
     try:
-        return bool(_object("actions", bytes(row["actions"])))
+        return isinstance(_json("actions", actions), dict)
     except ValueError:
         return False
 
 
 def _counts_milliseconds(document: Document) -> bool:
     moment = document.get("timestamp")
-    return isinstance(moment, (int, float)) and foreign.to_seconds(moment) < moment
+    return isinstance(moment, (int, float)) and to_seconds(moment) < moment
 
 
-def is_from_typescript(row: OldRow) -> bool:
-    try:
-        return not is_pickled(row) and _counts_milliseconds(_object("event_data", row["event_data"]))
-    except ValueError:
-        return False
+def _has_capitals(document: Document) -> bool:
+    actions = document.get("actions")
+    keys = "".join([*document, *(actions if isinstance(actions, dict) else ())])
+    return keys != keys.lower()
+
+
+def writer_of(row: OldRow) -> Writer:
+    if is_pickled(row):
+        return Writer.JSON_ACTIONS if has_json_actions(row) else Writer.PYTHON
+    with contextlib.suppress(ValueError):
+        document = _object("event_data", row["event_data"])
+        if _has_capitals(document):
+            return Writer.CAMEL_CASE
+        if _counts_milliseconds(document):
+            return Writer.TYPESCRIPT
+    return Writer.PYTHON
+
+
+def _is_pythons(document: Document) -> bool:
+    """Whether it is as ADK's own service stores it, and so is a document already."""
+    has_seconds = isinstance(document.get("timestamp"), int | float) and not _counts_milliseconds(document)
+    return has_seconds and "invocation_id" in document and not _has_capitals(document)
+
+
+def fields_that_adk_loads(row: OldRow) -> set[str]:
+    """The fields to which ADK's own service gives a value, if the row needs converting. It uses none of our reading."""
+    if not is_pickled(row) and not _is_pythons(document := _object("event_data", row["event_data"])):
+        with contextlib.suppress(ValueError):
+            return fields_with_values(Event.model_validate(document | {"timestamp": 0}))
+    return set()
+
+
+def fields_with_values(event: Event) -> set[str]:
+    named = [*event, *((f"actions.{name}", value) for name, value in event.actions)]
+    return {name for name, value in named if value} - {"invocation_id"}
 
 
 def field_evidence(row: OldRow) -> tuple[set[str], set[str]]:
@@ -113,11 +158,12 @@ def possible_times(row: OldRow, zone: datetime.tzinfo) -> tuple[float, ...]:
 
 def to_document(row: OldRow, epoch: float | None) -> Document:
     """`epoch` is the time to use where the row has no exact one."""
-    document = _from_columns(row) if is_pickled(row) else _object("event_data", row["event_data"])
-    if _counts_milliseconds(document):
-        document = foreign.to_document(document, row["id"], epoch)
+    if is_pickled(row):
+        document = _from_columns(row)
+    elif not _is_pythons(document := _object("event_data", row["event_data"])):
+        document = documents.to_document(document)
     document["id"] = row["id"]
-    document["invocation_id"] = _text(row["invocation_id"] or "")
+    document["invocation_id"] = _text(row["invocation_id"] or document.get("invocation_id") or "")
     if document.setdefault("timestamp", epoch) is None:
         raise ValueError("its timestamp is not a time")
     if isinstance(actions := document.get("actions"), dict):
@@ -126,10 +172,9 @@ def to_document(row: OldRow, epoch: float | None) -> Document:
 
 
 def _from_columns(row: OldRow) -> Document:
-    actions = _pickle_of(row)
-    if actions.startswith(b"{") and is_from_go(row):
-        raise ValueError("its actions are JSON, as ADK's Go SDK writes them, which this package cannot read")
-    document: Document = {"actions": read_actions(actions)}
+    if has_json_actions(row):
+        raise ValueError("its actions are JSON, as ADK's Go SDK and some services for Java write them, not a pickle")
+    document: Document = {"actions": read_actions(_pickle_of(row))}
     stored = row.get
     for name in V0_TEXT:
         if (value := stored(name)) is not None:

@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from session_store.errors import InvalidInputError
-from session_store.events.foreign import to_seconds
+from session_store.events.foreign.times import to_seconds
 from session_store.legacy.dialects import Dialect
 from session_store.legacy.dialects.base import ServerZone, midwinter_and_midsummer
 

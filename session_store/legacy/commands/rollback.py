@@ -82,9 +82,9 @@ async def _plan(command: RunningCommand, adk_version: str | None, zone: str | No
     await command.preflight(layout, record, CommandKind.ROLLBACK)
     record = await command.with_options(layout, record, zone, adk_version)
     context = command.context(layout, record)
-    if await origin.sdk_of_tables(database, context) is origin.Sdk.TYPESCRIPT:
+    if sdk := await origin.other_sdk(database, context):
         refusal = UpgradeError(
-            f"{origin.TYPESCRIPT.message} Sessions have changed since the upgrade, and cannot be written back. "
+            f"{sdk.message} Sessions have changed since the upgrade, and cannot be written back. "
             "Stay on the store, or export and delete the changed sessions and repeat the command."
         )
         return await _without_events(command, _Plan(layout, record, refusal))

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from session_store.database.transaction import Transaction
 from session_store.events.codec import Codec, EventRow, NewEvent
 from session_store.events.documents import Document
+from session_store.events.flatten import WIDEST_LIMITS, flatten
 from session_store.events.jsontext import canonical, loads
 from session_store.operations.transfer.session_files import FileSession
 from session_store.storage.owners import SessionKey
@@ -23,7 +24,7 @@ class SessionDiffers(Exception):
     """Its text says how."""
 
 
-def _differing_keys(one: Document, other: Document) -> set[str]:
+def differing_keys(one: Document, other: Document) -> set[str]:
     return {
         name
         for name in one.keys() | other.keys()
@@ -44,12 +45,12 @@ def require_agreement(
             set_later.update(_keys_set_by(event.row))
         elif (found := next(stored, None)) is None or found.seq != length:
             raise SessionDiffers(f"its event {length} is missing from store_events")
-        elif not _same(codec, found.row, event.row, session):
+        elif differing_fields(codec, found.row, event.row, session):
             raise SessionDiffers(f"its event {length} differs from the file's")
     if length > stored_length and (runs := run_rows.unfinished(tx, key)):
         raise SessionDiffers(f"its run {runs[0].number} is unfinished, and could not go on after the file's events")
     ours = codec.decode_state(key, tx.rows(state.select, key.where))
-    differing = _differing_keys(ours, session.state.values)
+    differing = differing_keys(ours, session.state.values)
     # Unless the store is ahead, a key that it lacks is simply added.
     unexplained = (differing if length < stored_length else differing & ours.keys()) - set_later
     if unexplained and length < stored_length:
@@ -60,11 +61,16 @@ def require_agreement(
     return differing
 
 
-def _same(codec: Codec, stored: EventRow, given: EventRow, session: FileSession) -> bool:
+def differing_fields(codec: Codec, stored: EventRow, given: EventRow, session: FileSession) -> set[str]:
+    """Of the events that the two rows load as. A file from `adk web` spells default values out, and a row does not."""
     if given.id in session.undated_events:
         given = given._replace(timestamp=stored.timestamp)
-    # A file from `adk web` spells default values out, so its rows can differ where the events do not.
-    return codec.same_event(stored, given) or codec.to_event(stored) == codec.to_event(given)
+    return set() if codec.same_event(stored, given) else differing_keys(_loaded(codec, stored), _loaded(codec, given))
+
+
+def _loaded(codec: Codec, row: EventRow) -> Document:
+    event = codec.to_event(row)
+    return {**flatten(event, WIDEST_LIMITS), "long_running_tool_ids": sorted(event.long_running_tool_ids or ())}
 
 
 def _keys_set_by(row: EventRow) -> Iterable[str]:

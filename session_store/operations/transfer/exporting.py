@@ -10,8 +10,7 @@ import shutil
 import tempfile
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from pathlib import Path
+from collections.abc import AsyncGenerator, Sequence
 from typing import IO, Any, NamedTuple
 
 import sqlalchemy as sa
@@ -20,12 +19,10 @@ from session_store.database.lookups import ForKeys, KeyScan
 from session_store.database.transaction import Row, Transaction
 from session_store.errors import InvalidInputError, StoreError, UnreadableEventError
 from session_store.events.codec import Codec
-from session_store.events.jsontext import dumps
 from session_store.events.state import Scope
 from session_store.operations import paging
-from session_store.operations.transfer import run_records
-from session_store.operations.transfer.replacing import replacing
-from session_store.operations.transfer.session_files import FORMAT, RECORD
+from session_store.operations.transfer import lines, run_records
+from session_store.operations.transfer.replacing import opened_target
 from session_store.operations.transfer.spool import IN_MEMORY_BYTES
 from session_store.service import ColumnSessionService, unprepared_store_of
 from session_store.storage import backlog, tables
@@ -123,7 +120,7 @@ async def export_sessions(
         if not visible_rows_only:
             await store.require_every_row()
     wanted = {name: value for name, value in (("app_name", app_name), ("user_id", user_id)) if value is not None}
-    with _opened(target, wanted) as output:
+    with opened_target(target, app_name, None if user_id is None else [user_id]) as output:
         if old is None:
             written = await _from_our_tables(store, output, wanted, progress, wait_seconds, allow_unfinished)
         else:
@@ -132,17 +129,17 @@ async def export_sessions(
             await _require_app(None if old else store, app_name)
         counts.update(sessions=written["sessions"], events=written["events"])
         counts.update({"unfinished": written["unfinished"]} if written["unfinished"] else {})
-        _line(output, {RECORD: "end", "format": FORMAT, "state": {}, "events": [], "counts": dict(counts)})
+        lines.write_end(output, dict(counts))
     return dict(counts)
+
+
+def stored_app_names(tx: Transaction) -> set[str]:
+    return {app for t in (tables.sessions, tables.user_states, tables.app_states) for app in app_names(tx, t)}
 
 
 async def _require_app(store: Store | None, app_name: str) -> None:
     """For an export that came out empty. That is right for a user who has nothing in an app that exists."""
-
-    def names(tx: Transaction) -> set[str]:
-        return {app for t in (tables.sessions, tables.user_states, tables.app_states) for app in app_names(tx, t)}
-
-    if app_name not in (known := await store.read(names) if store else set()):
+    if app_name not in (known := await store.read(stored_app_names) if store else set()):
         likely = "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(app_name, known, 1))
         raise InvalidInputError(f"There is nothing to export in the app {app_name!r}. Check its name.{likely}")
 
@@ -227,35 +224,19 @@ async def _from_adk_tables(
             prefix = STATE_TABLES[item.scope].prefix if isinstance(item, SharedState) else ""
             # ADK's tables have one update time for a whole state, so every key gets that time.
             values = {prefix + name: value for name, value in item.state.items()}
-            state = _state_fields(values, [item.update_time] * len(values))
+            state = lines.state_fields(values, [item.update_time] * len(values))
             if isinstance(item, WholeSession):
-                _line(output, _session_fields(item.key, item.create_time, item.update_time, len(item.events)) | state)
+                lines.write(
+                    output, lines.session_fields(item.key, item.create_time, item.update_time, len(item.events)) | state
+                )
                 for row in item.events:
-                    _line(output, codec.to_document(row))
+                    lines.write(output, codec.to_document(row))
                 counts.update(sessions=1, events=len(item.events))
                 progress.advance(1)
             elif item.scope is Scope.USER or with_app_state:
-                _line(output, _owner_fields(item.scope, item.owner) | state)
+                lines.write(output, lines.owner_fields(item.scope, item.owner) | state)
                 counts.update(shared_states=1)
     return counts
-
-
-def _state_fields(state: dict[str, Any], key_times: list[float]) -> dict[str, Any]:
-    # The empty `events` makes `session-store validate` read the line as a session.
-    return {"state": state, "key_times": key_times, "events": []}
-
-
-def _owner_fields(scope: Scope, owner: Owner) -> dict[str, Any]:
-    return {RECORD: f"{scope}_state", **dict(zip(STATE_TABLES[scope].owner_names, owner, strict=True))}
-
-
-def _session_fields(key: SessionKey, created: float, updated: float, events: int) -> dict[str, Any]:
-    record = {RECORD: "session", "app_name": key.app_name, "user_id": key.user_id, "id": key.session_id}
-    return {**record, "create_time": created, "last_update_time": updated, "event_lines": events}
-
-
-def _line(output: IO[bytes], record: dict[str, Any]) -> None:
-    output.write(dumps(record).encode() + b"\n")
 
 
 class _Written(NamedTuple):
@@ -273,11 +254,11 @@ def _write(
 
     def state_of(owner: Owner) -> dict[str, Any]:
         times = [entry.update_time or 0.0 for entry in entries[owner]]
-        return _state_fields(codec.decode_state(owner, entries[owner], table.prefix), times)
+        return lines.state_fields(codec.decode_state(owner, entries[owner], table.prefix), times)
 
     if scope is not Scope.SESSION:
         for owner in owners:
-            _line(to, _owner_fields(scope, owner) | state_of(owner))
+            lines.write(to, lines.owner_fields(scope, owner) | state_of(owner))
         return _Written(Counter(shared_states=len(owners)), [])
     counts: Counter[str] = Counter()
     runs, unfinished = run_records.runs_by_session(tx, owners), []
@@ -287,23 +268,16 @@ def _write(
         if its_own and at_rest:
             continue
         of_runs = {"runs": run_records.to_records(tx, codec, head, runs[key])} if runs[key] else {}
-        _line(to, _session_fields(key, head.create_time, head.update_time, head.seq) | state_of(key) | of_runs)
+        lines.write(
+            to, lines.session_fields(key, head.create_time, head.update_time, head.seq) | state_of(key) | of_runs
+        )
         counts.update(sessions=1, events=head.seq)
         written = 0
         for event in all_events(tx, codec, key):
-            _line(to, codec.to_document(event.row))
+            lines.write(to, codec.to_document(event.row))
             written += 1
         if written != head.seq:
             raise UnreadableEventError(
                 f"The {key} has {written} rows in store_events, not {head.seq}. Restore or delete it."
             )
     return _Written(counts, unfinished)
-
-
-@contextlib.contextmanager
-def _opened(target: str | os.PathLike[str] | IO[bytes], wanted: dict[str, str]) -> Iterator[IO[bytes]]:
-    if isinstance(target, str | os.PathLike):
-        with replacing(Path(target), wanted) as output:
-            yield output
-    else:
-        yield target

@@ -3,30 +3,24 @@
 Then shared state is stored, and after it each session in one transaction. So a client never finds a part of one.
 """
 
-import contextlib
 import functools
-import io
-import itertools
 import logging
 import math
 import os
-import shutil
-import tempfile
 from collections import Counter
-from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from session_store.database.transaction import Transaction
 from session_store.errors import DatabaseError, InvalidInputError
-from session_store.events.codec import Codec, NewEvent
+from session_store.events.codec import Codec
 from session_store.events.ids import hash_of
 from session_store.events.jsontext import canonical, loads
 from session_store.events.state import Scope
-from session_store.operations.transfer import run_records
+from session_store.operations.transfer import run_records, sources
 from session_store.operations.transfer.comparing import SessionDiffers, require_agreement
 from session_store.operations.transfer.session_files import FileSession, FileState, SessionFile
 from session_store.operations.transfer.spool import Spool
-from session_store.service import ColumnSessionService, store_of
+from session_store.service import ColumnSessionService, store_of, unprepared_store_of
 from session_store.storage import tables
 from session_store.storage.interrupts.index import Histories
 from session_store.storage.owners import where
@@ -39,8 +33,8 @@ from session_store.telemetry.progress import OnProgress, Progress
 from session_store.telemetry.tracing import traced
 
 logger = logging.getLogger("session_store")
-_CHARACTERS_AT_ONCE = 8 * 2**20
 _SESSIONS_NAMED = 10
+_FIELDS_NAMED = 50
 _IF_IT_DIFFERS = "Take such a session out of the file, or add --replace (replace=True) to overwrite the stored one"
 _LOCKED_ENTRIES = {
     scope: state.entries.add_columns(state.table.c.name_hash, state.table.c.update_time)
@@ -51,16 +45,6 @@ _LOCKED_ENTRIES = {
 }
 
 
-class _SpooledSession(NamedTuple):
-    """A session whose events can be read more than once."""
-
-    session: FileSession
-    batches: Spool[list[NewEvent]]
-
-    def events(self) -> Iterator[NewEvent]:
-        return itertools.chain.from_iterable(self.batches)
-
-
 @traced("import_sessions")
 async def import_sessions(
     service: ColumnSessionService,
@@ -69,9 +53,10 @@ async def import_sessions(
     replace: bool = False,
     progress: OnProgress | None = None,
 ) -> dict[str, int]:
-    """Stores an export, or a session file of `adk web`. Each session appears at once, with its state.
+    """Stores an export, or a session file of any SDK. Each session appears at once, with its state.
 
     A session that is stored already is brought up to date, so this can be repeated. What is newer in the store stays.
+    A warning in the log names the fields that were not kept.
 
     Args:
         service: The store.
@@ -88,10 +73,9 @@ async def import_sessions(
         UpgradeError: An upgrade or a rollback is unfinished.
     """
     counts: Counter[str] = Counter()
-    with _opened(source) as stream, Spool[FileState]() as shared:
+    with sources.opened_file(source, unprepared_store_of(service).codec) as file, Spool[FileState]() as shared:
         store = await store_of(service)
         await store.require_settled()
-        file = SessionFile(stream, str(source) if isinstance(source, str | os.PathLike) else "The input", store.codec)
         step = Progress(progress)
         total = await _check(store, file, shared, replace, step.begin("Checking"))
         step.begin("Importing", total)
@@ -104,51 +88,24 @@ async def import_sessions(
                 stopped = f"The import stopped at the {session.key}, after {done:,} of {total:,} sessions."
                 raise type(error)(f"{stopped} {error} Then run it again.") from error
             step.advance(1)
+    _name_fields("The store has no place for these fields of sessions, and did not keep them", file.dropped_fields)
+    _name_fields("ADK lacks these fields of events, so only rows and exports have them", file.unknown_fields)
     if counts["ahead"] or counts["keys_kept"]:
         kept = counts["ahead"], counts["keys_kept"]
         logger.warning("The store is newer than the file in %s sessions and %s user: or app: keys, which stay.", *kept)
     return {"sessions": counts["sessions"], "events": counts["events"]}
 
 
-@contextlib.contextmanager
-def _opened(source: str | os.PathLike[str] | IO[bytes]) -> Iterator[IO[str]]:
-    """The source as a stream that can be read twice: once to check it, and once to store it."""
-    with contextlib.ExitStack() as stack:
-        try:
-            stream = stack.enter_context(open(source, "rb")) if isinstance(source, str | os.PathLike) else source
-        except OSError as error:
-            raise InvalidInputError(f"Cannot read {source}: {error.strerror}.") from None
-        if stream is source or not stream.seekable():
-            copy = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(stream, copy)
-            stream = copy
-        yield stack.enter_context(io.TextIOWrapper(stream, "utf-8-sig"))
-
-
-@contextlib.contextmanager
-def _spooled(session: FileSession) -> Iterator[_SpooledSession]:
-    with Spool[list[NewEvent]]() as batches:
-        batches.extend(_in_batches(session.events))
-        yield _SpooledSession(session, batches)
-
-
-def _in_batches(events: Iterator[NewEvent]) -> Iterator[list[NewEvent]]:
-    batch: list[NewEvent] = []
-    size = 0
-    for event in events:
-        batch.append(event)
-        size += sum(map(len, [*event.row.texts(), *event.row.attachments.values()]))
-        if len(batch) >= reading.EVENTS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _name_fields(sentence: str, names: set[str]) -> None:
+    if names:
+        more = f", and {len(names) - _FIELDS_NAMED:,} more" if len(names) > _FIELDS_NAMED else ""
+        logger.warning("%s: %s%s.", sentence, ", ".join(map(repr, sorted(names)[:_FIELDS_NAMED])), more)
 
 
 async def _check(store: Store, file: SessionFile, shared: Spool[FileState], replace: bool, step: Progress) -> int:
     """Reads the whole file, and writes nothing. Fills `shared`, and returns the number of sessions."""
 
-    def compare(tx: Transaction, spooled: _SpooledSession) -> None:
+    def compare(tx: Transaction, spooled: sources.SpooledSession) -> None:
         if head := tx.first(reading.THIS_HEAD, spooled.session.key.where):
             require_agreement(tx, store.codec, spooled.session, spooled.events(), head.seq)
 
@@ -160,7 +117,7 @@ async def _check(store: Store, file: SessionFile, shared: Spool[FileState], repl
         if (key_hash := hash_of("\0".join(item.key))) in seen:
             raise file.refusal(f"the {item.key} is in the file twice; import its copies one at a time")
         seen.add(key_hash)
-        with _spooled(item) as spooled:
+        with sources.spooled(item) as spooled:
             try:
                 await store.database.read(functools.partial(compare, spooled=spooled))
             except SessionDiffers as how:
@@ -174,7 +131,7 @@ async def _check(store: Store, file: SessionFile, shared: Spool[FileState], repl
 
 
 async def _import_session(store: Store, session: FileSession, replace: bool) -> dict[str, int]:
-    with _spooled(session) as spooled:
+    with sources.spooled(session) as spooled:
         write = functools.partial(_store_session, codec=store.codec, spooled=spooled, first=SessionVersion.new())
         while True:
             try:
@@ -187,7 +144,7 @@ async def _import_session(store: Store, session: FileSession, replace: bool) -> 
 
 
 def _store_session(
-    tx: Transaction, phase: str | None, codec: Codec, spooled: _SpooledSession, first: SessionVersion
+    tx: Transaction, phase: str | None, codec: Codec, spooled: sources.SpooledSession, first: SessionVersion
 ) -> dict[str, int]:
     """`first` is the version of a new session. Its origin shows an earlier try that did commit."""
     session, table = spooled.session, STATE_TABLES[Scope.SESSION]
@@ -218,7 +175,9 @@ def _has_only_earlier_runs(tx: Transaction, session: FileSession) -> bool:
     return last is None or (last.end_time is not None and last.number < session.runs[-1].number)
 
 
-def _insert_events(tx: Transaction, codec: Codec, spooled: _SpooledSession, version: SessionVersion) -> SessionVersion:
+def _insert_events(
+    tx: Transaction, codec: Codec, spooled: sources.SpooledSession, version: SessionVersion
+) -> SessionVersion:
     """Inserts those after `version`, and returns the version that they lead to."""
     session, read = spooled.session, 0
     histories: Histories = {}

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -15,11 +15,24 @@ from session_store.operations.transfer.session_files import RECORD
 _REMEDY = "Remove it, or name another file"
 _MARKER = f'"{RECORD}"'.encode()
 _START_BYTES = 100
+_Wanted = Mapping[str, Collection[str | None]]
 
 
 @contextlib.contextmanager
-def replacing(path: Path, wanted: dict[str, str]) -> Iterator[IO[bytes]]:
-    """`wanted` has the `app_name` and `user_id` that the export keeps to."""
+def opened_target(
+    target: str | os.PathLike[str] | IO[bytes], app_name: str | None, user_ids: Collection[str | None] | None
+) -> Iterator[IO[bytes]]:
+    """The export keeps to that app and those users, if any are named. None among them stands for the app's state."""
+    if isinstance(target, str | os.PathLike):
+        wanted = {"app_name": None if app_name is None else [app_name], "user_id": user_ids}
+        with _replacing(Path(target), {name: values for name, values in wanted.items() if values}) as output:
+            yield output
+    else:
+        yield target
+
+
+@contextlib.contextmanager
+def _replacing(path: Path, wanted: _Wanted) -> Iterator[IO[bytes]]:
     try:
         had_data = path.exists() and _check_earlier_export(path, wanted)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
@@ -37,7 +50,7 @@ def replacing(path: Path, wanted: dict[str, str]) -> Iterator[IO[bytes]]:
         raise InvalidInputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _check_earlier_export(path: Path, wanted: dict[str, str]) -> bool:
+def _check_earlier_export(path: Path, wanted: _Wanted) -> bool:
     """Refuses any other file, and an export that has more than what is wanted now. Returns whether it has any data."""
     another_kind = InvalidInputError(f"{path} exists and is not an earlier export. {_REMEDY}.")
     if not path.is_file():
@@ -49,7 +62,7 @@ def _check_earlier_export(path: Path, wanted: dict[str, str]) -> bool:
             raise another_kind
         existing.seek(0)
         for record in filter(None, map(_record_with_owner, existing if wanted else ())):
-            if any(record.get(name) != value for name, value in wanted.items()):
+            if any(record.get(name) not in values for name, values in wanted.items()):
                 whose = f"user {record['user_id']!r} in the " if "user_id" in record else ""
                 raise InvalidInputError(
                     f"{path} has data of the {whose}app {record['app_name']!r}, which this export would leave out. "

@@ -1,4 +1,4 @@
-"""Reads our own exports, and the session files of `adk web`, as a stream of sessions and shared state."""
+"""Reads our own exports, and the session files of any SDK, as a stream of sessions and shared state."""
 
 import dataclasses
 import itertools
@@ -6,20 +6,20 @@ import json
 import math
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
-from google.adk.events.event import Event
-
 from session_store.errors import InvalidInputError
-from session_store.events import foreign
 from session_store.events.codec import Codec, NewEvent
 from session_store.events.documents import Document
 from session_store.events.flatten import flatten
+from session_store.events.foreign import jvm, sessions
+from session_store.events.foreign.documents import to_document, unknown_fields
+from session_store.events.foreign.times import from_protobuf, to_seconds
 from session_store.events.ids import check_id
 from session_store.events.jsontext import loads
-from session_store.events.state import Scope, split_state
+from session_store.events.state import Scope, split_state, without_temp
 from session_store.operations.transfer import run_records
 from session_store.storage.owners import Owner, SessionKey
 from session_store.storage.sessions.state import STATE_TABLES
@@ -29,6 +29,8 @@ FORMAT = 1
 # A session file is parsed whole; an export only a line at a time.
 MAX_JSON_CHARACTERS = 2**30
 _KEY_FIELDS = ("appName", "userId", "id")
+_WHOLE_SESSIONS = "Save each session with all its events, or use `session-store export --service`"
+_SAYS_NOTHING = {"id", "invocation_id", "timestamp", "actions"}
 _SCOPE_BY_RECORD = {"app_state": Scope.APP, "user_state": Scope.USER}
 
 
@@ -66,6 +68,9 @@ class SessionFile:
         room = codec.limits.max_event_bytes * (2 if codec.min_attachment_bytes else 1)
         self._with_base64 = dataclasses.replace(codec.limits, max_event_bytes=room)
         self._line = 0
+        # The fields of sessions that are not stored, and those of events that a loaded event goes without.
+        self.dropped_fields: set[str] = set()
+        self.unknown_fields: set[str] = set()
 
     def refusal(self, reason: object) -> InvalidInputError:
         place = f"{self._name}, line {self._line}" if self._line else self._name
@@ -81,8 +86,9 @@ class SessionFile:
                     unfinished = value[RECORD] != "end"
                     yield from self._record(value, values)
                 else:
-                    for session in value if isinstance(value, list) else [value]:
-                        yield from self._foreign(session)
+                    for reply in value if isinstance(value, list) else [value]:
+                        for session in _sessions_in(reply):
+                            yield from self._foreign(session)
             except _RefusedFile:
                 raise
             except KeyError as missing:
@@ -129,59 +135,57 @@ class SessionFile:
                 raise ValueError("event_lines is not a count, such as 12")
             events = self._rows(itertools.islice(following, count), count, dict)
             times = _time(record["create_time"]), _time(record["last_update_time"])
-            yield FileSession(key, *times, state, count, events, runs=run_records.parse(record.get("runs", []), count))
+            undated, runs = frozenset(record.get("undated_events", ())), record.get("runs", [])
+            yield FileSession(key, *times, state, count, events, undated, run_records.parse(runs, count))
         elif kind != "end" or record["format"] != FORMAT:
             raise ValueError("a later release of adk-session-store wrote this export; upgrade the package")
 
     def _foreign(self, session: Any) -> Iterator[FileState | FileSession]:
-        if not isinstance(session, dict) or not (session.keys() & {"appName", "app_name"}):
-            raise ValueError("this is neither a line of an export nor a session with an appName, a userId and an id")
-        if RECORD in session:
-            raise ValueError(
-                "this is an export inside a JSON array. Import it as it was written, a record on each line"
-            )
-        fields = {name.replace("_", "").lower(): value for name, value in session.items() if value is not None}
-        for name in _KEY_FIELDS:
-            if fields.get(name.lower(), "") == "":
-                raise ValueError(f'the session\'s {name} is missing. Add one, as in "{name}": "example"')
-        key = SessionKey(*(fields[name.lower()] for name in _KEY_FIELDS))
+        fields = _session_fields(session)
+        self.dropped_fields |= fields.keys() - sessions.FIELD_NAMES
+        key = SessionKey(*(fields[name] for name in _KEY_FIELDS))
         # Some SDKs write a time that is not set as 0, or as the year 1.
-        given = max(_time(foreign.to_seconds(fields.get("lastupdatetime") or 0)), 0.0)
-        places, moment = itertools.count(1), given or time.time()
-        if not isinstance(events := fields.get("events", []), list):
-            raise ValueError("events is not a JSON array")
+        created, given = (
+            max(_time(to_seconds(from_protobuf(fields.get(name) or 0))), 0.0)
+            for name in ("createTime", "lastUpdateTime")
+        )
+        places, moment, undated = itertools.count(1), given or time.time(), set()
 
-        def to_document(event: Any) -> Document:
-            return _spell_out_shorthands(foreign.to_document(event, f"imported-{next(places)}", moment))
+        def with_id_and_time(event: Any) -> Document:
+            document, place = _refusing_blanks(to_document(event)), next(places)
+            document["id"] = document.get("id") or f"imported-{place}"
+            if "timestamp" not in document:
+                undated.add(str(document["id"]))
+            return {"timestamp": moment} | document
 
-        rows = list(self._rows(iter(events), len(events), to_document))
-        undated = frozenset(new.row.id for new, raw in zip(rows, events, strict=True) if raw.get("timestamp") is None)
+        events, state = fields.get("events", []), jvm.without_removed(fields.get("state", {}))
+        rows = list(self._rows(iter(events), len(events), with_id_and_time))
         times = [new.row.timestamp for new in rows if new.row.timestamp > 0] or [moment]
         # Not the time of the import, or a second one would overwrite values that were set after the first.
         state_time = max([given, *(new.row.timestamp for new in rows if new.row.id not in undated)])
-        if not isinstance(state := fields.get("state", {}), dict):
-            raise ValueError("state is not a JSON object")
         for scope in Scope.APP, Scope.USER:
             yield self._state(scope, STATE_TABLES[scope].owner_of(key), state, [state_time] * len(state))
         own = self._state(Scope.SESSION, key, state, [state_time] * len(state))
-        yield FileSession(key, times[0], times[-1], own, len(rows), iter(rows), undated)
+        yield FileSession(key, created or times[0], times[-1], own, len(rows), iter(rows), frozenset(undated))
 
     def _state(self, scope: Scope, owner: Owner, state: Any, times: list[Any]) -> FileState:
         for field, value in zip(SessionKey._fields, owner, strict=False):
             check_id(field, value)
         if not isinstance(state, dict):
             raise ValueError("state is not a JSON object")
+        self.dropped_fields |= {f"state.{name}" for name in state.keys() - without_temp(state).keys()}
         values = split_state(flatten(state, self._codec.limits)).get(scope, {})
         # A key that was added to the file by hand has no time, and counts as old.
         return FileState(scope, tuple(owner), values, [*map(_time, times), *[0.0] * len(values)][: len(values)])
 
-    def _rows(self, events: Iterator[Any], count: int, to_document: Any) -> Iterator[NewEvent]:
+    def _rows(self, events: Iterator[Any], count: int, read: Callable[[Any], Document]) -> Iterator[NewEvent]:
         ids: set[str] = set()
         for event in events:
             try:
                 if isinstance(event, dict) and RECORD in event:
                     break
-                encoded = self._codec.encode_document(flatten(to_document(event), self._with_base64))
+                encoded = self._codec.encode_document(document := flatten(read(event), self._with_base64))
+                self.unknown_fields.update(unknown_fields(document))
                 self._codec.check_size(row := encoded.row)
                 if row.id in ids:
                     raise ValueError(f"its id {row.id!r} is used twice")
@@ -193,15 +197,41 @@ class SessionFile:
             raise self.refusal(f"the export is cut off: a session has {len(ids)} of its {count} events")
 
 
-def _spell_out_shorthands(document: Document) -> Document:
-    """ADK also loads `message`, `state` and `node_path`, which stand for other fields of an event."""
-    if "message" in document:
-        if "content" in document:
-            raise ValueError("it has both a message and content; keep one")
-        document["content"] = flatten(Event.model_validate({"message": document.pop("message")}))["content"]
-    for shorthand, field, name in ("state", "actions", "state_delta"), ("node_path", "node_info", "path"):
-        if shorthand in document:
-            document[field] = {**document.get(field, {}), name: document.pop(shorthand)}
+def _sessions_in(reply: Any) -> list[Any]:
+    wrapped = list(sessions.wrapped_sessions(reply))
+    listed = [session for keys, session in wrapped if "sessions" in keys and isinstance(session, dict)]
+    if listed and not any(sessions.fields_of(session).get("events") for session in listed):
+        raise ValueError(f"this is a listing of sessions, which leaves their events out. {_WHOLE_SESSIONS}")
+    return [session for _, session in wrapped] or [reply]
+
+
+def _session_fields(session: Any) -> Document:
+    if not sessions.is_session(session):
+        raise ValueError(
+            "this is neither a line of an export nor a session with an appName, a userId and an id. If it holds "
+            'events, put them into one: {"appName": "shop", "userId": "alice", "id": "s1", "events": [...]}'
+        )
+    if RECORD in session:
+        raise ValueError("this is an export inside a JSON array. Import it as it was written, a record on each line")
+    fields = sessions.fields_of(session)
+    for name in _KEY_FIELDS:
+        if fields.get(name, "") == "":
+            raise ValueError(f'the session\'s {name} is missing. Add one, as in "{name}": "example"')
+    if fields.get("nextPageToken") or (sessions.is_vertex_resource(session) and "events" not in fields):
+        raise ValueError(f"this is a session of Vertex AI with no events, or one page of them. {_WHOLE_SESSIONS}")
+    if not isinstance(fields.get("events", []), list):
+        raise ValueError("events is not a JSON array")
+    if not isinstance(fields.get("state", {}), dict):
+        raise ValueError("state is not a JSON object")
+    return fields
+
+
+def _refusing_blanks(document: Document) -> Document:
+    """An event in a form that we do not know would otherwise be stored, and load with nothing in it."""
+    others = document.keys() - _SAYS_NOTHING
+    if others and not document["actions"] and others <= set(unknown_fields(document)):
+        found = ", ".join(map(repr, sorted(others)[:5]))
+        raise ValueError(f"it would load blank: it has {found}, and no field of an event such as author or content")
     return document
 
 

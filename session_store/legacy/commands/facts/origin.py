@@ -1,6 +1,4 @@
-"""Finds out which of ADK's SDKs wrote the tables. Go's cannot be upgraded, and TypeScript's only with a restart."""
-
-import enum
+"""Finds out which SDK wrote the tables. Another than Python's is upgraded only with a restart, or not at all."""
 
 import sqlalchemy as sa
 
@@ -17,48 +15,53 @@ from session_store.storage.owners import SessionKey
 _SAMPLED_EVENTS = 100
 
 
-class Sdk(enum.Enum):
-    PYTHON = enum.auto()
-    TYPESCRIPT = enum.auto()
-    GO = enum.auto()
-
-
-_GO = blocker(
-    "go-sdk",
-    "ADK's Go SDK wrote these tables: `events.actions` holds JSON and not a pickle. This package cannot read them.",
-    "Save the sessions as JSON through that SDK, and store them with `session-store import`.",
+_ONLY_WITH_A_RESTART = (
+    "Stop that application and upgrade without --live. Once the store has taken writes, there is no rollback."
 )
-TYPESCRIPT = warning(
-    "typescript-sdk",
-    "ADK's TypeScript SDK wrote these tables. It counts time in milliseconds, and would misread the store's seconds.",
-    "Stop that application and upgrade without --live. Once the store has taken writes, there is no rollback.",
-)
+_FINDINGS = {
+    decode.Writer.JSON_ACTIONS: blocker(
+        "go-sdk",
+        "`events.actions` holds JSON and not a pickle, as ADK's Go SDK and some services for Java write it. "
+        "This package cannot read that layout.",
+        "Load each session through that service, save it as JSON, and store it with `session-store import`.",
+    ),
+    decode.Writer.TYPESCRIPT: warning(
+        "typescript-sdk",
+        "ADK's TypeScript SDK wrote these tables. It counts time in milliseconds, and would misread the store's "
+        "seconds.",
+        _ONLY_WITH_A_RESTART,
+    ),
+    decode.Writer.CAMEL_CASE: warning(
+        "other-sdk",
+        "The events in these tables have camelCase keys, as services for Java write them. Such a service would "
+        "misread the store's snake_case.",
+        _ONLY_WITH_A_RESTART,
+    ),
+}
 
 
-def _sdk_of(row: decode.OldRow) -> Sdk:
-    return Sdk.GO if decode.is_from_go(row) else Sdk.TYPESCRIPT if decode.is_from_typescript(row) else Sdk.PYTHON
-
-
-async def sdk_of_tables(database: Database, context: UpgradeContext) -> Sdk:
-    """Samples the first and the newest events. If only some are Go's, the copy reports those as unreadable."""
+async def other_sdk(database: Database, context: UpgradeContext) -> Finding | None:
+    """None for Python's. It samples the first and the newest events. If only some are unreadable, the copy says so."""
     old = context.old
     some = sa.select(*old.event_owner, old.events.c.id, old.size).limit(_SAMPLED_EVENTS)
     newest = some.order_by(old.events.c.timestamp.desc())
 
-    def sample(tx: Transaction) -> set[Sdk]:
+    def sample(tx: Transaction) -> set[decode.Writer]:
         events = [OldEvent(SessionKey.of(row), row.id, None, row.size) for row in (*tx.rows(some), *tx.rows(newest))]
-        return {_sdk_of(row) for batch in in_batches(events) for row in old.rows(tx, batch).values()}
+        return {decode.writer_of(row) for batch in in_batches(events) for row in old.rows(tx, batch).values()}
 
     found = await database.read(sample)
-    return Sdk.GO if found == {Sdk.GO} else Sdk.TYPESCRIPT if Sdk.TYPESCRIPT in found else Sdk.PYTHON
+    if len(found) > 1:
+        found.discard(decode.Writer.JSON_ACTIONS)
+    return next((finding for writer, finding in _FINDINGS.items() if writer in found), None)
 
 
 async def findings(database: Database, context: UpgradeContext) -> list[Finding]:
     """What `status` says about the SDK and the time zone. A zone that was forced earlier is only a warning."""
-    sdk = await sdk_of_tables(database, context)
-    if sdk is Sdk.GO:
-        return [_GO]
-    found = [TYPESCRIPT] if sdk is Sdk.TYPESCRIPT else []
+    sdk = await other_sdk(database, context)
+    found = [sdk] if sdk else []
+    if sdk and sdk.is_blocker:
+        return found
     if objection := (await zones.judge(database, context)).objection:
         record = await survey.current_record(database)
         accepted = record and record.timezone and times.zone_named(record.timezone) == context.zone
@@ -68,7 +71,7 @@ async def findings(database: Database, context: UpgradeContext) -> list[Finding]
 
 async def check_sdk(database: Database, context: UpgradeContext, *, live: bool) -> list[str]:
     """Notes for the report. Raises if the tables' SDK rules this upgrade out."""
-    sdk = await sdk_of_tables(database, context)
-    if refusal := _GO if sdk is Sdk.GO else TYPESCRIPT if sdk is Sdk.TYPESCRIPT and live else None:
-        raise UpgradeError(f"{refusal.message} Nothing was changed. {refusal.remedy}")
-    return [TYPESCRIPT.message] if sdk is Sdk.TYPESCRIPT else []
+    sdk = await other_sdk(database, context)
+    if sdk and (sdk.is_blocker or live):
+        raise UpgradeError(f"{sdk.message} Nothing was changed. {sdk.remedy}")
+    return [sdk.message] if sdk else []

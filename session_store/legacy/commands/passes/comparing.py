@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from session_store.database.base import Database
 from session_store.database.lookups import ForKeys
 from session_store.database.transaction import Transaction
-from session_store.events.codec import EventRow
+from session_store.events.codec import Codec, EventRow
 from session_store.events.documents import Document
 from session_store.events.jsontext import canonical, loads
 from session_store.events.state import Scope
@@ -164,7 +164,7 @@ class Verifier(BatchedPass):
             decode.to_document(old, ours.timestamp if ours.timestamp in possible else next(iter(possible), None))
         )
         if copy == ours:
-            return _time_against_its_column(old, ours)
+            return _time_against_its_column(old, ours) or _lost_on_load(old, ours, context.codec)
         sides = [context.codec.to_document(row) | {"node_path": row.node_path} for row in (copy, ours)]
         return _named_difference(sides[0], sides[1], lambda one, other: canonical(one) == canonical(other))
 
@@ -190,6 +190,13 @@ def _time_against_its_column(old: OldRow, ours: EventRow) -> str | None:
         if abs(ours.timestamp - in_column) > _WIDEST_OFFSET_SECONDS:
             return f"its time, {ours.timestamp} s since 1970, is far from its timestamp column, {old['timestamp']}"
     return None
+
+
+def _lost_on_load(old: OldRow, ours: EventRow, codec: Codec) -> str | None:
+    """Catches a field that the decoder has left where a load does not look."""
+    if lost := decode.fields_that_adk_loads(old):
+        lost -= decode.fields_with_values(codec.to_event(ours))
+    return f"loads without {', '.join(sorted(lost))}" if lost else None
 
 
 def _named_difference(one: Document, other: Document, same: Any) -> str | None:
