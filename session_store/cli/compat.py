@@ -33,14 +33,18 @@ def _open(path: str) -> tuple[BinaryIO, str]:
 @click.command("schema")
 @click.argument("kind", type=click.Choice(["event", "session"]), default="event")
 @click.option("--draft", type=click.Choice(["2020-12", "07"]), default="2020-12", help="Use 07 for older gateways.")
-def schema_command(kind: str, draft: str) -> None:
+@click.option("--openapi", is_flag=True, help="Print an OpenAPI 3.1 document, with both among its components.")
+@click.option("--typescript", is_flag=True, help="Print the TypeScript types of both.")
+def schema_command(kind: str, draft: str, openapi: bool, typescript: bool) -> None:
     """Print the JSON Schema of an event or a session.
 
     Example: session-store schema event --draft 07 > event.schema.json
     """
-    from session_store.compat.schema.published import schema_text
+    from session_store.compat.schema.published import openapi_text, schema_text, typescript_text
 
-    click.echo(schema_text(kind, draft), nl=False)
+    if openapi + typescript + (draft != "2020-12") > 1:
+        raise click.UsageError("--openapi, --typescript and --draft each choose a form. Give one of them.")
+    click.echo(openapi_text() if openapi else typescript_text() if typescript else schema_text(kind, draft), nl=False)
 
 
 def _findings(files: tuple[str, ...], totals: "FileTotals") -> Iterator["FileFinding"]:

@@ -184,3 +184,24 @@ def test_a_remote_reference_is_not_fetched(run):
 def test_what_is_not_an_event_schema_is_a_wrong_call(run, text, cause):
     result = run("check-schema", "-", stdin=text)
     assert (result.exit_code, cause in result.output) == (2, True), result.output
+
+
+DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(30)} | {"d30": {"type": "object"}}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (json.dumps({"$ref": "#/$defs/d0", "$defs": DOUBLING}), "takes too long"),
+        (json.dumps({"properties": {"id": {"pattern": "^([a-z0-9]+-?)+_$"}}}), "takes too long"),
+        (
+            '{"type":"object","default":' + f'{{"{"k" * 1000}":' * 100 + "[" + "{}," * 10**5 + "{}]" + "}" * 101,
+            "too many",
+        ),
+    ],
+    ids=["references", "pattern", "wide and deep"],
+)
+def test_a_schema_that_would_take_for_ever_is_refused(run, monkeypatch, text, cause):
+    monkeypatch.setattr("session_store.compat.check_schema.user_schema._SECONDS_FOR_AN_EVENT", 0.2)
+    result = run("check-schema", "-", stdin=text)
+    assert (result.exit_code, cause in result.output) == (2, True)

@@ -1,8 +1,6 @@
 import enum
 import json
-import os
 import re
-import shutil
 import subprocess
 import sys
 import types
@@ -30,6 +28,7 @@ from session_store.compat.schema import descriptions, generator
 from session_store.compat.schema.published import definitions, fields_of, json_pointer
 from session_store.compat.validate.values import types_of
 from session_store.errors import InvalidInputError
+from tests import node
 from tests.compat.corpus import CONSTRUCTED, MALFORMED, REAL
 
 DRAFTS = ["2020-12", "07"]
@@ -86,9 +85,7 @@ console.log(JSON.stringify(jobs.map(([draft, schema, values]) => {
 
 
 def test_ajv_in_strict_mode_gives_the_same_verdicts(tmp_path):
-    if not (npm := shutil.which("npm")):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Ajv needs npm, which is not on PATH")
-    subprocess.run([npm, "install", "--prefix", tmp_path, "--no-audit", "--no-fund", "ajv"], check=True)
+    node.install(tmp_path, "ajv")
     cases = [(event, None) for event in REAL + CONSTRUCTED] + MALFORMED
     events, expected = (list(column) for column in zip(*cases, strict=True))
     values = {"event": events, "session": [{"events": [event]} for event in events]}

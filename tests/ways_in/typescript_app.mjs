@@ -4,14 +4,15 @@ import { writeFileSync } from "node:fs";
 import { z } from "zod";
 
 class Stub extends adk.BaseLlm {
-  constructor() {
+  constructor(answer = "done") {
     super({ model: "stub" });
+    this.answer = answer;
   }
   async *generateContentAsync(request) {
     const asked = request.contents.at(-1).parts[0].text;
     const call = { functionCall: { name: asked, args: { cityName: "Oslo" } } };
     const picture = { inlineData: { mimeType: "image/png", data: "+/++/wAB" } };
-    const parts = ["save", "pay"].includes(asked) ? [call] : [{ text: "done" }, picture];
+    const parts = ["save", "pay"].includes(asked) ? [call] : [{ text: this.answer }, picture];
     yield { content: { role: "model", parts }, usageMetadata: { totalTokenCount: 9 }, finishReason: "STOP" };
   }
 }
@@ -44,8 +45,7 @@ async function turn(sessionId, text) {
 for (const sessionId of Object.keys(agents)) await sessionService.createSession(key(sessionId));
 await turn("chat", "save");
 const session = await sessionService.getSession(key("chat"));
-const [startTime, endTime] = [session.events[0].timestamp, session.events.at(-1).timestamp];
-const event = adk.createCompactedEvent({ author: "system", startTime, endTime, compactedContent: "Oslo was saved." });
+const event = await new adk.LlmSummarizer({ llm: new Stub("Oslo was saved.") }).summarize(session.events);
 await sessionService.appendEvent({ session, event });
 await turn("chat", "pay");
 await turn("flow", "go").catch((error) => { if (!String(error).includes("bad input")) throw error; });

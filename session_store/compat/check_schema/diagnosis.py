@@ -35,7 +35,7 @@ class Cause:
     def field(self) -> str:
         """A pointer into the event, with `*` for array positions and for the keys of ADK's maps."""
         return json_pointer(
-            "*" if isinstance(key, int) or "additionalProperties" in (event_field(self.keys[:i]) or {}) else key
+            "*" if isinstance(key, int) or (event_field(self.keys[:i]) or {}).get("additionalProperties") else key
             for i, key in enumerate(self.keys)
         )
 

@@ -1,6 +1,7 @@
 """Reads a user's own JSON Schema, and works out which events it was written for."""
 
 import json
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import quote
@@ -10,22 +11,33 @@ from jsonschema.validators import validator_for
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from session_store.compat.check_schema.time_limit import TookTooLong, cpu_limit
 from session_store.compat.schema.overlay import Schema
 from session_store.compat.schema.published import definitions, json_pointer
 from session_store.compat.validate.values import describe
 from session_store.errors import InvalidInputError
 
 MAX_SCHEMA_BYTES = 2**24
+_MAX_POINTER_CHARACTERS = 2**27
+# Of CPU time. An ordinary schema takes a few milliseconds for an event.
+_SECONDS_FOR_AN_EVENT, _SECONDS_FOR_ALL = 2.0, 15.0
+_TOO_SLOW = (
+    "takes too long to apply to an event. Look for a pattern that backtracks, such as (a+)+, "
+    "or for $refs that each use the next several times"
+)
 _TOO_DEEP = "is nested too deeply, or has a $ref that leads back to itself. Flatten it"
 
 
 def _objects(document: Any) -> Iterator[tuple[str, Schema]]:
-    unvisited = [("", document)]
+    """Raises OverflowError before the pointers fill the memory."""
+    unvisited, characters = [("", document)], 0
     while unvisited:
         pointer, node = unvisited.pop()
         if isinstance(node, dict):
             yield pointer, node
         if isinstance(node, dict | list):
+            if (characters := characters + len(pointer) * len(node)) > _MAX_POINTER_CHARACTERS:
+                raise OverflowError
             entries = node.items() if isinstance(node, dict) else enumerate(node)
             unvisited += [(pointer + json_pointer([key]), value) for key, value in entries]
 
@@ -46,6 +58,7 @@ class UserSchema:
     def __init__(self, content: bytes, name: str, pointer: str = "") -> None:
         self.name = name
         self._pointer = pointer.removeprefix("#")
+        self._seconds_left = _SECONDS_FOR_ALL
         try:
             self.document = self._parse(content)
             _swap_property_schemas(self.document, lambda s: Forbidden({"not": {}}) if s is False else s)
@@ -53,6 +66,8 @@ class UserSchema:
             self._validator = self._build_validator()
         except RecursionError:
             raise self._refusal(_TOO_DEEP) from None
+        except OverflowError:
+            raise self._refusal("has too many values under long or deep keys. Pass only the event's schema") from None
 
     def reindex(self) -> None:
         self.by_pointer = dict(_objects(self.document))
@@ -86,8 +101,12 @@ class UserSchema:
         return any(named == "null" or (isinstance(named, list) and "null" in named) for named in types)
 
     def errors(self, event: Any) -> list[ValidationError]:
+        began = time.process_time()
         try:
-            return list(self._validator.iter_errors(event))
+            with cpu_limit(min(_SECONDS_FOR_AN_EVENT, max(self._seconds_left, 0.001))):
+                return list(self._validator.iter_errors(event))
+        except TookTooLong:
+            raise self._refusal(_TOO_SLOW) from None
         except Unresolvable as error:
             raise self._refusal(
                 f"has a $ref to {error.ref}, which is not in the file. Nothing is fetched: "
@@ -95,6 +114,8 @@ class UserSchema:
             ) from None
         except RecursionError:
             raise self._refusal(_TOO_DEEP) from None
+        finally:
+            self._seconds_left -= time.process_time() - began
 
     def _parse(self, content: bytes) -> Schema:
         if len(content) > MAX_SCHEMA_BYTES:

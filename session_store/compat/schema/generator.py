@@ -55,8 +55,8 @@ def _or_null(schema: Schema) -> Schema:
 
 
 def _reference(name: str) -> Schema:
-    # Every definition allows null, so that an optional field needs no `anyOf`, under which validators report errors
-    # less precisely. This `type` forbids null again for items of lists and maps; `_or_null` drops it for fields.
+    # A field's definition allows null, so that it needs no `anyOf`, under which validators report errors less
+    # precisely. This `type` forbids null again for items of lists and maps; `_or_null` drops it for fields.
     return {"type": "object", "$ref": f"#/$defs/{name}"}
 
 
@@ -146,35 +146,47 @@ def _spellings(model: str, field: str, alias: str | None, schema: Schema) -> Sch
     return {first: described, **dict.fromkeys(others, bare)}
 
 
-def _as_draft_07(node: Any) -> Any:
-    if isinstance(node, list):
-        return [_as_draft_07(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    older = {"definitions" if key == "$defs" else key: _as_draft_07(value) for key, value in node.items()}
-    if "$ref" in older:
-        reference = {"$ref": older.pop("$ref").replace("$defs", "definitions")}
-        # Draft 7 ignores all keywords next to a `$ref`.
-        return {**older, "allOf": [reference]} if older else reference
-    return older
+def _held_by_fields(definitions: dict[str, Schema]) -> set[str]:
+    """The `$ref` of each model that is the value of some field, and not only an item of lists and maps."""
+    lists = (each.get("properties", {}) for model in definitions.values() for each in (model, model.get("then", {})))
+    return {field["$ref"] for fields in lists for field in fields.values() if "$ref" in field}
+
+
+def _published(schema: Schema, nullable: set[str]) -> Schema:
+    """The same rules, in the form from which generators of TypeScript make one type for each model."""
+    schema = dict(schema)
+    for keyword in schema.keys() & {"items", "additionalProperties", "then"}:
+        schema[keyword] = _published(schema[keyword], nullable)
+    for keyword in schema.keys() & {"properties", "$defs"}:
+        schema[keyword] = {name: _published(each, nullable) for name, each in schema[keyword].items()}
+    if "anyOf" in schema:
+        schema["anyOf"] = [_published(each, nullable) for each in schema["anyOf"]]
+    if "$ref" in schema:
+        reference = {"$ref": schema.pop("$ref")}
+        # A keyword next to a `$ref` makes a numbered copy of the type, and draft 7 ignores it.
+        return {**schema, "allOf": [reference]} if schema and reference["$ref"] in nullable else reference
+    if schema.keys() == {"description"}:
+        schema["allOf"] = [{}]  # Otherwise json-schema-to-typescript takes any value to be an object.
+    if schema.get("type") in ("object", ["object", "null"]):
+        schema.setdefault("additionalProperties", {})  # Otherwise openapi-typescript allows no further key.
+    return schema
 
 
 def _document(kind: str, draft: str, definitions: dict[str, Schema]) -> Schema:
-    name = ROOT_MODELS[kind]
-    document = {
-        "$schema": DRAFTS[draft],
-        "$comment": generated_from(),
-        "title": f"ADK {kind}",
-        **definitions[name],
-        "type": "object",
-        "$defs": {key: definitions[key] for key in sorted(definitions) if key not in (name, "Session")},
+    name, nullable = ROOT_MODELS[kind], _held_by_fields(definitions)
+    models = {
+        key: definitions[key] | ({} if f"#/$defs/{key}" in nullable else {"type": "object"})
+        for key in sorted(definitions)
     }
-    return document if draft == "2020-12" else dict(_as_draft_07(document))
+    others = {key: model for key, model in models.items() if key not in (name, "Session")}
+    head = {"$schema": DRAFTS[draft], "$comment": generated_from(), "title": name}
+    document = _published({**head, **models[name], "additionalProperties": {}, "$defs": others}, nullable)
+    return document if draft == "2020-12" else dict(json.loads(json.dumps(document).replace("$defs", "definitions")))
 
 
 def _formatted(node: Any, indent: str = "", is_field_list: bool = False) -> str:
     """JSON with one field to a line, which keeps the file small and its diffs readable."""
-    if not isinstance(node, dict):
+    if not isinstance(node, dict) or not node:
         return json.dumps(node)
     inner = indent + "  "
     lines = [

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Iterable
+from importlib.metadata import version
 from typing import Any
 
 from session_store.bundled import bundled
@@ -53,6 +54,25 @@ def load_schema(kind: str = "event", *, draft: str = "2020-12") -> dict[str, Any
     return dict(json.loads(schema_text(kind, draft)))
 
 
+def openapi_text() -> str:
+    """An OpenAPI 3.1 document with no paths, whose components are the models."""
+    session = json.loads(schema_text("session", "2020-12").replace('"#/$defs/', '"#/components/schemas/'))
+    others = session.pop("$defs")
+    info = {
+        "title": "ADK events and sessions",
+        "version": version("adk-session-store"),
+        "description": session.pop("$comment"),
+    }
+    del session["$schema"], session["title"]
+    components = {"schemas": dict(sorted({"Session": session, **others}.items()))}
+    document = {"openapi": "3.1.0", "info": info, "servers": [{"url": "/"}], "paths": {}, "components": components}
+    return json.dumps(document, indent=2) + "\n"
+
+
+def typescript_text() -> str:
+    return (bundled("schemas") / "adk.d.ts").read_text(encoding="utf-8")
+
+
 @functools.cache
 def definitions() -> dict[str, Schema]:
     """Every model's schema by name, Event and Session among them. The result is cached: do not change it."""
@@ -62,7 +82,8 @@ def definitions() -> dict[str, Schema]:
 
 def resolved(schema: Schema) -> Schema:
     """The definition that a `$ref` points to, or the schema itself if it has no `$ref`."""
-    return definitions()[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
+    reference = schema["allOf"][0].get("$ref") if "allOf" in schema else schema.get("$ref")
+    return definitions()[reference.rpartition("/")[2]] if reference else schema
 
 
 def fields_of(schema: Schema) -> Schema:
@@ -77,7 +98,7 @@ def event_field(keys: JsonPath) -> Schema | None:
         if isinstance(key, int):
             inner = next((s["items"] for s in schema.get("anyOf", [schema]) if "items" in s), None)
         else:
-            inner = fields_of(schema).get(key, schema.get("additionalProperties"))
+            inner = fields_of(schema).get(key, schema.get("additionalProperties") or None)
         if inner is None:
             return None
         schema = inner
