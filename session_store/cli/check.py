@@ -26,8 +26,22 @@ if TYPE_CHECKING:
     help="Run one check, a group such as restart, or a wildcard. May be repeated.",
 )
 @click.option("--strict", is_flag=True, help="Exit 1 when an advisable check fails, too.")
+@click.option(
+    "--create-user",
+    metavar="MODULE:NAME",
+    help="A function of the service, an app's name and a user's id that creates the two, if they must exist.",
+)
+@click.option("--user", "users", multiple=True, metavar="ID", help="A user for the checks to use. Name three, or none.")
 @json_option
-def check_command(service: str, url: str, patterns: tuple[str, ...], strict: bool, as_json: bool) -> None:
+def check_command(
+    service: str,
+    url: str,
+    patterns: tuple[str, ...],
+    strict: bool,
+    create_user: str | None,
+    users: tuple[str, ...],
+    as_json: bool,
+) -> None:
     """Test any session service against ADK's contract and across restarts.
 
     SERVICE is module:name, a class or a function that takes URL and returns the service. URL may come from
@@ -37,9 +51,10 @@ def check_command(service: str, url: str, patterns: tuple[str, ...], strict: boo
     Example: session-store check my_store:MyService sqlite:///check.db
     """
     with _quietly():
-        from session_store.testing.running.report import check_service, select_checks, service_opener
+        from session_store.testing.running.report import check_service, select_checks, service_opener, with_named_users
 
-        open_service, checks = service_opener(service, url), select_checks(patterns)
+        open_service = with_named_users(service_opener(service, url), create_user, users)
+        checks = select_checks(patterns)
         # What a service prints must not end up inside the JSON.
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
             on_result = (lambda _: None) if as_json else _say_result

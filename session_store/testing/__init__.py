@@ -6,6 +6,7 @@ from session_store.testing.running.own_crashes import CrashReport, assert_surviv
 from session_store.testing.running.own_workflow import Run, assert_survives_restarts
 from session_store.testing.running.suites import ConformanceSuite, RestartSuite, SessionServiceSuite
 from session_store.testing.support.services import KitUsageError, OpenService
+from session_store.testing.support.users import with_users
 
 __all__ = [
     "ConformanceSuite",
@@ -19,4 +20,5 @@ __all__ = [
     "assert_survives_crashes",
     "assert_survives_restarts",
     "record_effect",
+    "with_users",
 ]

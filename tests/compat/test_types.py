@@ -54,15 +54,12 @@ def test_the_shipped_types_are_generated_and_have_one_name_for_each_model(projec
 
 
 def test_every_real_event_compiles_and_a_wrong_one_does_not(project):
-    (project / "by_ref.yaml").write_text(
-        re.sub(r"adk.openapi.json#[^\"]*", "event.schema.json", (project / "api.yaml").read_text())
-    )
+    shell(project, "session-store schema --draft 07 > older.json")
+    (project / "by_ref.yaml").write_text(re.sub(r'adk.openapi[^"]*', "older.json", (project / "api.yaml").read_text()))
     shell(project, "npx openapi-typescript by_ref.yaml --output by_ref.d.ts")
-    shell(project, "npx json2ts event.schema.json event.d.ts")
     of_openapi = 'import type {{ components }} from "./{}"; type Event = components["schemas"]["Turn"][number];'.format
-    imports = [f'import type {{ Event }} from "./{name}";' for name in ("adk", "event")]
     assert len(WRONG) > 20
-    for number, line in enumerate([*imports, of_openapi("api"), of_openapi("by_ref")]):
+    for number, line in enumerate(['import type { Event } from "./adk";', of_openapi("api"), of_openapi("by_ref")]):
         right = [f"take({json.dumps(event)});" for event in REAL + CONSTRUCTED]
         wrong = [f"// @ts-expect-error\ntake({json.dumps(event)});" for event in WRONG]
         lines = [line, "declare function take(event: Event): void;", *right, *wrong]

@@ -56,7 +56,9 @@ def load_schema(kind: str = "event", *, draft: str = "2020-12") -> dict[str, Any
 
 def openapi_text() -> str:
     """An OpenAPI 3.1 document with no paths, whose components are the models."""
-    session = json.loads(schema_text("session", "2020-12").replace('"#/$defs/', '"#/components/schemas/'))
+    text = schema_text("session", "2020-12").replace('"#/$defs/', '"#/components/schemas/')
+    # Only json-schema-to-typescript needs an `allOf` of one schema, and linters warn of it.
+    session = json.loads(text, object_hook=lambda node: node.pop("allOf", [{}])[0] | node)
     others = session.pop("$defs")
     info = {
         "title": "ADK events and sessions",

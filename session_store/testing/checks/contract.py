@@ -18,7 +18,7 @@ from session_store.testing.support.expectations import (
     expect,
     expect_error,
 )
-from session_store.testing.support.probe import USER, Probe, key_of
+from session_store.testing.support.probe import Probe, key_of
 from session_store.testing.support.services import KitUsageError, describe_error
 
 # ADK releases without a StaleSessionError class also raise a plain ValueError for a missing session.
@@ -33,20 +33,24 @@ async def _listed(probe: Probe, **arguments: str | None) -> list[Session]:
 
 
 @contextlib.contextmanager
-def _step(what: str) -> Iterator[None]:
+def _step(what: str, hint: str = "") -> Iterator[None]:
     try:
         yield
     except (CheckFailed, KitUsageError):
         raise
     except Exception as error:
-        raise CheckFailed(f"{what} raised {describe_error(error)}") from error
+        raise CheckFailed(f"{what} raised {describe_error(error)}{hint}") from error
 
 
 @contract.required("first_steps", "an ordinary conversation fails at that step")
 async def first_steps(probe: Probe) -> None:
     """Creates, appends and loads, which nearly every other check needs too. It leaves comparing fields to those."""
     await probe.service()
-    with _step("create_session"):
+    hint = (
+        f". If the service takes only users or apps that exist, it lacks the user {probe.user!r} or the new app "
+        f"{probe.app!r}: see --create-user and --user (with_users)"
+    )
+    with _step("create_session", hint):
         session = await probe.create()
     with _step("an append to the session that create_session returned"):
         await probe.append(session, event())
@@ -64,7 +68,7 @@ async def create_and_get(probe: Probe) -> None:
     state = {"cart": {"items": [1, "two", None]}, "open": True}
     created = await probe.create(session_id="chosen", state=dict(state))
     for what, session in ("the new session", created), ("the loaded session", await probe.reload(created)):
-        expect(what, key_of(session), {"app_name": probe.app, "user_id": USER, "session_id": "chosen"})
+        expect(what, key_of(session), {"app_name": probe.app, "user_id": probe.user, "session_id": "chosen"})
         expect("state", session.state, state)
         expect("events", session.events, [])
 
@@ -92,13 +96,13 @@ async def create_twice(probe: Probe) -> None:
 async def get_missing(probe: Probe) -> None:
     key = key_of(await probe.create())
     expect("an unknown session", await probe.find({**key, "session_id": "unknown"}), None)
-    expect("another user's session", await probe.find({**key, "user_id": "stranger"}), None)
+    expect("another user's session", await probe.find({**key, "user_id": probe.stranger}), None)
     expect("another app's session", await probe.find({**key, "app_name": probe.other_app}), None)
 
 
 @contract.required("same_id_elsewhere", "users or apps see each other's conversations")
 async def same_id_elsewhere(probe: Probe) -> None:
-    owners = [(probe.app, USER), (probe.app, "second"), (probe.other_app, USER)]
+    owners = [(probe.app, probe.user), (probe.app, probe.second_user), (probe.other_app, probe.user)]
     sessions = [await probe.create(app_name=app, user_id=user, session_id="same") for app, user in owners]
     for index, session in enumerate(sessions):
         await probe.append(session, numbered_event(index, id="same-event", delta={"index": index}))
@@ -161,7 +165,7 @@ async def state_scopes(probe: Probe) -> None:
     expect("its own state", (await probe.reload(session)).state, {"own": 2, **of_user})
     expect("an earlier session's state", (await probe.reload(earlier)).state, of_user)
     expect("a later session's state", (await probe.create()).state, of_user)
-    expect("another user's state", (await probe.create(user_id="second")).state, of_app)
+    expect("another user's state", (await probe.create(user_id=probe.second_user)).state, of_app)
     expect("another app's state", (await probe.create(app_name=probe.other_app)).state, {})
 
 
@@ -216,12 +220,12 @@ async def append_after_a_partial_load(probe: Probe) -> None:
 
 @contract.required("list_sessions", "a list of conversations misses some, or shows another user's")
 async def list_sessions(probe: Probe) -> None:
-    expect("an unknown app's sessions", await _listed(probe, user_id=USER), [])
-    for user, name in (USER, "a"), (USER, "b"), ("second", "c"):
+    expect("an unknown app's sessions", await _listed(probe, user_id=probe.user), [])
+    for user, name in (probe.user, "a"), (probe.user, "b"), (probe.second_user, "c"):
         await probe.append(await probe.create(user_id=user, session_id=name), event())
     await probe.create(app_name=probe.other_app, session_id="d")
-    everyone = [(USER, "a"), (USER, "b"), ("second", "c")]
-    for user_id, wanted in (USER, everyone[:2]), (None, everyone), ("stranger", []):
+    everyone = [(probe.user, "a"), (probe.user, "b"), (probe.second_user, "c")]
+    for user_id, wanted in (probe.user, everyone[:2]), (None, everyone), (probe.stranger, []):
         listed = sorted(await _listed(probe, user_id=user_id), key=lambda session: session.id)
         expect(f"the sessions of user {user_id}", [(s.user_id, s.id) for s in listed], wanted)
         expect("the listed events", [e for session in listed for e in session.events], [])
@@ -232,7 +236,7 @@ async def list_order(probe: Probe) -> None:
     sessions = {name: await probe.create(session_id=name) for name in "abc"}
     for offset, name in enumerate("cab", start=1):
         await probe.append(sessions[name], event(timestamp=time.time() + offset))
-    for user_id in USER, None:
+    for user_id in probe.user, None:
         expect("the order, oldest first", [s.id for s in await _listed(probe, user_id=user_id)], list("cab"))
 
 
@@ -240,7 +244,7 @@ async def list_order(probe: Probe) -> None:
     "list_includes_state", "a list of conversations has no titles or other state, unlike with ADK's services"
 )
 async def list_includes_state(probe: Probe) -> None:
-    states = {user: {"title": user, "user:name": user, "app:plan": "free"} for user in (USER, "second")}
+    states = {user: {"title": user, "user:name": user, "app:plan": "free"} for user in (probe.user, probe.second_user)}
     for user, state in states.items():
         await probe.create(user_id=user, state=dict(state))
     expect("the listed state", {s.user_id: s.state for s in await _listed(probe)}, states)
@@ -255,7 +259,7 @@ async def delete_session(probe: Probe) -> None:
     for _ in range(2):
         await service.delete_session(**key_of(session))
     expect("the deleted session", await probe.find(key_of(session)), None)
-    expect("the listed sessions", [s.id for s in await _listed(probe, user_id=USER)], [other.id])
+    expect("the listed sessions", [s.id for s in await _listed(probe, user_id=probe.user)], [other.id])
     again = await probe.reload(await probe.create(session_id="reused"))
     expect("the events under the reused id", again.events, [])
     expect("the state under the reused id", again.state, {"user:a": 1, "app:b": 2})
@@ -335,14 +339,14 @@ async def flush(probe: Probe) -> None:
 async def get_user_state(probe: Probe) -> None:
     if not hasattr(service := await probe.service(), "get_user_state"):
         adk_attribute_or_skip(BaseSessionService, "get_user_state")
-    expect("an unknown user's state", await service.get_user_state(app_name=probe.app, user_id=USER), {})
+    expect("an unknown user's state", await service.get_user_state(app_name=probe.app, user_id=probe.user), {})
     session = await probe.create(state={"user:a": [1], "app:b": 2, "own": 3})
     await probe.append(session, event(delta={"user:c": 4}))
     for _ in range(2):
-        state = await service.get_user_state(app_name=probe.app, user_id=USER)
+        state = await service.get_user_state(app_name=probe.app, user_id=probe.user)
         expect("the user's state", state, {"a": [1], "c": 4})
         state["a"].append("edited")
-    for app, user in (probe.app, "second"), (probe.other_app, USER):
+    for app, user in (probe.app, probe.second_user), (probe.other_app, probe.user):
         expect("someone else's state", await service.get_user_state(app_name=app, user_id=user), {})
 
 
@@ -376,7 +380,7 @@ async def append_events_is_atomic(probe: Probe) -> None:
         raise CheckSkipped("the service has no append_events of its own")
     # A service may accept either batch. One that refuses it must keep none of it.
     for flaw, is_stale in ("a used id", False), ("a stale handle", True):
-        session = await probe.create(user_id=flaw.replace(" ", "_"))
+        session = await probe.create(user_id=probe.second_user if is_stale else probe.user)
         writer = await probe.reload(session) if is_stale else session
         await probe.append(writer, numbered_event(0, id="used"))
         last = numbered_event(2, id="new" if is_stale else "used")

@@ -19,7 +19,7 @@ from session_store.testing.processes.launcher import run_in_new_processes
 from session_store.testing.support.check import CheckGroup
 from session_store.testing.support.events import event, event_texts, message
 from session_store.testing.support.expectations import CheckFailed, expect
-from session_store.testing.support.probe import USER, Probe, SessionIds, key_of
+from session_store.testing.support.probe import Probe, SessionIds, key_of
 from session_store.testing.support.services import OpenService, new_service, opened_service
 
 startup = CheckGroup("startup")
@@ -67,21 +67,25 @@ async def _run_together(*calls: Callable[[Barrier], Awaitable[Any]]) -> list[Any
     return [result.returned for result in results]
 
 
-async def _start_replica(open_service: OpenService, app: str, name: str, barrier: Barrier) -> None:
+async def _start_replica(open_service: OpenService, key: SessionIds, barrier: Barrier) -> None:
     # Some services set up their tables when they are made, others at the first call.
     await barrier()
     async with opened_service(open_service) as service:
         await barrier()
-        session = await service.create_session(app_name=app, user_id=name, session_id=name)
-        await service.append_event(session, event(name))
+        session = await service.create_session(**key)
+        await service.append_event(session, event(session.id))
 
 
 @startup.advisable("processes_start_together", "replicas crash when they are first deployed together")
 async def processes_start_together(probe: Probe) -> None:
     names = [f"replica{index}" for index in range(_REPLICAS)]
-    await _run_together(*(functools.partial(_start_replica, probe.open_service, probe.app, n) for n in names))
-    for name in names:
-        session = await probe.find({"app_name": probe.app, "user_id": name, "session_id": name})
+    keys = {
+        n: SessionIds(app_name=probe.app, user_id=n if probe.can_invent_users else probe.user, session_id=n)
+        for n in names
+    }
+    await _run_together(*(functools.partial(_start_replica, probe.open_service, key) for key in keys.values()))
+    for name, key in keys.items():
+        session = await probe.find(key)
         expect(f"the events of {name}", session and event_texts(session), [name])
 
 
@@ -146,7 +150,7 @@ async def snapshot_beside_a_writer(probe: Probe) -> None:
 async def two_event_loops(probe: Probe) -> None:
     def from_a_script() -> None:
         service = asyncio.run(new_service(probe.open_service))
-        session = asyncio.run(service.create_session(app_name=probe.app, user_id=USER, session_id="loops"))
+        session = asyncio.run(service.create_session(app_name=probe.app, user_id=probe.user, session_id="loops"))
 
         async def turn(*names: str) -> None:
             # Two at once, because an asyncio lock binds to a loop only when it is contended.
@@ -157,7 +161,7 @@ async def two_event_loops(probe: Probe) -> None:
         asyncio.run(turn("c", "d"))
 
     await asyncio.to_thread(from_a_script)
-    loaded = await probe.find({"app_name": probe.app, "user_id": USER, "session_id": "loops"})
+    loaded = await probe.find({"app_name": probe.app, "user_id": probe.user, "session_id": "loops"})
     expect("the sorted events", loaded and sorted(event_texts(loaded), key=str), list("abcd"))
 
 
@@ -174,7 +178,7 @@ async def two_sync_runner_turns(probe: Probe) -> None:
         service = asyncio.run(new_service(probe.open_service))
         runner = Runner(app_name=probe.app, agent=_CountingAgent(name="counter"), session_service=service)
         for text in "one", "two":
-            list(runner.run(user_id=USER, session_id=session.id, new_message=message(text, "user")))
+            list(runner.run(user_id=probe.user, session_id=session.id, new_message=message(text, "user")))
         asyncio.run(service.flush())
 
     await asyncio.to_thread(from_a_script)

@@ -17,8 +17,9 @@ from session_store.testing.support.check import CheckGroup
 from session_store.testing.support.comparing import as_plain, short_repr
 from session_store.testing.support.events import BASE_TIMESTAMP, event_texts, message, numbered_event
 from session_store.testing.support.expectations import CheckFailed, expect
-from session_store.testing.support.probe import USER, Probe, key_of
+from session_store.testing.support.probe import Probe, key_of
 from session_store.testing.support.services import describe_error
+from session_store.testing.support.users import UserNotCreated
 
 values = CheckGroup("values")
 
@@ -190,7 +191,7 @@ async def long_fields(probe: Probe) -> None:
 
 @values.advisable("similar_ids", "users whose ids look alike share conversations and state")
 async def similar_ids(probe: Probe) -> None:
-    users = ["rene", "Rene", "rené", "rene ", "ren_", "ren%"]
+    users = ["rene", "Rene", "rené", "rene ", "ren_", "ren%"] if probe.can_invent_users else []
     sessions = [await probe.create(user_id=u, session_id="same", state={"user:name": u}) for u in users]
     service = await probe.service()
     for user, session in zip(users, sessions, strict=True):
@@ -203,10 +204,12 @@ async def similar_ids(probe: Probe) -> None:
 
 @values.advisable("unusual_ids", "a long or odd id fails with a driver's error, or is cut and meets another")
 async def unusual_ids(probe: Probe) -> None:
-    for field in "user_id", "session_id":
+    for field in ["user_id"] * probe.can_invent_users + ["session_id"]:
         for name in "x" * 128, "x" * 129, "é" * 2000, "a\x00b", "cut \ud83d":
             try:
                 session = await probe.create(**{field: name})
+            except UserNotCreated:
+                continue
             except Exception as error:
                 clear = isinstance(error, ValueError) and field in str(error).replace(" ", "_")
                 if not clear or len(name) == 128:
@@ -217,5 +220,5 @@ async def unusual_ids(probe: Probe) -> None:
                 continue
             await probe.append(session, numbered_event(0))
             loaded = await probe.reload(session)
-            expect("the key", key_of(loaded), {**key_of(session), "user_id": USER, field: name})
+            expect("the key", key_of(loaded), {**key_of(session), "user_id": probe.user, field: name})
             expect("events", event_texts(loaded), ["0"])

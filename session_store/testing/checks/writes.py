@@ -13,7 +13,7 @@ from session_store.testing.support.check import CheckGroup
 from session_store.testing.support.comparing import as_plain
 from session_store.testing.support.events import BASE_TIMESTAMP, event, event_texts, numbered_event
 from session_store.testing.support.expectations import CheckFailed, expect, expect_error
-from session_store.testing.support.probe import USER, Probe, key_of
+from session_store.testing.support.probe import Probe, key_of
 
 writes = CheckGroup("writes")
 
@@ -178,7 +178,7 @@ async def concurrent_shared_state(probe: Probe) -> None:
 
     async def start(index: int) -> None:
         service = services[index]
-        session = await service.create_session(app_name=probe.app, user_id=USER, state=shared("new", index))
+        session = await service.create_session(app_name=probe.app, user_id=probe.user, state=shared("new", index))
         await service.append_event(session, event(delta=shared("appended", index)))
         await service.flush()
 

@@ -54,6 +54,7 @@ class RunSetup:
     """Returns an App, or its root agent."""
     key: SessionIds
     state: dict[str, Any] = dataclasses.field(default_factory=dict)
+    make_runner: Callable[..., Runner] = Runner
 
 
 class TurnStarted(Note):
@@ -147,7 +148,7 @@ async def run_leg(
         if not history:
             await service.create_session(**setup.key, state=setup.state)
         _record_appends(service, history)
-        runner = Runner(app=app, session_service=service)
+        runner = setup.make_runner(app=app, session_service=service)
         for action in actions:
             write_note(TurnStarted())
             await _send(runner, setup.key, action, history)

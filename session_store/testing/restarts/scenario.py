@@ -19,7 +19,7 @@ from session_store.testing.support.check import Check, Level
 from session_store.testing.support.comparing import as_plain, differences, join_problems
 from session_store.testing.support.events import PlainEvent
 from session_store.testing.support.expectations import CheckFailed, CheckSkipped
-from session_store.testing.support.probe import USER, Probe, SessionIds
+from session_store.testing.support.probe import Probe, SessionIds
 from session_store.testing.support.services import SavedMemoryService
 from session_store.testing.support.turns import last_result
 
@@ -132,7 +132,7 @@ async def with_cause(problem: str, probe: Probe, key: SessionIds, history: list[
 
 
 async def _check_scenario(scenario: Scenario, probe: Probe) -> None:
-    key: SessionIds = {"app_name": probe.app, "user_id": USER, "session_id": scenario.name}
+    key: SessionIds = {"app_name": probe.app, "user_id": probe.user, "session_id": scenario.name}
     probe.created.append(key)
     scenario_run = ScenarioRun(scenario, RunSetup(probe.open_service, scenario.build, key))
     if (problem := await asyncio.to_thread(scenario_run.problem)) is None:

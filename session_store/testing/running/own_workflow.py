@@ -9,10 +9,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from google.adk.apps import App
+from google.adk.runners import Runner
 from google.adk.sessions import InMemorySessionService
 from google.adk.workflow import BaseNode
 from google.genai import types
 
+from session_store.runs.runner import DurableRunner
+from session_store.service import ColumnSessionService
 from session_store.testing.processes.launcher import ProcessResult, ensure_sendable, run_in_new_processes
 from session_store.testing.processes.worker import load_module
 from session_store.testing.restarts.legs import (
@@ -31,7 +34,7 @@ from session_store.testing.restarts.scenario import with_cause
 from session_store.testing.running.run_check import clean_up
 from session_store.testing.support.comparing import differences, join_problems, short_repr
 from session_store.testing.support.events import PlainEvent
-from session_store.testing.support.probe import USER, Probe, SessionIds, new_app_name
+from session_store.testing.support.probe import Probe, SessionIds, new_app_name
 from session_store.testing.support.services import KitUsageError, OpenService, run_on_own_loop, without_passwords
 from session_store.testing.support.turns import comparable, last_result, steps_by_branch, steps_of
 
@@ -62,6 +65,8 @@ def assert_survives_restarts(
     replies: Sequence[str | types.Content | ReplyValue] = (),
     state: Mapping[str, Any] | None = None,
     ignore: Collection[str] = (),
+    durable: bool = False,
+    runner_options: Mapping[str, Any] | None = None,
 ) -> Run:
     """Raises AssertionError unless restarting before every reply changes nothing.
 
@@ -77,6 +82,9 @@ def assert_survives_restarts(
             as the user's next message.
         state: The session's initial state.
         ignore: Dict keys, at any depth, whose values differ from run to run, such as a time of day.
+        durable: Use a `DurableRunner`. The service must be a `ColumnSessionService`, and the run without restarts
+            uses one in memory.
+        runner_options: Further arguments for the runner. They must be picklable.
 
     Returns:
         The output, steps and final state of the run with restarts.
@@ -87,11 +95,12 @@ def assert_survives_restarts(
             still waits for a reply even without restarts.
     """
     probe = Probe(open_service, new_app_name())
-    key: SessionIds = {"app_name": probe.app, "user_id": USER, "session_id": "session"}
-    setup = RunSetup(open_service, builder_of(agent), key, dict(state or {}))
+    key: SessionIds = {"app_name": probe.app, "user_id": probe.user, "session_id": "session"}
+    make_runner = functools.partial(_durable_runner if durable else Runner, **(runner_options or {}))
+    setup = RunSetup(open_service, builder_of(agent), key, dict(state or {}), make_runner)
     actions: list[Action] = [message, *actions_for(replies)]
     ensure_sendable((setup, actions))
-    baseline = _run_without_restarts(setup, actions)
+    baseline = _run_without_restarts(setup, actions, _store_in_memory if durable else InMemorySessionService)
 
     probe.created.append(key)
     restarted = _Transcript()
@@ -179,8 +188,20 @@ class _Transcript:
                 self.state = note.state
 
 
-def _run_without_restarts(setup: RunSetup, actions: list[Action]) -> _Transcript:
-    in_memory = dataclasses.replace(setup, open_service=InMemorySessionService)
+def _store_in_memory() -> ColumnSessionService:
+    return ColumnSessionService("sqlite://", encryption_keys=[])
+
+
+def _durable_runner(*, session_service: Any, **options: Any) -> Runner:
+    if not isinstance(session_service, ColumnSessionService):
+        raise KitUsageError(
+            f"durable=True needs a ColumnSessionService, and this is a {type(session_service).__name__}"
+        )
+    return DurableRunner(session_service=session_service, **options)
+
+
+def _run_without_restarts(setup: RunSetup, actions: list[Action], open_service: OpenService) -> _Transcript:
+    in_memory = dataclasses.replace(setup, open_service=open_service)
     [result] = run_in_new_processes(functools.partial(run_leg, in_memory, actions, []))
     baseline = _Transcript()
     baseline.add(result)

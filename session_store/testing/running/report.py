@@ -23,7 +23,7 @@ from session_store.testing.running.run_check import (
     run_check,
 )
 from session_store.testing.support.check import Check, Level
-from session_store.testing.support.probe import APP_PREFIX, USER, new_app_name
+from session_store.testing.support.probe import APP_PREFIX, new_app_name
 from session_store.testing.support.services import (
     KitUsageError,
     OpenService,
@@ -32,13 +32,10 @@ from session_store.testing.support.services import (
     run_on_own_loop,
     without_passwords,
 )
+from session_store.testing.support.users import users_of, with_users
 
 T = TypeVar("T")
 _MOST_CLEANUP_NOTES = 3
-
-
-def _open(target: str, url: str) -> Any:
-    return _factory(target)(url)
 
 
 def _factory(target: str) -> Any:
@@ -55,7 +52,7 @@ def service_opener(target: str, url: str) -> OpenService:
     # As with `python -m`, a module in the current folder is found.
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
-    open_service = functools.partial(_open, target, url)
+    open_service = functools.partial(_call, target, url)
     try:
         factory = _factory(target)
     except Exception as error:
@@ -68,6 +65,23 @@ def service_opener(target: str, url: str) -> OpenService:
             f"{target} cannot be called with just a URL. Name a function that takes one and returns the service"
         ) from None
     return open_service
+
+
+def _call(target: str, *arguments: Any) -> Any:
+    return _factory(target)(*arguments)
+
+
+def with_named_users(open_service: OpenService, create: str | None, ids: Sequence[str]) -> OpenService:
+    """`create` is `module:name`."""
+    try:
+        if create:
+            inspect.signature(_factory(create)).bind("service", "app_name", "user_id")
+    except Exception as error:
+        raise KitUsageError(
+            f"--create-user needs module:name of a function of the service, an app's name and a user's id "
+            f"({without_passwords(describe_error(error), open_service)})"
+        ) from None
+    return with_users(open_service, create=functools.partial(_call, create) if create else None, ids=ids)
 
 
 def select_checks(patterns: Sequence[str]) -> list[Check]:
@@ -127,7 +141,7 @@ async def _can_delete_apps(open_service: OpenService) -> bool:
 
 async def _list_no_sessions(open_service: OpenService) -> None:
     async with asyncio.timeout(PROCESS_SECONDS), opened_service(open_service) as service:
-        await service.list_sessions(app_name=new_app_name(), user_id=USER)
+        await service.list_sessions(app_name=new_app_name(), user_id=users_of(open_service).first)
 
 
 def _run_or_give_up(call: Coroutine[Any, Any, T], open_service: OpenService) -> T:

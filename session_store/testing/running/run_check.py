@@ -19,7 +19,7 @@ from session_store.testing.restarts.workflows import WORKFLOW_SCENARIOS
 from session_store.testing.support.check import Check, Level
 from session_store.testing.support.events import event
 from session_store.testing.support.expectations import CheckFailed, CheckSkipped
-from session_store.testing.support.probe import USER, Probe, SessionIds, key_of, new_app_name
+from session_store.testing.support.probe import Probe, SessionIds, key_of, new_app_name
 from session_store.testing.support.services import (
     KitUsageError,
     OpenService,
@@ -87,8 +87,8 @@ async def _run_here(check: Check, probe: Probe) -> tuple[CheckStatus, str | None
         return "skipped", str(reason)
     except CheckFailed as failure:
         return "failed", str(failure)
-    except KitUsageError:
-        raise
+    except KitUsageError as error:
+        raise KitUsageError(without_passwords(str(error), probe.open_service)) from None
     except Exception as error:
         if limit.expired():
             return "failed", f"no answer within {_CHECK_SECONDS:g} s"
@@ -107,21 +107,21 @@ async def clean_up(probe: Probe) -> str | None:
     try:
         async with asyncio.timeout(PROCESS_SECONDS), opened_service(probe.open_service) as service:
             for app in probe.app, probe.other_app:
-                await _remove_app(service, app, [key for key in probe.created if key["app_name"] == app])
+                await _remove_app(service, app, probe.user, [key for key in probe.created if key["app_name"] == app])
     except Exception as error:
         problem = f"data may be left under the app name {probe.app}: {describe_error(error)}"
         return without_passwords(problem, probe.open_service)
     return None
 
 
-async def _remove_app(service: Any, app: str, created: list[SessionIds]) -> None:
+async def _remove_app(service: Any, app: str, user_id: str, created: list[SessionIds]) -> None:
     if hasattr(service, "delete_app"):
         await awaited(service.delete_app(app_name=app))
         return
     # `created` lacks the sessions that other processes made. List both by user and by app, since a faulty service
     # may get one of the two wrong.
     keys = list(created)
-    for user in USER, None:
+    for user in user_id, None:
         keys += map(key_of, (await service.list_sessions(app_name=app, user_id=user)).sessions)
     for key in {tuple(key.values()): key for key in keys}.values():
         try:

@@ -11,9 +11,10 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 from session_store.testing.support.comparing import as_plain
 from session_store.testing.support.expectations import CheckFailed, expect
 from session_store.testing.support.services import OpenService, close_service, new_service
+from session_store.testing.support.users import KitUsers, users_of
 
 APP_PREFIX = "session_store_check_"
-USER = "user"
+USER = KitUsers().first
 
 
 class SessionIds(TypedDict):
@@ -37,6 +38,8 @@ class Probe:
         self.open_service = open_service
         self.app = app
         self.other_app = f"{app}_other"
+        self.user, self.second_user, self.stranger = users = users_of(open_service)
+        self.can_invent_users = users == KitUsers()
         self.created: list[SessionIds] = []
         self._services: dict[str, BaseSessionService] = {}
 
@@ -48,7 +51,7 @@ class Probe:
 
     async def create(self, **arguments: Any) -> Session:
         service = await self.service()
-        session = await service.create_session(**{"app_name": self.app, "user_id": USER, **arguments})
+        session = await service.create_session(**{"app_name": self.app, "user_id": self.user, **arguments})
         self.created.append(key_of(session))
         return session
 

@@ -1,11 +1,15 @@
 """Opening and closing the service under test, and keeping its password out of reports."""
 
 import asyncio
+import atexit
 import contextlib
+import contextvars
 import functools
 import inspect
+import os
 import pickle
 import re
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +27,7 @@ It is sent to other processes, so it must be picklable, as `functools.partial(My
 """
 
 T = TypeVar("T")
+_ONE_AT_A_TIME = threading.Lock()
 _PASSWORD_PATTERNS = (
     re.compile(r"://[^:/\s]*:(\S+)@"),
     re.compile(r"(?:password|passwd|pwd|secret|token)=([^&;\s]+)", re.IGNORECASE),
@@ -33,10 +38,18 @@ class KitUsageError(InvalidInputError):
     """The kit was called wrongly. An error of the service under test is reported as a failed check instead."""
 
 
-def run_on_own_loop(call: Coroutine[Any, Any, T]) -> T:
+@functools.cache
+def _runner(process_id: int) -> asyncio.Runner:
     # Unlike asyncio.run, a loop factory leaves alone the current loop, which a pytest plugin may own.
-    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        return runner.run(call)
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    atexit.register(runner.close)
+    return runner
+
+
+def run_on_own_loop(call: Coroutine[Any, Any, T]) -> T:
+    """Always the same loop, as in a server: a service may have one client for the process, bound to its first loop."""
+    with _ONE_AT_A_TIME:
+        return _runner(os.getpid()).run(call, context=contextvars.copy_context())
 
 
 async def awaited(value: Any) -> Any:
@@ -70,7 +83,7 @@ async def opened_service(open_service: OpenService) -> AsyncIterator[BaseSession
 
 
 def without_passwords(text: str, open_service: OpenService) -> str:
-    sources = [text]
+    sources, open_service = [text], inspect.unwrap(open_service)
     if isinstance(open_service, functools.partial):
         sources += [value for value in open_service.args if isinstance(value, str)]
         sources += [f"{key}={value}" for key, value in open_service.keywords.items() if value]
