@@ -12,6 +12,7 @@ from alembic import op
 from google.adk.events import Event
 from google.adk.sessions import BaseSessionService, Session
 from google.adk.sessions.base_session_service import ListSessionsResponse
+from sqlalchemy.dialects import mysql
 
 from session_store import own_tables
 
@@ -75,12 +76,17 @@ class ChatSessionService(BaseSessionService):
         return event
 
 
+COLUMNS = ("node_info", "output", "route", "isolation_scope", "overflow")
+
+
 def upgrade():
-    op.add_workflow_columns("chat_events")
+    for name in COLUMNS:
+        op.add_column("chat_events", sa.Column(name, sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")))
 
 
 def downgrade():
-    op.drop_workflow_columns("chat_events")
+    for name in COLUMNS:
+        op.drop_column("chat_events", name)
 
 
 class WorkflowSessionService(ChatSessionService):

@@ -1,7 +1,8 @@
 """For a team whose own 1.x session service keeps events in a table of its own.
 
-Importing this module gives Alembic `op.add_workflow_columns(table)` and `op.drop_workflow_columns(table)`.
-`to_columns` and `from_columns` fill and read those columns. All five are text; all but `isolation_scope` hold JSON.
+`to_columns` and `from_columns` fill and read five more columns. All are text; all but `isolation_scope` hold JSON.
+Importing this module gives Alembic `op.add_workflow_columns(table)` and `op.drop_workflow_columns(table)`. A revision
+that uses those needs ADK 2.x, so docs/own-tables.md shows one that does not.
 """
 
 from collections.abc import Collection, Mapping

@@ -73,3 +73,22 @@ def test_the_columns_and_the_stored_fields_give_the_event_back(stored):
 def test_a_mistyped_field_is_refused():
     with pytest.raises(InvalidInputError, match="contnet"):
         own_tables.to_columns(Event(), stored={"contnet"})
+
+
+def test_a_revision_with_our_operations_adds_the_same_columns(sqlite_url):
+    engine = sa.create_engine(sqlite_url, poolclass=sa.NullPool)
+    example["ChatSessionService"](engine).run(example["TABLES"][1])
+    with engine.begin() as connection, Operations.context(MigrationContext.configure(connection)) as operations:
+        operations.add_workflow_columns("chat_events")
+    assert migrate(engine, "downgrade")[-1] == "state_delta"
+
+
+@pytest.mark.parametrize("command", [["export", "-"], ["pending"], ["replay", "--app", "shop"]])
+def test_a_command_on_a_teams_own_tables_names_the_way_on(sqlite_url, command):
+    service = open_example(sqlite_url)
+    for table in example["TABLES"]:
+        service.run(table)
+    agent = [str(ROOT / "examples/purchase_approval")] if command[0] == "replay" else []
+    done = CliRunner().invoke(main, [command[0], *agent, sqlite_url, *command[1:]])
+    assert (done.exit_code, "chat_events, chats" in done.output, "export --service" in done.output) == (1, True, True)
+    assert "upgrade" not in done.output

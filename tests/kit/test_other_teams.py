@@ -19,7 +19,7 @@ from session_store.testing import KitUsageError, assert_survives_restarts, with_
 from tests.support import ROOT
 
 IDS = [str(uuid.UUID(int=number)) for number in range(3)]
-ABOUT_USERS = ["startup.processes*", "contract", "values.*_ids", "writes.concurrent_shared_state", "restart.bool_route"]
+ABOUT_USERS = ["startup.processes*", "contract.list_*", "contract.*_atomic", "values.*_ids", "restart.bool_route"]
 
 
 class WithAccounts(ColumnSessionService):

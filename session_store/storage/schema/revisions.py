@@ -18,6 +18,11 @@ TABLE_NAMES = [tables.VERSION_TABLE, *tables.metadata.tables]
 CURRENT = sa.select(_VERSION.c.version_num)
 # Alembic's `op` and `context` are globals of the process.
 _alembic_in_use = Locks()
+_OF_EVENTS = {"invocation_id", "session_id", "event_data"}
+_FROM_ANOTHER_SERVICE = (
+    "Write its sessions to a file with `session-store export --service MODULE:NAME URL FILE --app APP`. `replay` "
+    "reads that file, and `import` stores it. For an empty store, start the service once with create_tables=True."
+)
 
 
 async def current_revision(database: Database) -> str | None:
@@ -46,8 +51,30 @@ async def is_current(database: Database) -> bool:
     return await current_revision(database) == tables.HEAD_REVISION
 
 
+async def _tables_of_another_service(database: Database) -> list[str]:
+    """Those that have the columns of sessions or events. ADK's own four are for `upgrade`."""
+
+    def read(connection: sa.Connection) -> list[str]:
+        found = sa.inspect(connection).get_multi_columns(schema=database.schema)
+        columns = {name: {column["name"] for column in each} for (_, name), each in found.items()}
+        if {"sessions", "events", "app_states", "user_states"} <= columns.keys():
+            return []
+        return sorted(
+            name
+            for name, has in columns.items()
+            if name not in tables.metadata.tables and (has & _OF_EVENTS or has >= {"app_name", "user_id"})
+        )
+
+    return await database.connected(read, Mode.STATEMENT)
+
+
 async def require_current(database: Database) -> None:
     if (revision := await current_revision(database)) != tables.HEAD_REVISION:
+        if revision is None and (theirs := await _tables_of_another_service(database)):
+            raise SchemaError(
+                f"The store's tables are missing in {database.name}. It has {', '.join(theirs[:5])}, which only your "
+                f"own session service can read. {_FROM_ANOTHER_SERVICE}"
+            )
         found = "are missing" if revision is None else f"are at revision {revision}, which is older than this code"
         raise SchemaError(
             f"The session tables in {database.name} {found}. Run `session-store upgrade URL` or "
