@@ -25,7 +25,7 @@ from session_store.runs.recovery.journal import Journal
 from session_store.runs.recovery.outline import Outline
 from session_store.runs.recovery.records import LineKind, Recorded, to_page
 from session_store.runs.seam import OF_THE_STORE, JournaledSeam
-from session_store.storage.runs import journal_rows, run_rows
+from session_store.storage.runs import dead_ends, journal_rows, run_rows
 from session_store.storage.runs.journal_rows import CLOSING, STEPS, JournalPage
 from session_store.storage.sessions.writing import lock_head
 from session_store.telemetry import tracing
@@ -69,7 +69,7 @@ class JournaledAttempt:
         if not (first and first.is_attended):
             row, self._recorded = await self._store.database.read(self._read)
             if not self._recorded.rows:
-                raise self.stop_for_good("Its request is missing from store_journal, or was altered")
+                raise self.stop_for_good("Its journal was altered, or a part of it is missing")
         elif first:
             self._recorded.rows = first.journal_rows
         outline = Outline(self._runner.agent)
@@ -103,7 +103,7 @@ class JournaledAttempt:
             raise run_rows.lost(self._key)
         recorded = Recorded()
         with contextlib.suppress(Altered):
-            recorded = Recorded.parse(journal_rows.read(tx, self._store.codec, self._key, STEPS, self._number))
+            recorded = Recorded.parse(journal_rows.read_steps(tx, self._store.codec, row))
         if not recorded.rows:
             return row, recorded
         [[self._attempt.lease.arrived_at_seq]] = recorded.others[LineKind.ARRIVED]
@@ -150,6 +150,7 @@ class JournaledAttempt:
             raise
         if not self.is_stopped:
             journal.require_all_passed()
+            self._attempt.dead_end = journal.root.dead_end and dead_ends.sentence(*journal.root.dead_end)
             await self._store_held_back()
 
     async def _store_held_back(self) -> None:

@@ -115,6 +115,13 @@ class Dialect:
         """Makes the triggers let every write through. False if they can only be dropped."""
         return False
 
+    def why_fence_triggers_fail(self, connection: sa.Connection, prefix: str) -> str | None:
+        """For triggers that are there, and must be made again all the same. Changes nothing."""
+        return None
+
+    def can_see_triggers(self, connection: sa.Connection) -> bool:
+        return True
+
     def _fence_trigger_body(self) -> str:
         raise NotImplementedError
 
@@ -221,6 +228,13 @@ class Dialect:
 
     def size_of(self, column: sa.Column[Any]) -> sa.ColumnElement[Any]:
         return sa.func.length(column)
+
+    def narrow_columns(self, connection: sa.Connection) -> dict[tuple[str, str], str]:
+        """By table and column, the character sets that lack some characters, where each column has its own."""
+        return {}
+
+    def can_hold(self, character_set: str, text: str) -> bool:
+        return True
 
     def declared_length(self, column: ColumnType) -> int | None:
         """The n of `VARCHAR(n)`, if the database enforces it."""
