@@ -27,6 +27,7 @@ SIDE_BY_SIDE = (
     "workers",
     "gather",
     "parallel",
+    "parallel_tools",
 )
 KEY = {"app_name": "generated", "user_id": "u", "session_id": "s"}
 SHOWN = {"author", "branch", "node_info", "content", "output", "error_code", "custom_metadata", "isolation_scope"}

@@ -126,10 +126,7 @@ async def complete_if_needed(store: Store, key: SessionKey, session: Session, ne
     if any(event.invocation_id in some.old_invocations or event.actions.rewind_before_invocation_id for event in new):
         stored = await store.load(key, Selection(up_to=some.first_seq - 1))
         own = {event.id: event for event in some}
-        old = (
-            [own.pop(row.id, None) or to_event(store.codec, key, seq, row) for seq, row in stored.events]
-            if stored
-            else []
-        )
+        rows = stored.events if stored else []
+        old = [own.pop(row.id) if row.id in own else to_event(store.codec, key, seq, row) for seq, row in rows]
         some[:] = [*old, *own.values()]
         some.old_invocations, some.first_seq = frozenset(), 1
