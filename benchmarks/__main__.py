@@ -15,6 +15,7 @@ from benchmarks import (
     deadlines,
     engines,
     growth,
+    long_sessions,
     protection,
     recovery,
     release,
@@ -33,6 +34,7 @@ PARTS = {
     "recovery": recovery.run,
     "clients": clients.run,
     "deadlines": deadlines.run,
+    "long": long_sessions.run,
     "dbos": engines.run,
     "dbos-crashes": engines.crashes,
     "protection": protection.run,
@@ -56,10 +58,24 @@ async def measure(part, kind, server_url, rounds):
     return rows
 
 
+@contextlib.contextmanager
+def server_for(kind):
+    if kind == "sqlite":
+        yield None
+        return
+    with servers.server("mysql" if kind == "mysql" else "postgresql") as url:
+        yield url.replace("postgresql:", "postgresql+psycopg:") if kind == "psycopg" else url
+
+
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--part", action="append", choices=PARTS, help="default: speed, upgrade and growth")
-    parser.add_argument("--database", action="append", choices=["postgresql", "sqlite"], help="default: both")
+    parser.add_argument(
+        "--database",
+        action="append",
+        choices=["postgresql", "sqlite", "mysql", "psycopg"],
+        help="default: the first two",
+    )
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     parser.add_argument("--release", choices=source.COMMITS, default=source.LAST_RELEASE, help="for --part release")
@@ -69,7 +85,7 @@ def main():
     logging.disable(logging.WARNING)
     beside_peers = {}
     for kind in options.database or ["postgresql", "sqlite"]:
-        with servers.server(kind) if kind == "postgresql" else contextlib.nullcontext() as server_url:
+        with server_for(kind) as server_url:
             for part in options.part or ["speed", "upgrade", "growth"]:
                 rows = asyncio.run(measure(part, kind, server_url, options.rounds))
                 print(report.table(kind, rows), end="\n\n")

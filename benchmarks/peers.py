@@ -23,7 +23,7 @@ DBOS_UNDECORATED = "DBOS on ours, tools not decorated"
 
 @contextlib.asynccontextmanager
 async def empty_database(server_url):
-    """On that PostgreSQL server, or a SQLite file for None."""
+    """On that server, or a SQLite file for None."""
     if server_url is None:
         with tempfile.TemporaryDirectory() as folder:
             yield f"sqlite:///{folder}/sessions.db"
@@ -33,13 +33,13 @@ async def empty_database(server_url):
     try:
         yield sa.make_url(server_url).set(database=name).render_as_string(hide_password=False)
     finally:
-        await servers.sql(server_url, f"DROP DATABASE {name} WITH (FORCE)")
+        await servers.sql(server_url, f"DROP DATABASE {name}" + " WITH (FORCE)" * server_url.startswith("postgresql"))
 
 
 def adk_database(url):
     # With SQLite's default of 5 s, 32 sessions at once end in "database is locked".
     options = {"connect_args": {"timeout": 120}} if url.startswith("sqlite") else {}
-    return DatabaseSessionService(servers.with_driver(url), **options)
+    return DatabaseSessionService(url if "+psycopg" in url else servers.with_driver(url), **options)
 
 
 @contextlib.asynccontextmanager
@@ -120,5 +120,7 @@ async def bare_driver(url):
 def openers(kind):
     """By name, what opens each store on a URL."""
     found = {OURS: ColumnSessionService, ADK: adk_database}
+    if kind in ("mysql", "psycopg"):
+        return found
     found |= {"SqliteSessionService": adk_sqlite} if kind == "sqlite" else {}
     return found | {"sqlspec": sqlspec, BARE: bare_driver}

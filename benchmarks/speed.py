@@ -52,6 +52,17 @@ async def ten_node_turn(contender, durable=False, clock=time.perf_counter):
     return await milliseconds(turns(), len(sessions), clock)
 
 
+async def many_turns(contender):
+    kind = session_store.DurableRunner if contender.open is peers.ColumnSessionService else Runner
+    runner = kind(app_name="bench", node=ten_nodes(), session_service=contender.service)
+    sessions = [await new_session(contender.service, f"u{number}") for number in range(64)]
+
+    async def all_at_once():
+        await asyncio.gather(*(run_turn(runner, key_of(session), "go") for session in sessions))
+
+    return await milliseconds(all_at_once(), len(sessions))
+
+
 async def turn_on_a_new_session(contender):
     runner = Runner(app_name="bench", node=ten_nodes(), session_service=contender.service)
 
@@ -155,6 +166,8 @@ async def run(kind, server_url, rounds):
         yield "A 10-node turn", await interleaved(ten_node_turn, contenders | in_memory, rounds)
         yield "A 10-node turn, with creating its session", await interleaved(turn_on_a_new_session, with_state, rounds)
         yield DURABLE_TURN, await durable_turn(contenders, rounds)
+        both = {name: contenders[name] for name in (peers.OURS, peers.ADK)}
+        yield "64 durable turns at once, per turn", await interleaved(many_turns, both, min(rounds, 3))
         first, again = await loads(contenders, rounds)
         yield "First load of 1,000 events", first
         yield "Loading them again after another's append", again

@@ -1,5 +1,6 @@
 """Tries the wrappers of `steps` on a small run. If ADK goes round one, recovery would repeat what has finished."""
 
+import logging
 from collections.abc import AsyncGenerator
 from typing import Any, cast
 
@@ -87,7 +88,17 @@ def install_and_try() -> None:
         seen["an invocation"] = journal.has_invocation
         seen["the choice of an edge"] = root.dead_end is not None
 
-    run_apart(run())
+    def is_not_ours(record: logging.LogRecord) -> bool:
+        place = here.get()
+        return not (place and isinstance(place.journal, _Passing))
+
+    # ADK warns of the route that no edge takes, and users would look for it in their own workflow.
+    warns = logging.getLogger(f"google_adk.{private.edge_choice()[0].__module__}")
+    warns.addFilter(is_not_ours)
+    try:
+        run_apart(run())
+    finally:
+        warns.removeFilter(is_not_ours)
     expected = {
         "an invocation": True,
         "the choice of an edge": True,

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import inspect
+import subprocess
+import sys
 import threading
 import time
 
@@ -309,3 +311,10 @@ async def test_renewals_add_only_two_connections_to_the_pool(postgresql_url):
         await asyncio.gather(*(run_turn(runner, KEY | {"session_id": str(n)}, "go") for n in range(40)))
         others = "datname = current_database() AND pid <> pg_backend_pid() AND backend_type = 'client backend'"
         assert await sql(postgresql_url, f"SELECT count(*) FROM pg_stat_activity WHERE {others}") == [(7,)]
+
+
+def test_making_a_runner_prints_no_warning():
+    code = "from google.adk import Workflow; import session_store as s; s.DurableRunner(app_name='a', "
+    code += "node=Workflow(name='w'), session_service=s.ColumnSessionService('sqlite://'))"
+    done = subprocess.run([sys.executable, "-W", "ignore", "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

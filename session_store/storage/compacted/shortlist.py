@@ -4,6 +4,7 @@ The shortlist is a row of `store_journal`. Losing it costs only time, as the nex
 """
 
 import contextlib
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
@@ -14,6 +15,7 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 from google.adk.sessions.session import Session
 
 from session_store.database.base import Locked, Mode
+from session_store.database.tasks.large import aside, building
 from session_store.database.transaction import Transaction
 from session_store.errors import DatabaseError, EncryptionError
 from session_store.events.jsontext import dumps, loads
@@ -68,7 +70,7 @@ async def load(store: Store, key: SessionKey, selection: Selection) -> Session |
             return None
         warn_of_a_gap(stored, part)
         rows = [*(earlier if first_seq > 1 else ()), *stored.events]
-        events = [(seq, to_event(store.codec, key, seq, row)) for seq, row in rows]
+        events = await aside(reading.payload_bytes(row for _, row in rows), functools.partial(_built, store, key, rows))
         if first_seq > 1 and not (listed and _still_holds(listed, stored, events)):
             continue
         if needed := needs.needed(events, selection.overlap_size or 0, first_seq):
@@ -86,6 +88,10 @@ async def load(store: Store, key: SessionKey, selection: Selection) -> Session |
         some.first_seq = needed.first_seq
         some.old_invocations = frozenset(event.invocation_id for seq, event in kept if seq < needed.first_seq)
     return session
+
+
+def _built(store: Store, key: SessionKey, rows: Sequence[NumberedRow]) -> list[needs.Numbered]:
+    return building(len(rows), lambda: [(seq, to_event(store.codec, key, seq, row)) for seq, row in rows])
 
 
 def _read(tx: Transaction, store: Store, key: SessionKey) -> tuple[_Shortlist | None, list[NumberedRow]]:

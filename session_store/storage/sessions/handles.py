@@ -4,6 +4,7 @@ from google.adk.events.event import Event
 from google.adk.sessions.session import Session
 
 from session_store import adk
+from session_store.database.tasks.large import building
 from session_store.errors import UnreadableEventError
 from session_store.events.codec import Codec, EventRow
 from session_store.storage.owners import SessionKey
@@ -26,7 +27,7 @@ def to_session(codec: Codec, stored: StoredSession) -> Session:
         id=key.session_id, app_name=key.app_name, user_id=key.user_id, last_update_time=stored.update_time
     )
     session.state = stored.state
-    session.events = [to_event(codec, key, seq, row) for seq, row in stored.events]
+    session.events = building(len(stored.events), lambda: [to_event(codec, key, *each) for each in stored.events])
     adk.set_marker(session, stored.version.marker())
     return session
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from session_store.database.lookups import Unplanned
+from session_store.database.tasks.large import building
 from session_store.database.transaction import Parameters, Row, Statement, Transaction
 from session_store.events.attachments import NO_ATTACHMENTS, Attachments
 from session_store.events.codec import COLUMN_NAMES, Codec
@@ -111,7 +112,8 @@ def parse_load(codec: Codec, key: SessionKey, rows: Sequence[Row]) -> Loaded:
         entries = sorted(parts[part], key=operator.attrgetter("ordinal", "name"))
         state |= codec.decode_state(table.owner_of(key), entries, table.prefix)
     [head] = parts[_HEAD]
-    events = decrypted_events(codec, key, sorted(parts[_EVENT], key=operator.attrgetter("seq")))
+    in_order = sorted(parts[_EVENT], key=operator.attrgetter("seq"))
+    events = building(len(in_order), lambda: decrypted_events(codec, key, in_order))
     return Loaded(phase, StoredSession(key, SessionVersion.of(head), head.update_time, state, events))
 
 
