@@ -57,7 +57,7 @@ async def test_prune_spares_a_session_that_became_active(service, session, monke
 async def test_prune_sees_what_1x_wrote_and_removes_old_copies(url):
     truth = await restore(PICKLED[kind_of(url)], url)
     await sql(url, "UPDATE events SET timestamp = '2020-01-01 00:00:00'")
-    await legacy.upgrade(url, live=True)
+    await legacy.upgrade(url, live=True, legacy_timezone="UTC")
     await old_append(url, truth["sessions"][1], when="2100-01-01 00:00:00")
     async with ColumnSessionService(url) as service:
         await prune(service, older_than=DAY, app_name="shop", include_waiting=True, keep_files=True)

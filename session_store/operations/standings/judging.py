@@ -31,7 +31,7 @@ from session_store.storage.sessions import owned_rows, reading
 from session_store.storage.sessions.records import SessionHead
 
 
-class Result(enum.StrEnum):
+class StandingKind(enum.StrEnum):
     COMPLETE = "complete"
     WAITING = "waiting"
     ANSWERED = "answered"
@@ -93,7 +93,11 @@ _OPEN = ForKeys(
     sa.select(_i.id, _i.kind, _i.node_path, _i.timestamp, _i.asked_seq).where(_i.answered_seq == OPEN),
     *owned_rows.key_columns(tables.interrupts),
 )
-_UNDER_WAY = {Status.WAITING: Result.QUEUED, Status.RUNNING: Result.RUNNING, Status.ABANDONED: Result.ABANDONED}
+_UNDER_WAY = {
+    Status.WAITING: StandingKind.QUEUED,
+    Status.RUNNING: StandingKind.RUNNING,
+    Status.ABANDONED: StandingKind.ABANDONED,
+}
 # A node's status in the checkpoints of a resumable app.
 _NODE_IS_RUNNING = 2
 
@@ -115,8 +119,8 @@ class SessionJudge:
             last = run_rows.last(self._tx, self._key, before=last.number)
         found = self._of_events(self._last_events(last.end_seq or 0 if last else 0, self._head.version.seq))
         if found is None:
-            found = self.of_run(run_rows.to_info(last)) if last else self._standing(Result.IDLE)
-        if self._open and found.outcome not in (Result.FAILED, Result.STOPPED, Result.WAITING):
+            found = self.of_run(run_rows.to_info(last)) if last else self._standing(StandingKind.IDLE)
+        if self._open and found.outcome not in (StandingKind.FAILED, StandingKind.STOPPED, StandingKind.WAITING):
             found = self._waiting(self._open)
         return self._with(found, self._open)
 
@@ -128,7 +132,7 @@ class SessionJudge:
         twice = [node for node, count in collections.Counter(map(without_run_ids, approvals)).items() if count > 1]
         return dataclasses.replace(standing, open_interrupts=[row.id for row in still_open], asks_twice=twice)
 
-    def _standing(self, outcome: Result, at: Row | None = None, reason: str | None = None) -> Standing:
+    def _standing(self, outcome: StandingKind, at: Row | None = None, reason: str | None = None) -> Standing:
         """`at` is an event or an interrupt."""
         node, since = (at.node_path or getattr(at, "author", None), at.timestamp) if at else (None, None)
         return Standing(*self._key, self._head.update_time, outcome.value, node, since, reason)
@@ -160,7 +164,7 @@ class SessionJudge:
         with contextlib.suppress(StoreError, KeyError):
             question = read_interrupt(self._tx, self._codec, self._key, first.id)
         asked = question and (question.message or question.name)
-        return self._standing(Result.WAITING, first, f"{first.kind}: {asked}" if asked else first.kind)
+        return self._standing(StandingKind.WAITING, first, f"{first.kind}: {asked}" if asked else first.kind)
 
     def _of_run(self, run: RunInfo) -> Standing:
         status = Status(run.status)
@@ -171,22 +175,22 @@ class SessionJudge:
         if status in _UNDER_WAY:
             found = self._standing(_UNDER_WAY[status], last, run.error)
         elif status is Status.CANCELLED:
-            found = self._standing(Result.CANCELLED, last)
+            found = self._standing(StandingKind.CANCELLED, last)
         elif status is not Status.FINISHED:
-            found = self._failure(events) or self._standing(Result.FAILED, last, f"after this node: {run.error}")
+            found = self._failure(events) or self._standing(StandingKind.FAILED, last, f"after this node: {run.error}")
             found = found if last else dataclasses.replace(found, reason=run.error)
         elif still_open := self._open_in(run.invocation_id, end):
             found = self._waiting(still_open)
         elif last and last.long_running_tool_ids not in (None, "[]"):
-            found = self._standing(Result.ANSWERED, last)
+            found = self._standing(StandingKind.ANSWERED, last)
         elif node := dead_ends.node_in(run.error):
             own = next((event for event in events if (event.node_path or "").rpartition("@")[0] == node), None)
-            found = self._standing(Result.STOPPED, own, run.error)
+            found = self._standing(StandingKind.STOPPED, own, run.error)
             found = dataclasses.replace(found, node=found.node or node)
         elif last and last.error_code and _is_the_models_own(last):
-            found = self._standing(Result.FAILED, last, last.error_code)
+            found = self._standing(StandingKind.FAILED, last, last.error_code)
         else:
-            found = self._standing(Result.IDLE if run.kind == "rewind" else Result.COMPLETE, last)
+            found = self._standing(StandingKind.IDLE if run.kind == "rewind" else StandingKind.COMPLETE, last)
             if last and last.route is not None and self._is_of_an_earlier_release(run):
                 found = self._of_events(events) or found
         return dataclasses.replace(found, since=found.since or run.end_time or run.create_time, run=run)
@@ -209,7 +213,9 @@ class SessionJudge:
                     if before
                     else ""
                 )
-                return self._standing(Result.FAILED, event, event.error_code + (tools and f" in the tool {tools}"))
+                return self._standing(
+                    StandingKind.FAILED, event, event.error_code + (tools and f" in the tool {tools}")
+                )
             seen.add(event.node_path)
         return None
 
@@ -221,27 +227,29 @@ class SessionJudge:
                 break
             marks.append(actions := self._document(last).get("actions", {}))
             if actions.get("rewind_before_invocation_id"):
-                return self._standing(Result.IDLE, reason="It was rewound")
+                return self._standing(StandingKind.IDLE, reason="It was rewound")
         else:
             return None
         own = [event for event in events if event.invocation_id == last.invocation_id]
         path = last.node_path or ""
         if path.partition("/")[0] in (loads(last.node_info or "{}").get("output_for") or ()):
-            return self._standing(Result.COMPLETE, last)
+            return self._standing(StandingKind.COMPLETE, last)
         if last.error_code == adk.ABORTED:
-            return self._standing(Result.CANCELLED, last)
+            return self._standing(StandingKind.CANCELLED, last)
         if failure := self._failure(own):
             return failure
         if still_open := self._open_in(last.invocation_id, None):
             return self._waiting(still_open)
         if last.author == "user":
-            return self._standing(Result.UNKNOWN, None, "The last message has no answer so far")
+            return self._standing(StandingKind.UNKNOWN, None, "The last message has no answer so far")
         if last.route is not None and not any(map(_starts_a_node, marks)):
             reason = f"No event follows the route {last.route}: no edge takes it, or the next node has left none"
-            return self._standing(Result.STOPPED, last, reason)
+            return self._standing(StandingKind.STOPPED, last, reason)
         if (marks and marks[0].get("end_of_agent")) or ("/" not in path and _is_an_answer(self._document(last))):
-            return self._standing(Result.COMPLETE, last)
-        return self._standing(Result.UNKNOWN, last, "It is under way or was cut off, or the rest has left no event")
+            return self._standing(StandingKind.COMPLETE, last)
+        return self._standing(
+            StandingKind.UNKNOWN, last, "It is under way or was cut off, or the rest has left no event"
+        )
 
 
 def _is_a_step(event: Row) -> bool:

@@ -10,7 +10,7 @@ from session_store.operations import paging
 from session_store.operations.paging import DEFAULT_PAGE_SIZE, Page
 from session_store.operations.runs import list_runs
 from session_store.operations.sessions import page_sessions
-from session_store.operations.standings.judging import Result, SessionJudge, Standing
+from session_store.operations.standings.judging import StandingKind, SessionJudge, Standing
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage.owners import SessionKey
 from session_store.storage.runs.run_rows import RunInfo
@@ -122,8 +122,8 @@ async def _page(
     limit: int,
     cursor: str | None,
 ) -> Page[Standing]:
-    if outcome not in (None, ASKS_TWICE, *Result):
-        raise InvalidInputError(f"outcome must be one of {', '.join([*Result, ASKS_TWICE])}.")
+    if outcome not in (None, ASKS_TWICE, *StandingKind):
+        raise InvalidInputError(f"outcome must be one of {', '.join([*StandingKind, ASKS_TWICE])}.")
     paging.read_cursor(None, limit)
     store = await store_of(service)
     found: list[Standing] = []
