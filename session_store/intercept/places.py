@@ -69,8 +69,8 @@ class Place:
         self.running, self.has_run_several = 0, False
         # The calls that count towards `max_llm_calls`, here and below.
         self.model_calls = 0
-        # Of the root: a node that has edges of which none took its route, and that route.
-        self.dead_end: tuple[str, Any] | None = None
+        # Of the root: the path and the route of each node that no other has followed, and whether it has any edge.
+        self.last_nodes: list[tuple[str, Any, bool]] = []
         # Of a tool call: how many calls before it in the model's answer have the same id.
         self.twin = 0
         self.call_ids: collections.Counter[str | None] = collections.Counter()

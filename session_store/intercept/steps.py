@@ -216,10 +216,10 @@ def _make_node_context(place: Place, original: Any, node_runner: Any, *arguments
 def _follow_edges(place: Place, original: Any, graph: Any, node_name: str, routes_to_match: Any) -> Any:
     following = original(graph, node_name, routes_to_match)
     # A workflow inside a step is left out, because a recovery does not run it again.
-    if not (following or place.step) and any(edge.from_node.name == node_name for edge in graph.edges):
+    if not (following or place.step):
         *_, root = place.lineage()
-        found = f"{getattr(place.subject, 'node_path', '')}/{node_name}", routes_to_match
-        root.dead_end = min(found, root.dead_end or found, key=lambda each: each[0])
+        has_edges = any(edge.from_node.name == node_name for edge in graph.edges)
+        root.last_nodes.append((f"{getattr(place.subject, 'node_path', '')}/{node_name}", routes_to_match, has_edges))
     return following
 
 

@@ -77,15 +77,14 @@ def install_and_try() -> None:
         agent = LlmAgent(
             name="a", model=_Unasked(model="none"), tools=[look], before_model_callback=answer, **callbacks
         )
-        edges: list[Any] = [("START", choose, agent), (agent, {"never": look})]
-        runner, journal = InMemoryRunner(node=Workflow(name="trial", edges=edges)), _Passing()
+        runner, journal = InMemoryRunner(node=Workflow(name="trial", edges=[("START", choose, agent)])), _Passing()
         runner.auto_create_session = True
         here.set(root := Place(cast(StepJournal, journal), None, PlaceKind.RUN, "", "", runner))
         with trace.use_span(_UNSEEN):
             async for _ in runner.run_async(user_id="u", session_id="s", new_message=types.UserContent("go")):
                 pass
         seen["an invocation"] = journal.has_invocation
-        seen["the choice of an edge"] = root.dead_end is not None
+        seen["the choice of an edge"] = [path[-2:] for path, *_ in root.last_nodes] == ["/a"]
 
     run_apart(run())
     expected = {

@@ -163,7 +163,8 @@ class JournaledAttempt:
             raise
         if not self.is_stopped:
             journal.require_all_passed()
-            self._attempt.dead_end = journal.root.dead_end and dead_ends.sentence(*journal.root.dead_end)
+            stuck = (dead_ends.sentence(path, route) for path, route, has_edges in journal.root.last_nodes if has_edges)
+            self._attempt.dead_end = min(stuck, default=None)
             await self._store_held_back()
 
     async def _store_held_back(self) -> None:

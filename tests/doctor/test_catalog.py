@@ -77,7 +77,7 @@ async def test_the_account_that_made_the_fence_on_mysql_is_gone(mysql_url, loss)
     try:
         await servers.allow_triggers(mysql_url, dba)
         assert (await legacy.upgrade(as_dba)).ok
-        assert await faults(as_app, status=0) == {}
+        assert list(await faults(as_app, status=0)) == ["cannot-migrate"]
         await sql(url, loss.format(dba=dba, database=url.database))
         async with ColumnSessionService(as_app) as service:
             with pytest.raises(DatabaseError, match="Run `session-store upgrade URL`"):
@@ -86,9 +86,23 @@ async def test_the_account_that_made_the_fence_on_mysql_is_gone(mysql_url, loss)
                 assert "account that made" in (await faults(anybody))["broken-fence"]["message"]
             assert (await legacy.upgrade(mysql_url)).ok
             await service.delete_session(**key_of(session))
-        assert await faults(as_app, status=0) == {}
+        assert list(await faults(as_app, status=0)) == ["cannot-migrate"]
     finally:
         await sql(url, f"DROP USER IF EXISTS {dba}, {app}")
+
+
+async def test_rights_on_mysql_that_were_given_table_by_table(mysql_url):
+    await stored_by("0.2.0", "plain", mysql_url)
+    url = sa.make_url(mysql_url).set(username=(user := f"app_{uuid.uuid4().hex[:8]}"), password="pw")
+    granting = [f"GRANT SELECT, INSERT ON {name} TO {user}" for name in await table_names(mysql_url)]
+    await sql(mysql_url, f"CREATE USER {user} IDENTIFIED BY 'pw'", *granting)
+    try:
+        found = await faults(url.render_as_string(False))
+        assert list(found) == ["old-schema", "missing-right", "cannot-migrate"]
+        await follow(mysql_url, found["missing-right"])
+        assert "missing-right" not in await faults(url.render_as_string(False))
+    finally:
+        await sql(mysql_url, f"DROP USER {user}")
 
 
 async def test_rights_and_policies(postgresql_url, role):  # noqa: F811

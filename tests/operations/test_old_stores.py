@@ -7,14 +7,14 @@ from google.adk import Workflow
 from google.adk.workflow import node
 
 from session_store import ColumnSessionService, operations
-from session_store.errors import AlreadyAnsweredError, InvalidInputError
+from session_store.errors import AlreadyAnsweredError, InvalidInputError, StoreError
 from session_store.operations import check_store, list_runs, prune
 from session_store.operations.retention import old_runs
 from session_store.storage.sessions import deleting
 from tests.protection.support import a_file, sends
 from tests.runs.support import Gate, asked, durable, payment
 from tests.servers import sql
-from tests.support import KEY, cli_json, run_turn
+from tests.support import KEY, cli_json, run_turn, said
 
 DAY = datetime.timedelta(days=1)
 AGEING = "UPDATE store_runs SET end_time = end_time - 200000"
@@ -45,6 +45,15 @@ async def test_no_statement_deletes_more_than_a_batch_of_events(postgresql_url):
         assert (await prune(service, older_than=DAY))["events"] == sum(lengths)
     by_transaction = "SELECT sum(events), max(events) FROM deletes GROUP BY transaction ORDER BY transaction"
     assert await sql(postgresql_url, by_transaction) == [(1800, 900)] * 3 + [(20_000, 2000), (5, 5)]
+
+
+async def test_a_row_that_a_trigger_keeps_in_a_long_session_is_noticed(sqlite_url):
+    async with ColumnSessionService(sqlite_url) as service:
+        await service.append_events(await service.create_session(**KEY), [said("", timestamp=1) for _ in range(300)])
+        keeping = "CREATE TRIGGER keep BEFORE DELETE ON store_events WHEN OLD.seq = 7 BEGIN SELECT RAISE(IGNORE); END"
+        await sql(sqlite_url, keeping)
+        with pytest.raises(StoreError, match="still in store_events"):
+            await prune(service, older_than=DAY)
 
 
 async def test_a_long_session_goes_whole_and_alone(url, monkeypatch):

@@ -1,9 +1,9 @@
 """The preflight on MySQL and MariaDB."""
 
 import functools
-import re
 from collections.abc import Iterator
 
+from session_store.database.mysql.grants import Grants, quoted
 from session_store.legacy.adk_tables import stoppers
 from session_store.legacy.adk_tables.layouts import TABLE_NAMES
 from session_store.legacy.preflight.base import (
@@ -44,23 +44,6 @@ _CHECKS = """SELECT constraint_name AS name FROM information_schema.table_constr
     JOIN information_schema.check_constraints USING (constraint_schema, constraint_name)
     WHERE table_schema = DATABASE() AND table_constraints.table_name = :name AND constraint_type = 'CHECK'
         AND check_clause <> CONCAT('json_valid(`', constraint_name, '`)') ORDER BY 1"""
-_NAME = r"""\*|`(?:[^`]|``)+`|"(?:[^"]|"")+"|\w+"""
-_GRANT = re.compile(rf"GRANT (?P<rights>.+?) ON (?P<database>{_NAME})\.(?P<table>{_NAME}) TO ")
-
-
-def _quoted(name: str) -> str:
-    return f"`{name.replace('`', '``')}`"
-
-
-def _unquoted(name: str) -> str:
-    return name[1:-1].replace(2 * name[0], name[0]) if name[0] in '`"' else name
-
-
-def _covers(pattern: str, database: str) -> bool:
-    """The database name in a grant is a LIKE pattern."""
-    wildcards = {"%": ".*", "_": "."}
-    parts = (wildcards.get(part) or re.escape(part[-1]) for part in re.findall(r"\\?.", pattern))
-    return re.fullmatch("".join(parts), database, re.IGNORECASE) is not None
 
 
 class MySqlChecks(PreflightChecks):
@@ -73,47 +56,27 @@ class MySqlChecks(PreflightChecks):
         return checks + super().in_order()
 
     @functools.cached_property
-    def _database(self) -> str:
-        return str(self.rows("SELECT DATABASE() AS name")[0].name)
-
-    @functools.cached_property
-    def _account(self) -> str:
-        user, _, host = self.rows("SELECT CURRENT_USER() AS name")[0].name.rpartition("@")
-        return f"{_quoted(user)}@{_quoted(host)}"
-
-    @functools.cached_property
     def _settings(self) -> dict[str, str]:
         return {row.Variable_name: row.Value for row in self.rows(_SETTINGS)}
 
     @functools.cached_property
-    def _grants(self) -> list[re.Match[str]]:
-        """Unlike information_schema, SHOW GRANTS includes what the user has through a role."""
-        lines = self.connection.exec_driver_sql("SHOW GRANTS").scalars()
-        return [grant for line in lines if (grant := _GRANT.match(line))]
-
-    def _may(self, right: str, table: str = "*", *, on_the_server: bool = False) -> bool:
-        return any(
-            not {right, "ALL PRIVILEGES"}.isdisjoint(grant["rights"].split(", "))
-            and _unquoted(grant["table"]) in ("*", table)
-            and (
-                grant["database"] == "*"
-                or (not on_the_server and _covers(_unquoted(grant["database"]), self._database))
-            )
-            for grant in self._grants
-        )
+    def _grants(self) -> Grants:
+        return Grants(self.connection)
 
     def views(self) -> Iterator[DependentObject]:
         """The server stores a view with every table's name in full."""
         for view in self.rows(_VIEWS):
-            if read := [name for name in ADK_TABLES if f"{_quoted(self._database)}.`{name}`" in view.definition]:
+            if read := [name for name in ADK_TABLES if f"{quoted(self._grants.database)}.`{name}`" in view.definition]:
                 yield DependentObject(f"view {view.place}.{view.name}", ", ".join(read))
 
     def _unseen_views(self) -> Iterator[Finding]:
-        if unseen := [view.name for view in self.rows(_VIEWS) if view.place == self._database and not view.definition]:
+        if unseen := [
+            view.name for view in self.rows(_VIEWS) if view.place == self._grants.database and not view.definition
+        ]:
             yield blocker(
                 "unseen-view",
                 f"This user cannot see whether these views depend on ADK's tables: {', '.join(unseen)}.",
-                f"GRANT SELECT, SHOW VIEW ON {_quoted(self._database)}.* TO {self._account};",
+                f"GRANT SELECT, SHOW VIEW ON {quoted(self._grants.database)}.* TO {self._grants.account};",
             )
 
     def foreign_keys(self) -> list[ForeignKey]:
@@ -140,14 +103,14 @@ class MySqlChecks(PreflightChecks):
             needed += [(right, table) for right in ("CREATE", "INDEX") for table in self.tables_to_create]
             needed += [("ALTER", tables.sessions.name)] if tables.journal.name in self.tables_to_create else []
             needed += [] if self.layout.indexed else [("INDEX", "events")]
-        if lacking := list(dict.fromkeys(right for right, table in needed if not self._may(right, table))):
-            yield missing_right(lacking, f"{_quoted(self._database)}.*", self._account)
-        if self.command.copies and not self._may("LOCK TABLES"):
+        if lacking := list(dict.fromkeys(right for right, table in needed if not self._grants.may(right, table))):
+            yield missing_right(lacking, f"{quoted(self._grants.database)}.*", self._grants.account)
+        if self.command.copies and not self._grants.may("LOCK TABLES"):
             yield warning(
                 "no-lock-tables",
                 "Without LOCK TABLES, the fence goes up on one table after the other. While it waits for one, the old "
                 "application's writes to the others already fail.",
-                f"GRANT LOCK TABLES ON {_quoted(self._database)}.* TO {self._account};",
+                f"GRANT LOCK TABLES ON {quoted(self._grants.database)}.* TO {self._grants.account};",
             )
 
     def _binary_log(self) -> Iterator[Finding]:
@@ -159,7 +122,9 @@ class MySqlChecks(PreflightChecks):
                 "With binlog_format=STATEMENT, InnoDB refuses the store's writes, which are READ COMMITTED.",
                 "SET GLOBAL binlog_format = 'ROW';",
             )
-        trusted = self._settings["log_bin_trust_function_creators"] == "ON" or self._may("SUPER", on_the_server=True)
+        trusted = self._settings["log_bin_trust_function_creators"] == "ON" or self._grants.may(
+            "SUPER", on_the_server=True
+        )
         if self.command.copies and not trusted:
             yield blocker(
                 "binlog-triggers",

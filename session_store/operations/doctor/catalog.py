@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
+from session_store.database.mysql.grants import Grants, quoted
+from session_store.database.transaction import MYSQL_DIALECTS
 from session_store.storage import row_security, tables
 from session_store.storage.faults import Fault
 from session_store.storage.schema import models, policies, publications, revisions, rights
@@ -43,6 +45,8 @@ def faults(connection: sa.Connection, schema: str | None, revision: str) -> list
         found += _rights(connection, schema, is_current)
         found += _policies(connection, schema)
         found += filter(None, [publications.in_the_way(connection, schema)])
+    elif connection.dialect.name in MYSQL_DIALECTS:
+        found += _rights_on_mysql(Grants(connection), is_current)
     return found
 
 
@@ -82,6 +86,26 @@ def _rights(connection: sa.Connection, schema: str | None, is_current: bool) -> 
             "warning" if is_current else "blocker",
             f"A migration must own the tables and create new ones, which the role {found.me} cannot.",
             f"Before you deploy a new release, run its {_UPGRADE} as {found.owner}{granting or '.'}",
+        )
+
+
+def _rights_on_mysql(grants: Grants, is_current: bool) -> Iterator[Fault]:
+    """Only those of this account. Few may see the grants of others."""
+    to_it = f"ON {quoted(grants.database)}.* TO {grants.account};"
+    by_table = [right for right in rights.RIGHTS if grants.may(right, tables.sessions.name) and not grants.may(right)]
+    if by_table:
+        message = (
+            f"{grants.account} has its rights table by table, so it will have none on a table that a migration adds."
+        )
+        yield Fault(
+            "missing-right", "warning" if is_current else "blocker", message, f"GRANT {', '.join(by_table)} {to_it}"
+        )
+    if lacking := ", ".join(right for right in ("CREATE", "ALTER", "INDEX") if not grants.may(right)):
+        yield Fault(
+            "cannot-migrate",
+            "warning" if is_current else "blocker",
+            f"A migration needs {lacking}, which {grants.account} lacks.",
+            f"Before you deploy a new release, run its {_UPGRADE} as another user, or: GRANT {lacking} {to_it}",
         )
 
 

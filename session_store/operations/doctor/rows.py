@@ -59,7 +59,7 @@ class SessionCheck:
         self.walk = walk = EventWalk(tx, codec, head)
         self.key_ids = set(walk.key_ids)
         self._run_numbers: set[int] = set()
-        self._need_a_journal: set[int] = set()
+        self._need_a_journal: list[Row] = []
         self._had_an_earlier_release = False
         of_runs = [*self._runs(), *self._journal()]
         self.shows_edits = walk.can_show_edits and not (self._had_an_earlier_release and walk.version != head.version)
@@ -133,7 +133,7 @@ class SessionCheck:
                 last_end = run.end_time
             elif run_rows.will_go_on(run):
                 front = front or run
-                self._need_a_journal.update([run.number] * (run.kind in JOURNALED))
+                self._need_a_journal += [run] * (run.kind in JOURNALED)
         if impossible.count:
             message = f"The status or the events of these runs cannot be as their rows say: {impossible}."
             yield self._damage("impossible-runs", message)
@@ -163,16 +163,24 @@ class SessionCheck:
                 orphaned.add(run)
             elif not all(itertools.starmap(self._is_readable, enumerate(rows))):
                 broken.add(run)
-            if part == journal_rows.STEPS:
-                self._need_a_journal.discard(run)
-        for run in self._need_a_journal:
-            broken.add(run)
+        for unfinished in self._need_a_journal:
+            if unfinished.number not in broken.first and not self._can_go_on(unfinished):
+                broken.add(unfinished.number)
         if broken.count:
             remedy = "Restore its rows in store_journal from a backup. Otherwise recovery gives an unfinished run up."
             yield self._damage("broken-journal", f"The journal of these runs is missing or altered: {broken}.", remedy)
         if orphaned.count:
             message = f"store_journal has rows of these runs, and store_runs has none: {orphaned}."
             yield self._damage("orphaned-rows", message, "Restore those runs from a backup, or delete their journal.")
+
+    def _can_go_on(self, run: Row) -> bool:
+        """A run that has not begun has only its request, whatever its invocation has stored so far."""
+        try:
+            if run.attempts:
+                return bool(journal_rows.read_steps(self._tx, self._codec, run))
+            return journal_rows.exists(self._tx, self._key, journal_rows.STEPS, run.number)
+        except Altered:
+            return False
 
     def _is_readable(self, position: int, row: Row) -> bool:
         self.key_ids.add(key_id_in(row.data))

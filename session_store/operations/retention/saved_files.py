@@ -29,7 +29,8 @@ _MAY_NAME_A_FILE = (
     .order_by(_events.seq)
     .limit(Unplanned(sa.bindparam("limit", type_=sa.BigInteger)))
 )
-_LAST_SEQ = sa.select(sa.func.max(_events.seq).label("seq")).where(reading.ITS_EVENTS)
+_LAST_SEQ = sa.select(_events.seq).where(reading.ITS_EVENTS).order_by(_events.seq.desc())
+_LAST_SEQ = _LAST_SEQ.limit(Unplanned(sa.literal_column("1")))
 _SEARCHED_AT_ONCE = 5000
 
 
@@ -61,8 +62,8 @@ def require_none(tx: Transaction, codec: Codec, keys: Sequence[SessionKey], *, w
 
 
 def _names(tx: Transaction, codec: Codec, key: SessionKey) -> Iterator[str]:
-    after, [last] = 0, tx.rows(_LAST_SEQ, key.where)
-    while after < (last.seq or 0):
+    after, last = 0, tx.first(_LAST_SEQ, key.where)
+    while last and after < last.seq:
         page = {"after": after, "up_to": after + _SEARCHED_AT_ONCE, "limit": reading.EVENTS_AT_ONCE}
         rows = tx.rows(_MAY_NAME_A_FILE, key.where | page)
         for _, row in reading.decrypted_aside(tx, codec, key, rows):

@@ -10,7 +10,7 @@ from session_store.operations import paging
 from session_store.operations.paging import DEFAULT_PAGE_SIZE, Page
 from session_store.operations.runs import list_runs
 from session_store.operations.sessions import page_sessions
-from session_store.operations.standings.judging import StandingKind, SessionJudge, Standing
+from session_store.operations.standings.judging import SessionJudge, Standing, StandingKind
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage.owners import SessionKey
 from session_store.storage.runs.run_rows import RunInfo

@@ -28,11 +28,12 @@ def delete_session(tx: Transaction, key: SessionKey) -> None:
     # The lock waits for an append in flight, so the deletes see what it wrote.
     head = lock_head(tx, key)
     tx.execute(_DELETE_SESSION, key.where)
-    if head and head.version.seq > _LONG_SESSION:
-        for table in tables.OF_A_SESSION:
-            size = _PIECES_DELETED_AT_ONCE if table is tables.attachments else EVENTS_DELETED_AT_ONCE
-            owned_rows.delete_in_steps(tx, key, table, size)
-    owned_rows.delete(tx, key)
+    if head is None or head.version.seq <= _LONG_SESSION:
+        return owned_rows.delete(tx, key)
+    for table in tables.OF_A_SESSION:
+        size = _PIECES_DELETED_AT_ONCE if table is tables.attachments else EVENTS_DELETED_AT_ONCE
+        if not owned_rows.delete_in_steps(tx, key, table, size):
+            raise StoreError(not_deleted([table.name]))
 
 
 def not_deleted(table_names: Sequence[str]) -> str:
@@ -59,8 +60,11 @@ class Eraser:
             if self.lock_version(head.key) == head.version and not run_rows.unfinished(self.tx, head.key):
                 self.delete([head.key])
                 deleted.append(head)
-        keys = [head.key for head in deleted]
-        if left := owned_rows.tables_with_rows(self.tx, keys, self.tables_with_sessions()):
+        # A long session's own rows were looked for again as they were deleted.
+        short = [head.key for head in deleted if head.version.seq <= _LONG_SESSION]
+        others = [table for table in self.tables_with_sessions() if table not in tables.OF_A_SESSION]
+        left = owned_rows.tables_with_rows(self.tx, [head.key for head in deleted], others)
+        if left := left + owned_rows.tables_with_rows(self.tx, short, tables.OF_A_SESSION):
             raise StoreError(not_deleted(left))
         if with_files:
             rows = [head.key._asdict() | {"session_origin": head.version.origin} for head in deleted]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sa
 
-from session_store.database.lookups import ForKeys, ForUniqueKeys
+from session_store.database.lookups import ForKeys, ForUniqueKeys, Unplanned
 from session_store.database.transaction import MYSQL_DIALECTS, Statement, Transaction
 from session_store.storage import tables
 from session_store.storage.owners import SessionKey, matching
@@ -49,24 +49,31 @@ def delete(tx: Transaction, key: SessionKey, among: Tables = tables.OF_A_SESSION
 
 
 @functools.cache
-def _steps(table: sa.Table, size: int, is_first: bool) -> tuple[Statement, Statement]:
-    """A SELECT of where a step ends, by the column that follows the session's key, and the DELETE up to there."""
+def _step(table: sa.Table, size: int, is_first: bool, by_address: bool) -> tuple[Statement, Statement]:
+    """A SELECT of the next rows, by the column that follows the session's key, and a DELETE up to a value of that."""
     column = list(table.primary_key)[len(SessionKey._fields)]
     rest = [matching(*key_columns(table)), *([] if is_first else [column > sa.bindparam("after", type_=column.type)])]
-    end = sa.select(column).where(*rest).order_by(column).limit(sa.literal_column("1"))
-    up_to_the_end = column <= sa.bindparam("item", type_=column.type)
-    return end.offset(sa.literal_column(str(size - 1))), table.delete().where(*rest, up_to_the_end)
+    limit: Statement = sa.literal_column(str(size))
+    following = sa.select(column).where(*rest).order_by(column).limit(Unplanned(limit) if by_address else limit)
+    doomed = [*rest, column <= sa.bindparam("item", type_=column.type)]
+    if by_address:  # PostgreSQL may take the wrong index for a range, and read the whole session in each step.
+        address: Statement = sa.literal_column("ctid")
+        found = following.with_only_columns(address).select_from(table).correlate(None)
+        doomed = [address == sa.any_(sa.func.array(found.scalar_subquery()))]
+    return following, table.delete().where(*doomed)
 
 
-def delete_in_steps(tx: Transaction, key: SessionKey, table: sa.Table, size: int) -> None:
-    """About `size` rows in each statement. Fewer than that are left."""
-    after = None
+def delete_in_steps(tx: Transaction, key: SessionKey, table: sa.Table, size: int) -> bool:
+    """About `size` rows in each statement, none of which reads more. Returns whether they are all gone."""
+    after, by_address = None, table is tables.events and tx.dialect.name == "postgresql" and not tx.is_sharded
     while True:
-        find_end, delete_step = _steps(table, size, after is None)
-        if (end := tx.first(find_end, key.where | {"after": after})) is None:
-            return
-        tx.execute(delete_step, key.where | {"after": after, "item": end[0]})
-        after = end[0]
+        following, delete_them = _step(table, size, after is None, by_address)
+        parameters = key.where | {"after": after}
+        if not (values := [value for (value,) in tx.rows(following, parameters)]):
+            return True
+        tx.execute(delete_them, parameters | {"item": (after := values[-1])})
+        if (left := tx.first(following, parameters)) and left[0] in values:
+            return False
 
 
 def tables_with_rows(tx: Transaction, keys: Sequence[SessionKey], among: Iterable[sa.Table]) -> list[str]:
