@@ -169,7 +169,9 @@ class JournaledAttempt:
         has_old_memory = attempt.stopped is None and bool(journal.inherited and journal.inherited.text())
 
         def write(tx: Transaction) -> None:
-            journal_rows.write(tx, codec, key, STEPS, self._number, page)
+            # An append that was cancelled may have been stored all the same. Its page names its events, and must stay.
+            if page.pieces and not journal_rows.exists(tx, key, STEPS, self._number, page.position):
+                journal_rows.write(tx, codec, key, STEPS, self._number, page)
             if invocation and (memory or has_old_memory):
                 part = journal_rows.of_invocation(invocation)
                 journal_rows.delete(tx, key, part, self._number)

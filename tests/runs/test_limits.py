@@ -72,6 +72,29 @@ async def test_a_run_that_took_too_long_says_so_and_can_be_tried_again(service, 
     assert (await rest(runner.follow(**WHERE, run=(await runner.retry(**WHERE)).number)))[-1].output == "go"
 
 
+@pytest.mark.parametrize("is_committed", [False, True])
+@pytest.mark.parametrize("event", [1, 2], ids=["the message", "an output"])
+async def test_a_run_that_is_stopped_inside_a_write_goes_on(url, service, session, monkeypatch, event, is_committed):
+    gate, store, is_writing = Gate(), service._store, asyncio.Event()
+
+    async def never_answered(key, seen, events, lease, append=store.append):
+        if not events or seen.seq + 1 != event:
+            return await append(key, seen, events, lease)
+        if is_committed:
+            await append(key, seen, events, lease)
+        is_writing.set()
+        await asyncio.Event().wait()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "append", never_answered)
+        async with durable(service, echo(gate), shutdown_seconds=0) as leaving:
+            await start(leaving, "go")
+            await is_writing.wait()
+    [run] = await durable(service, echo(gate)).recover()
+    outputs = [each.output for each in (await service.get_session(**KEY)).events]
+    assert (run.status, run.error, outputs, len(gate.keys)) == ("finished", None, [None, "go"], 1)
+
+
 @pytest.mark.parametrize("how", ["abort_signal", "cancel"])
 async def test_a_cancel_while_the_database_is_away_is_stored_when_it_is_back(postgresql_url, how):
     gate, signal = Gate(), asyncio.Event()

@@ -35,7 +35,7 @@ _OF_PART = sa.and_(OF_SESSION, _c.part == sa.bindparam("of_part"))
 _PIECES = sa.select(_c.part, _c.run, _c.position, _c.data).order_by(_c.run, _c.position)
 _OF_ANY_RUN = _PIECES.where(_OF_PART)
 _OF_RUN = _OF_ANY_RUN.where(_c.run == sa.bindparam("item"))
-_ANY = sa.select(_c.run).where(_OF_PART, _c.run == sa.bindparam("item"), _c.position == sa.literal_column("0"))
+_ANY = sa.select(_c.run).where(_OF_PART, _c.run == sa.bindparam("item"), _c.position == sa.bindparam("at"))
 _DELETE = tables.journal.delete().where(_OF_PART, _c.run <= sa.bindparam("item"))
 _e = tables.events.c
 # The last event that a run has stored itself. A later message of the user, or a bare change of state, may not be one.
@@ -138,8 +138,8 @@ def _pieces(codec: Codec, session: SessionKey, rows: Sequence[Row]) -> list[str]
     return [decrypted(codec, (*session, row.part, row.run, row.position), row.data) for row in rows]
 
 
-def exists(tx: Transaction, session: SessionKey, part: str, run: int) -> bool:
-    return tx.first(_ANY, session.where | {"of_part": part, "item": run}) is not None
+def exists(tx: Transaction, session: SessionKey, part: str, run: int, position: int = 0) -> bool:
+    return tx.first(_ANY, session.where | {"of_part": part, "item": run, "at": position}) is not None
 
 
 def delete(tx: Transaction, session: SessionKey, part: str, up_to_run: int) -> None:

@@ -55,7 +55,7 @@ class _Ending:
             if key not in ignore:
                 self.records.append(self._record("state", _ID.sub("", key), f"state[{key!r}]", data))
         self.records += [self._record("steps", step, f"the step {step.words}", None) for step in trial.steps]
-        # After a reply ADK gives these nodes' outputs again, without their branch, in the order in which they had raced.
+        # After a reply ADK gives these nodes' outputs again, without their branch, in the order of their race.
         racing = {branch for pair in races for branch in pair if branch}
         self._racing_nodes = {e["node_info"]["path"] for e in stored.events if _masked(e["branch"]) in racing}
         by_time = {event["timestamp"]: event["id"] for event in stored.events}
