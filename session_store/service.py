@@ -27,10 +27,12 @@ from session_store.events.interrupts import stamp_reply
 from session_store.events.state import without_temp
 from session_store.legacy.bridge import BridgedStore
 from session_store.run_seam import run_on, sender_on
+from session_store.storage.compacted import shortlist
+from session_store.storage.compacted.shortlist import SinceCompaction, SomeEvents
 from session_store.storage.owners import SessionKey
 from session_store.storage.sessions.cache import DEFAULT_CACHE_BYTES
 from session_store.storage.sessions.handles import to_session, version_of
-from session_store.storage.sessions.loading import Selection
+from session_store.storage.sessions.loading import Selection, warn_of_a_gap
 from session_store.storage.sessions.reading import payload_bytes
 from session_store.storage.sessions.records import SessionVersion
 from session_store.storage.store import Store
@@ -144,9 +146,8 @@ class ColumnSessionService(BaseSessionService):
         self._codec.keyring.require_none_set_later()
         changes = self._codec.encode_initial_state(state or {})
         await self._store.prepare()
-        return to_session(
-            self._codec, await self._store.create(key, SessionVersion.new(), adk_time.get_time(), changes)
-        )
+        first = SessionVersion.new(self._codec, is_a_copy=False)
+        return to_session(self._codec, await self._store.create(key, first, adk_time.get_time(), changes))
 
     @traced("get_session")
     async def get_session(
@@ -158,7 +159,8 @@ class ColumnSessionService(BaseSessionService):
             app_name: The app.
             user_id: The user.
             session_id: The session.
-            config: Limits the events to the most recent ones, or to those from a time on.
+            config: Limits the events to the most recent ones, to those from a time on, or with `SinceCompaction()` to
+                those that a turn needs.
 
         Returns:
             A handle that the caller may change freely, or None if there is no such session.
@@ -170,6 +172,10 @@ class ColumnSessionService(BaseSessionService):
         selection = Selection(config.num_recent_events, config.after_timestamp) if config else Selection()
         if (selection.recent or 0) < 0:
             raise InvalidInputError("num_recent_events must be 0 or more.")
+        if isinstance(config, SinceCompaction):
+            if selection != Selection():
+                raise InvalidInputError("SinceCompaction takes no num_recent_events and no after_timestamp.")
+            selection = Selection(overlap_size=config.overlap_size)
         if not await self._may_hold(app_name, user_id, session_id):
             return None
         key = SessionKey(app_name, user_id, session_id)
@@ -178,9 +184,12 @@ class ColumnSessionService(BaseSessionService):
         return await self._load(key, selection)
 
     async def _load(self, key: SessionKey, selection: Selection) -> Session | None:
+        if selection.overlap_size is not None:
+            return await shortlist.load(self._store, key, selection)
         stored = await self._store.load(key, selection)
         if stored is None:
             return None
+        warn_of_a_gap(stored, selection)
         size = payload_bytes([each.row for each in stored.events])
         return await aside(size // _DECODED_FASTER_BY, lambda: to_session(self._codec, stored))
 
@@ -310,6 +319,8 @@ class ColumnSessionService(BaseSessionService):
             drafts = [self._codec.draft(event) for event in whole]
             await self._store.prepare()
             await self._handles.run_to_its_end(key, lambda: self._commit(session, key, whole, drafts))
+        if isinstance(session.events, SomeEvents):
+            await shortlist.complete_if_needed(self._store, key, session, events)
 
     _append_one = traced("append_event")(_append)
 

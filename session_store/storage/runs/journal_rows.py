@@ -26,8 +26,12 @@ CLOSING = "closing"
 PARTIALS = "partials"
 # Names the A2A task that is to end with the run.
 TASK = "task"
+# The events that a turn needs, for `SinceCompaction`. It belongs to no run.
+SHORTLIST = "shortlist"
 # With a colon and the hash of an interrupt's id: its announcement and its deadline.
 QUESTION = "question"
+# In place of a run's number, in rows that belong to the session itself.
+NO_RUN = 0
 
 _c = tables.journal.c
 OF_SESSION = matching(_c.app_name, _c.user_id, _c.session_id)
