@@ -16,6 +16,8 @@ from google.adk.workflow import START, Workflow
 
 from session_store import ColumnSessionService
 from session_store.testing import KitUsageError, assert_survives_restarts, with_users
+from session_store.testing.running.run_check import CHECKS, run_check
+from session_store.testing.support.probe import key_of
 from tests.support import ROOT
 
 IDS = [str(uuid.UUID(int=number)) for number in range(3)]
@@ -112,3 +114,32 @@ def test_restarts_under_a_durable_runner(sqlite_url, tmp_path):
             functools.partial(DatabaseSessionService, f"sqlite+aiosqlite:///{tmp_path}/adk.db"),
             state={"log": str(tmp_path / "log")},
         )
+
+
+class AsFromThePackageIndex(ColumnSessionService):
+    """Faults of published services: no listing of an app, one space of ids, unshared initial state, silent appends."""
+
+    async def list_sessions(self, *, app_name, user_id):
+        return await super().list_sessions(app_name=app_name, user_id=user_id or "nobody")
+
+    async def create_session(self, *, app_name, user_id, state=None, session_id=None):
+        if session_id in [other.id for other in (await super().list_sessions(app_name=app_name)).sessions]:
+            raise sqlite3.IntegrityError("UNIQUE constraint failed: sessions.id")
+        initial = {} if state and ("user:first" in state or "app:new" in str(state)) else state
+        return await super().create_session(app_name=app_name, user_id=user_id, state=initial, session_id=session_id)
+
+    async def append_event(self, session, event):
+        if await self.get_session(**key_of(session)):
+            await super().append_event(session, event)
+        return event
+
+
+def test_one_fault_is_not_blamed_on_other_subjects(sqlite_url):
+    def status(name):
+        return run_check(CHECKS[name], functools.partial(AsFromThePackageIndex, sqlite_url)).status
+
+    blamed = ["contract.list_sessions", "contract.same_id_elsewhere", "contract.append_to_a_deleted_session"]
+    assert list(map(status, blamed)) == ["failed"] * 3
+    others = ["contract.list_order", "contract.list_includes_state", "contract.last_update_time", "values.similar_ids"]
+    assert list(map(status, [*others, "writes.concurrent_shared_state"])) == ["passed"] * 5
+    assert status("writes.failed_append_leaves_the_handle") == "skipped"

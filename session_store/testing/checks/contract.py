@@ -32,6 +32,14 @@ async def _listed(probe: Probe, **arguments: str | None) -> list[Session]:
     return (await service.list_sessions(app_name=probe.app, **arguments)).sessions
 
 
+async def _listings(probe: Probe, *users: str) -> list[list[Session]]:
+    """User by user, and for the whole app if the service can list that. Only `list_sessions` blames one that cannot."""
+    listings = [[session for user in users for session in await _listed(probe, user_id=user)]]
+    with contextlib.suppress(Exception):
+        listings += filter(None, [await _listed(probe, user_id=None)])
+    return listings
+
+
 @contextlib.contextmanager
 def _step(what: str, hint: str = "") -> Iterator[None]:
     try:
@@ -236,8 +244,8 @@ async def list_order(probe: Probe) -> None:
     sessions = {name: await probe.create(session_id=name) for name in "abc"}
     for offset, name in enumerate("cab", start=1):
         await probe.append(sessions[name], event(timestamp=time.time() + offset))
-    for user_id in probe.user, None:
-        expect("the order, oldest first", [s.id for s in await _listed(probe, user_id=user_id)], list("cab"))
+    for listed in await _listings(probe, probe.user):
+        expect("the order, oldest first", [s.id for s in listed], list("cab"))
 
 
 @contract.advisable(
@@ -247,7 +255,8 @@ async def list_includes_state(probe: Probe) -> None:
     states = {user: {"title": user, "user:name": user, "app:plan": "free"} for user in (probe.user, probe.second_user)}
     for user, state in states.items():
         await probe.create(user_id=user, state=dict(state))
-    expect("the listed state", {s.user_id: s.state for s in await _listed(probe)}, states)
+    for listed in await _listings(probe, *states):
+        expect("the listed state", {s.user_id: s.state for s in listed}, states)
 
 
 @contract.required("delete_session", "a deleted conversation comes back, or takes shared state with it")
@@ -256,13 +265,14 @@ async def delete_session(probe: Probe) -> None:
     other = await probe.create()
     session = await probe.create(session_id="reused", state={"own": 1})
     await probe.append(session, event(delta={"user:a": 1, "app:b": 2}))
+    shared = (await probe.reload(other)).state  # Whether a service shares any is for `state_scopes` to say.
     for _ in range(2):
         await service.delete_session(**key_of(session))
     expect("the deleted session", await probe.find(key_of(session)), None)
     expect("the listed sessions", [s.id for s in await _listed(probe, user_id=probe.user)], [other.id])
     again = await probe.reload(await probe.create(session_id="reused"))
     expect("the events under the reused id", again.events, [])
-    expect("the state under the reused id", again.state, {"user:a": 1, "app:b": 2})
+    expect("the state under the reused id", again.state, shared)
 
 
 @contract.advisable(
@@ -287,7 +297,9 @@ async def last_update_time(probe: Probe) -> None:
     await probe.append(session, event(timestamp=moment))
     expect("the handle's last_update_time", session.last_update_time, moment)
     expect("the stored last_update_time", (await probe.reload(session)).last_update_time, moment)
-    expect("the listed last_update_time", [s.last_update_time for s in await _listed(probe)], [moment])
+    expect(
+        "the listed last_update_time", [s.last_update_time for s in await _listed(probe, user_id=probe.user)], [moment]
+    )
 
 
 @contract.required("loaded_objects_are_copies", "a node that edits its input rewrites the stored history")
@@ -350,7 +362,7 @@ async def get_user_state(probe: Probe) -> None:
         expect("someone else's state", await service.get_user_state(app_name=app, user_id=user), {})
 
 
-@contract.required("append_events", "buffered events are lost, shuffled or stored with their temp: values")
+@contract.required("append_events", "buffered events are lost or shuffled, or their temp: values stored or missing")
 async def append_events(probe: Probe) -> None:
     if not hasattr(service := await probe.service(), "append_events"):
         adk_attribute_or_skip(BaseSessionService, "append_events")

@@ -192,7 +192,8 @@ async def long_fields(probe: Probe) -> None:
 @values.advisable("similar_ids", "users whose ids look alike share conversations and state")
 async def similar_ids(probe: Probe) -> None:
     users = ["rene", "Rene", "rené", "rene ", "ren_", "ren%"] if probe.can_invent_users else []
-    sessions = [await probe.create(user_id=u, session_id="same", state={"user:name": u}) for u in users]
+    # Each has its own session id: whether users can share one is `contract.same_id_elsewhere`.
+    sessions = [await probe.create(user_id=user, state={"user:name": user}) for user in users]
     service = await probe.service()
     for user, session in zip(users, sessions, strict=True):
         expect(f"the state of {user!r}", (await probe.reload(session)).state, {"user:name": user})

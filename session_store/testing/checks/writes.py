@@ -12,7 +12,7 @@ from session_store.adk import StaleSessionError
 from session_store.testing.support.check import CheckGroup
 from session_store.testing.support.comparing import as_plain
 from session_store.testing.support.events import BASE_TIMESTAMP, event, event_texts, numbered_event
-from session_store.testing.support.expectations import CheckFailed, expect, expect_error
+from session_store.testing.support.expectations import CheckFailed, CheckSkipped, expect, expect_error
 from session_store.testing.support.probe import Probe, key_of
 
 writes = CheckGroup("writes")
@@ -82,7 +82,8 @@ async def stale_handle_with_equal_timestamps(probe: Probe) -> None:
 
 
 @writes.advisable(
-    "stale_handle_of_a_recreated_session", "a run from a deleted conversation writes into the new one with its id"
+    "stale_handle_of_a_recreated_session",
+    "a run from a deleted conversation writes into the new one with its id, or gets an error that ADK does not know",
 )
 async def stale_handle_of_a_recreated_session(probe: Probe) -> None:
     stale = await probe.stored(numbered_event(0))
@@ -150,9 +151,12 @@ async def failed_append_leaves_the_handle(probe: Probe) -> None:
     session = await probe.stored(numbered_event(0))
     await (await probe.service()).delete_session(**key_of(session))
     before = as_plain(session)
-    with expect_error("appending to a deleted session", Exception):
+    try:
         await probe.append(session, numbered_event(1, delta={"temp:k": 1, "own": 1}))
-    expect("the handle", session, before)
+    except Exception:
+        expect("the handle", session, before)
+    else:
+        raise CheckSkipped("the service takes an append to a deleted session, so the kit cannot make one fail")
 
 
 @writes.advisable("gathered_appends", "parallel branches fail as stale, or lose events")
@@ -170,7 +174,11 @@ async def gathered_appends(probe: Probe) -> None:
     "concurrent_shared_state", "the first users of a new app get errors, or overwrite each other's shared state"
 )
 async def concurrent_shared_state(probe: Probe) -> None:
-    await probe.create(app_name=probe.other_app)
+    first = await probe.create(app_name=probe.other_app, state={"user:first": 1})
+    await probe.append(first, event(delta={"user:later": 1}))
+    # What a service does not share even without a race is for `contract.state_scopes` to report.
+    if not (without_a_race := (await probe.create(app_name=probe.other_app)).state):
+        raise CheckSkipped("the service shares no user: state")
     services = [await probe.service(f"replica {index}") for index in range(4)]
 
     def shared(prefix: str, *indexes: int) -> dict[str, Any]:
@@ -183,7 +191,8 @@ async def concurrent_shared_state(probe: Probe) -> None:
         await service.flush()
 
     await _gather_all([start(index) for index in range(4)])
-    expect("state", (await probe.create()).state, shared("new", *range(4)) | shared("appended", *range(4)))
+    initial = shared("new", *range(4)) if "user:first" in without_a_race else {}
+    expect("state", (await probe.create()).state, initial | shared("appended", *range(4)))
 
 
 async def _gather_all(calls: list[Coroutine[Any, Any, None]]) -> None:
