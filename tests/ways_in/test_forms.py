@@ -301,3 +301,12 @@ async def test_json_in_the_actions_column_is_named_and_not_offered_for_setting_a
         result = await cli(*command, postgresql_url, *["-"] * (command[0] == "export"))
         assert (result.exit_code, "holds JSON" in result.output) == (command != ["status"], True), result.output
         assert "set-aside" not in result.output
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+async def test_files_that_windows_saved_and_cat_joined(sqlite_url, indent):
+    texts = [json.dumps(session_of(written("java"), id=id), indent=indent) + "\n\n" for id in ("s0", "s1")]
+    joined = b"".join(text.replace("\n", "\r\n").encode("utf-8-sig") for text in texts)
+    assert (await cli_json("validate", "-", input=joined))["sessions"] == 2
+    assert await cli_json("import", sqlite_url, "-", input=joined) == {"sessions": 2, "events": 2}
+    assert (await loaded(sqlite_url)).events == [expected("java")]

@@ -123,7 +123,9 @@ class UserSchema:
         try:
             document = json.loads(content)
         except ValueError as error:
-            raise self._refusal(f"is not JSON: {error}. Pass a JSON Schema saved as UTF-8 JSON") from None
+            raise self._refusal(
+                f"is not JSON: {error}. Pass a JSON Schema saved as UTF-8 JSON, not as YAML, and without comments"
+            ) from None
         if not isinstance(document, dict):
             raise self._refusal(f"holds {describe(document)}. Pass a JSON Schema object")
         return document

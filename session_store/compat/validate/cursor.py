@@ -10,7 +10,9 @@ CHUNK_CHARACTERS = 2**16
 # Only strings are longer tokens than this. So an error further than this from the buffer's end is a real error,
 # and not a token that the end of the buffer has cut in two.
 _LOOKAHEAD = 16
-_SPACE = re.compile(r"[ \t\r\n]*")
+# Files that were joined with `cat` can each start with a BOM.
+_SPACES = " \t\r\n\ufeff"
+_SPACE = re.compile(f"[{_SPACES}]*")
 
 
 class BareConstant(float):
@@ -40,7 +42,7 @@ class JsonCursor:
     def peek(self, length: int = 1) -> str:
         """Skips white space and returns what follows, which is empty at the end."""
         while True:
-            if self._buffer[self._at : self._at + 1] in " \t\r\n":
+            if self._buffer[self._at : self._at + 1] in _SPACES:
                 space = _SPACE.match(self._buffer, self._at)
                 self._advance(space.end() if space else self._at)
             if self._at + length <= len(self._buffer) or not self._fill():

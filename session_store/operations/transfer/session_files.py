@@ -4,9 +4,10 @@ import dataclasses
 import itertools
 import json
 import math
+import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
@@ -30,6 +31,8 @@ FORMAT = 1
 MAX_JSON_CHARACTERS = 2**30
 _KEY_FIELDS = ("appName", "userId", "id")
 _WHOLE_SESSIONS = "Save each session with all its events, or use `session-store export --service`"
+_BOM = "\ufeff"
+_NOT_SPACE = re.compile(rf"[^\s{_BOM}]")
 _SAYS_NOTHING = {"id", "invocation_id", "timestamp", "actions"}
 _SCOPE_BY_RECORD = {"app_state": Scope.APP, "user_state": Scope.USER}
 
@@ -104,22 +107,25 @@ class SessionFile:
         try:
             while text := self._stream.readline(MAX_JSON_CHARACTERS):
                 self._line += 1
-                if text.isspace():
+                # Files that were joined with `cat` can each start with a BOM.
+                if not (text := text.removeprefix(_BOM)).strip():
                     continue
                 try:
-                    value = _parsed(text)
+                    values: Iterable[Any] = [loads(_within_the_limit(text))]
                 except json.JSONDecodeError as error:
-                    # If the first line is only incomplete, the file is one JSON value over many lines.
+                    # If the first line is only incomplete, the file's values each take many lines.
                     if not (spans_lines := first and error.pos >= len(text.rstrip())):
                         raise
-                    value = _parsed(text + self._stream.read(MAX_JSON_CHARACTERS))
+                    values = _one_after_another(text + self._stream.read(MAX_JSON_CHARACTERS))
                 first = False
-                yield value
+                yield from values
         except UnicodeDecodeError:
             raise InvalidInputError(f"{self._name} is not UTF-8 text. Unpack it, or save it again as UTF-8.") from None
         except (ValueError, RecursionError) as error:
             self._line += getattr(error, "lineno", 1) - 1 if spans_lines else 0
-            raise self.refusal(f"not valid JSON ({getattr(error, 'msg', error)})") from None
+            raise self.refusal(
+                f"not valid JSON ({getattr(error, 'msg', error)}). Look for a comment, a header or a stray comma"
+            ) from None
 
     def _record(self, record: Document, following: Iterator[Any]) -> Iterator[FileState | FileSession]:
         kind = record[RECORD]
@@ -235,10 +241,18 @@ def _refusing_blanks(document: Document) -> Document:
     return document
 
 
-def _parsed(text: str) -> Any:
+def _within_the_limit(text: str) -> str:
     if len(text) >= MAX_JSON_CHARACTERS:
         raise ValueError(f"one value has over {MAX_JSON_CHARACTERS:,} characters")
-    return loads(text)
+    return text
+
+
+def _one_after_another(text: str) -> Iterator[Any]:
+    """As `jq` prints them."""
+    decoder, end = json.JSONDecoder(), 0
+    while start := _NOT_SPACE.search(_within_the_limit(text), end):
+        value, end = decoder.raw_decode(text, start.start())
+        yield value
 
 
 def _time(value: Any) -> float:
