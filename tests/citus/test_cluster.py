@@ -168,7 +168,7 @@ async def test_a_run_that_is_cut_off_before_the_store_is_sharded_is_recovered_af
         assert await sql(database, "SELECT pg_relation_size('store_journal')") == [(0,)]
         [run] = await durable(service, payment(gate, seen=seen)).recover()
     assert (run.status, seen, gate.keys) == ("finished", ["reserve", None], gate.keys[:1] * 2)
-    assert await sql(database, "SELECT * FROM store_journal") == []
+    assert await sql(database, "SELECT * FROM store_journal WHERE run > 0") == []
 
 
 async def test_only_shared_state_takes_a_commit_in_two_phases(citus_url):

@@ -145,6 +145,8 @@ async def test_a_row_that_latin1_cannot_store_is_named(latin1_url, driver):
 
 @pytest.mark.parametrize("what", ["ALL TABLES", "TABLES IN SCHEMA public"])
 async def test_a_publication_blocks_even_while_no_subscriber_is_connected(url, truth, what):
+    if "SCHEMA" in what and await sql(url, "SELECT to_regclass('pg_publication_namespace')") == [(None,)]:
+        pytest.skip("PostgreSQL publishes a schema since release 15")
     await sql(url, f"CREATE PUBLICATION everything FOR {what}")
     assert found(await legacy.status(url)) == {"publication": "blocker"}
 

@@ -66,7 +66,7 @@ def _additions(connection: sa.Connection, schema: str | None) -> list[str]:
         if not found.has_table(table.name, schema):
             statements.append(str(sa.schema.CreateTable(table, if_not_exists=True).compile(dialect=dialect)))
             indexes = (sa.schema.CreateIndex(index, if_not_exists=True) for index in table.indexes)
-            statements += [str(index.compile(dialect=dialect)) for index in indexes]
+            statements += sorted(str(index.compile(dialect=dialect)) for index in indexes)
             continue
         present = {column["name"] for column in found.get_columns(table.name, schema)}
         adding = f"ALTER TABLE {dialect.identifier_preparer.format_table(table)} ADD COLUMN IF NOT EXISTS"
