@@ -29,7 +29,9 @@ _ZONES = sa.text("""
            TIMESTAMPDIFF(SECOND, :january, CONVERT_TZ(:january, '+00:00', zone)),
            TIMESTAMPDIFF(SECOND, :july, CONVERT_TZ(:july, '+00:00', zone))
     FROM (SELECT @@global.time_zone AS zone UNION SELECT @@session.time_zone) zones""")
-_ACCESS_DENIED, _NOT_NULL, _NO_SUCH_TRIGGER = 1044, 1048, 1360
+_NOT_NULL, _NO_SUCH_TRIGGER = 1048, 1360
+# The privilege is lacking. Or GTIDs are on, as they are by default in MySQL 9, and one of the tables is not InnoDB.
+_CANNOT_LOCK = (1044, 1785)
 # MariaDB tells an ordinary user only that access is denied.
 _DEFINER_IS_GONE = (1449, 1045, 1698)
 # The trigger runs before the row is checked, and no table takes this row.
@@ -78,8 +80,8 @@ class MySql(Dialect):
         return [*([lock, *creating, "UNLOCK TABLES"] if creating else []), arm]
 
     def fence_can_do_without(self, statement: str, error: sa.exc.DBAPIError) -> bool:
-        """Without the LOCK TABLES privilege, the fence still goes up, but one table at a time."""
-        return statement.startswith("LOCK TABLES") and error.orig is not None and error.orig.args[0] == _ACCESS_DENIED
+        """Without LOCK TABLES, the fence still goes up, but one table at a time."""
+        return statement.startswith("LOCK TABLES") and error.orig is not None and error.orig.args[0] in _CANNOT_LOCK
 
     def after_failed_fencing(self, connection: sa.Connection) -> None:
         if not connection.invalidated:
