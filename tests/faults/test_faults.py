@@ -13,6 +13,8 @@ from tests import replication, servers
 from tests.conftest import DATABASES, needing_a_server
 from tests.faults import writer
 from tests.faults.storm import Storm, small_disk
+from tests.generated import run_options
+from tests.generated.endings import ending
 from tests.protection.support import files_in
 from tests.support import KEY
 
@@ -87,34 +89,40 @@ async def check_appends(storm, service):
     return stored
 
 
-async def finish_all_runs(service):
-    async with writer.durable_runner(service) as runner, asyncio.timeout(600):
+async def finish_all_runs(service, runners):
+    async with asyncio.timeout(600):
         while any([(await list_runs(service, status=each)).items for each in ("waiting", "running", "abandoned")]):
-            await runner.recover()
+            await asyncio.gather(*(runner.recover() for runner in runners.values()))
             await asyncio.sleep(0.2)
 
 
-async def check_runs(storm, service):
-    """A workflow whose message is stored has finished, with each step's output once. Returns how many have."""
-    finished = 0
-    for name in storm.names:
-        stored = []
-        for listed in (await service.list_sessions(app_name="runs", user_id=name)).sessions:
-            events = (await service.get_session(app_name="runs", user_id=name, session_id=listed.id)).events
-            outputs = [event.output for event in events if event.output]
-            assert outputs == writer.STEPS * bool(events), (name, listed.id)
-            stored += [[listed.id, event.id] for event in events]
-            finished += bool(events)
-        acknowledged = storm.events_of_runs(name)
-        in_order = sorted(stored, key=lambda each: int(each[0]))
-        assert [each for each in in_order if each in acknowledged] == acknowledged
-    return finished
+async def check_runs(storm, service, runners):
+    """Each run whose request was stored has ended as one does that nothing disturbs. Returns how many there are."""
+    acknowledged, ended = collections.defaultdict(list), 0
+    for user_id, event_id in (each for name in storm.names for each in storm.events_of_runs(name)):
+        acknowledged[user_id].append(event_id)
+    for seed, case in writer.CASES.items():
+        users = [each.user_id for each in (await service.list_sessions(app_name=f"generated_{seed}")).sessions]
+        await service.create_session(**writer.conversation(seed, "whole"), state=run_options(case).state)
+        await writer.first_turn(runners[seed], seed, "whole")
+        whole = await ending(service, seed, "whole")
+        for user_id in users:
+            found, shown = await ending(service, seed, user_id), acknowledged.pop(user_id, [])
+            stored = [event.id for event in (await service.get_session(**writer.conversation(seed, user_id))).events]
+            assert [id for id in stored if id in shown] == shown, user_id
+            assert found == whole or not (found["runs"] or stored), f"seed {seed}, user {user_id}"
+            ended += bool(found["runs"])
+    assert not acknowledged
+    return ended
 
 
 @pytest.mark.timeout(7200)
-@pytest.mark.parametrize("length", ["short", pytest.param("long", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "length", ["short", *(pytest.param(each, marks=pytest.mark.slow) for each in ("tenth", "long"))]
+)
 async def test_no_acknowledged_event_is_lost_repeated_or_reordered(storm, place, length):
-    faults = [kind for kind, times in FAULTS[place].items() for _ in range(times if length == "long" else 1)]
+    share = {"short": 0, "tenth": 0.1, "long": 1}[length]
+    faults = [kind for kind, times in FAULTS[place].items() for _ in range(round(share * times) or 1)]
     (rng := random.Random(place)).shuffle(faults)
     async with writer.open_service(storm.url) as service:
         for key in writer.SHARED:
@@ -128,7 +136,7 @@ async def test_no_acknowledged_event_is_lost_repeated_or_reordered(storm, place,
             assert await service.get_session(**writer.SHARED[0], config=writer.NO_EVENTS)
         await storm.until_every_writer_goes_on(lanes=["shared", "runs", *writer.OWN_LANES])
         storm.end_writers()
-        await finish_all_runs(service)
-        appended, finished = await check_appends(storm, service), await check_runs(storm, service)
+        await finish_all_runs(service, runners := writer.durable_runners(service))
+        appended, finished = await check_appends(storm, service), await check_runs(storm, service, runners)
     assert finished > 0
-    print(f"{dict(collections.Counter(faults))}: {appended:,} appended events, {finished:,} finished workflows")
+    print(f"{dict(collections.Counter(faults))}: {appended:,} appended events, {finished:,} runs of generated agents")

@@ -1,7 +1,7 @@
 """A process that writes in several lanes at once, with encryption and attachments, and notes what is acknowledged.
 
 One lane contends with other processes for shared sessions and `user:` keys. Three have a session each, so that their
-appends share commits. The last runs durable workflows, and the process recovers those of others.
+appends share commits. The last runs generated agents, and the process recovers those of others.
 """
 
 import asyncio
@@ -11,21 +11,21 @@ import logging
 import random
 import signal
 
-from google.adk import Workflow
 from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.sessions.base_session_service import GetSessionConfig
-from google.adk.workflow import FunctionNode
 from google.genai import types
 
 from session_store import DurableRunner
 from session_store.adk import StaleSessionError
 from session_store.errors import DatabaseError
+from tests.generated import build, generate, run_options
+from tests.generated.endings import STEADY
 from tests.protection.support import NEW, a_file, sends, with_keys
 from tests.support import KEY
 
 SHARED = [KEY | {"session_id": f"s{number}"} for number in range(3)]
 OWN_LANES = ["own0", "own1", "own2"]
-STEPS = ["reserve", "pay", "receipt"]
+CASES = {seed: generate(seed, without=STEADY) for seed in range(3000, 3008)}
 NO_EVENTS = GetSessionConfig(num_recent_events=0)
 
 
@@ -38,17 +38,32 @@ def file_of(number):
     return [a_file(1000, seed=number % 12)] if number % 4 == 0 else []
 
 
-def durable_runner(service):
-    def node(name):
-        async def step():
-            await asyncio.sleep(0.01)
-            return name
-
-        return FunctionNode(func=step, name=name)
-
-    workflow = Workflow(name="purchase", edges=[("START", *map(node, STEPS))])
+def durable_runners(service):
     # The faults strike at random, so no run is to blame for them.
-    return DurableRunner(app_name="runs", node=workflow, session_service=service, lease_seconds=3, max_attempts=1000)
+    options = {"session_service": service, "lease_seconds": 3, "max_attempts": 1000}
+    return {
+        seed: DurableRunner(app=build(case, name=f"generated_{seed}"), **options | run_options(case).runner_options)
+        for seed, case in CASES.items()
+    }
+
+
+def seed_of(user_id):
+    return random.Random(user_id).choice(list(CASES))
+
+
+def conversation(seed, user_id):
+    """Each has a user of its own, as the agents read `user:` keys."""
+    return {"app_name": f"generated_{seed}", "user_id": user_id, "session_id": "s"}
+
+
+async def first_turn(runner, seed, user_id, on_event=lambda event: None):
+    options = run_options(CASES[seed])
+    turn = {"new_message": types.UserContent(options.messages[0]), "run_config": options.run_config}
+    # Some agents are meant to fail. If it was the database, or another process took the run over, recovery ends it.
+    with contextlib.suppress(Exception):
+        async for event in runner.run_async(user_id=user_id, session_id="s", **turn):
+            if not event.partial:
+                on_event(event)
 
 
 class Writer:
@@ -75,9 +90,9 @@ class Writer:
     async def load(self, key):
         return await self.until_sure(lambda: self.service.get_session(**key, config=NO_EVENTS))
 
-    async def create(self, key):
+    async def create(self, key, state=None):
         with contextlib.suppress(AlreadyExistsError):  # An attempt that was in doubt has made it.
-            await self.until_sure(lambda: self.service.create_session(**key))
+            await self.until_sure(lambda: self.service.create_session(**key, state=state))
 
     async def append(self, session, lane, number, **state):
         state["count"] = session.state.get("count", 0) + 1
@@ -108,23 +123,21 @@ class Writer:
             await self.append(session, lane, number)
             await beat.wait()
 
-    async def run_workflows(self):
-        runner = durable_runner(self.service)
-        runner.keep_recovering()
+    async def run_agents(self):
+        runners = durable_runners(self.service)
+        for runner in runners.values():
+            runner.keep_recovering()
         for number in itertools.count():
-            key = {"user_id": self.name, "session_id": str(number)}
-            await self.create(key | {"app_name": "runs"})
-            # The database failed the run, or another process took it over. Recovery must finish it.
-            with contextlib.suppress(DatabaseError, StaleSessionError):
-                async for event in runner.run_async(**key, new_message=types.UserContent("buy")):
-                    self.note("runs", f"{number} {event.id}\n")
+            seed = seed_of(user_id := f"{self.name}-{number}")
+            await self.create(conversation(seed, user_id), run_options(CASES[seed]).state)
+            await first_turn(runners[seed], seed, user_id, lambda e, id=user_id: self.note("runs", f"{id} {e.id}\n"))
             await asyncio.sleep(0.1)
 
     async def write(self):
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, self.cancel_calls)
         beat = asyncio.Barrier(len(OWN_LANES))
         alone = (self.write_alone(lane, beat) for lane in OWN_LANES)
-        await asyncio.gather(self.contend(), self.run_workflows(), *alone)
+        await asyncio.gather(self.contend(), self.run_agents(), *alone)
 
 
 def write(*arguments):
