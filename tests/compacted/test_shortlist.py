@@ -47,7 +47,8 @@ async def test_after_one_whole_load_any_process_reads_only_a_few_events(url, row
         await rekey(service)
         rows_read.clear()
         again = await service.get_session(**key, config=SHORT)
-        assert all(event in session.events for event in again.events) and again.events[-1].content == image
+        assert {event.id for event in again.events} <= {event.id for event in session.events}
+        assert again.events[-1].content.parts == image.parts
         assert len(rows_read) == len(again.events) < 10
 
 

@@ -1,13 +1,13 @@
-"""Appends ordinary events on PostgreSQL in one statement, and so in one round trip.
+"""Appends ordinary events, or creates a session, on PostgreSQL in one statement, and so in one round trip.
 
-The statement begins with a step named `head`, which advances the session's row if all is as expected. Every other
+The statement begins with a step named `head`, which writes the session's row if all is as expected. Every other
 step depends on it. If `head` is empty, nothing is written, and the caller finds out why in a transaction.
 """
 
 import functools
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -15,10 +15,10 @@ import sqlalchemy as sa
 from session_store.database.base import Database
 from session_store.database.tasks.large import LARGE_BYTES
 from session_store.events.codec import COLUMN_NAMES, Codec, NewEvent
-from session_store.events.state import Scope
+from session_store.events.state import Scope, StateChanges
 from session_store.storage import tables
 from session_store.storage.owners import SessionKey
-from session_store.storage.phases import SETTLED_PHASES
+from session_store.storage.phases import SETTLED_PHASES, Phase
 from session_store.storage.runs import journal_rows
 from session_store.storage.runs.journal_rows import STEPS
 from session_store.storage.runs.run_rows import Lease
@@ -125,6 +125,51 @@ async def try_append(
     return reached if written else None
 
 
+async def try_create(
+    database: Database, codec: Codec, key: SessionKey, first: SessionVersion, now: float, changes: StateChanges
+) -> bool:
+    """False if nothing was written: the id is taken, an earlier session has left rows, or ADK's tables remain."""
+    encryption_key, state = codec.keyring.writing, changed_rows(key, [Delta(0, now, changes)])
+    parameters = key.where | {"incarnation": first.incarnation, "now": now}
+    for scope, entries in state.items():
+        parameters |= _arrays(scope, _STATE, STATE_TABLES[scope].encrypted(codec, encryption_key, entries))
+    sql = _creating(database.prefix, encryption_key.id if encryption_key else None, tuple(state))
+    return await database.write_in_one_statement(sql.text, sql.arguments(parameters))
+
+
+@functools.cache
+def _creating(prefix: str, key_id: str | None, scopes: tuple[Scope, ...]) -> _Sql:
+    owned = "app_name = $app AND user_id = $user AND session_id = $session"
+    leftovers = " OR ".join(f"EXISTS (SELECT FROM {_SCHEMA}{each.name} WHERE {owned})" for each in tables.OF_A_SESSION)
+    head = f"""head AS (
+        INSERT INTO {_SCHEMA}store_sessions
+            (app_name, user_id, id, incarnation, seq, create_time, update_time, write_time)
+        SELECT $app::text, $user::text, $session::text, $incarnation, 0, $now::float8, $now, $now
+        WHERE NOT EXISTS (SELECT FROM {_SCHEMA}store_upgrade WHERE phase <> '{Phase.DROPPED}')
+          AND {_may_write(key_id)} AND NOT ({leftovers})
+        ON CONFLICT (app_name, user_id, id) DO NOTHING RETURNING 1)"""
+    return _Sql(f"WITH {', '.join([head, *_state_steps(scopes)])} SELECT FROM head", prefix)
+
+
+def _may_write(key_id: str | None) -> str:
+    if key_id:
+        key_is_allowed = f"EXISTS (SELECT FROM {_SCHEMA}store_keys WHERE id = '{key_id}' AND retired = 0)"
+    else:
+        key_is_allowed = f"NOT EXISTS (SELECT FROM {_SCHEMA}store_keys)"
+    return f"current_setting('transaction_isolation') = 'read committed' AND {key_is_allowed}"
+
+
+def _state_steps(scopes: tuple[Scope, ...]) -> Iterator[str]:
+    previous = "head"
+    for scope in scopes:
+        table, owner = STATE_TABLES[scope].table.name, STATE_TABLES[scope].owner_names
+        when = _NEW_TIME if scope is Scope.SESSION else later_time(sa.literal_column(f"{table}.update_time"), _NEW_TIME)
+        yield f"""{scope}_state AS ({_insert_from_arrays(table, owner, scope, _STATE, previous)}
+            ON CONFLICT ({", ".join(owner)}, name_hash)
+            DO UPDATE SET value = excluded.value, update_time = {when} RETURNING 1)"""
+        previous = f"{scope}_state"
+
+
 def _arrays(name: str, columns: _Types, rows: Sequence[Mapping[str, Any]]) -> dict[str, list[str | None]]:
     """The parameters for `_insert_from_arrays`. All are text: for any other array, asyncpg first asks the server."""
     return {
@@ -153,10 +198,6 @@ def _statements(variant: _Variant) -> tuple[_Sql, str]:
 def _text(variant: _Variant, waiting: str) -> str:
     held = "app_name = $app AND user_id = $user AND session_id = $session AND number = $run AND holder = $holder"
     may_go_on = f"AND EXISTS (SELECT FROM {_SCHEMA}store_runs WHERE {held} AND cancel_requested = 0)"
-    if variant.key_id:
-        key_is_allowed = f"EXISTS (SELECT FROM {_SCHEMA}store_keys WHERE id = '{variant.key_id}' AND retired = 0)"
-    else:
-        key_is_allowed = f"NOT EXISTS (SELECT FROM {_SCHEMA}store_keys)"
     steps = [
         f"""head AS (
             UPDATE {_SCHEMA}store_sessions
@@ -165,21 +206,11 @@ def _text(variant: _Variant, waiting: str) -> str:
             WHERE app_name = $app AND user_id = $user AND id = $session
               AND incarnation = $seen_incarnation AND seq = $seen_seq
               AND NOT EXISTS (SELECT FROM {_SCHEMA}store_upgrade WHERE phase NOT IN ({_SETTLED}))
-              AND current_setting('transaction_isolation') = 'read committed'
-              AND {key_is_allowed} {waiting}
+              AND {_may_write(variant.key_id)} {waiting}
               {may_go_on if variant.is_leased else ""}
             RETURNING seq, CASE WHEN followed_until > write_time THEN {NOTICE} END)"""
     ]
-    previous = "head"
-    for scope in variant.scopes:
-        table, owner = STATE_TABLES[scope].table.name, STATE_TABLES[scope].owner_names
-        when = _NEW_TIME if scope is Scope.SESSION else later_time(sa.literal_column(f"{table}.update_time"), _NEW_TIME)
-        steps.append(
-            f"""{scope}_state AS ({_insert_from_arrays(table, owner, scope, _STATE, previous)}
-            ON CONFLICT ({", ".join(owner)}, name_hash)
-            DO UPDATE SET value = excluded.value, update_time = {when} RETURNING 1)"""
-        )
-        previous = f"{scope}_state"
+    steps += _state_steps(variant.scopes)
     if variant.names_invocation:
         steps.append(
             f"""run AS (UPDATE {_SCHEMA}store_runs SET invocation_id = $invocation
