@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import datetime
 import re
 import sqlite3
 from unittest import mock
@@ -11,36 +12,41 @@ import sqlalchemy as sa
 from google.adk.events import Event
 from google.adk.sessions.base_session_service import GetSessionConfig
 
-from session_store import ColumnSessionService, DurableRunner, operations
+from session_store import ColumnSessionService, Deadline, DurableRunner, operations
 from session_store.database.transaction import Compiled
+from session_store.events.ids import hash_of
 from tests.runs.support import Gate, payment
 from tests.servers import sql
 from tests.support import asks, reply_to, run_turn, said
 
 
 async def fill(url, service, sessions):
-    """Ten events, a key and a run for each session, ten keys for each user, and an interrupt in every tenth session."""
+    """Ten events, a key, a run and a decision in each session, ten keys for each user, and some open interrupts."""
     await service.prepare_tables()
     numbers = "WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {})"
     owners = "app_name, user_id, id"
     await sql(
         url,
         f"""{numbers.format(sessions)} INSERT INTO store_sessions
-            SELECT 'app', 'user-' || (i / 5), 'session-' || i, i, 10, i, i, i FROM n""",
+            SELECT 'app', 'user-' || (i / 5), 'session-' || i, i, 10, i, i, i, NULL FROM n""",
         f"""{numbers.format(10)} INSERT INTO store_events (app_name, user_id, session_id, seq, id, invocation_id,
             author, timestamp, content)
             SELECT {owners}, i, 'event-' || i, 'e', 'agent', i, '{{"parts":[{{"text":"hi"}}]}}'
             FROM store_sessions, n""",
+        """UPDATE store_events SET long_running_tool_ids = '["q"]' WHERE seq IN (8, 10)""",
+        """UPDATE store_events SET content = '{"parts":[{"function_response":{"id":"q"}}]}' WHERE seq = 9""",
+        f"""INSERT INTO store_decisions SELECT {owners}, 9, '{hash_of("q")}', 8, 'tool', NULL, 8, update_time,
+            CASE WHEN incarnation % 50 = 0 THEN '{hash_of("kim")}' ELSE 'other' END, 0 FROM store_sessions""",
         f"INSERT INTO store_session_states SELECT {owners}, 'h', 'k', NULL, '1', 0, 0 FROM store_sessions",
         f"""{numbers.format(10)} INSERT INTO store_user_states
             SELECT app_name, user_id, 'h' || i, 'k' || i, NULL, '1', i, 0 FROM store_sessions, n
             GROUP BY app_name, user_id, i""",
-        f"""INSERT INTO store_interrupts SELECT {owners}, 'h', 'q', 'tool', NULL, update_time, 10, 0
+        f"""INSERT INTO store_interrupts SELECT {owners}, '{hash_of("q")}', 'q', 'tool', NULL, update_time, 10, 0
             FROM store_sessions WHERE incarnation % 10 = 0""",
         f"""INSERT INTO store_runs SELECT {owners}, 1, 0, 'run', 'finished', 'e', 0, 0, 1, 0, update_time, update_time,
             0, 10, NULL FROM store_sessions""",
         f"INSERT INTO store_attachments SELECT {owners}, 'name', 0, 'clear', 'data' FROM store_sessions",
-        f"INSERT INTO store_journal SELECT {owners}, 'request:h', 1, 0, 'digest' FROM store_sessions",
+        f"INSERT INTO store_journal SELECT {owners}, 'request:h', 1, 0, 'digest', NULL FROM store_sessions",
         "ANALYZE",
     )
 
@@ -85,12 +91,22 @@ async def _work(service):
         (operations.page_events, key),
         (operations.list_interrupts, {}),
         (operations.list_interrupts, {"app_name": "app", "user_id": "user-8"}),
+        (operations.list_interrupts, {"answered": True}),
+        (operations.list_interrupts, {"answered": True, "answered_by": "kim"}),
+        (
+            operations.list_interrupts,
+            {"answered": True, "app_name": "app", "since": datetime.datetime.fromtimestamp(9, datetime.UTC)},
+        ),
+        (operations.list_interrupts, {"answered": True, "app_name": "app", "user_id": "user-8"}),
     ]:
         await listing(service, **filters, cursor=(await listing(service, **filters, limit=2)).next_cursor)
-    runner = DurableRunner(app_name="app", node=payment(Gate()), session_service=service)
+    runner = DurableRunner(
+        app_name="app", node=payment(Gate()), session_service=service, on_interrupt=lambda _: Deadline(60, False)
+    )
     *_, asking = await run_turn(runner, key, "go", request_id="first")
     await run_turn(runner, key, reply_to(asking, result=True))
     await runner.recover()
+    await runner.close()
     await service.delete_session(**key)
 
 

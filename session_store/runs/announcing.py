@@ -39,6 +39,7 @@ _AT_ONCE = 32
 _PAUSE_GROWTH = 8
 _LONGEST_PAUSE_SECONDS = 3600
 _LEASES_FOR_A_HOOK = 10
+_is_in_a_hook = contextvars.ContextVar("session_store_in_a_hook", default=False)
 
 
 class _Claim(NamedTuple):
@@ -69,7 +70,8 @@ class Announcer:
     async def until_announced(self, key: SessionKey) -> None:
         """A script may end as soon as its run has. A slow hook goes on without it."""
         loop = asyncio.get_running_loop()
-        if tasks := [task for (own, _), task in list(self._at_work.items()) if own == key and task.get_loop() is loop]:
+        tasks = [task for (own, _), task in list(self._at_work.items()) if own == key and task.get_loop() is loop]
+        if tasks and not _is_in_a_hook.get():  # A hook that answers its question would wait for itself.
             await asyncio.wait(tasks, timeout=self._options.renewal_seconds)
 
     def keep_looking(self, every_seconds: float | None = None) -> None:
@@ -199,6 +201,7 @@ class Announcer:
         """The deadline's seconds, and its answer as a function response holds it."""
         options, codec, own = self._options, self._store.codec, claim.stored.announcement
         assert options.on_interrupt
+        _is_in_a_hook.set(True)
         async with asyncio.timeout(_LEASES_FOR_A_HOOK * options.lease_seconds):
             if options.restore_context and claim.asking_run:
                 run_config = values.Decoder(InvalidInputError, lambda *_: True).decode(own.arguments).get("run_config")

@@ -77,6 +77,15 @@ async def test_a_hook_that_raises_is_tried_again_with_a_bound_and_shows_in_the_l
     assert (last in (await cli("pending", url)).stdout) == (failures == 2)
 
 
+async def test_a_hook_may_answer_its_own_question(service, session):
+    async def approve_small_ones(question):
+        if question.payload < 100:
+            await run_turn(runner, KEY, question.reply(True), answered_by="rule")
+
+    async with durable(service, invoices(paid := []), on_interrupt=approve_small_ones, lease_seconds=9000) as runner:
+        assert ((await asked(runner)).message, paid) == ("Pay 9000?", [20])
+
+
 async def test_a_deadline_whose_answer_does_not_fit_is_shown_at_once(service, session):
     async with durable(
         service, invoices([]), on_interrupt=lambda _: Deadline(3600, "perhaps"), max_attempts=1

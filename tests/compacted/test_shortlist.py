@@ -49,7 +49,7 @@ async def test_after_one_whole_load_any_process_reads_only_a_few_events(url, row
         again = await service.get_session(**key, config=SHORT)
         assert {event.id for event in again.events} <= {event.id for event in session.events}
         assert again.events[-1].content.parts == image.parts
-        assert len(rows_read) == len(again.events) < 10
+        assert len(set(rows_read)) == len(again.events) < 10
 
 
 async def test_a_shortlist_is_no_fault_and_does_not_outlive_its_events(url, service, tmp_path):

@@ -125,7 +125,7 @@ async def test_a_tenant_recovers_runs_after_the_migration_and_sees_only_its_own_
     for table in {tables.sessions, *tables.OF_A_SESSION} - {tables.journal}:
         await secure(url, table.name, "USING (user_id = 'alice')")
     assert (await cli("upgrade", url)).exit_code == 0
-    await sql(url, "INSERT INTO store_journal VALUES ('shop', 'bob', 's1', 'steps', 1, 0, 'private')")
+    await sql(url, "INSERT INTO store_journal VALUES ('shop', 'bob', 's1', 'steps', 1, 0, 'private', NULL)")
     async with ColumnSessionService(as_role(url, role), create_tables=False) as service:
         await service.create_session(**KEY)
         runner = durable(service, payment(gate))
