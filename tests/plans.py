@@ -150,5 +150,6 @@ async def scans_by_hot_statements(url):
     # The tables left out hold a row or two here. The first app's name is one step into an index.
     scan = re.compile(
         r"(SCAN|Seq Scan on) store_(?!upgrade|keys|alembic_version|app_states)(?!sessions USING COVERING INDEX)"
+        r"(?!decisions USING INDEX store_decisions_by_time)"  # A first page walks it from its start.
     )
     return len(sent), [line for line in lines if scan.search(line)]
