@@ -287,9 +287,9 @@ async def test_an_upgrade_reads_the_same_forms_and_never_writes_for_such_a_servi
     assert found == [event.model_copy(update={"id": str(number)}) for number, event in enumerate(wanted)]
 
 
-async def test_verification_notices_a_field_that_is_stored_but_does_not_load(sqlite_url, monkeypatch):
+async def test_verification_notices_a_field_that_the_reading_has_lost(sqlite_url, monkeypatch):
     await with_rows(sqlite_url, [{"author": "bot", "usageMetadata": {"totalTokenCount": 9}}])
-    monkeypatch.setattr(documents, "to_document", dict)
+    monkeypatch.setattr(documents, "to_document", lambda event: {"author": event["author"]})
     result = await cli("upgrade", "--legacy-timezone", "UTC", sqlite_url)
     assert (result.exit_code, "loads without usage_metadata" in result.output) == (1, True), result.output
 

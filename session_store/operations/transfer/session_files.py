@@ -123,9 +123,8 @@ class SessionFile:
             raise InvalidInputError(f"{self._name} is not UTF-8 text. Unpack it, or save it again as UTF-8.") from None
         except (ValueError, RecursionError) as error:
             self._line += getattr(error, "lineno", 1) - 1 if spans_lines else 0
-            raise self.refusal(
-                f"not valid JSON ({getattr(error, 'msg', error)}). Look for a comment, a header or a stray comma"
-            ) from None
+            hint = ". Look for a comment, a header or a stray comma" if isinstance(error, json.JSONDecodeError) else ""
+            raise self.refusal(f"not valid JSON ({getattr(error, 'msg', error)}){hint}") from None
 
     def _record(self, record: Document, following: Iterator[Any]) -> Iterator[FileState | FileSession]:
         kind = record[RECORD]

@@ -199,8 +199,9 @@ async def similar_ids(probe: Probe) -> None:
         expect(f"the state of {user!r}", (await probe.reload(session)).state, {"user:name": user})
         listed = await service.list_sessions(app_name=probe.app, user_id=user)
         expect(f"the owners listed for {user!r}", [s.user_id for s in listed.sessions], [user])
-    for name in "case", "Case", "casé":
-        await probe.append(await probe.create(session_id=name), numbered_event(0, id="a"), numbered_event(1, id="A"))
+    for number, name in enumerate(["case", "Case", "casé"]):
+        events = [numbered_event(place, id=f"{letter}{number}") for place, letter in enumerate("aA")]
+        await probe.append(await probe.create(session_id=name), *events)
 
 
 @values.advisable("unusual_ids", "a long or odd id fails with a driver's error, or is cut and meets another")
