@@ -24,7 +24,7 @@ from session_store.runs.options import Deadline
 from session_store.runs.recovery import values
 from session_store.runs.scheduler import Scheduler
 from session_store.storage.interrupts import announcements
-from session_store.storage.interrupts.announcements import Announcement, Stored
+from session_store.storage.interrupts.announcements import Announcement, OfARun
 from session_store.storage.interrupts.replies import fault_of
 from session_store.storage.owners import SessionKey
 from session_store.storage.runs import run_rows
@@ -44,7 +44,7 @@ _is_in_a_hook = contextvars.ContextVar("session_store_in_a_hook", default=False)
 
 class _Claim(NamedTuple):
     key: SessionKey
-    stored: Stored
+    stored: OfARun
     interrupt: Interrupt
     asking_run: RunInfo | None
 

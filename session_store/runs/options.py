@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 from google.adk.agents.run_config import RunConfig
@@ -11,8 +11,6 @@ from session_store.errors import InvalidInputError
 from session_store.operations.approvals.interrupts import Interrupt
 from session_store.storage.compacted.shortlist import SinceCompaction
 from session_store.storage.runs.run_rows import RunInfo
-
-RestoreContext = Callable[[RunInfo, RunConfig | None], Awaitable[object] | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +30,6 @@ class Deadline:
             raise InvalidInputError("A Deadline's seconds must be a number, 0 or more. For none, return None.")
 
 
-OnInterrupt = Callable[[Interrupt], Awaitable[Deadline | None] | Deadline | None]
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunOptions:
     when_busy: str
@@ -47,8 +42,8 @@ class RunOptions:
     max_waiting_runs: int
     keep_secrets: bool
     recovery_run_config: RunConfig | None
-    restore_context: RestoreContext | None
-    on_interrupt: OnInterrupt | None
+    restore_context: Callable[[RunInfo, RunConfig | None], object] | None
+    on_interrupt: Callable[[Interrupt], object] | None
     get_session_config: SinceCompaction | None
 
     def __post_init__(self) -> None:

@@ -25,14 +25,14 @@ from session_store.events.ids import check_id
 from session_store.events.interrupts import Sender, function_responses, questions_seen_in
 from session_store.intercept import trial
 from session_store.intercept.places import here
-from session_store.operations.approvals.interrupts import checked_sender
+from session_store.operations.approvals.interrupts import Interrupt, checked_sender
 from session_store.run_seam import current_run, current_sender
 from session_store.runs.admission import Admissions, Call
 from session_store.runs.announcing import Announcer
 from session_store.runs.attempts import Attempt
 from session_store.runs.following.follower import Follower
 from session_store.runs.journaled import FirstAttempt, JournaledAttempt, first_lines
-from session_store.runs.options import OnInterrupt, RestoreContext, RunOptions
+from session_store.runs.options import Deadline, RunOptions
 from session_store.runs.recovery import values
 from session_store.runs.scheduler import Scheduler, Work
 from session_store.runs.seam import LeasedSeam
@@ -95,8 +95,8 @@ class DurableRunner(Runner):
         max_waiting_runs: int = 1000,
         keep_secrets: bool = False,
         recovery_run_config: RunConfig | None = None,
-        restore_context: RestoreContext | None = None,
-        on_interrupt: OnInterrupt | None = None,
+        restore_context: Callable[[RunInfo, RunConfig | None], object] | None = None,
+        on_interrupt: Callable[[Interrupt], Awaitable[Deadline | None] | Deadline | None] | None = None,
         get_session_config: SinceCompaction | None = None,
         **runner_options: Any,
     ) -> None:

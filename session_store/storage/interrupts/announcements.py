@@ -52,7 +52,7 @@ class Announcement:
     response: Any = None
 
 
-class Stored(NamedTuple):
+class OfARun(NamedTuple):
     run: int
     announcement: Announcement
 
@@ -75,10 +75,10 @@ def track(tx: Transaction, codec: Codec, lease: Lease, events: index.NumberedEve
         if entry and entry.answered_seq == OPEN and not if_open(tx, codec, key, part_of(id)):
             now = clock(tx)
             new = Announcement(id, entry.asked_seq, now, lease.arguments_to_keep, due=now)
-            save(tx, codec, key, Stored(lease.number, new))
+            save(tx, codec, key, OfARun(lease.number, new))
 
 
-def if_open(tx: Transaction, codec: Codec, key: SessionKey, part: str) -> Stored | None:
+def if_open(tx: Transaction, codec: Codec, key: SessionKey, part: str) -> OfARun | None:
     """None if its question is answered, gone, or has made way for another under the same id."""
     if (found := journal_rows.find(tx, codec, key, part)) is None:
         return None
@@ -89,7 +89,7 @@ def if_open(tx: Transaction, codec: Codec, key: SessionKey, part: str) -> Stored
         and entry.answered_seq == OPEN
         and questions.is_same(tx, codec, key, own.interrupt_id, own.asked_seq, entry)
     ):
-        return Stored(found[0], own)
+        return OfARun(found[0], own)
     return None
 
 
@@ -102,7 +102,7 @@ def of_interrupts(
     return [each.announcement if each else None for each in found]
 
 
-def save(tx: Transaction, codec: Codec, key: SessionKey, stored: Stored) -> None:
+def save(tx: Transaction, codec: Codec, key: SessionKey, stored: OfARun) -> None:
     """The caller has locked the session."""
     part, text = part_of(stored.announcement.interrupt_id), dumps(vars(stored.announcement))
     forget(tx, key, part)
