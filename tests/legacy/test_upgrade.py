@@ -70,7 +70,7 @@ async def test_alembic_does_the_same_and_takes_options(postgresql_url):
 
 async def test_alembic_tells_an_upgrade_from_its_other_commands(sqlite_url):
     truth = await restore(PICKLED["sqlite"], sqlite_url)
-    for arguments in ("upgrade", "0001"), ("upgrade", "+2"), ("stamp", "head"):
+    for arguments in ("upgrade", "0001"), ("upgrade", "+3"), ("stamp", "head"):
         assert alembic(sqlite_url, *arguments).returncode == 0
     assert (await legacy.status(sqlite_url)).phase is None
     # No Alembic revision is left to run, and it still copies.
