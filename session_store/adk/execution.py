@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from google.adk.agents import BaseAgent, LlmAgent
+from google.adk.agents.context import Context
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_response import LlmResponse
 from google.adk.runners import InMemoryRunner
@@ -30,6 +31,16 @@ def invocation_of(context: Any) -> Any:
 def runs_a_node(tool: Any) -> bool:
     """Whether it is one of ADK's tools that only hand over to a node or a sub-agent."""
     return type(tool).__module__.startswith("google.adk.") and type(tool).__name__ in _TOOLS_THAT_RUN_A_NODE
+
+
+def takes_a_context(tool: FunctionTool) -> bool:
+    """Whether ADK gives the tool's function its context, without which it can change no state."""
+    try:
+        parameters = inspect.signature(tool.func).parameters.values()
+    except (TypeError, ValueError):
+        return True
+    name = getattr(tool, "_context_param_name", "tool_context")
+    return any(each.name == name or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def only_arranges(node: Any) -> bool:
@@ -101,6 +112,9 @@ async def _try_each_name() -> None:
     def note_the_asker(callback_context: Any, llm_request: Any) -> None:
         expect(invocation_of(callback_context).agent.name == "asker", "a context does not lead to its agent")
 
+    def with_context(given: Context) -> None: ...
+
+    expect(takes_a_context(FunctionTool(with_context)), "a tool's context has no name")
     plain = FunctionNode(func=real)
     tool = type("Tool", (FunctionTool,), {TOOL_FUNCTION_CALL: function_call})(real)
     asker = LlmAgent(

@@ -23,7 +23,9 @@ def _shared_options(command: Callable[..., Any]) -> Callable[..., Any]:
         user_option,
         click.option("--session", "session_id", metavar="ID", help="Only this session."),
         click.option("--limit", type=int, help="Stop after this many sessions."),
-        click.option("--strict", is_flag=True, help="Also exit 1 if a session could not be judged."),
+        click.option("--allow-connections", is_flag=True, help="Let callbacks and plugins open connections."),
+        click.option("--allow-processes", is_flag=True, help="Let callbacks and plugins start processes."),
+        click.option("--strict", is_flag=True, help="Also exit 1 if a turn or a session could not be judged."),
         click.option("--timeout", type=float, default=60, show_default=True, help="Seconds allowed for each session."),
         timezone_option,
         json_option,
@@ -73,7 +75,7 @@ def replay_command(**options: Any) -> None:
 @click.command("check-resume")
 @_shared_options
 def check_resume_command(**options: Any) -> None:
-    """Try each waiting session against today's code.
+    """Try each waiting session, and each cut-off run, against today's code.
 
     AGENT and SOURCE are as for `replay`. Each session is resumed on a copy in memory, and stopped before any new work.
 

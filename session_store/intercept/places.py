@@ -5,6 +5,7 @@ agent. The rest, such as a workflow or an `LlmAgent`, only *arranges* steps. A p
 tree. It holds names and counts but no arguments, so it is the same in every attempt.
 """
 
+import asyncio
 import collections
 import contextlib
 import contextvars
@@ -211,3 +212,42 @@ class StepJournal(Protocol):
 
     def does_not_fit(self, place: Place, reason: str) -> BaseException:
         """Stops the attempt. The caller raises the result."""
+
+
+class PassingJournal:
+    """A `StepJournal` that records nothing, and lets every step run."""
+
+    run, is_over = 0, False
+
+    def perform(self, work: Work) -> AsyncGenerator[Any, None]:
+        return within(work.place, work.run())
+
+    def arrange(self, place: Place, events: AsyncGenerator[Event, None], input: Any) -> AsyncGenerator[Event, None]:
+        return within(place, events)
+
+    async def with_timeout(self, address: str, seconds: float, node: Coroutine[Any, Any, None]) -> None:
+        await asyncio.wait_for(node, seconds)
+
+    async def before_call(self, place: Place, name: str, node_input: Any) -> str:
+        return name
+
+    async def show_to_plugins(self, place: Place, invocation: Any, event: Event, show: Callable[[], Any]) -> Any:
+        return await show()
+
+    def does_not_fit(self, place: Place, reason: str) -> BaseException:
+        return RuntimeError(reason)
+
+    def claim(self, short_form: str, step: str) -> bool:
+        return True
+
+    def recall(self, place: Place, what: Any) -> list[Any]:
+        return []
+
+    def _nothing(self, *_: Any) -> Any:
+        return None
+
+    async def _nothing_later(self, *_: Any) -> Any:
+        return None
+
+    begin_invocation = has_started = is_first_at = note_silent_end = remember = _nothing
+    before_code_execution = has_finished_silently = store = _nothing_later

@@ -1,7 +1,6 @@
 """Tries the wrappers of `steps` on a small run. If ADK goes round one, recovery would repeat what has finished."""
 
-from collections.abc import AsyncGenerator
-from typing import Any, cast
+from typing import Any
 
 from google.adk.agents import LlmAgent
 from google.adk.models.base_llm import BaseLlm
@@ -14,31 +13,17 @@ from opentelemetry import trace
 from session_store.adk import steps as private
 from session_store.adk.probes import expect, probe, run_apart
 from session_store.intercept import steps
-from session_store.intercept.places import Place, PlaceKind, StepJournal, Work, here, within
+from session_store.intercept.places import PassingJournal, Place, PlaceKind, here
 
 # Under this span, nothing of the trial is sampled.
 _UNSEEN = trace.NonRecordingSpan(trace.SpanContext(1, 1, is_remote=False))
 
 
-class _Passing:
-    """A journal that records nothing."""
-
-    is_over = has_invocation = False
-
-    def perform(self, work: Work) -> AsyncGenerator[Any, None]:
-        return within(work.place, work.run())
-
-    def arrange(self, place: Place, events: AsyncGenerator[Any, None], input: Any) -> AsyncGenerator[Any, None]:
-        return within(place, events)
+class _Trial(PassingJournal):
+    has_invocation = False
 
     def begin_invocation(self, place: Place, invocation: Any) -> None:
         self.has_invocation = True
-
-    async def has_finished_silently(self, place: Place, node_path: str) -> bool:
-        return False
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda *_: None
 
 
 class _Unasked(BaseLlm):
@@ -77,9 +62,9 @@ def install_and_try() -> None:
         agent = LlmAgent(
             name="a", model=_Unasked(model="none"), tools=[look], before_model_callback=answer, **callbacks
         )
-        runner, journal = InMemoryRunner(node=Workflow(name="trial", edges=[("START", choose, agent)])), _Passing()
+        runner, journal = InMemoryRunner(node=Workflow(name="trial", edges=[("START", choose, agent)])), _Trial()
         runner.auto_create_session = True
-        here.set(Place(cast(StepJournal, journal), None, PlaceKind.RUN, "", "", runner))
+        here.set(Place(journal, None, PlaceKind.RUN, "", "", runner))
         with trace.use_span(_UNSEEN):
             async for _ in runner.run_async(user_id="u", session_id="s", new_message=types.UserContent("go")):
                 pass

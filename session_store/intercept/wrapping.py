@@ -47,17 +47,15 @@ def wrap(owner: Any, name: str, active: contextvars.ContextVar[Any], replacement
 def wrap_in_subclasses(
     base: type, name: str, active: contextvars.ContextVar[Any], replacement: Callable[..., Any]
 ) -> None:
-    """As `wrap`, for every class below `base` that defines the method, also for those that are defined later."""
+    """As `wrap`, for every class below `base`, also one that is defined later or has the method from a mixin."""
     earlier = vars(base).get("__init_subclass__")
 
     def wrap_new_class(cls: type, /, **options: Any) -> None:
         (earlier.__get__(None, cls) if earlier else super(base, cls).__init_subclass__)(**options)  # type: ignore[arg-type]
-        if name in vars(cls):
-            wrap(cls, name, active, replacement)
+        wrap(cls, name, active, replacement)
 
     base.__init_subclass__ = classmethod(wrap_new_class)  # type: ignore[assignment, method-assign]
     classes = [base]
     for each in classes:
         classes += each.__subclasses__()
-        if name in vars(each):
-            wrap(each, name, active, replacement)
+        wrap(each, name, active, replacement)

@@ -3,26 +3,34 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
-from collections.abc import AsyncGenerator, Callable, Collection, Coroutine
+import itertools
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Coroutine
 from typing import Any
 
+from google.adk.sessions import Session
+
 from session_store.errors import InvalidInputError
-from session_store.intercept import stand_ins
+from session_store.intercept import isolation, stand_ins
+from session_store.intercept.isolation import Guard, Reach
 from session_store.operations.paging import check_ids
 from session_store.replay import agents, sources
 from session_store.replay.agents import Agent
 from session_store.replay.conversations import replay_session
 from session_store.replay.recorded import Options
-from session_store.replay.report import DeployReport, Finding, Result, Verdict
-from session_store.replay.resumes import Waiting, check_session
-from session_store.replay.sources import Source, Unreadable
+from session_store.replay.recoveries import check_run
+from session_store.replay.report import CUT_OFF, DeployReport, Finding, Verdict, worst
+from session_store.replay.resumes import check_interrupts
+from session_store.replay.sources import Source, Unreadable, Waiting
+from session_store.service import ColumnSessionService
 from session_store.storage.owners import SessionKey
 from session_store.storage.whole import ReadOptions
 from session_store.telemetry.progress import OnProgress, Progress
 
 # pytest prints the arguments of each frame, and these hold the database's password.
 __tracebackhide__ = True
+_MOST_REMEMBERED = 100_000
 
 
 async def replay(
@@ -37,6 +45,8 @@ async def replay(
     run_tools: bool = False,
     run_models: bool = False,
     show_credentials: bool = False,
+    allow_connections: bool = False,
+    allow_processes: bool = False,
     strict: bool = False,
     timeout: float = 60,
     legacy_timezone: str | None = None,
@@ -46,7 +56,7 @@ async def replay(
 
     Args:
         agent: A root agent, a workflow or an App. Or its folder, `FILE.py:NAME` or `MODULE:NAME`.
-        source: The URL of a store or of ADK's own tables. Or an export, a session file, or a folder of those.
+        source: A URL or SQLite file of a store or ADK's own tables. Or an export, a session file, or a folder of those.
         app_name: Only this app.
         user_id: Only this user.
         session_id: Only this session.
@@ -55,7 +65,9 @@ async def replay(
         run_tools: Run the real tools, toolsets and nodes, with all their effects.
         run_models: Ask the real models.
         show_credentials: Do not mask tokens, keys and passwords in the values that differ.
-        strict: Count a session that is not judged against `ok`.
+        allow_connections: Let callbacks, plugins and code that starts other nodes open connections.
+        allow_processes: Let them start processes.
+        strict: Count whatever is not judged against `ok`.
         timeout: The seconds that one session may take.
         legacy_timezone: For ADK's pickled tables: the zone of the processes that wrote them, if it is in doubt.
         progress: Called with the name of the step, how many sessions are done, and `limit` or 0.
@@ -70,11 +82,20 @@ async def replay(
     """
     if isinstance(ignore, str):
         raise InvalidInputError(f"ignore must be a list of keys, such as [{ignore!r}].")
-    found = sources.conversations(source, _wanted(app_name, user_id, session_id, legacy_timezone))
+    wanted = _wanted(app_name, user_id, session_id, legacy_timezone)
     options = Options(frozenset(ignore), run_tools, run_models, show_credentials)
-    judge = functools.partial(replay_session, options=options)
-    step = Progress(progress).begin("Replaying", limit or 0)
-    report = await _each(agent, found, judge, DeployReport(strict=strict), step, limit, timeout, toolsets=run_tools)
+    report, step = DeployReport(strict=strict), Progress(progress).begin("Replaying", limit or 0)
+    async with (
+        _performer(agent, limit, timeout, allow_connections, allow_processes, toolsets=run_tools) as performer,
+        sources.opened_source(source) as service,
+    ):
+
+        async def judge(session: Session) -> list[Finding]:
+            return await replay_session(performer.runner_for(session.app_name), session, options)
+
+        cuts = _Cuts(service, report)
+        await _each(sources.conversations(service, wanted), performer, judge, cuts.add, step, limit)
+        cuts.finish()
     if not report.counts:
         raise InvalidInputError("There is no session to replay. Check the source and the filters.")
     return report
@@ -88,21 +109,25 @@ async def check_resume(
     user_id: str | None = None,
     session_id: str | None = None,
     limit: int | None = None,
+    allow_connections: bool = False,
+    allow_processes: bool = False,
     strict: bool = False,
     timeout: float = 60,
     legacy_timezone: str | None = None,
     progress: OnProgress | None = None,
 ) -> DeployReport:
-    """Tries each waiting session against today's code, and stops before any real work. A cut-off run is not judged.
+    """Tries each waiting session and each cut-off run against today's code, and stops before any real work.
 
     Args:
         agent: A root agent, a workflow or an App. Or its folder, `FILE.py:NAME` or `MODULE:NAME`.
-        source: The URL of a store or of ADK's own tables. Or an export, a session file, or a folder of those.
+        source: A URL or SQLite file of a store or ADK's own tables. Or an export, a session file, or a folder of those.
         app_name: Only this app.
         user_id: Only this user.
         session_id: Only this session.
         limit: Stop after so many sessions.
-        strict: Count a session that is not judged against `ok`.
+        allow_connections: Let callbacks, plugins and code that starts other nodes open connections.
+        allow_processes: Let them start processes.
+        strict: Count whatever is not judged against `ok`.
         timeout: The seconds that one session may take.
         legacy_timezone: For ADK's pickled tables: the zone of the processes that wrote them, if it is in doubt.
         progress: Called with the name of the step, how many sessions are done, and `limit` or 0.
@@ -111,13 +136,34 @@ async def check_resume(
         The sessions, grouped by what a reply would do. With none waiting, it is empty and `ok`.
 
     Raises:
-        InvalidInputError: The agent or a file cannot be loaded.
+        InvalidInputError: The agent or a file cannot be loaded, or no session matches, waiting or not.
         UpgradeError: An upgrade or a rollback of the source is unfinished.
         DependencyError: This release of ADK has no place for a stand-in. Nothing has run.
     """
-    found = sources.waiting_sessions(source, _wanted(app_name, user_id, session_id, legacy_timezone))
-    step = Progress(progress).begin("Checking", limit or 0)
-    return await _each(agent, found, check_session, DeployReport(strict=strict), step, limit, timeout, toolsets=False)
+    wanted = _wanted(app_name, user_id, session_id, legacy_timezone)
+    report, step = DeployReport(strict=strict), Progress(progress).begin("Checking", limit or 0)
+    async with (
+        _performer(agent, limit, timeout, allow_connections, allow_processes, toolsets=False) as performer,
+        sources.opened_source(source) as service,
+    ):
+
+        async def judge(waiting: Waiting) -> list[Finding]:
+            session, ids, run = waiting
+            findings = await check_interrupts(performer.runner_for(session.app_name), session, ids)
+            if isinstance(run, str):
+                findings.append(Finding(Verdict.NOT_JUDGED, run))
+            elif run:
+                findings.append(await check_run(performer.runner_that_compacts(session.app_name), session, run))
+            return [worst(findings or [Finding(Verdict.NOT_JUDGED, "the session changed while it was read")])]
+
+        async def add(key: SessionKey, findings: list[Finding]) -> None:
+            report._add(key, findings)
+
+        await _each(sources.waiting_sessions(service, wanted), performer, judge, add, step, limit)
+        async with contextlib.aclosing(sources.conversations(service, wanted)) as sessions:
+            if not report.counts and await anext(sessions, None) is None:
+                raise InvalidInputError("No session matches, waiting or not. Check the source and the filters.")
+    return report
 
 
 def assert_replays(agent: Agent, source: Source, **options: Any) -> DeployReport:
@@ -161,34 +207,79 @@ def _wanted(app_name: str | None, user_id: str | None, session_id: str | None, z
     return ReadOptions(app_name=app_name, user_id=user_id, session_id=session_id, legacy_timezone=zone)
 
 
-async def _each(
-    agent: Agent,
-    items: AsyncGenerator[Any, None],
-    judge: Callable[..., Coroutine[Any, Any, Finding]],
-    report: DeployReport,
-    progress: Progress,
-    limit: int | None,
-    timeout: float,
-    *,
-    toolsets: bool,
-) -> DeployReport:
+@contextlib.asynccontextmanager
+async def _performer(
+    agent: Agent, limit: int | None, timeout: float, connections: bool, processes: bool, *, toolsets: bool
+) -> AsyncIterator[agents.Performer]:
     if not timeout > 0 or (limit is not None and limit < 1):
         raise InvalidInputError("The limit and the timeout must be positive.")
     stand_ins.install()
-    performer, done = agents.Performer(agents.load(agent), timeout), 0
+    guard = Guard(frozenset([Reach.CONNECTION] * connections + [Reach.PROCESS] * processes))
+    performer = agents.Performer(agents.load(agent, guard), timeout, guard)
+    isolation.install()  # For the clients that the agent has imported.
     try:
-        async with contextlib.aclosing(items):
-            async for item in items:
-                if isinstance(item, Unreadable):
-                    key, found = item.key, Finding(Verdict.NOT_JUDGED, "a row cannot be read", (item.reason,))
-                else:
-                    session = item.session if isinstance(item, Waiting) else item
-                    key = SessionKey(session.app_name, session.user_id, session.id)
-                    found = await performer.judge(key.app_name, lambda runner, item=item: judge(runner, item))  # type: ignore[misc]
-                report._add(Result(*key, found.verdict, found.cause, found.details, found.turn))
-                progress.advance(1)
-                if (done := done + 1) == limit:
-                    break
+        yield performer
     finally:
         await performer.close(toolsets=toolsets)
-    return report
+
+
+async def _each(
+    items: AsyncGenerator[Any, None],
+    performer: agents.Performer,
+    judge: Callable[[Any], Coroutine[Any, Any, list[Finding]]],
+    add: Callable[[SessionKey, list[Finding]], Awaitable[None]],
+    progress: Progress,
+    limit: int | None,
+) -> None:
+    done = 0
+    async with contextlib.aclosing(items):
+        async for item in items:
+            if isinstance(item, Unreadable):
+                await add(item.key, [Finding(Verdict.NOT_JUDGED, "a row cannot be read", (item.reason,))])
+            else:
+                session = item.session if isinstance(item, Waiting) else item
+                key = SessionKey(session.app_name, session.user_id, session.id)
+                await add(key, await performer.judge(functools.partial(judge, item)))
+            progress.advance(1)
+            if (done := done + 1) == limit:
+                break
+
+
+class _Cuts:
+    """Adds sessions to a report. Where today's code goes on past a turn's end, finds out whether that was cut off.
+
+    Its run shows that. Without one, it was if a whole turn has gone the same way and on, so such sessions wait.
+    """
+
+    def __init__(self, service: ColumnSessionService, report: DeployReport) -> None:
+        self._service, self._report = service, report
+        self._beginnings: set[int] = set()
+        self._waiting: list[tuple[SessionKey, list[Finding]]] = []
+
+    async def add(self, key: SessionKey, findings: list[Finding]) -> None:
+        for place, finding in enumerate(findings):
+            if len(self._beginnings) < _MOST_REMEMBERED:
+                self._beginnings.update(_beginnings_of(finding.course))
+            cut = await sources.was_cut_off(self._service, key, finding.overrun) if finding.overrun else None
+            if cut is not None:
+                findings[place] = _cut_off(finding) if cut else dataclasses.replace(finding, overrun=None)
+        if any(each.overrun for each in findings) and len(self._waiting) < _MOST_REMEMBERED:
+            self._waiting.append((key, findings))
+        else:
+            self._report._add(key, findings)
+
+    def finish(self) -> None:
+        for key, findings in self._waiting:
+            self._report._add(key, [_cut_off(each) if self._is_a_beginning(each) else each for each in findings])
+
+    def _is_a_beginning(self, finding: Finding) -> bool:
+        overrun = finding.overrun
+        return bool(overrun and overrun.course and _beginnings_of(overrun.course)[-1] in self._beginnings)
+
+
+def _beginnings_of(course: tuple[str, ...]) -> list[int]:
+    return list(itertools.accumulate(course, lambda before, step: hash((before, step)), initial=0))
+
+
+def _cut_off(finding: Finding) -> Finding:
+    return Finding(Verdict.NOT_JUDGED, CUT_OFF, turn=finding.turn)

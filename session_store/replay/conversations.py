@@ -2,103 +2,211 @@
 
 import copy
 import dataclasses
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
+from google.adk.events import Event
 from google.adk.runners import Runner
 from google.adk.sessions import Session
 
-from session_store.replay.comparing import Comparison
-from session_store.replay.record import RecordedTurn, turns_of
-from session_store.replay.recorded import Options, RecordedStage
-from session_store.replay.report import Finding, Verdict, worst
-from session_store.replay.stage import error_lines, root_cause
+from session_store.intercept.places import Place, PlaceKind
+from session_store.replay.comparing import Aspect, Comparison, Difference
+from session_store.replay.gaps import Excuses, Gap
+from session_store.replay.guessing import next_guesses
+from session_store.replay.record import RecordedTurn, shows_a_cut, turns_of
+from session_store.replay.recorded import Assumptions, Options, RecordedStage
+from session_store.replay.report import CUT_OFF, Finding, Overrun, Verdict
+from session_store.replay.stage import error_lines
 
-_SAME = Finding(Verdict.SAME)
-
-
-async def replay_session(runner: Runner, session: Session, options: Options) -> Finding:
-    findings = []
-    for turn in turns_of(session):
-        findings.append(dataclasses.replace(await _judge(runner, session, turn, options), turn=turn.number))
-        if findings[-1].verdict not in (Verdict.SAME, Verdict.NOT_JUDGED):
-            break
-    found = worst(findings or [Finding(Verdict.NOT_JUDGED, "the session has no message from a user")])
-    return _SAME if found.verdict is Verdict.SAME else found
+_MOST_ATTEMPTS = 24
 
 
-async def _judge(runner: Runner, session: Session, turn: RecordedTurn, options: Options) -> Finding:
-    if any(reply.name == "adk_request_credential" for reply in turn.message.get_function_responses()):
-        return Finding(Verdict.NOT_JUDGED, "the message holds a credential, which ADK would send to its provider")
-    stage = RecordedStage(session, turn, options, {}, ())
-    found = await _attempt(runner, stage, turn, options)
-    if found.verdict in (Verdict.SAME, Verdict.NOT_JUDGED):
+async def replay_session(runner: Runner, session: Session, options: Options) -> list[Finding]:
+    findings = [
+        dataclasses.replace(await _TurnReplay(runner, session, turn, options).judge(), turn=turn.number)
+        for turn in turns_of(session)
+    ]
+    return findings or [Finding(Verdict.NOT_JUDGED, "the session has no message from a user")]
+
+
+class _Attempt(NamedTuple):
+    stage: RecordedStage
+    differences: list[Difference]
+
+    @property
+    def reproduces(self) -> bool:
+        return not (self.differences or self.stage.stopped or self.stage.error or self.stage.rewritten)
+
+
+class _TurnReplay:
+    def __init__(self, runner: Runner, session: Session, turn: RecordedTurn, options: Options) -> None:
+        self._runner, self._session, self._turn, self._options = runner, session, turn, options
+        events = [event for event in turn.events if options.run_tools or id(event) not in turn.inside_tools]
+        self._comparison = Comparison(turn, events, options.ignore, options.show_credentials)
+        self._attempts: list[_Attempt] = []
+
+    async def judge(self) -> Finding:
+        if any(reply.name == "adk_request_credential" for reply in self._turn.message.get_function_responses()):
+            return Finding(Verdict.NOT_JUDGED, "the message holds a credential, which ADK would send to its provider")
+        best = await self._attempt(Assumptions({}))
+        # Real tools and models must not do their work a second time.
+        may_repeat = not (self._options.run_tools or self._options.run_models)
+        while may_repeat and not best.reproduces and (better := await self._improve(best)):
+            best = better
+        return self._verdict(best)
+
+    async def _attempt(self, assumed: Assumptions) -> _Attempt:
+        stage = RecordedStage(self._session, self._turn, self._options, self._comparison, assumed)
+        message = self._turn.message
+        content, delta = copy.deepcopy((message.content, message.actions.state_delta or None))
+        ids: Any = {"user_id": self._session.user_id, "session_id": self._session.id}
+        events = self._runner.run_async(**ids, new_message=content, state_delta=delta)
+        await stage.play(events, Place(stage, None, PlaceKind.RUN, "", "", self._runner))
+        differences = self._comparison.differences(stage.events, cut_short=bool(stage.stopped or stage.error))
+        self._attempts.append(_Attempt(stage, differences))
+        return self._attempts[-1]
+
+    async def _improve(self, best: _Attempt) -> _Attempt | None:
+        """The first other assumption with which the run comes closer to the record."""
+        distance = self._distance(best)
+        for assumed in self._alternatives(best):
+            if len(self._attempts) >= _MOST_ATTEMPTS:
+                break
+            if all(repr(assumed) != repr(each.stage.assumed) for each in self._attempts):
+                attempt = await self._attempt(assumed)
+                if attempt.reproduces or self._distance(attempt) < distance:
+                    return attempt
+        return None
+
+    def _distance(self, attempt: _Attempt) -> tuple[int, ...]:
+        stage = attempt.stage
+        missing, new = self._comparison.distance(stage.events)
+        return missing, stage.error is not None, new, len(stage.rewritten)
+
+    def _alternatives(self, best: _Attempt) -> Iterator[Assumptions]:
+        stage, assumed = best.stage, best.stage.assumed
+        if stage.certain or (stage.stopped and stage.stopped.verdict is Verdict.BLOCKED):
+            return
+        if stage.rewritten:
+            yield assumed._replace(withheld=assumed.withheld | stage.rewritten)
+        if stage.has_joined_answers:
+            yield assumed._replace(joins_answers=False)
+        readers = (reader for reader in stage.state.readers.values() if reader.is_code or stage.error)
+        keys = {gap.key for reader in readers for gap in reader.gaps}
+        if read := {key: constants for key, constants in stage.state.constants.items() if key in keys}:
+            for guesses in next_guesses(self._turn, assumed.state, read, best.differences):
+                yield assumed._replace(state=guesses)
+
+    def _worked_out(self, best: _Attempt) -> Collection[str]:
+        """The keys that the code writes back as recorded with this guess, and not with another. So it is the value."""
+
+        def differing(attempt: _Attempt) -> set[str]:
+            return {each.key for each in attempt.differences if each.aspect is Aspect.STATE}
+
+        def written_from_itself(attempt: _Attempt) -> set[str]:
+            written = {key for event in attempt.stage.events for key in event.actions.state_delta}
+            return {key for key in written if Gap.of_key(key) in attempt.stage.state.gaps_of(key)}
+
+        wrong_with_another = {
+            key
+            for other in self._attempts
+            for key in differing(other) & written_from_itself(other)
+            if repr(other.stage.assumed.state.get(key)) != repr(best.stage.assumed.state.get(key))
+        }
+        return (written_from_itself(best) - differing(best)) & wrong_with_another
+
+    def _verdict(self, best: _Attempt) -> Finding:
+        stage, differences = best
+        if stage.stopped and stage.stopped.verdict is Verdict.BLOCKED:
+            return stage.stopped
+        if stage.certain:
+            return _differs(stage.certain)
+        if best.reproduces or not (differences or stage.stopped or stage.error):
+            if stage.unproven:
+                return Finding(Verdict.NOT_JUDGED, stage.unproven[0])
+            return Finding(Verdict.SAME, course=() if stage.has_arranged else _course(stage.events))
+
+        overruns = self._only_overruns(stage)
+        if overruns and self._shows_a_cut(stage):
+            return Finding(Verdict.NOT_JUDGED, CUT_OFF)
+        found = self._weigh(best, Excuses(stage.state, self._turn, stage.events, self._worked_out(best)))
+        if overruns and found.verdict is not Verdict.NOT_JUDGED:
+            course = _course(stage.events)
+            wanted = (*course, stage.beyond[0].places[0][0]) if stage.beyond else course
+            overrun = Overrun(self._turn.message.invocation_id, self._turn.start, () if stage.has_arranged else wanted)
+            return dataclasses.replace(found, overrun=overrun)
         return found
-    doubt = _doubt(stage, turn, waits=_waits_for_a_tool(runner, turn))
-    guesses = {key: turn.unwritten[key] for key in stage.state.unknown_reads & turn.unwritten.keys()}
-    rewritten = _rewritten_after_a_tool(stage)
-    # A key may really have been unset, so the callbacks' keys are also tried without the guesses.
-    retries: list[dict[str, Any]] = [{}] if rewritten else []
-    for state in [*retries, guesses] if guesses else retries:
-        again = await _attempt(runner, RecordedStage(session, turn, options, state, rewritten), turn, options)
-        if again.verdict is Verdict.SAME:
-            return again
-        if again != found and not doubt:
-            doubt = f"a callback changes the state key {min(rewritten)!r} after a tool, and the record has only the sum"
-    return Finding(Verdict.NOT_JUDGED, doubt, (f"Seen: {found.cause}", *found.details)) if doubt else found
+
+    def _only_overruns(self, stage: RecordedStage) -> bool:
+        """Whether the run has done all that the record shows, and then gone on."""
+        within = self._comparison.within_the_record(stage.events)
+        if self._comparison.differences(within, cut_short=True):
+            return False
+        return self._comparison.next_recorded(within, stage.beyond[1] if stage.beyond else None) is None
+
+    def _shows_a_cut(self, stage: RecordedStage) -> bool:
+        config, last = self._runner.resumability_config, self._turn.events[-1:]
+        # A callback has written state before the agent that has no answer.
+        has_begun = stage.beyond and any(not e.content and e.author == stage.beyond[0].places[0][1] for e in last)
+        return bool(has_begun) or shows_a_cut(self._turn, waits_for_tools=bool(config and config.is_resumable))
+
+    def _weigh(self, best: _Attempt, excuses: Excuses) -> Finding:
+        """The first difference that no gap explains. Or else the first gap."""
+        stage, differences = best.stage, list(best.differences)
+        if stage.beyond:
+            wanted, branch = stage.beyond
+            [(now, _)] = places = wanted.places
+            if recorded := self._comparison.next_recorded(stage.events, branch):
+                places += (recorded,)
+            details = f"recorded: {f'node {recorded[0]}' if recorded else 'nothing more'}", f"now: node {now}"
+            differences.append(dataclasses.replace(wanted, details=details, places=places))
+        excused: list[Finding] = []
+        has_turned = False
+        for difference in sorted(differences, key=lambda each: each.aspect is Aspect.STATE):
+            if difference.aspect is Aspect.STATE:
+                gap = excuses.for_state(difference)
+                if gap is None and has_turned:
+                    continue  # Other steps write other keys.
+            else:
+                gap = next((gap for gap, at in excuses.for_steps(difference) if self._shows_after(stage, at)), None)
+                has_turned |= difference.aspect is Aspect.STEPS
+            if gap is None:
+                return _differs(difference)
+            excused.append(_not_judged(gap, _differs(difference)))
+        if error := stage.error:
+            fails = Finding(Verdict.FAILS, f"it raises {type(error).__name__}", error_lines(error))
+            if any(error is each for each in stage.recorded_errors):
+                return Finding(Verdict.DIFFERS, f"{type(error).__name__} of a node is no longer handled", fails.details)
+            gap = excuses.for_error(error, stage.raised_at.get(id(error)))
+            if gap is None and not has_turned:
+                return fails
+            excused += [_not_judged(gap, fails)] if gap else []
+        return excused[0] if excused else stage.stopped or Finding(Verdict.NOT_JUDGED, stage.unproven[0])
+
+    def _shows_after(self, stage: RecordedStage, count: int) -> bool:
+        """A gap that is read after the run has left the record is not the cause."""
+        before = self._comparison.differences(stage.events[:count], cut_short=True)
+        return not any(each.aspect is Aspect.STEPS for each in before)
 
 
-async def _attempt(runner: Runner, stage: RecordedStage, turn: RecordedTurn, options: Options) -> Finding:
-    message, delta = copy.deepcopy((turn.message.content, turn.message.actions.state_delta or None))
-    session = stage.session
-    await stage.perform(
-        runner.run_async(user_id=session.user_id, session_id=session.id, new_message=message, state_delta=delta)
-    )
-    comparison = Comparison(turn, stage.events, options.ignore, options.show_credentials)
-    if found := comparison.first_difference(cut_short=bool(stage.stopped or stage.error)) or stage.stopped:
-        return found
-    if stage.error:
-        error = root_cause(stage.error)
-        return Finding(Verdict.FAILS, f"it raises {type(error).__name__}", error_lines(error))
-    if stage.unrecorded_nodes:
-        return Finding(Verdict.NOT_JUDGED, f"node {stage.unrecorded_nodes[0]} left no event, so it may be new")
-    return _SAME
+def _differs(difference: Difference) -> Finding:
+    return Finding(Verdict.DIFFERS, difference.cause, difference.details)
 
 
-def _waits_for_a_tool(runner: Runner, turn: RecordedTurn) -> bool:
-    """On 1.x, a resumable app ends its turn at the first result of a long-running tool."""
-    started = {each for event in turn.events for each in event.long_running_tool_ids or ()}
-    last = [event for event in turn.events if event.content][-1:]
-    is_resumable = bool(runner.resumability_config and runner.resumability_config.is_resumable)
-    return is_resumable and any(result.id in started for event in last for result in event.get_function_responses())
+def _not_judged(gap: Gap, seen: Finding) -> Finding:
+    return Finding(Verdict.NOT_JUDGED, gap.reason, (f"Seen: {seen.cause}", *seen.details))
 
 
-def _doubt(stage: RecordedStage, turn: RecordedTurn, *, waits: bool) -> str | None:
-    """Why a difference may come from what the record lacks, and not from the code."""
-    last = next((event for event in reversed(turn.events) if event.content or event.error_code), None)
-    has_output = any(event.output is not None or event.actions.route is not None for event in turn.events)
-    if (last is None and not has_output) or (last and last.error_code and not last.finish_reason):
-        return "the recorded turn failed or was cut off"
-    if last and not last.is_final_response() and stage.stopped and not (has_output or waits or last.actions.escalate):
-        return "the recorded turn failed or was cut off"
-    if agents := stage.agents_with_changed_answers():
-        return f"a callback changes the answers of {agents[0]}, and the record has them only as they were changed"
-    emitted = {each.id: each.response for event in stage.events for each in event.get_function_responses()}
-    for context, event in stage.given_results:
-        for result in event.get_function_responses():
-            is_this_call = result.id == context.function_call_id
-            if is_this_call and emitted.get(result.id, None if stage.error else result.response) != result.response:
-                return f"a callback works on the results of {result.name}, and the record has them only as it left them"
-    if keys := stage.state.unknown_reads:
-        return f"the code reads the state key {min(keys)!r}, whose value at that time is not in the record"
-    return None
-
-
-def _rewritten_after_a_tool(stage: RecordedStage) -> Collection[str]:
-    """A result's event holds the writes of the tool and of its callbacks, which cannot be told apart."""
-    return {
-        key
-        for context, event in stage.given_results
-        for key, value in event.actions.state_delta.items()
-        if context.actions.state_delta.get(key, value) != value
-    }
+def _course(events: list[Event]) -> tuple[str, ...]:
+    """The nodes that ran, and what chose the way between them."""
+    course: list[str] = []
+    last = None
+    for event in events:
+        place, actions = event.node_info.path or event.author, event.actions
+        if event.author == "user" or (event.content is None and event.output is None and actions.route is None):
+            continue
+        course += [place] if place != last else []
+        choices = actions.route, actions.escalate, actions.transfer_to_agent, bool(event.long_running_tool_ids) or None
+        course += [repr(choices)] if any(each is not None for each in choices) else []
+        last = place
+    return tuple(course)

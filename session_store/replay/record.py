@@ -1,14 +1,15 @@
 """Cuts a stored session into turns, and works out the state before each."""
 
-import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from google.adk.events import Event
 from google.adk.sessions import Session
 
 _SHARED = ("app:", "user:")
+# ADK writes these calls itself, in the agent's name.
+_ADKS_REQUESTS = ("adk_request_confirmation", "adk_request_credential")
 
 
 @dataclasses.dataclass
@@ -23,11 +24,29 @@ class RecordedTurn:
     state: dict[str, Any]
     # Keys that the session writes later, each with its first value. It may have been created with another.
     unwritten: dict[str, Any]
+    # The events of nodes that a tool has started, by their `id()`, each with the path of the tool's agent.
+    inside_tools: dict[int, str]
+
+    def is_unknown(self, key: str) -> bool:
+        """Another session may have changed a shared key, and no temporary one is stored. No key is ever removed."""
+        return key in self.unwritten or key.startswith("temp:") or (key.startswith(_SHARED) and key in self.state)
 
 
 def _is_message(event: Event) -> bool:
     """Some releases also store a node's input as the user's event."""
     return event.author == "user" and event.content is not None and not event.node_info.path
+
+
+def is_answer(event: Event) -> bool:
+    """Whether a model, or a callback in its place, gave it."""
+    if event.content is None or event.author == "user":
+        return event.author != "user" and bool(event.error_code and event.finish_reason)
+    parts = event.content.parts or []
+    if parts and all(part.code_execution_result for part in parts):
+        return False
+    return not any(
+        part.function_response or (part.function_call and part.function_call.name in _ADKS_REQUESTS) for part in parts
+    )
 
 
 def turns_of(session: Session) -> Iterator[RecordedTurn]:
@@ -37,58 +56,72 @@ def turns_of(session: Session) -> Iterator[RecordedTurn]:
         unwritten |= event.actions.state_delta
     state = {key: value for key, value in session.state.items() if key not in unwritten}
     starts = [place for place, event in enumerate(session.events) if _is_message(event)]
-    applied = 0
+    with_a_message = {session.events[start].invocation_id for start in starts}
+    applied, inside_tools = 0, _inside_tools(session.events)
     for number, (start, end) in enumerate(zip(starts, [*starts[1:], None], strict=False), start=1):
         for event in session.events[applied:start]:
             state |= event.actions.state_delta
             for key in event.actions.state_delta:
                 unwritten.pop(key, None)
         applied, message = start, session.events[start]
-        events = [
-            event
-            for event in session.events[start + 1 : end]
-            if event.invocation_id == message.invocation_id and not (event.partial or event.actions.compaction)
-        ]
-        yield RecordedTurn(number, message, events, start, state, unwritten)
+        events = _of_the_run(message, session.events[start + 1 : end], with_a_message)
+        yield RecordedTurn(number, message, events, start, state, unwritten, inside_tools)
 
 
-class WatchedState(dict[str, Any]):
-    """Notes each key that the code reads although the record cannot show what it held then."""
+def _of_the_run(message: Event, following: list[Event], with_a_message: Collection[str]) -> list[Event]:
+    """Early releases stored the result of parallel calls under a random invocation id, and custom agents give none."""
+    following = [event for event in following if not (event.partial or event.actions.compaction)]
+    own = [place for place, event in enumerate(following) if event.invocation_id == message.invocation_id]
+    last = own[-1] if own else -1
 
-    def __init__(self, turn: RecordedTurn, guesses: dict[str, Any]) -> None:
-        super().__init__(copy.deepcopy(turn.state | guesses))
-        self._unwritten = turn.unwritten
-        self._written: set[str] = set()
-        self.unknown_reads: set[str] = set()
+    def is_stray(place: int, event: Event) -> bool:
+        if event.author == "user" or event.content is None or event.invocation_id in with_a_message:
+            return False
+        return place < last or not event.invocation_id or bool(event.get_function_responses())
 
-    def _note(self, key: Any) -> None:
-        # Another session may have changed a shared key, and a tool that is not run may have set a temporary one.
-        if key not in self._written and (key in self._unwritten or str(key).startswith((*_SHARED, "temp:"))):
-            self.unknown_reads.add(key)
+    return [
+        event
+        for place, event in enumerate(following)
+        if event.invocation_id == message.invocation_id or is_stray(place, event)
+    ]
 
-    def __contains__(self, key: object) -> bool:
-        self._note(key)
-        return super().__contains__(key)
 
-    def __getitem__(self, key: str) -> Any:
-        self._note(key)
-        return super().__getitem__(key)
+def _inside_tools(events: list[Event]) -> dict[int, str]:
+    """Such a node runs below the agent while a call is open. A node that is itself the tool has the call's name."""
+    found: dict[int, str] = {}
+    open_calls: dict[tuple[str, str], set[str | None]] = {}
+    for event in events:
+        outer = path = event.node_info.path
+        while "/" in outer:
+            outer, _, child = outer.rpartition("/")
+            if (names := open_calls.get((event.invocation_id, outer))) and child.partition("@")[0] not in names:
+                found[id(event)] = outer
+        if path and (calls := event.get_function_calls()):
+            waits = event.long_running_tool_ids or ()
+            open_calls[event.invocation_id, path] = {call.name for call in calls if call.id not in waits}
+        elif path and event.get_function_responses():
+            open_calls.pop((event.invocation_id, path), None)
+    return found
 
-    def get(self, key: str, default: Any = None) -> Any:
-        self._note(key)
-        return super().get(key, default)
 
-    def __setitem__(self, key: str, value: Any) -> None:
-        self._written.add(key)
-        super().__setitem__(key, value)
-
-    def update(self, values: Any = (), /, **more: Any) -> None:  # type: ignore[override, unused-ignore]
-        for key, value in dict(values, **more).items():
-            self[key] = value
-
-    def __reduce__(self) -> Any:
-        """A copy is a plain dict."""
-        return dict, (dict(self.items()),)
+def shows_a_cut(turn: RecordedTurn, *, waits_for_tools: bool) -> bool:
+    """Whether the events themselves show that the turn failed, or was cut off."""
+    events = turn.events
+    if not events or (events[-1].error_code and not events[-1].finish_reason):
+        return True
+    said = [each for each in events if each.content or each.output is not None or each.error_code]
+    long_running = {id for event in events for id in event.long_running_tool_ids or ()}
+    if said and said[-1].error_code and not said[-1].finish_reason:
+        return True
+    if events[0].actions.agent_state is not None and not long_running and not events[-1].actions.end_of_agent:
+        return True  # A resumable app marks the end of the agent whose start it has marked.
+    for last in {event.branch: event for event in said}.values():
+        ends = last.output is not None or last.actions.escalate or last.is_final_response()
+        # On 1.x, a resumable app ends its turn at the first result of a long-running tool.
+        waits = waits_for_tools and any(result.id in long_running for result in last.get_function_responses())
+        if not (ends or waits):
+            return True
+    return False
 
 
 def copy_of(session: Session, events: list[Event], state: dict[str, Any]) -> Session:

@@ -1,47 +1,39 @@
 """Resumes a copy of a waiting session, up to the first thing that would do real work."""
 
 import copy
+import re
 from collections.abc import AsyncGenerator, Collection
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
-from google.adk.agents import BaseAgent
+from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.events import Event
 from google.adk.runners import Runner
 from google.adk.sessions import Session
 from google.genai import types
 
-from session_store.adk import execution
-from session_store.intercept import stand_ins
 from session_store.replay.record import copy_of, tools_called_by
 from session_store.replay.replies import NoReply, reply_to
-from session_store.replay.report import Finding, Verdict, worst
-from session_store.replay.stage import Stage, error_lines, root_cause
+from session_store.replay.report import Finding, Verdict
+from session_store.replay.stage import Stage, error_lines
 from session_store.testing.support.turns import without_ids
 
 _MOST_UNKNOWN_NODES = 100
+_MADE_UP = "made up by check-resume"
 
 
-class Waiting(NamedTuple):
-    session: Session
-    interrupt_ids: Collection[str]
-    has_abandoned_run: bool = False
-
-
-async def check_session(runner: Runner, waiting: Waiting) -> Finding:
-    session, findings = waiting.session, []
+async def check_interrupts(runner: Runner, session: Session, interrupt_ids: Collection[str]) -> list[Finding]:
+    findings = []
     questions = {call.id: (event, call) for event in session.events for call in event.get_function_calls()}
-    for event, call in (questions[each] for each in waiting.interrupt_ids if each in questions):
+    for event, call in (questions[each] for each in interrupt_ids if each in questions):
         try:
             message = reply_to(call)
         except NoReply as reason:
             findings.append(Finding(Verdict.NOT_JUDGED, str(reason)))
             continue
         stage = _ResumeStage(session, event, call)
-        await stage.perform(runner.run_async(user_id=session.user_id, session_id=session.id, new_message=message))
+        await stage.play(runner.run_async(user_id=session.user_id, session_id=session.id, new_message=message))
         findings.append(stage.verdict())
-    if waiting.has_abandoned_run:
-        findings.append(Finding(Verdict.NOT_JUDGED, "a run was cut off, and only its recovery shows whether it fits"))
-    return worst(findings or [Finding(Verdict.NOT_JUDGED, "the session changed while it was read")])
+    return findings
 
 
 def _parent(path: str) -> str:
@@ -76,6 +68,7 @@ class _ResumeStage(Stage):
             and not self._is_within(self._place, event.node_info.path)
         )
         self._passed_over: list[str] = []
+        self._may_have_set_keys = False
         # The nodes of today's code that hold others, by their paths.
         self._parents: dict[str, Any] = {}
 
@@ -105,7 +98,10 @@ class _ResumeStage(Stage):
         graph = getattr(self._parents.get(path), "graph", None)
         return {node.name for node in graph.nodes} if graph else set()
 
-    def runs_for_real(self, node: Any, context: Any) -> bool:
+    def has_started_others(self, node: Any, path: str) -> bool:
+        return bool(node.sub_agents) if isinstance(node, BaseAgent) else any(_parent(e) == path for e in self._paths)
+
+    def enters(self, node: Any, context: Any) -> bool:
         path = context.node_path
         outer = context
         while outer := outer.parent_ctx:
@@ -113,9 +109,7 @@ class _ResumeStage(Stage):
         if isinstance(node, BaseAgent):
             return not self._names_in(_parent(path)) or path in self._paths or self._is_back
         # Of the nodes that ADK runs again, only those that start others: the rest may do the work that was approved.
-        code = getattr(execution.function_of(node), "__code__", None)
-        starts_others = any(_parent(each) == path for each in self._paths) or (code and "run_node" in code.co_names)
-        return stand_ins.reruns_its_body(node) and bool(starts_others) and path not in self._finished
+        return path not in self._finished and self.arranges(node, path)
 
     async def node_events(self, node: Any, context: Any) -> AsyncGenerator[Event, None]:
         path = context.node_path
@@ -126,6 +120,9 @@ class _ResumeStage(Stage):
         if len(self._passed_over) >= _MOST_UNKNOWN_NODES:
             await self.stop(self._off_course())
         self._passed_over.append(path)
+        if key := getattr(node, "output_key", None):
+            context.session.state.setdefault(key, _MADE_UP)
+        self._may_have_set_keys |= not isinstance(node, LlmAgent) or bool(node.tools)
         return
         yield
 
@@ -143,8 +140,8 @@ class _ResumeStage(Stage):
         is_confirmation = self._call.name == "adk_request_confirmation"
         return (self._call.args or {}).get("originalFunctionCall", {}) if is_confirmation else {}
 
-    async def model_answer(self, context: Any, tool_names: Collection[str]) -> NoReturn:
-        agent = context.agent_name
+    async def model_answers(self, invocation: Any, tool_names: Collection[str]) -> NoReturn:
+        agent = invocation.agent.name
         if self._approved_call and self._approved_call.get("name") in tool_names and not self._tool_errors:
             await self.stop(Finding(Verdict.ASKS_AGAIN, f"the approval is lost, and agent {agent} decides afresh"))
         if self._approved_call:
@@ -170,10 +167,13 @@ class _ResumeStage(Stage):
             await self.stop(Finding(Verdict.REPEATS, f"the tool {tool.name} runs again"))
         await self._resumes_at(f"the tool {tool.name}")
 
+    def code_result(self, invocation: Any) -> NoReturn:
+        raise self.halt(self._resumes(f"at the code that agent {invocation.agent.name} wrote"))
+
     def called_tools(self, agent_name: str) -> dict[str, bool]:
         return tools_called_by(agent_name, self._record)
 
-    async def remote_events(self, agent: Any, invocation: Any) -> AsyncGenerator[Event, None]:
+    async def agent_events(self, agent: Any, invocation: Any) -> AsyncGenerator[Event, None]:
         await self._resumes_at(f"agent {agent.name}")
         yield
 
@@ -183,7 +183,12 @@ class _ResumeStage(Stage):
         if self._passed_over and not self._is_back:
             return self._off_course()
         if self.error:
-            error = root_cause(self.error)
+            error = self.error
+            if key := _missing_key(error):
+                if not self._may_have_set_keys:
+                    return Finding(Verdict.FAILS, f"it needs the state key {key!r}, which the session lacks")
+                new = without_ids(self._passed_over[-1])
+                return Finding(Verdict.NOT_JUDGED, f"it needs the state key {key!r}, which only node {new} can set")
             made_up = self._call.name == "adk_request_input" and not _has_schema(self._call)
             # What follows a node that was passed over, or a reply without a schema, got a value that we made up.
             doubtful = isinstance(error, ValueError | TypeError | LookupError) and (made_up or self._passed_over)
@@ -220,6 +225,12 @@ class _ResumeStage(Stage):
                 verdict = Verdict.ASKS_AGAIN if path == self._place else Verdict.REPEATS
                 return Finding(verdict, f"node {without_ids(path)} is gone, and {new} runs in its place")
         return Finding(Verdict.NOT_JUDGED, f"node {new} is not in the history, and decides whether {lost} is reached")
+
+
+def _missing_key(error: BaseException) -> str | None:
+    """From ADK's error for a prompt that names one."""
+    found = isinstance(error, KeyError) and re.search(r"Context variable not found: `([^`]+)`", str(error))
+    return found[1] if found else None
 
 
 def _has_schema(call: types.FunctionCall) -> bool:

@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import io
+import json
 import os
 import tempfile
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,16 +15,23 @@ from google.adk.sessions import Session
 
 from session_store import operations
 from session_store.database.connect import opened
+from session_store.database.transaction import Transaction
 from session_store.errors import InvalidInputError, UnreadableEventError, UpgradeError
+from session_store.events.codec import Codec
+from session_store.events.encryption import Altered
 from session_store.events.flatten import WIDEST_LIMITS
 from session_store.legacy import reading
-from session_store.replay.resumes import Waiting
+from session_store.replay.recoveries import CutOffRun
+from session_store.replay.report import Overrun
+from session_store.runs.recovery.records import LineKind, Recorded
 from session_store.service import ColumnSessionService, store_of, unprepared_store_of
 from session_store.storage.owners import SessionKey
+from session_store.storage.runs import journal_rows, run_rows
 from session_store.storage.whole import ReadOptions
 
+_SQLITE_HEADER = b"SQLite format 3\0"
 Source = str | os.PathLike[str]
-"""The URL of a store or of ADK's own tables. Or an export, a session file, or a folder of those."""
+"""The URL or SQLite file of a store or of ADK's own tables. Or an export, a session file, or a folder of those."""
 
 
 class Unreadable(NamedTuple):
@@ -30,32 +39,69 @@ class Unreadable(NamedTuple):
     reason: str
 
 
+class Waiting(NamedTuple):
+    session: Session
+    interrupt_ids: Collection[str]
+    # A run that recovery will take up; or why the abandoned one cannot be judged.
+    run: CutOffRun | str | None = None
+
+
 _Sessions = AsyncGenerator[Session | Unreadable, None]
 
 
 @contextlib.asynccontextmanager
-async def _opened(source: Source) -> AsyncIterator[ColumnSessionService]:
+async def opened_source(source: Source) -> AsyncIterator[ColumnSessionService]:
     """Files are imported into a temporary store, which reads and checks them as `import` does."""
-    files = [] if "://" in str(source) else _files(Path(source))
+    url = str(source)
+    if "://" not in url and _is_sqlite(Path(source)):
+        url = f"sqlite:///{Path(source).resolve()}"
+    files = [] if "://" in url else _files(Path(source))
     with tempfile.TemporaryDirectory() as folder:
-        url = f"sqlite:///{folder}/sessions.db" if files else str(source)
         options: Any = dataclasses.asdict(WIDEST_LIMITS) | {"create_tables": bool(files), "cache_bytes": 0}
         async with (
-            opened(url, create=bool(files)) as database,
+            opened(f"sqlite:///{folder}/sessions.db" if files else url, create=bool(files)) as database,
             ColumnSessionService(db_engine=database.engine, schema=database.schema, **options) as service,
         ):
             for file in files:
-                await operations.import_sessions(service, file)
+                await _import(service, file)
             yield service
 
 
+def _is_sqlite(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
+    return False
+
+
 def _files(path: Path) -> list[Path]:
-    if path.suffix in (".db", ".sqlite", ".sqlite3"):
-        raise InvalidInputError(f"Name a database by its URL, as in sqlite:///{path}")
     files = sorted([*path.glob("*.json"), *path.glob("*.jsonl")]) if path.is_dir() else [path]
     if not files:
         raise InvalidInputError(f"{path} holds no .json or .jsonl file.")
     return files
+
+
+async def _import(service: ColumnSessionService, file: Path) -> None:
+    """A recording may have nothing but events, as those of ADK's samples do. A replay needs no true ids."""
+    try:
+        await operations.import_sessions(service, file)
+    except InvalidInputError:
+        session = None
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            session = json.loads(file.read_bytes()) if file.suffix == ".json" else None
+        if not (isinstance(session, dict) and isinstance(session.get("events"), list)):
+            raise
+        spellings = {("id",): file.name.removesuffix(".json"), ("appName", "app_name"): "app"}
+        spellings["userId", "user_id"] = "user"
+        lacking = {names[0]: value for names, value in spellings.items() if not any(map(session.get, names))}
+        if not lacking:
+            raise
+        given = {name: value for name, value in session.items() if value}
+        try:
+            await operations.import_sessions(service, io.BytesIO(json.dumps({"events": []} | given | lacking).encode()))
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{file}: {error}") from None
 
 
 async def _pages(list_page: Callable[..., Awaitable[operations.Page[Any]]]) -> AsyncIterator[Any]:
@@ -106,37 +152,73 @@ async def _load(service: ColumnSessionService, key: SessionKey) -> Session | Unr
         return Unreadable(key, str(error))
 
 
-async def conversations(source: Source, wanted: ReadOptions) -> _Sessions:
+async def conversations(service: ColumnSessionService, wanted: ReadOptions) -> _Sessions:
     """Of a store, the newest first."""
-    async with _opened(source) as service:
-        read = _of_adks_tables if await _is_in_adks_tables(service) else _of_the_store
-        async with contextlib.aclosing(read(service, wanted)) as sessions:
+    read = _of_adks_tables if await _is_in_adks_tables(service) else _of_the_store
+    async with contextlib.aclosing(read(service, wanted)) as sessions:
+        async for session in sessions:
+            yield session
+
+
+async def was_cut_off(service: ColumnSessionService, key: SessionKey, turn: Overrun) -> bool | None:
+    """None if no `DurableRunner` has carried the turn out."""
+    if await _is_in_adks_tables(service):
+        return None
+    database = (await store_of(service)).database
+    runs = await database.read(lambda tx: run_rows.of_invocation(tx, key, turn.invocation_id))
+    last = max((run for run in runs if run.start_seq <= turn.start), key=lambda run: run.number, default=None)
+    return None if last is None else last.status != run_rows.Status.FINISHED
+
+
+async def waiting_sessions(
+    service: ColumnSessionService, wanted: ReadOptions
+) -> AsyncGenerator[Waiting | Unreadable, None]:
+    if await _is_in_adks_tables(service):
+        async with contextlib.aclosing(_of_adks_tables(service, wanted)) as sessions:
             async for session in sessions:
-                yield session
+                if isinstance(session, Unreadable):
+                    yield session
+                elif ids := _unanswered(session):
+                    yield Waiting(session, ids)
+        return
+    # Only ids are gathered first, so that a session with several interrupts is loaded once.
+    filters: Any = {"app_name": wanted.app_name, "user_id": wanted.user_id, "session_id": wanted.session_id}
+    open_ids: dict[SessionKey, list[str]] = {}
+    async for interrupt in _pages(functools.partial(operations.list_interrupts, service, **filters)):
+        open_ids.setdefault(SessionKey.of(interrupt), []).append(interrupt.id)
+    abandoned = _pages(functools.partial(operations.list_runs, service, status="abandoned", **filters))
+    cut_off = {SessionKey.of(run): run.number async for run in abandoned}
+    for key in dict.fromkeys([*open_ids, *cut_off]):
+        run = await _cut_off_run(service, key, cut_off[key]) if key in cut_off else None
+        found = await _load(service, key)
+        if run and run != await _cut_off_run(service, key, cut_off[key]):
+            run = "its cut-off run was taken up while it was read"
+        if isinstance(found, Session):
+            yield Waiting(found, open_ids.get(key, ()), run)
+        elif found:
+            yield found
 
 
-async def waiting_sessions(source: Source, wanted: ReadOptions) -> AsyncGenerator[Waiting | Unreadable, None]:
-    async with _opened(source) as service:
-        if await _is_in_adks_tables(service):
-            async with contextlib.aclosing(_of_adks_tables(service, wanted)) as sessions:
-                async for session in sessions:
-                    if isinstance(session, Unreadable):
-                        yield session
-                    elif ids := _unanswered(session):
-                        yield Waiting(session, ids)
-            return
-        # Only ids are gathered first, so that a session with several interrupts is loaded once.
-        filters: Any = {"app_name": wanted.app_name, "user_id": wanted.user_id, "session_id": wanted.session_id}
-        open_ids: dict[SessionKey, list[str]] = {}
-        async for interrupt in _pages(functools.partial(operations.list_interrupts, service, **filters)):
-            open_ids.setdefault(SessionKey.of(interrupt), []).append(interrupt.id)
-        abandoned = _pages(functools.partial(operations.list_runs, service, status="abandoned", **filters))
-        cut_off = dict.fromkeys([SessionKey.of(run) async for run in abandoned])
-        for key in open_ids | cut_off:
-            if isinstance(found := await _load(service, key), Session):
-                yield Waiting(found, open_ids.get(key, ()), key in cut_off)
-            elif found:
-                yield found
+async def _cut_off_run(service: ColumnSessionService, key: SessionKey, number: int) -> CutOffRun | str:
+    store = await store_of(service)
+    try:
+        return await store.database.read(lambda tx: _read_run(tx, store.codec, key, number))
+    except Altered:
+        return "the journal of its cut-off run was altered, so no code recovers it"
+
+
+def _read_run(tx: Transaction, codec: Codec, key: SessionKey, number: int) -> CutOffRun | str:
+    row = run_rows.find(tx, key, number)
+    if row is None or run_rows.status_of(row) != run_rows.Status.ABANDONED:
+        return "its cut-off run was taken up while it was read"
+    if row.cancel_requested:
+        return "its cut-off run is being cancelled, so no code recovers it"
+    journal = Recorded.parse(journal_rows.read(tx, codec, key, journal_rows.STEPS, number))
+    if not journal.rows:
+        return "its cut-off run has no journal, so no code recovers it"
+    found = journal.last(LineKind.FOUND)
+    memory = journal_rows.find(tx, codec, key, journal_rows.of_invocation(found[1])) if found else None
+    return CutOffRun(number, journal, memory[1] if memory else None)
 
 
 def _unanswered(session: Session) -> list[str]:

@@ -12,8 +12,7 @@ from session_store.database.tasks.cancelling import mark_as_seen
 from session_store.errors import DatabaseError, StoreError, UpgradeError
 from session_store.events.codec import NewEvent
 from session_store.events.encryption import MissingKeyError
-from session_store.events.state import only_changes_state, without_temp
-from session_store.intercept.places import here
+from session_store.events.state import only_changes_state
 from session_store.run_seam import Load
 from session_store.runs.attempts import Attempt, Stop
 from session_store.runs.recovery.journal import Journal
@@ -113,19 +112,7 @@ class JournaledSeam(LeasedSeam):
         return session
 
     def without_repeats(self, session: Session, events: list[Event]) -> list[Event]:
-        if session is not self._history.session:
-            return events
-        repeats, new = self._history.repeats, []
-        for event in events:
-            place = here.get()
-            repeats.see(event, place if place and place.journal is self._journal else self._journal.root)
-            if repeats.is_repeat(event):
-                repeats.put_in_its_place(session, event)
-                event.actions.state_delta = without_temp(event.actions.state_delta)
-            else:
-                new.append(event)
-        self._history.before_append(new)
-        return new
+        return self._history.without_repeats(session, events, self._journal.root)
 
     async def append(self, session: Session, events: Sequence[Event], encoded: Sequence[NewEvent]) -> Appended:
         history = self._history

@@ -41,7 +41,8 @@ async def in_adks_tables(url, agent, *ids):
 async def test_adks_own_tables_are_read_and_left_as_they_are(url):
     await in_adks_tables(url, careful(), "a", "b")
     before = await table_names(url), await old_rows(url)
-    assert (await replay(careful(), url)).counts == {Verdict.SAME: 2}
+    report = await replay(careful(), url)
+    assert report.counts == {Verdict.SAME: 2}, report.lines()
     assert found(await check_resume(careful(), url)) == (Verdict.RESUMES, "at the tool pay")
     assert not (await check_resume(clerk(tools=[]), url, session_id="b")).ok
     assert (await table_names(url), await old_rows(url)) == before

@@ -9,7 +9,8 @@ from google.adk.sessions.session import Session
 from session_store.events.codec import NewEvent
 from session_store.events.flatten import flatten_state
 from session_store.events.jsontext import canonical
-from session_store.intercept.places import Place
+from session_store.events.state import without_temp
+from session_store.intercept.places import Place, here
 from session_store.runs.recovery.order import Order
 from session_store.runs.recovery.records import LineKind, Pending, Recorded
 from session_store.runs.recovery.repeats import Repeats
@@ -80,6 +81,21 @@ class SessionHistory:
         for address, key, seen, writes in state.built_on(step, changes) if state is self._state else ():
             if not key.startswith(TEMP):
                 self._pending.add(LineKind.SAW, address, key, *([] if seen is ABSENT else [self._encode(seen)]), writes)
+
+    def without_repeats(self, session: Session, events: list[Event], root: Place) -> list[Event]:
+        """Before an append. Gives the handle the events that an earlier attempt has stored, and returns the others."""
+        if session is not self.session:
+            return events
+        new, place = [], here.get()
+        for event in events:
+            self.repeats.see(event, place if place and place.journal is root.journal else root)
+            if self.repeats.is_repeat(event):
+                self.repeats.put_in_its_place(session, event)
+                event.actions.state_delta = without_temp(event.actions.state_delta)
+            else:
+                new.append(event)
+        self.before_append(new)
+        return new
 
     def before_append(self, events: Sequence[Event]) -> None:
         for event in events:
