@@ -20,6 +20,8 @@ from session_store.adk.probes import expect, probe, run_apart
 # The method that holds an agent's own code, and the one by which a `FunctionTool` calls its function.
 AGENT_BODY = "_run_async_impl"
 TOOL_FUNCTION_CALL = "_invoke_callable"
+# Of a remote agent, in newer releases. It fetches the card, to describe the agent in the prompt of its parent.
+TRANSFER_DESCRIPTION = "_get_transfer_description"
 _TOOLS_THAT_RUN_A_NODE = ("_SingleTurnAgentTool", "_TaskAgentTool", "NodeTool")
 
 

@@ -114,12 +114,12 @@ def _wrap_once() -> None:
     hook(BaseLlm, "connect", _connect_to_model)
     hook(BaseToolset, "get_tools_with_prefix", _tools_of_toolset)
     hook(BaseToolset, "process_llm_request", _prepare_toolset)
-    if hasattr(BaseToolset, "get_auth_config"):
-        hook(BaseToolset, "get_auth_config", _auth_of_toolset)
+    hook(BaseToolset, "get_auth_config", _auth_of_toolset)
     hook(BaseTool, "run_async", _run_tool)
     hook(FunctionTool, execution.TOOL_FUNCTION_CALL, _call_function, wrap)
     hook(BaseCodeExecutor, "execute_code", _execute_code)
     hook(BaseAgent, execution.AGENT_BODY, _run_agents_code)
+    hook(BaseAgent, execution.TRANSFER_DESCRIPTION, _describe_agent)
     hook(BaseNode, "run", _run_node, wrap)
     hook(execution.class_that_orders_resumed_nodes(), "wait", _wait_for_turn, wrap)
 
@@ -136,6 +136,13 @@ def _run_agents_code(stand_ins: StandIns, original: Any, agent: Any, *arguments:
     if stand_ins.run_models if is_remote else stand_ins.run_tools:
         return isolation.unguarded(original(agent, *arguments, **options))
     return stand_ins.agent_events(agent, invocation)
+
+
+async def _describe_agent(stand_ins: StandIns, original: Any, agent: Any, *arguments: Any) -> Any:
+    if not stand_ins.run_models:
+        return agent.description
+    with isolation.guarded(None):
+        return await original(agent, *arguments)
 
 
 # Models

@@ -50,12 +50,16 @@ def wrap_in_subclasses(
     """As `wrap`, for every class below `base`, also one that is defined later or has the method from a mixin."""
     earlier = vars(base).get("__init_subclass__")
 
+    def wrap_if_there(cls: type) -> None:
+        if hasattr(cls, name):
+            wrap(cls, name, active, replacement)
+
     def wrap_new_class(cls: type, /, **options: Any) -> None:
         (earlier.__get__(None, cls) if earlier else super(base, cls).__init_subclass__)(**options)  # type: ignore[arg-type]
-        wrap(cls, name, active, replacement)
+        wrap_if_there(cls)
 
     base.__init_subclass__ = classmethod(wrap_new_class)  # type: ignore[assignment, method-assign]
     classes = [base]
     for each in classes:
         classes += each.__subclasses__()
-        wrap(each, name, active, replacement)
+        wrap_if_there(each)

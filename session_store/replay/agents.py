@@ -60,7 +60,10 @@ def _imported(target: str) -> Any:
     if (folder := Path(target).resolve()).is_dir():
         from google.adk.cli.utils.agent_loader import AgentLoader
 
-        return AgentLoader(str(folder.parent)).load_agent(folder.name)
+        loader = AgentLoader(str(folder.parent))
+        # ADK takes a folder with an agent.py for one agent, and then loads none of its subfolders.
+        loader = AgentLoader(str(folder)) if getattr(loader, "is_single_agent", False) else loader
+        return loader.load_agent(folder.name)
     place, _, name = (target, "", "") if target.endswith(".py") or ":" not in target else target.rpartition(":")
     if place.endswith(".py"):
         names = _names_in(Path(place).resolve())

@@ -150,6 +150,16 @@ class Comparison:
             found = found if next(self._of_steps(was, now, cut_short), None) else []
         return found + list(self._of_state(replayed, cut_short))
 
+    def first_writes(self, events: list[Event]) -> dict[str, tuple[Any, Any]]:
+        """The keys whose first write differs, with the recorded value and today's."""
+        was = {key: value for said in reversed(self._recorded) for key, value in said.writes.items()}
+        now = {key: value for event in reversed(events) for key, value in event.actions.state_delta.items()}
+        both = ((key, was[key], now[key]) for key in was.keys() & now.keys())
+        return {key: (one, other) for key, one, other in both if not self.are_alike(one, other)}
+
+    def are_alike(self, one: Any, other: Any) -> bool:
+        return bool(one == other or self._normal(as_plain(one)) == self._normal(as_plain(other)))
+
     def distance(self, events: list[Event]) -> tuple[int, int]:
         """How many things that the record shows are missing, and how many are new."""
         now = collections.Counter(mark for event in events for mark in self._marks(self._read(event)))
@@ -170,11 +180,14 @@ class Comparison:
         return kept
 
     def next_recorded(self, events: list[Event], branch: str | None) -> tuple[str, str] | None:
-        """The node that the record has next on this branch, or above or below it, and its author."""
-        done = collections.Counter(said.author for event in events if (said := self._read(event)))
+        """The node that the record has next, and its author. Branches beside this one count if they have not begun."""
+        replayed = [said for event in events if (said := self._read(event))]
+        done, begun = collections.Counter(said.place for said in replayed), {said.branch for said in replayed}
         for said in self._recorded:
-            done[said.author] -= 1
-            if done[said.author] < 0 and _in_line(said.branch, without_ids(branch or "")):
+            done[said.place] -= 1
+            is_due = said.branch not in begun or _in_line(said.branch, without_ids(branch or ""))
+            # When a call fails, ADK stores the results of those beside it.
+            if done[said.place] < 0 and is_due and not said.results:
                 return said.place, said.author
         return None
 
@@ -192,9 +205,7 @@ class Comparison:
         for branch in dict.fromkeys(said.branch for said in recorded + replayed):
             sides = [[said for said in side if said.branch == branch] for side in (recorded, replayed)]
             before, now = map(_steps, sides)
-            pairs = list(
-                itertools.takewhile(lambda pair: pair[0].label == pair[1].label, zip(before, now, strict=False))
-            )
+            pairs = list(itertools.takewhile(_is_one_step, zip(before, now, strict=False)))
             was, is_now = (next(iter(side[len(pairs) :]), None) for side in (before, now))
             if is_now or (was and not cut_short):
                 yield _other_steps(was, is_now, before, now)
@@ -290,6 +301,10 @@ def _steps(branch: list[_Said]) -> list[_Step]:
         node.values["texts"] += [said.text] if said.text else []
         steps += [_Step(f"tool {name}", where, {"arguments": args}) for name, args in said.calls]
     return steps
+
+
+def _is_one_step(pair: tuple[_Step, _Step]) -> bool:
+    return pair[0].label == pair[1].label
 
 
 def _other_steps(was: _Step | None, is_now: _Step | None, before: list[_Step], now: list[_Step]) -> Difference:

@@ -94,19 +94,22 @@ class _TurnReplay:
         readers = (reader for reader in stage.state.readers.values() if reader.is_code or stage.error)
         keys = {gap.key for reader in readers for gap in reader.gaps}
         if read := {key: constants for key, constants in stage.state.constants.items() if key in keys}:
-            for guesses in next_guesses(self._turn, assumed.state, read, best.differences):
+            first_writes = self._comparison.first_writes(stage.events)
+            for guesses in next_guesses(self._turn, assumed.state, read, best.differences, first_writes):
                 yield assumed._replace(state=guesses)
+        if stage.may_have_streamed:
+            yield assumed._replace(has_streamed=True)
 
     def _worked_out(self, best: _Attempt) -> Collection[str]:
         """The keys that the code writes back as recorded with this guess, and not with another. So it is the value."""
 
         def differing(attempt: _Attempt) -> set[str]:
-            return {each.key for each in attempt.differences if each.aspect is Aspect.STATE}
+            return set(self._comparison.first_writes(attempt.stage.events))
 
         def written_from_itself(attempt: _Attempt) -> set[str]:
-            written = {key for event in attempt.stage.events for key in event.actions.state_delta}
-            return {key for key in written if Gap.of_key(key) in attempt.stage.state.gaps_of(key)}
+            return attempt.stage.state.written_from_themselves & recorded
 
+        recorded = {key for event in self._turn.events for key in event.actions.state_delta}
         wrong_with_another = {
             key
             for other in self._attempts
@@ -126,28 +129,31 @@ class _TurnReplay:
                 return Finding(Verdict.NOT_JUDGED, stage.unproven[0])
             return Finding(Verdict.SAME, course=() if stage.has_arranged else _course(stage.events))
 
-        overruns = self._only_overruns(stage)
-        if overruns and self._shows_a_cut(stage):
-            return Finding(Verdict.NOT_JUDGED, CUT_OFF)
-        found = self._weigh(best, Excuses(stage.state, self._turn, stage.events, self._worked_out(best)))
-        if overruns and found.verdict is not Verdict.NOT_JUDGED:
-            course = _course(stage.events)
-            wanted = (*course, stage.beyond[0].places[0][0]) if stage.beyond else course
-            overrun = Overrun(self._turn.message.invocation_id, self._turn.start, () if stage.has_arranged else wanted)
-            return dataclasses.replace(found, overrun=overrun)
-        return found
-
-    def _only_overruns(self, stage: RecordedStage) -> bool:
-        """Whether the run has done all that the record shows, and then gone on."""
+        excuses = Excuses(stage.state, self._turn, stage.events, self._worked_out(best))
+        found = self._weigh(best, excuses)
         within = self._comparison.within_the_record(stage.events)
-        if self._comparison.differences(within, cut_short=True):
-            return False
-        return self._comparison.next_recorded(within, stage.beyond[1] if stage.beyond else None) is None
+        if self._comparison.next_recorded(within, stage.beyond[1] if stage.beyond else None):
+            return found
+        # It has done all that the record shows, and perhaps gone on.
+        so_far = self._explain(stage, self._comparison.differences(within, cut_short=True), excuses)
+        if so_far and so_far[-1].verdict is Verdict.DIFFERS:
+            return so_far[-1]
+        if self._shows_a_cut(stage):
+            return Finding(Verdict.NOT_JUDGED, CUT_OFF)
+        if found.verdict is Verdict.NOT_JUDGED:
+            return found
+        course = (*_course(stage.events), *([stage.beyond[0].places[0][0]] if stage.beyond else ()))
+        overrun = Overrun(self._turn.message.invocation_id, self._turn.start, () if stage.has_arranged else course)
+        return dataclasses.replace(found, overrun=overrun)
 
     def _shows_a_cut(self, stage: RecordedStage) -> bool:
         config, last = self._runner.resumability_config, self._turn.events[-1:]
-        # A callback has written state before the agent that has no answer.
-        has_begun = stage.beyond and any(not e.content and e.author == stage.beyond[0].places[0][1] for e in last)
+        wanted = stage.beyond and _name_of(stage.beyond[0].places[0][0])
+        # The agent that has no answer was started: its callback has written state, or a checkpoint names it.
+        has_begun = wanted and any(
+            (not event.content and event.author == wanted) or repr(wanted) in repr(event.actions.agent_state)
+            for event in last
+        )
         return bool(has_begun) or shows_a_cut(self._turn, waits_for_tools=bool(config and config.is_resumable))
 
     def _weigh(self, best: _Attempt, excuses: Excuses) -> Finding:
@@ -160,33 +166,58 @@ class _TurnReplay:
                 places += (recorded,)
             details = f"recorded: {f'node {recorded[0]}' if recorded else 'nothing more'}", f"now: node {now}"
             differences.append(dataclasses.replace(wanted, details=details, places=places))
-        excused: list[Finding] = []
-        has_turned = False
-        for difference in sorted(differences, key=lambda each: each.aspect is Aspect.STATE):
-            if difference.aspect is Aspect.STATE:
-                gap = excuses.for_state(difference)
-                if gap is None and has_turned:
-                    continue  # Other steps write other keys.
-            else:
-                gap = next((gap for gap, at in excuses.for_steps(difference) if self._shows_after(stage, at)), None)
-                has_turned |= difference.aspect is Aspect.STEPS
-            if gap is None:
-                return _differs(difference)
-            excused.append(_not_judged(gap, _differs(difference)))
+            if recorded and _is_renamed(self._runner.agent, recorded[0], now):
+                return _differs(differences[-1])
+        excused = self._explain(stage, differences, excuses)
+        if excused and excused[-1].verdict is Verdict.DIFFERS:
+            return excused[-1]
         if error := stage.error:
             fails = Finding(Verdict.FAILS, f"it raises {type(error).__name__}", error_lines(error))
             if any(error is each for each in stage.recorded_errors):
                 return Finding(Verdict.DIFFERS, f"{type(error).__name__} of a node is no longer handled", fails.details)
             gap = excuses.for_error(error, stage.raised_at.get(id(error)))
-            if gap is None and not has_turned:
+            if gap is None and not _has_turned(differences):
                 return fails
             excused += [_not_judged(gap, fails)] if gap else []
         return excused[0] if excused else stage.stopped or Finding(Verdict.NOT_JUDGED, stage.unproven[0])
 
+    def _explain(self, stage: RecordedStage, differences: list[Difference], excuses: Excuses) -> list[Finding]:
+        """Each difference with its gap, up to the first that has none."""
+        findings: list[Finding] = []
+        for difference in sorted(differences, key=lambda each: each.aspect is Aspect.STATE):
+            if difference.aspect is not Aspect.STATE:
+                gap = next((gap for gap, at in excuses.for_steps(difference) if self._shows_after(stage, at)), None)
+            elif (gap := excuses.for_state(difference)) is None and _has_turned(differences):
+                continue  # Other steps write other keys.
+            if gap is None:
+                return [*findings, _differs(difference)]
+            findings.append(_not_judged(gap, _differs(difference)))
+        return findings
+
     def _shows_after(self, stage: RecordedStage, count: int) -> bool:
         """A gap that is read after the run has left the record is not the cause."""
-        before = self._comparison.differences(stage.events[:count], cut_short=True)
-        return not any(each.aspect is Aspect.STEPS for each in before)
+        return not _has_turned(self._comparison.differences(stage.events[:count], cut_short=True))
+
+
+def _name_of(path: str) -> str:
+    return path.rpartition("/")[2].partition("@")[0]
+
+
+def _is_renamed(root: Any, recorded: str, now: str) -> bool:
+    """Whether today's code lists the one, and no longer the other beside it. No state can bring that one back."""
+    nodes = {id(root): root}
+    for node in (found := [root]):
+        graph = getattr(node, "graph", None)
+        parts = [each for each in (graph.nodes if graph else getattr(node, "sub_agents", ())) if id(each) not in nodes]
+        nodes |= {id(each): each for each in parts}
+        found += parts
+    names = {node.name for node in found}
+    are_siblings = recorded.rpartition("/")[0] == now.rpartition("/")[0]
+    return are_siblings and _name_of(now) in names and _name_of(recorded) not in names
+
+
+def _has_turned(differences: list[Difference]) -> bool:
+    return any(each.aspect is Aspect.STEPS for each in differences)
 
 
 def _differs(difference: Difference) -> Finding:

@@ -19,8 +19,10 @@ from session_store.intercept.isolation import is_of_a_library
 from session_store.intercept.places import Place, PlaceKind, here
 from session_store.replay.comparing import UNSET, Aspect, Difference
 from session_store.replay.record import RecordedTurn, is_answer
+from session_store.testing.support.comparing import as_plain
 from session_store.testing.support.turns import without_ids
 
+_ADKS_OWN = ("temp:adk_", "temp:_", "_code_execut")
 _DATA_ERRORS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 
 
@@ -39,16 +41,19 @@ class Reader:
     """A place that has read state."""
 
     gaps: set[Gap] = dataclasses.field(default_factory=set)
+    keys: set[str] = dataclasses.field(default_factory=set)
     # How many events were stored when it first read a gap.
     since: int = 0
     # Whether its last read was of a key that the session certainly lacked.
     has_just_missed: bool = False
-    # Lists and dicts, which it may have changed in place.
-    containers: set[str] = dataclasses.field(default_factory=set)
+    # Copies of the lists and dicts that it has read, since it may change them in place.
+    containers: dict[str, Any] = dataclasses.field(default_factory=dict)
     # The user's code, if it is of a step. A prompt, or ADK binding a stand-in's parameters, can only fail.
     is_code: bool = False
     # Whether it has answered for an agent, a model or a tool, or has transferred, other than the record shows.
     has_steered: bool = False
+    # Whether it has started a node that is not in the record before it read a gap. A missing one was then renamed.
+    has_started_a_stranger: bool = False
 
 
 class WatchedState(dict[str, Any]):
@@ -61,6 +66,8 @@ class WatchedState(dict[str, Any]):
         self._written: dict[str, set[Gap]] = {}
         # Keys that a step has written, and whose event is still to come.
         self._pending: set[str] = set()
+        # Unknown keys that a step has read, and then written or changed in place.
+        self.written_from_themselves: set[str] = set()
         # For each unknown key that was read, the constants in the user's code that read it.
         self.constants: dict[str, list[Any]] = {}
 
@@ -70,6 +77,8 @@ class WatchedState(dict[str, Any]):
         return {Gap.of_key(key)} if self._turn.is_unknown(key) else set()
 
     def set_gaps(self, key: str, gaps: Collection[Gap]) -> None:
+        if key not in self._written and Gap.of_key(key) in gaps:
+            self.written_from_themselves.add(key)
         self._written[key] = set(gaps)
         self._pending.add(key)
 
@@ -84,13 +93,14 @@ class WatchedState(dict[str, Any]):
         place = here.get()
         if place is None or not isinstance(key, str):
             return
-        if key.startswith("temp:") and ":" in key[5:] + ":" * key[5:].startswith(("_", "adk_")):
-            return  # ADK's own.
+        if key.startswith(_ADKS_OWN):
+            return
         reader = self.depend(place, gaps := self.gaps_of(key))
         value = super().get(key, UNSET)
+        reader.keys.add(key)
         reader.has_just_missed = value is UNSET and not gaps
-        if isinstance(value, dict | list):
-            reader.containers.add(key)
+        if place.is_step and isinstance(value, dict | list) and key not in reader.containers:
+            reader.containers[key] = as_plain(value)
         for gap in gaps:
             if gap.key is not None:
                 self.constants.setdefault(gap.key, []).extend(_constants_of_the_caller() if place.is_step else ())
@@ -136,8 +146,9 @@ class WatchedState(dict[str, Any]):
 
     def note_end_of(self, step: Place) -> None:
         if (reader := self.readers.get(step)) and reader.is_code and reader.gaps:
-            for key in reader.containers:
-                self._written[key] = self.gaps_of(key) | reader.gaps
+            for key, before in reader.containers.items():
+                if as_plain(super().get(key)) != before:
+                    self.set_gaps(key, self.gaps_of(key) | reader.gaps)
 
     def __reduce__(self) -> Any:
         """A copy is a plain dict."""
@@ -187,8 +198,25 @@ class Excuses:
     def for_steps(self, difference: Difference) -> Iterator[tuple[Gap, int]]:
         """Each gap that can have caused it, with the number of events that came before that gap was read."""
         for place, reader, gap in self._code:
-            if reader.has_steered or _holds(place, difference) or self._may_have_steered_then(place, difference):
+            if reader.has_steered or self._chooses(place, difference) or self._may_have_steered_then(place, difference):
                 yield gap, reader.since
+
+    def _chooses(self, step: Place, difference: Difference) -> bool:
+        """Whether the difference is in what code that arranges steps gives, or in which of them it starts."""
+        if difference.aspect is Aspect.STEPS and self._state.readers[step].has_started_a_stranger:
+            return False
+        if step.kind is PlaceKind.CODE:
+            agent: BaseAgent = step.subject
+            return not agent.sub_agents or any(agent.find_agent(author) for _, author in difference.places)
+        if step.kind is not PlaceKind.NODE:
+            return False
+        path = without_ids(step.subject.node_path)
+        was, now = (
+            [_child_of(path, without_ids(event.node_info.path)) for event in side]
+            for side in (self._turn.events, self._replayed)
+        )
+        children = {_child_of(path, place) for place, _ in difference.places} - {None}
+        return len(children) > 1 or any(each == "" or each not in was or each not in now for each in children)
 
     def _may_have_steered_then(self, step: Place, difference: Difference) -> bool:
         """Whether the record has an event by which this step may have turned the run, and the replay lacks it."""
@@ -221,15 +249,9 @@ def _is_of(step: Place, event: Event) -> bool:
     return event.author == _author_of(step)
 
 
-def _holds(step: Place, difference: Difference) -> bool:
-    """Whether the difference shows at or below code that arranges steps."""
-    if step.kind is PlaceKind.NODE:
-        path = without_ids(step.subject.node_path)
-        return any(f"{place}/".startswith(f"{path}/") for place, _ in difference.places)
-    if step.kind is PlaceKind.CODE:
-        agent: BaseAgent = step.subject
-        return not agent.sub_agents or any(agent.find_agent(author) for _, author in difference.places)
-    return False
+def _child_of(outer: str, path: str) -> str | None:
+    """The part of the path right below `outer`: "" if it is that itself, and None if it lies elsewhere."""
+    return f"{path}/".removeprefix(f"{outer}/").partition("/")[0] if f"{path}/".startswith(f"{outer}/") else None
 
 
 def _may_be_a_callbacks_answer(event: Event) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from session_store.replay.comparing import UNSET, Aspect, Difference, unequal_parts
+from session_store.replay.comparing import UNSET, Difference, unequal_parts
 from session_store.replay.record import RecordedTurn
 
 Guesses = dict[str, Any]
@@ -12,15 +12,18 @@ _MOST_CONSTANTS = 8
 
 
 def next_guesses(
-    turn: RecordedTurn, best: Guesses, read: Mapping[str, list[Any]], differences: Sequence[Difference]
+    turn: RecordedTurn,
+    best: Guesses,
+    read: Mapping[str, list[Any]],
+    differences: Sequence[Difference],
+    first_writes: Mapping[str, tuple[Any, Any]],
 ) -> Iterator[Guesses]:
     """Changes to the best guesses so far, the most likely first.
 
     `read` has the unknown keys that the code has read, each with the constants of the code that read it.
     """
     used = {key: best.get(key, turn.state.get(key, UNSET)) for key in read}
-    own = {each.key: each for each in differences if each.aspect is Aspect.STATE and each.key in read}
-    worked_out = {key: _undone(used[key], each.recorded[key], each.now[key]) for key, each in own.items()}
+    worked_out = {key: _undone(used[key], *values) for key, values in first_writes.items() if key in read}
     yield best | {key: value for key, value in worked_out.items() if value is not UNSET}
     yield {key: _before(value) for key, value in turn.unwritten.items()} | best
     pairs = [pair for each in differences for _, *pair in unequal_parts(each.recorded, each.now)]

@@ -1,6 +1,7 @@
 """Cuts a stored session into turns, and works out the state before each."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -51,6 +52,9 @@ def is_answer(event: Event) -> bool:
 
 def turns_of(session: Session) -> Iterator[RecordedTurn]:
     """Rewinds, compactions and writes from outside belong to no turn. Later turns find them in their history."""
+    for before, event in itertools.pairwise(session.events):
+        if not event.invocation_id and (event.content or event.node_info.path):  # As a custom agent may give it.
+            event.invocation_id = before.invocation_id
     unwritten: dict[str, Any] = {}
     for event in reversed(session.events):
         unwritten |= event.actions.state_delta
@@ -69,7 +73,7 @@ def turns_of(session: Session) -> Iterator[RecordedTurn]:
 
 
 def _of_the_run(message: Event, following: list[Event], with_a_message: Collection[str]) -> list[Event]:
-    """Early releases stored the result of parallel calls under a random invocation id, and custom agents give none."""
+    """Early releases stored the result of parallel calls under a random invocation id."""
     following = [event for event in following if not (event.partial or event.actions.compaction)]
     own = [place for place, event in enumerate(following) if event.invocation_id == message.invocation_id]
     last = own[-1] if own else -1
@@ -77,7 +81,7 @@ def _of_the_run(message: Event, following: list[Event], with_a_message: Collecti
     def is_stray(place: int, event: Event) -> bool:
         if event.author == "user" or event.content is None or event.invocation_id in with_a_message:
             return False
-        return place < last or not event.invocation_id or bool(event.get_function_responses())
+        return place < last or bool(event.get_function_responses())
 
     return [
         event
@@ -113,8 +117,6 @@ def shows_a_cut(turn: RecordedTurn, *, waits_for_tools: bool) -> bool:
     long_running = {id for event in events for id in event.long_running_tool_ids or ()}
     if said and said[-1].error_code and not said[-1].finish_reason:
         return True
-    if events[0].actions.agent_state is not None and not long_running and not events[-1].actions.end_of_agent:
-        return True  # A resumable app marks the end of the agent whose start it has marked.
     for last in {event.branch: event for event in said}.values():
         ends = last.output is not None or last.actions.escalate or last.is_final_response()
         # On 1.x, a resumable app ends its turn at the first result of a long-running tool.

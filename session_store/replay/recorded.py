@@ -50,6 +50,8 @@ class Assumptions(NamedTuple):
     withheld: frozenset[str] = frozenset()
     # Whether a text and the call right after it may be one answer of the model.
     joins_answers: bool = True
+    # Whether texts came in pieces, for each of which the callbacks ran. No piece is stored.
+    has_streamed: bool = False
 
 
 class RecordedStage(Stage, PassingJournal):
@@ -71,7 +73,7 @@ class RecordedStage(Stage, PassingJournal):
         # What the stand-in of each step has given: answers, or a result with its event.
         self._given: dict[Place, Any] = {}
         self._spread: set[Gap] = set()
-        self._stored_so_far = 0
+        self._stored_so_far = self._waiting = 0
         self._failed_tries: dict[str, int] = {}
         # What the run has met that is certainly different, if it stopped there.
         self.certain: Difference | None = None
@@ -81,7 +83,7 @@ class RecordedStage(Stage, PassingJournal):
         self.unproven: list[str] = []
         # The keys of a result's event that a callback has changed again.
         self.rewritten: set[str] = set()
-        self.has_joined_answers = self.has_arranged = False
+        self.has_joined_answers = self.has_arranged = self.may_have_streamed = False
         self.raised_at: dict[int, Place] = {}
         # Errors that stand-ins have raised because the record has them.
         self.recorded_errors: list[BaseException] = []
@@ -92,13 +94,22 @@ class RecordedStage(Stage, PassingJournal):
 
     async def _wait_for_its_turn(self, event: Event) -> None:
         """Steps that ran side by side return in their recorded order, for as long as the run can keep to it."""
-        place, idle, seen = self._comparison.places.get(id(event), 0), 0, self._stored_so_far
+        self._waiting += 1
+        try:
+            await self._wait_until_stored(self._comparison.places.get(id(event), 0))
+        finally:
+            self._waiting -= 1
+
+    async def _wait_until_stored(self, place: int) -> None:
+        idle, seen = 0, self._stored_so_far
         while self._stored_so_far < place and idle < LOOP_TURNS + place - self._stored_so_far:
             await asyncio.sleep(0)
             idle, seen = idle + 1 if seen == self._stored_so_far else 0, self._stored_so_far
 
     async def _runs_out(self, cause: str, invocation: Any, where: tuple[str, str]) -> NoReturn:
-        for _ in range(LOOP_TURNS if invocation.branch else 0):  # Other branches go as far as they can.
+        await self._wait_until_stored(len(self._comparison.places))  # Other branches go as far as they can.
+        while self._waiting:
+            await self._wait_until_stored(len(self._comparison.places))
             await asyncio.sleep(0)
         if not self.stopped:
             self.beyond = Difference(Aspect.STEPS, cause, places=(where,)), invocation.branch
@@ -272,7 +283,7 @@ class RecordedStage(Stage, PassingJournal):
             cause = f"node {path} runs, which did not in the record"
             await self._runs_out(cause, execution.invocation_of(context), (path, node.name))
         if not recorded and not self._was_listed(context):
-            self.unproven.append(f"node {path} left no event, so it may be new")
+            self._note_a_stranger(f"node {path}")
         # Each try that failed ends with its error. Only the last is repeated if one of them succeeded.
         errors = [place for place, event in enumerate(recorded) if event.error_code and not event.content]
         fails = bool(errors) and errors[-1] == len(recorded) - 1
@@ -285,9 +296,17 @@ class RecordedStage(Stage, PassingJournal):
                 await self._wait_for_its_turn(event)
                 yield _again(event)
         if fails:
-            self._spread.add(Gap(f"node {path} failed in the record, which has only the text of its error"))
+            if (place := here.get()) and place.parent and place.parent.step:  # The code that may handle it.
+                gap = Gap(f"node {path} failed in the record, which has only the text of its error")
+                self.state.depend(place.parent.step, [gap])
             self.recorded_errors.append(_error_like(recorded[-1]))
             raise self.recorded_errors[-1]
+
+    def _note_a_stranger(self, what: str) -> None:
+        self.unproven.append(f"{what} left no event, so it may be new")
+        if (place := here.get()) and place.parent and (outer := place.parent.step):
+            reader = self.state.readers[outer]
+            reader.has_started_a_stranger |= not reader.gaps
 
     def _was_listed(self, context: Any) -> bool:
         """A resumable workflow stores the names of the nodes that it has started."""
@@ -313,7 +332,7 @@ class RecordedStage(Stage, PassingJournal):
             given.pop()
         self._note_given(given)
         if not own:
-            self.unproven.append(f"agent {agent.name} left no event, so it may be new")
+            self._note_a_stranger(f"agent {agent.name}")
         where = {"author": agent.name, "invocation_id": invocation.invocation_id, "branch": invocation.branch}
         for event in given:
             if event.error_code and not event.content:
@@ -356,12 +375,14 @@ class RecordedStage(Stage, PassingJournal):
         place.invocation = work.invocation
         arranges = place.kind in (PlaceKind.NODE, PlaceKind.CODE)
         reader = self.state.readers[place]
+        if arranges and place.parent and (outer := place.parent.step):  # That code has chosen its input.
+            self.state.depend(place, [gap for gap in self.state.readers[outer].gaps if gap.key is not None])
         try:
             with self._noting_errors(place):
                 async with contextlib.aclosing(within(place, work.run())) as items:
                     async for item in items:
                         reader.is_code = not (arranges and place in self._given)
-                        yield self._checked(place, item) if reader.is_code else item
+                        yield self._checked(work, item) if reader.is_code else item
         finally:
             reader.is_code = not (arranges and place in self._given)
             if arranges and reader.is_code:
@@ -369,12 +390,15 @@ class RecordedStage(Stage, PassingJournal):
                 self.state.depend(place, self._spread)
             self.state.note_end_of(place)
 
-    def _checked(self, step: Place, item: Any) -> Any:
+    def _checked(self, work: Work, item: Any) -> Any:
         """Notes how the user's code in a step has turned the run. What it did to a recorded value is undone."""
+        step = work.place
         reader, given = self.state.readers[step], self._given.get(step)
         if step.kind is PlaceKind.MODEL:
             reader.has_steered |= step not in self._given
             answer = given.pop(0) if given else None
+            if answer and any(isinstance(part, str) for part in _substance(answer)):
+                self._add_pieces(work, answer)
             if answer and _substance(answer) != _substance(item):
                 reason = f"a callback changes the answers of {answer.author}, and the record has them only as changed"
                 self._leave_unproven(step, Gap(reason))
@@ -385,7 +409,7 @@ class RecordedStage(Stage, PassingJournal):
             is_own = step.kind is not PlaceKind.CODE or item.author == step.name
             if step.kind in (PlaceKind.NODE, PlaceKind.CODE):
                 self.state.depend(step, self._spread)
-                if reader.gaps and item.output is not None:
+                if item.output is not None and not self._gave_its_recorded_output(step, item):
                     self._spread |= reader.gaps  # It is the input of other nodes.
                 for key in item.actions.state_delta if is_own else ():
                     self.state.set_gaps(key, reader.gaps)
@@ -397,6 +421,23 @@ class RecordedStage(Stage, PassingJournal):
             reader.has_steered |= step.name == "before_run_callback"
         return item
 
+    def _add_pieces(self, work: Work, answer: Event) -> None:
+        """A callback that counts or collects answers has got further in the record if the model streamed."""
+        invocation, delta = work.invocation, work.effects()["actions"].get("state_delta", {})
+        if not (invocation.agent.after_model_callback or invocation.plugin_manager.plugins):
+            return
+        for key, recorded in answer.actions.state_delta.items():
+            if key in delta and key in self.state.readers[work.place].keys and _has_grown(delta[key], recorded):
+                self.may_have_streamed = True
+                if self.assumed.has_streamed:
+                    self.unproven.append(f"a callback adds to {key!r} for each piece of an answer, and none is stored")
+                    self._write(self.state, {key: recorded})
+                    delta[key] = dict.get(self.state, key)
+
+    def _gave_its_recorded_output(self, step: Place, event: Event) -> bool:
+        recorded = self._at_path.get(without_ids(getattr(step.subject, "node_path", "")), ())
+        return any(self._comparison.are_alike(each.output, event.output) for each in recorded)
+
     def _leave_unproven(self, step: Place, gap: Gap) -> None:
         self.unproven.append(gap.reason)
         self.state.depend(step, [gap])
@@ -404,7 +445,7 @@ class RecordedStage(Stage, PassingJournal):
     def _undo_after_tool(self, step: Place, event: Event, recorded: Event, result: types.FunctionResponse) -> None:
         reader, delta = self.state.readers[step], event.actions.state_delta
         for each in event.get_function_responses():
-            if without_ids(repr(each.response)) != without_ids(repr(result.response)):
+            if not self._comparison.are_alike(each.response, result.response):
                 self._leave_unproven(step, _changed_result(step.name))
                 each.response = copy.deepcopy(result.response)
         reader.has_steered |= steers(event) and not steers(recorded)
@@ -447,6 +488,12 @@ def _with_ancestors(agent: Any) -> Iterator[Any]:
     while agent:
         yield agent
         agent = agent.parent_agent
+
+
+def _has_grown(now: Any, recorded: Any) -> bool:
+    if type(now) is not type(recorded):
+        return False
+    return len(now) < len(recorded) if isinstance(now, list | str) else type(now) in (int, float) and now < recorded
 
 
 def _has_code(event: Event) -> bool:

@@ -182,9 +182,8 @@ class MutationTally:
             report = await replay(build(case, tripwire), url, app_name=f"app{case['seed']}", session_id="s")
         has_alarm = not ALARMS.isdisjoint(report.counts)
         self.counts["harmful" if is_harmful else "harmless"] += 1
-        self.counts["harmful, and refused only as nothing was judged"] += is_harmful and not (has_alarm or report.ok)
-        if tripwire.touched or (report.ok if is_harmful else has_alarm):
-            how = f"touches {tripwire.touched}" if tripwire.touched else "passes" if is_harmful else "fails"
+        if tripwire.touched or has_alarm != is_harmful:
+            how = f"touches {tripwire.touched}" if tripwire.touched else "gives no alarm" if is_harmful else "fails"
             self.faults.append("\n    ".join([f"seed {case['seed']}, {what}: {how}", *report.lines()]))
         return report
 
