@@ -11,6 +11,7 @@ from google.adk.workflow.utils._replay_sequence_barrier import ReplaySequenceBar
 from pydantic import BaseModel
 
 from session_store import ColumnSessionService, adk
+from session_store.errors import InvalidInputError
 from session_store.operations import list_interrupts
 from session_store.replay import Verdict, assert_resumes, check_resume
 from tests.replay.support import Model, found, record, runner_for, send, work
@@ -178,13 +179,37 @@ async def test_a_node_that_asks_and_pays_in_one_body_is_not_run(sqlite_url):
     assert found(await check_resume(flow, sqlite_url)) == (Verdict.RESUMES, "at node w@1/pay@1")
 
 
-async def test_a_run_that_was_cut_off_is_not_judged(url, service, session):
+async def test_a_run_that_was_cut_off_after_a_reply_goes_on(url, service, session):
     gate = Gate()
     dying = durable(service, payment(gate))
     await crash(url, dying, await held_at(gate, dying, (await asked(dying)).reply(True)), gate)
     verdict, cause = found(await check_resume(payment(gate), url))
-    assert (verdict, "cut off" in cause, len(gate.keys)) == (Verdict.NOT_JUDGED, True, 1)
-    assert not (await check_resume(payment(gate), url, strict=True)).ok
+    assert (verdict, cause.endswith("node pay"), len(gate.keys)) == (Verdict.RESUMES, True, 1)
+
+
+@pytest.mark.parametrize(
+    ("added", "verdict", "cause"),
+    [
+        (lambda: [LlmAgent(name="plan", model=Model(), output_key="outline")], Verdict.RESUMES, "at agent write"),
+        (lambda: [step("plan", "plan", 1)], Verdict.NOT_JUDGED, "'outline', which only node w@1/plan@1 can set"),
+        (list, Verdict.FAILS, "'outline', which the session lacks"),
+    ],
+)
+async def test_a_prompt_that_needs_a_new_key(sqlite_url, added, verdict, cause):
+    def build(*first, prompt="Write"):
+        writer = LlmAgent(name="write", model=Model(), instruction=prompt)
+        return Workflow(name="w", edges=[("START", step("load", "load", 1), *first, question("ask"), writer)])
+
+    await record(sqlite_url, build(), "go")
+    judged, why = found(await check_resume(build(*added(), prompt="Use {outline}"), sqlite_url))
+    assert (judged, cause in why) == (verdict, True), why
+
+
+async def test_filters_that_match_no_session_are_refused(sqlite_url):
+    await record(sqlite_url, refund(), "go", {"approved": True})
+    assert (await check_resume(refund(), sqlite_url, app_name="shop")).ok
+    with pytest.raises(InvalidInputError, match="No session matches"):
+        await check_resume(refund(), sqlite_url, app_name="shpo")
 
 
 async def test_the_assertion_names_the_sessions_and_leaves_them_waiting(sqlite_url):

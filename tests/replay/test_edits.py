@@ -9,7 +9,6 @@ import uuid
 import pytest
 from google.adk import Event, Workflow
 from google.adk.agents import LlmAgent, LoopAgent, ParallelAgent, SequentialAgent
-from google.adk.code_executors import UnsafeLocalCodeExecutor
 from google.adk.models import LlmResponse
 from google.adk.models.registry import LLMRegistry
 from google.adk.tools import AgentTool, BaseTool, FunctionTool, exit_loop
@@ -254,13 +253,12 @@ def note():
             {},
             "results of pay",
         ),
-        (*same(lambda: clerk(before_agent_callback=sets("n", lambda state: state.get("n", 0) + 1))), {"n": 7}, "'n'"),
         (flow, lambda: flow("big", note), {}, "flow@1/note@1 left no event"),
-        (clerk, lambda: clerk(code_executor=UnsafeLocalCodeExecutor()), {}, "code executor"),
     ],
 )
-async def test_what_the_record_cannot_show_is_not_judged(replayed, old, new, state, reason):
-    report = await replayed(old(), new(), state)
+async def test_what_the_record_cannot_show_is_not_judged(sqlite_url, old, new, state, reason):
+    await record(sqlite_url, old(), "one", state=state)
+    report = await replay(new(), sqlite_url)
     verdict, cause = found(report)
     assert (verdict, reason in cause, report.ok) == (NOT_JUDGED, True, False), report.lines()
 

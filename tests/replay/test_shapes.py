@@ -40,7 +40,7 @@ async def test_it_resumes_at_each_interrupt_and_replays_as_the_same(sqlite_url, 
             await legs._send(runner_for(scenario.build(), service), KEY, leg.action, history)
     done.clear()
     report = await replay(scenario.build(), sqlite_url)
-    assert report.counts == {Verdict.NOT_JUDGED if doubtful else Verdict.SAME: 1}, report.lines()
+    assert (report.counts, report.turn_counts.get(Verdict.NOT_JUDGED, 0)) == ({Verdict.SAME: 1}, doubtful)
     assert not {"model", "finish", "pay", "lookup", "book", "export", "summarise", "fetch", "search"} & set(done)
 
 

@@ -97,6 +97,16 @@ async def test_an_export_and_session_files(sqlite_url, tmp_path):
     for source, count in ((export, 2), (folder, 2), (folder / f"{ids[0]}.session.json", 1)):
         assert (await replay(clerk(), source)).counts == {Verdict.SAME: count}
     assert (await replay(renamed_key, folder)).counts == {Verdict.DIFFERS: 2}
+    (folder / "bare.json").write_text(json.dumps({"events": json.loads(text)["events"]}), "utf-8-sig")
+    assert (await replay(clerk(), folder)).counts == {Verdict.SAME: 3}
+    (folder / "broken.json").write_text(json.dumps({"events": [{"author": 1}]}))
+    with pytest.raises(InvalidInputError, match=r"broken\.json"):
+        await replay(clerk(), folder)
+
+
+async def test_a_database_file_by_its_path(tmp_path):
+    await record(f"sqlite:///{tmp_path}/sessions", clerk(), "one")
+    assert (await replay(clerk(), (tmp_path / "sessions").rename(tmp_path / "50% of?.db"))).counts == {Verdict.SAME: 1}
 
 
 async def test_the_command_groups_by_the_first_difference(sqlite_url):
@@ -109,9 +119,12 @@ async def test_the_command_groups_by_the_first_difference(sqlite_url):
         [
             "Differs (3): the state key 'answer' changed",
             "  Such as session 'c' (app 'shop', user 'u'), turn 1",
-            "    state.answer is missing",
+            "    state.answer: recorded 'thanks', now not set",
             "Differs (1): agent clerk asks its model, where the record has no answer",
             "  Such as session 'd' (app 'shop', user 'u'), turn 1",
+            "    recorded: node teller@1",
+            "    now: node clerk@1",
+            "Turns: 4 (differs: 4)",
             "Sessions: 4 (differs: 4)",
         ],
     )
@@ -121,7 +134,12 @@ async def test_the_command_groups_by_the_first_difference(sqlite_url):
     }
     ignoring = ["--session", "a", "--ignore", "answer", "--ignore", "reply"]
     assert (await cli_json("replay", f"{__name__}:renamed_key", sqlite_url, *ignoring))["counts"] == {"same": 1}
-    assert await cli_json("check-resume", __name__, sqlite_url) == {"ok": True, "counts": {}, "groups": []}
+    assert await cli_json("check-resume", __name__, sqlite_url) == {
+        "ok": True,
+        "counts": {},
+        "turn_counts": {},
+        "groups": [],
+    }
 
 
 async def test_an_agents_folder_or_file_and_what_it_prints(sqlite_url, tmp_path, monkeypatch):
@@ -133,6 +151,18 @@ async def test_an_agents_folder_or_file_and_what_it_prints(sqlite_url, tmp_path,
         assert json.loads((await cli("replay", str(agent), sqlite_url, "--json")).stdout)["counts"] == {"same": 1}
 
 
+@pytest.mark.parametrize("has_init", [False, True])
+async def test_a_file_with_a_relative_import(sqlite_url, tmp_path, monkeypatch, has_init):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    await record(sqlite_url, clerk(), "one")
+    (folder := tmp_path / f"relative_{has_init}").mkdir()
+    if has_init:
+        (folder / "__init__.py").write_text("from . import agent")
+    (folder / "parts.py").write_text(f"from {__name__} import root_agent")
+    (folder / "agent.py").write_text("from .parts import root_agent as shop")
+    assert (await replay(f"{folder}/agent.py:shop", sqlite_url)).ok
+
+
 @pytest.mark.parametrize(
     ("agent", "source", "options", "message"),
     [
@@ -142,7 +172,7 @@ async def test_an_agents_folder_or_file_and_what_it_prints(sqlite_url, tmp_path,
         (root_agent, "URL", {"limit": 0}, "positive"),
         (root_agent, "URL", {"ignore": "key"}, "list of keys"),
         (root_agent, "missing.json", {}, "missing.json"),
-        (root_agent, "sessions.db", {}, "sqlite:///"),
+        (root_agent, "missing.db", {}, "missing.db"),
     ],
 )
 async def test_bad_input(sqlite_url, agent, source, options, message):
