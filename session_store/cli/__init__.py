@@ -5,7 +5,16 @@ from typing import Any
 import click
 
 from session_store.cli import check, compat, demo, replay, upgrade
-from session_store.cli.operations import distribute, encryption, interrupts, retention, sessions, stats, transfer
+from session_store.cli.operations import (
+    distribute,
+    doctor,
+    encryption,
+    interrupts,
+    retention,
+    sessions,
+    stats,
+    transfer,
+)
 from session_store.errors import InvalidInputError, StoreError
 from session_store.terminal import printable
 
@@ -19,6 +28,7 @@ _COMMANDS = [
     upgrade.rollback_command,
     upgrade.drop_legacy_command,
     interrupts.pending_command,
+    interrupts.decisions_command,
     interrupts.dismiss_command,
     sessions.runs_command,
     sessions.sessions_command,
@@ -26,7 +36,7 @@ _COMMANDS = [
     stats.stats_command,
     retention.prune_command,
     retention.erase_user_command,
-    interrupts.reindex_command,
+    doctor.doctor_command,
     encryption.new_key_command,
     encryption.rekey_command,
     distribute.distribute_command,

@@ -40,7 +40,7 @@ _AUDITED = {
 }
 # Clients that connect from C, where Python raises no event: the package, and the names in it that connect.
 _NATIVE_CLIENTS = {
-    "psycopg": ("waiting.wait_conn", "waiting.wait_conn_async"),
+    "psycopg": tuple(f"waiting.wait_{name}" for name in ("conn", "conn_async", "connect", "connect_async")),
     "psycopg2": ("connect",),
     "MySQLdb": ("connections.Connection.__init__",),
     "grpc": ("insecure_channel", "secure_channel", "aio.insecure_channel", "aio.secure_channel"),

@@ -81,7 +81,10 @@ class _TurnReplay:
     def _distance(self, attempt: _Attempt) -> tuple[int, ...]:
         stage = attempt.stage
         missing, new = self._comparison.distance(stage.events)
-        return missing, stage.error is not None, new, len(stage.rewritten)
+        failed = stage.state.readers.get(stage.raised_at.get(id(stage.error)))  # type: ignore[arg-type]
+        # An error for which no guess is to blame comes closer than one for a key that is still unset.
+        unset = [gap for gap in failed.gaps if not dict.__contains__(stage.state, gap.key)] if failed else []
+        return missing, stage.error is not None, len(unset), new, len(stage.rewritten)
 
     def _alternatives(self, best: _Attempt) -> Iterator[Assumptions]:
         stage, assumed = best.stage, best.stage.assumed
@@ -137,7 +140,7 @@ class _TurnReplay:
         # It has done all that the record shows, and perhaps gone on.
         so_far = self._explain(stage, self._comparison.differences(within, cut_short=True), excuses)
         if so_far and so_far[-1].verdict is Verdict.DIFFERS:
-            return so_far[-1]
+            return found if found.verdict is Verdict.DIFFERS else so_far[-1]
         if self._shows_a_cut(stage):
             return Finding(Verdict.NOT_JUDGED, CUT_OFF)
         if found.verdict is Verdict.NOT_JUDGED:

@@ -51,6 +51,7 @@ class _RecoveryStage(Stage):
 
         async def run() -> AsyncGenerator[Event, None]:
             arguments = journal.decode(request and request[0])
+            arguments.pop("sender", None)
             events = runner.run_async(user_id=self.session.user_id, session_id=self.session.id, **arguments)
             async with contextlib.aclosing(events):
                 async for event in events:

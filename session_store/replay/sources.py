@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import sqlalchemy as sa
 from google.adk.sessions import Session
 
 from session_store import operations
@@ -52,10 +53,12 @@ _Sessions = AsyncGenerator[Session | Unreadable, None]
 @contextlib.asynccontextmanager
 async def opened_source(source: Source) -> AsyncIterator[ColumnSessionService]:
     """Files are imported into a temporary store, which reads and checks them as `import` does."""
-    url = str(source)
+    url: Any = str(source)
+    files = []
     if "://" not in url and _is_sqlite(Path(source)):
-        url = f"sqlite:///{Path(source).resolve()}"
-    files = [] if "://" in url else _files(Path(source))
+        url = sa.URL.create("sqlite", database=str(Path(source).resolve()))
+    elif "://" not in url:
+        files = _files(Path(source))
     with tempfile.TemporaryDirectory() as folder:
         options: Any = dataclasses.asdict(WIDEST_LIMITS) | {"create_tables": bool(files), "cache_bytes": 0}
         async with (
@@ -213,7 +216,7 @@ def _read_run(tx: Transaction, codec: Codec, key: SessionKey, number: int) -> Cu
         return "its cut-off run was taken up while it was read"
     if row.cancel_requested:
         return "its cut-off run is being cancelled, so no code recovers it"
-    journal = Recorded.parse(journal_rows.read(tx, codec, key, journal_rows.STEPS, number))
+    journal = Recorded.parse(journal_rows.read_steps(tx, codec, row))
     if not journal.rows:
         return "its cut-off run has no journal, so no code recovers it"
     found = journal.last(LineKind.FOUND)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import zlib
 
 import pytest
 from google.adk import Workflow
@@ -26,7 +27,7 @@ def by_tier(callback_context):
 
 def hashes(callback_context):
     """No guess finds the value that it has read."""
-    callback_context.state["plan"] = sum(json.dumps(callback_context.state.get("plan")).encode()) ** 2 % 1009
+    callback_context.state["plan"] = zlib.crc32(json.dumps(callback_context.state.get("plan")).encode())
 
 
 def blocks_regulars(callback_context):

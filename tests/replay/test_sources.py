@@ -134,7 +134,8 @@ async def test_the_command_groups_by_the_first_difference(sqlite_url):
     }
     ignoring = ["--session", "a", "--ignore", "answer", "--ignore", "reply"]
     assert (await cli_json("replay", f"{__name__}:renamed_key", sqlite_url, *ignoring))["counts"] == {"same": 1}
-    assert await cli_json("check-resume", __name__, sqlite_url) == {
+    nothing_waits = await cli_json("check-resume", __name__, sqlite_url)
+    assert nothing_waits == {
         "ok": True,
         "counts": {},
         "turn_counts": {},

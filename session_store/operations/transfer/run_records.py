@@ -27,6 +27,7 @@ from session_store.storage.sessions import owned_rows
 
 _RUNS = ForKeys(run_rows.RUNS.order_by(tables.runs.c.number), *owned_rows.key_columns(tables.runs))
 _JOURNAL = sa.select(tables.journal).where(journal_rows.OF_SESSION).order_by(*tables.journal.primary_key)
+_DELETE_JOURNALS = tables.journal.delete().where(journal_rows.OF_SESSION, tables.journal.c.run != journal_rows.NO_RUN)
 _Count = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
 _Text = Annotated[str, pydantic.Field(pattern=r"^[^\x00]*$")]
 _Part = Annotated[str, pydantic.Field(pattern=r"^[a-z]{1,32}(:[0-9a-f]{32})?$")]
@@ -79,7 +80,9 @@ def _journals(tx: Transaction, codec: Codec, key: SessionKey) -> dict[int, dict[
     found: dict[int, dict[str, str]] = defaultdict(dict)
     for (part, run), rows in itertools.groupby(tx.rows(_JOURNAL, key.where), operator.attrgetter("part", "run")):
         try:
-            pieces = {row.position: journal_rows.decrypted(codec, tuple(row)[:-1], row.data) for row in rows}
+            pieces = {
+                row.position: journal_rows.decrypted(codec, (*key, part, run, row.position), row.data) for row in rows
+            }
             found[run][part] = "".join(pieces[position] for position in range(len(pieces)))
         except (Altered, KeyError):  # A piece fails its check, or is missing.
             raise journal_rows.damaged(key, part, run) from None
@@ -102,9 +105,12 @@ def parse(given: Any, events: int) -> list[RunRecord]:
 
 def replace(tx: Transaction, codec: Codec, key: SessionKey, origin: int, records: Sequence[RunRecord]) -> None:
     """The caller has locked the session, and it has no unfinished run."""
-    owned_rows.delete(tx, key, (tables.runs, tables.journal))
+    owned_rows.delete(tx, key, (tables.runs,))
+    tx.execute(_DELETE_JOURNALS, key.where)
     ended = key._asdict() | {"session_origin": origin, "holder": 0, "lease_until": 0.0, "cancel_requested": 0}
     tx.insert(tables.runs, [ended | record.model_dump(include=set(_COLUMNS)) for record in records])
     for record in records:
         for part, text in record.journal.items():
-            journal_rows.write(tx, codec, key, part, record.number, JournalPage.of(text))
+            # A question's row is due at once. Whoever looks at it then finds its real time in its text.
+            due = 0.0 if part.startswith(journal_rows.QUESTION) else None
+            journal_rows.write(tx, codec, key, part, record.number, JournalPage.of(text), due)

@@ -65,6 +65,7 @@ class RunInfo:
         start_seq: The number of the session's events when it began.
         end_seq: That number when it ended, if it has.
         error: The class of the error that it failed with, or the reason why it has stopped. Never the error's message.
+            A finished run has one if no edge took a node's route.
     """
 
     app_name: str
@@ -104,6 +105,9 @@ class Lease:
     page: JournalPage | None = None
     # Set by a write that has seen a request to cancel the run.
     is_cancelled: bool = False
+    # Whether the questions that it asks are to be announced, and what the run of a deadline's answer takes from it.
+    announces: bool = False
+    arguments_to_keep: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def on(cls, run: Row, holder: int, seconds: float) -> "Lease":
