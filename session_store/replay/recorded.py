@@ -4,11 +4,12 @@ import ast
 import asyncio
 import collections
 import contextlib
+import contextvars
 import copy
 import functools
 import inspect
 import textwrap
-from collections.abc import AsyncGenerator, Callable, Collection, Iterator
+from collections.abc import AsyncGenerator, Callable, Collection, Coroutine, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from google.adk.agents import LoopAgent
@@ -17,7 +18,7 @@ from google.adk.events import Event
 from google.adk.models.llm_response import LlmResponse
 from google.adk.sessions import Session
 from google.adk.tools.function_tool import FunctionTool
-from google.adk.workflow import FunctionNode
+from google.adk.workflow import FunctionNode, NodeTimeoutError
 from google.genai import types
 
 from session_store.adk import execution
@@ -33,6 +34,8 @@ from session_store.testing.support.turns import without_ids
 _ADKS_NODE_REQUESTS = ("wf_tool_confirmation:", "wf_auth:")
 _ASKED_FOR_CONFIRMATION = "This tool call requires confirmation"
 _TOOL_ACTIONS = ("skip_summarization", "transfer_to_agent", "escalate")
+# That of the innermost node which has one.
+_timeout: contextvars.ContextVar[asyncio.Timeout | None] = contextvars.ContextVar("session_store_limit", default=None)
 
 
 class Options(NamedTuple):
@@ -107,6 +110,9 @@ class RecordedStage(Stage, PassingJournal):
             idle, seen = idle + 1 if seen == self._stored_so_far else 0, self._stored_so_far
 
     async def _runs_out(self, cause: str, invocation: Any, where: tuple[str, str]) -> NoReturn:
+        await self._time_out_as_recorded(where[0])
+        if (own := self._at_path.get(where[0])) and _is_a_failure(own[-1]) and "/" in where[0]:
+            raise self._fail_as_recorded(where[0], own)
         await self._wait_until_stored(len(self._comparison.places))  # Other branches go as far as they can.
         while self._waiting:
             await self._wait_until_stored(len(self._comparison.places))
@@ -114,6 +120,21 @@ class RecordedStage(Stage, PassingJournal):
         if not self.stopped:
             self.beyond = Difference(Aspect.STEPS, cause, places=(where,)), invocation.branch
         await self.stop(Finding(Verdict.DIFFERS, cause))
+
+    async def _time_out_as_recorded(self, path: str) -> None:
+        """A step that left no event was under way when the time of a node at or above it was up."""
+        while path and (timeout := _timeout.get()):
+            if any(event.error_code == NodeTimeoutError.__name__ for event in self._at_path.get(path, ())):
+                timeout.reschedule(self._loop.time())
+                await asyncio.Future()
+            path = path.rpartition("/")[0]
+
+    def _fail_as_recorded(self, path: str, recorded: list[Event]) -> Exception:
+        self._failed_tries[path.rpartition("/")[2].partition("@")[0]] = sum(map(_is_a_failure, recorded))
+        if (place := here.get()) and place.step and place.step.parent and (handler := place.step.parent.step):
+            self.state.depend(handler, [Gap(f"node {path} failed in the record, which has only the text of its error")])
+        self.recorded_errors.append(_error_like(recorded[-1]))
+        return self.recorded_errors[-1]
 
     # Models
 
@@ -279,28 +300,22 @@ class RecordedStage(Stage, PassingJournal):
         recorded = self._at_path.get(path, [])
         recorded = [event for event in recorded if event.node_info.path == context.node_path] or recorded
         self._note_given(recorded)
+        if not recorded:
+            await self._time_out_as_recorded(path)
         if not recorded and _always_returns_something(execution.function_of(node)):
             cause = f"node {path} runs, which did not in the record"
             await self._runs_out(cause, execution.invocation_of(context), (path, node.name))
         if not recorded and not self._was_listed(context):
             self._note_a_stranger(f"node {path}")
-        # Each try that failed ends with its error. Only the last is repeated if one of them succeeded.
-        errors = [place for place, event in enumerate(recorded) if event.error_code and not event.content]
-        fails = bool(errors) and errors[-1] == len(recorded) - 1
-        self._failed_tries[node.name] = len(errors) if fails else 0
         for event in recorded if context.attempt_count == 1 else ():
             # ADK asks for a function's confirmation itself, if today's code still wants that.
             asked_by_adk = any(each.startswith(_ADKS_NODE_REQUESTS) for each in event.long_running_tool_ids or ())
-            is_adks = (event.error_code and not event.content) or (asked_by_adk and isinstance(node, FunctionNode))
+            is_adks = _is_a_failure(event) or (asked_by_adk and isinstance(node, FunctionNode))
             if event.author != "user" and not is_adks:
                 await self._wait_for_its_turn(event)
                 yield _again(event)
-        if fails:
-            if (place := here.get()) and place.parent and place.parent.step:  # The code that may handle it.
-                gap = Gap(f"node {path} failed in the record, which has only the text of its error")
-                self.state.depend(place.parent.step, [gap])
-            self.recorded_errors.append(_error_like(recorded[-1]))
-            raise self.recorded_errors[-1]
+        if recorded and _is_a_failure(recorded[-1]):  # Tries that failed before one that succeeded are left out.
+            raise self._fail_as_recorded(path, recorded)
 
     def _note_a_stranger(self, what: str) -> None:
         self.unproven.append(f"{what} left no event, so it may be new")
@@ -335,7 +350,7 @@ class RecordedStage(Stage, PassingJournal):
             self._note_a_stranger(f"agent {agent.name}")
         where = {"author": agent.name, "invocation_id": invocation.invocation_id, "branch": invocation.branch}
         for event in given:
-            if event.error_code and not event.content:
+            if _is_a_failure(event):
                 raise self.cannot_stand_in(f"agent {agent.name} failed in the record")
             await self._wait_for_its_turn(event)
             yield _again(event).model_copy(update=where)
@@ -351,6 +366,14 @@ class RecordedStage(Stage, PassingJournal):
     def recall(self, place: Place, what: Any) -> list[Any]:
         """A node that failed in the record is tried again without the wait."""
         return [True] if what[0] == "retry" and what[-1] < self._failed_tries.get(what[1], 0) else []
+
+    async def with_timeout(self, address: str, seconds: float, node: Coroutine[Any, Any, None]) -> None:
+        async with asyncio.timeout(seconds) as timeout:
+            token = _timeout.set(timeout)
+            try:
+                await node
+            finally:
+                _timeout.reset(token)
 
     async def arrange(
         self, place: Place, events: AsyncGenerator[Event, None], input: Any
@@ -488,6 +511,10 @@ def _with_ancestors(agent: Any) -> Iterator[Any]:
     while agent:
         yield agent
         agent = agent.parent_agent
+
+
+def _is_a_failure(event: Event) -> bool:
+    return bool(event.error_code) and event.content is None
 
 
 def _has_grown(now: Any, recorded: Any) -> bool:
