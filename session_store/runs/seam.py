@@ -153,7 +153,11 @@ class JournaledSeam(LeasedSeam):
         ids = [event.row.id for event in events]
         while appended is None:
             page, lines = pending.page(history.repeats.lines_for(ids))
-            appended = await self._try_append(session, events, dataclasses.replace(self._attempt.lease, page=page))
+            try:
+                appended = await self._try_append(session, events, dataclasses.replace(self._attempt.lease, page=page))
+            except asyncio.CancelledError:
+                pending.may_be_stored = True
+                raise
         pending.stored(page, lines)
         history.held_back.clear()
         history.repeats.forget(ids)
