@@ -13,7 +13,7 @@ from session_store.intercept.places import Place, PlaceKind
 from session_store.replay.comparing import Aspect, Comparison, Difference
 from session_store.replay.gaps import Excuses, Gap
 from session_store.replay.guessing import next_guesses
-from session_store.replay.record import RecordedTurn, shows_a_cut, turns_of
+from session_store.replay.record import RecordedTurn, ends_within_a_pass, shows_a_cut, turns_of
 from session_store.replay.recorded import Assumptions, Options, RecordedStage
 from session_store.replay.report import CUT_OFF, Finding, Overrun, Verdict
 from session_store.replay.stage import error_lines
@@ -157,6 +157,8 @@ class _TurnReplay:
             (not event.content and event.author == wanted) or repr(wanted) in repr(event.actions.agent_state)
             for event in last
         )
+        if stage.beyond and not stage.has_arranged and ends_within_a_pass(self._turn, stage.beyond[0].places[0][0]):
+            return True
         return bool(has_begun) or shows_a_cut(self._turn, waits_for_tools=bool(config and config.is_resumable))
 
     def _weigh(self, best: _Attempt, excuses: Excuses) -> Finding:

@@ -38,10 +38,16 @@ def _is_message(event: Event) -> bool:
     return event.author == "user" and event.content is not None and not event.node_info.path
 
 
+def is_a_failure(event: Event) -> bool:
+    """Whether it stands for an exception. A model's answer may hold an error too, and the run then goes on."""
+    is_a_models = event.finish_reason or event.usage_metadata or event.error_code == "UNKNOWN_ERROR"
+    return bool(event.error_code) and event.content is None and not is_a_models
+
+
 def is_answer(event: Event) -> bool:
     """Whether a model, or a callback in its place, gave it."""
     if event.content is None or event.author == "user":
-        return event.author != "user" and bool(event.error_code and event.finish_reason)
+        return event.author != "user" and bool(event.error_code) and not is_a_failure(event)
     parts = event.content.parts or []
     if parts and all(part.code_execution_result for part in parts):
         return False
@@ -111,12 +117,12 @@ def _inside_tools(events: list[Event]) -> dict[int, str]:
 def shows_a_cut(turn: RecordedTurn, *, waits_for_tools: bool) -> bool:
     """Whether the events themselves show that the turn failed, or was cut off."""
     events = turn.events
-    if not events or (events[-1].error_code and not events[-1].finish_reason):
-        return True
     said = [each for each in events if each.content or each.output is not None or each.error_code]
-    long_running = {id for event in events for id in event.long_running_tool_ids or ()}
-    if said and said[-1].error_code and not said[-1].finish_reason:
+    if not said:
+        return not any("/" in event.node_info.path for event in events)
+    if said[-1].error_code and not said[-1].finish_reason:
         return True
+    long_running = {id for event in events for id in event.long_running_tool_ids or ()}
     for last in {event.branch: event for event in said}.values():
         ends = last.output is not None or last.actions.escalate or last.is_final_response()
         # On 1.x, a resumable app ends its turn at the first result of a long-running tool.
@@ -124,6 +130,21 @@ def shows_a_cut(turn: RecordedTurn, *, waits_for_tools: bool) -> bool:
         if not (ends or waits):
             return True
     return False
+
+
+def ends_within_a_pass(turn: RecordedTurn, wanted: str) -> bool:
+    """Whether this agent has followed the turn's last speaker in each earlier pass of a loop, and not in the last."""
+    speakers = [author for author, _ in itertools.groupby(event.author for event in turn.events if event.content)]
+    followers = [after for before, after in itertools.pairwise(speakers) if before == speakers[-1]]
+    return set(followers) == {wanted} and speakers.count(wanted) < speakers.count(speakers[-1])
+
+
+def was_followed_by_silence(turn: RecordedTurn, result: Event) -> bool:
+    """Whether another agent speaks next after a tool's result. The model's answer was then empty, and not stored."""
+    later = itertools.dropwhile(lambda event: event is not result, turn.events)
+    in_line = (event for event in later if f"{result.branch}.".startswith(f"{event.branch}.") or not event.branch)
+    speakers = [event.author for event in in_line if event.content or event.error_code or event.output is not None]
+    return len(speakers) > 1 and speakers[1] != result.author
 
 
 def copy_of(session: Session, events: list[Event], state: dict[str, Any]) -> Session:

@@ -26,7 +26,14 @@ from session_store.intercept.places import PassingJournal, Place, PlaceKind, Wor
 from session_store.intercept.stand_ins import LOOP_TURNS
 from session_store.replay.comparing import Aspect, Comparison, Difference, is_compared
 from session_store.replay.gaps import Gap, WatchedState, steers
-from session_store.replay.record import RecordedTurn, copy_of, is_answer, tools_called_by
+from session_store.replay.record import (
+    RecordedTurn,
+    copy_of,
+    is_a_failure,
+    is_answer,
+    tools_called_by,
+    was_followed_by_silence,
+)
 from session_store.replay.report import Finding, Verdict
 from session_store.replay.stage import Stage
 from session_store.testing.support.turns import without_ids
@@ -75,6 +82,8 @@ class RecordedStage(Stage, PassingJournal):
             self._at_path[without_ids(event.node_info.path)].append(event)
         # What the stand-in of each step has given: answers, or a result with its event.
         self._given: dict[Place, Any] = {}
+        # By agent and branch, until its model is asked again.
+        self._last_results: dict[tuple[str, str | None], Event] = {}
         self._spread: set[Gap] = set()
         self._stored_so_far = self._waiting = 0
         self._failed_tries: dict[str, int] = {}
@@ -111,7 +120,7 @@ class RecordedStage(Stage, PassingJournal):
 
     async def _runs_out(self, cause: str, invocation: Any, where: tuple[str, str]) -> NoReturn:
         await self._time_out_as_recorded(where[0])
-        if (own := self._at_path.get(where[0])) and _is_a_failure(own[-1]) and "/" in where[0]:
+        if (own := self._at_path.get(where[0])) and is_a_failure(own[-1]) and "/" in where[0]:
             raise self._fail_as_recorded(where[0], own)
         await self._wait_until_stored(len(self._comparison.places))  # Other branches go as far as they can.
         while self._waiting:
@@ -130,7 +139,7 @@ class RecordedStage(Stage, PassingJournal):
             path = path.rpartition("/")[0]
 
     def _fail_as_recorded(self, path: str, recorded: list[Event]) -> Exception:
-        self._failed_tries[path.rpartition("/")[2].partition("@")[0]] = sum(map(_is_a_failure, recorded))
+        self._failed_tries[path.rpartition("/")[2].partition("@")[0]] = sum(map(is_a_failure, recorded))
         if (place := here.get()) and place.step and place.step.parent and (handler := place.step.parent.step):
             self.state.depend(handler, [Gap(f"node {path} failed in the record, which has only the text of its error")])
         self.recorded_errors.append(_error_like(recorded[-1]))
@@ -148,6 +157,9 @@ class RecordedStage(Stage, PassingJournal):
         path = own_path if self._answers(self._turn.events, agent, own_path) else ""
         # By position, so that an answer that a callback gives in the model's place uses up its recorded twin.
         recorded, place = self._answers(self._turn.events, agent, path), len(self._answers(self.events, agent, path))
+        result = self._last_results.pop((agent, invocation.branch), None)
+        if result and was_followed_by_silence(self._turn, result):
+            return []
         if place >= len(recorded):
             cause = f"agent {agent} asks its model, where the record has no answer"
             await self._runs_out(cause, invocation, (own_path or agent, agent))
@@ -233,6 +245,8 @@ class RecordedStage(Stage, PassingJournal):
         self._repeat_nodes_before(event)
         self._repeat_actions(event, result.id, context, may_write=_gets_a_context(tool))
         self._note_given((event, result))
+        if not (steers(event) or event.actions.skip_summarization or tool.is_long_running):
+            self._last_results[agent, invocation.branch] = event
         # ADK wraps a result that is no dict, and callbacks expect it as the tool gave it.
         is_wrapped = response.keys() == {"result"} and not isinstance(response["result"], dict)
         return response["result"] if is_wrapped else response
@@ -310,11 +324,11 @@ class RecordedStage(Stage, PassingJournal):
         for event in recorded if context.attempt_count == 1 else ():
             # ADK asks for a function's confirmation itself, if today's code still wants that.
             asked_by_adk = any(each.startswith(_ADKS_NODE_REQUESTS) for each in event.long_running_tool_ids or ())
-            is_adks = _is_a_failure(event) or (asked_by_adk and isinstance(node, FunctionNode))
+            is_adks = is_a_failure(event) or (asked_by_adk and isinstance(node, FunctionNode))
             if event.author != "user" and not is_adks:
                 await self._wait_for_its_turn(event)
                 yield _again(event)
-        if recorded and _is_a_failure(recorded[-1]):  # Tries that failed before one that succeeded are left out.
+        if recorded and is_a_failure(recorded[-1]):  # Tries that failed before one that succeeded are left out.
             raise self._fail_as_recorded(path, recorded)
 
     def _note_a_stranger(self, what: str) -> None:
@@ -350,7 +364,7 @@ class RecordedStage(Stage, PassingJournal):
             self._note_a_stranger(f"agent {agent.name}")
         where = {"author": agent.name, "invocation_id": invocation.invocation_id, "branch": invocation.branch}
         for event in given:
-            if _is_a_failure(event):
+            if is_a_failure(event):
                 raise self.cannot_stand_in(f"agent {agent.name} failed in the record")
             await self._wait_for_its_turn(event)
             yield _again(event).model_copy(update=where)
@@ -511,10 +525,6 @@ def _with_ancestors(agent: Any) -> Iterator[Any]:
     while agent:
         yield agent
         agent = agent.parent_agent
-
-
-def _is_a_failure(event: Event) -> bool:
-    return bool(event.error_code) and event.content is None
 
 
 def _has_grown(now: Any, recorded: Any) -> bool:

@@ -164,6 +164,22 @@ async def test_a_turn_was_cut_off_if_a_whole_one_goes_on_from_there(sqlite_url, 
     assert (longer.turn_counts[DIFFERS] > 0, longer.ok) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("lost", "verdict"),
+    [(lambda n: n == 3, SAME), (lambda n: n == 6, NOT_JUDGED), (lambda n: n > 4, DIFFERS)],
+    ids=["an empty answer after a tool", "cut off within a pass", "one pass fewer"],
+)
+async def test_a_loop_whose_record_lacks_events(sqlite_url, tmp_path, lost, verdict):
+    loop = LoopAgent(name="loop", max_iterations=2, sub_agents=[clerk(output_key=None), speaker("b")])
+    await record(sqlite_url, loop, "one", session_id="s")
+    async with ColumnSessionService(sqlite_url) as service:
+        session = await service.get_session(app_name="shop", user_id="u", session_id="s")
+    assert [event.author for event in session.events] == ["user", *["clerk"] * 3, "b", "clerk", "b"]
+    session.events = [event for n, event in enumerate(session.events) if not lost(n)]
+    (file := tmp_path / "session.json").write_text(session.model_dump_json())
+    assert found(await replay(loop, file))[0] is verdict
+
+
 async def test_a_durable_run_shows_whether_it_was_cut_off(url):
     reached = asyncio.Event()
 
