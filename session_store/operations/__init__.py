@@ -13,7 +13,9 @@ from session_store.operations.runs import list_runs
 from session_store.operations.sessions import StoredEvent, page_events, page_sessions
 from session_store.operations.standings.judging import Standing
 from session_store.operations.standings.listing import explain_runs, explain_session, explain_sessions
+from session_store.operations.transfer.differences import FileComparison, FileDifference, compare_sessions
 from session_store.operations.transfer.exporting import export_sessions
+from session_store.operations.transfer.exporting_a_service import export_service
 from session_store.operations.transfer.importing import import_sessions
 from session_store.storage.faults import Fault
 from session_store.storage.runs.run_rows import RunInfo
@@ -21,18 +23,22 @@ from session_store.storage.runs.run_rows import RunInfo
 __all__ = [
     "Checkup",
     "Fault",
+    "FileComparison",
+    "FileDifference",
     "Interrupt",
     "Page",
     "RunInfo",
     "Standing",
     "StoredEvent",
     "check_store",
+    "compare_sessions",
     "count_interrupts",
     "dismiss_interrupt",
     "erase_user",
     "explain_runs",
     "explain_session",
     "explain_sessions",
+    "export_service",
     "export_sessions",
     "get_interrupt",
     "import_sessions",
