@@ -62,8 +62,8 @@ def _run(check: Callable[..., Any], as_json: bool, **options: Any) -> None:
 def replay_command(**options: Any) -> None:
     """Replay stored conversations on today's code, and report what differs.
 
-    AGENT is a folder as for `adk run`, FILE.py:NAME or MODULE:NAME. SOURCE is the URL of a store or of ADK's own
-    tables, an export, a session file, or a folder of those. Models and tools give their stored answers.
+    AGENT is a folder as for `adk run`, FILE.py:NAME or MODULE:NAME. SOURCE is the URL or SQLite file of a store or of
+    ADK's own tables, an export, a session file, or a folder of those. Models and tools give their stored answers.
 
     Example: session-store replay agents/shop sqlite:///sessions.db --app shop --limit 500
     """

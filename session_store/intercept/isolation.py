@@ -38,9 +38,12 @@ _AUDITED = {
     **dict.fromkeys(("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn"), Reach.PROCESS),
     **dict.fromkeys(("os.fork", "os.forkpty", "os.startfile"), Reach.PROCESS),
 }
-# Clients that connect from C, where Python raises no event: the package, and the names in it that connect.
+# Clients that connect from C, where Python raises no event: each package, and names in it that precede a request.
 _NATIVE_CLIENTS = {
-    "psycopg": tuple(f"waiting.wait_{name}" for name in ("conn", "conn_async", "connect", "connect_async")),
+    "psycopg": (
+        *("connection.conninfo_attempts", "connection_async.conninfo_attempts_async"),
+        *("Connection.wait", "AsyncConnection.wait"),
+    ),
     "psycopg2": ("connect",),
     "MySQLdb": ("connections.Connection.__init__",),
     "grpc": ("insecure_channel", "secure_channel", "aio.insecure_channel", "aio.secure_channel"),

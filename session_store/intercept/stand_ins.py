@@ -26,7 +26,7 @@ from google.adk.workflow import BaseNode, FunctionNode
 from session_store.adk import execution
 from session_store.adk.steps import MODEL_CALL
 from session_store.intercept import isolation, trial
-from session_store.intercept.arranging import ADKS_AGENTS
+from session_store.intercept.node_code import ADKS_AGENTS
 from session_store.intercept.wrapping import wrap, wrap_in_subclasses
 
 # ADK's own tools that only steer the run. They do run.

@@ -9,20 +9,19 @@ import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Coroutine
 from typing import Any
 
-from google.adk.sessions import Session
-
 from session_store.errors import InvalidInputError
 from session_store.intercept import isolation, stand_ins
 from session_store.intercept.isolation import Guard, Reach
 from session_store.operations.paging import check_ids
 from session_store.replay import agents, sources
 from session_store.replay.agents import Agent
-from session_store.replay.conversations import replay_session
-from session_store.replay.recorded import Options
+from session_store.replay.record import Conversation
 from session_store.replay.recoveries import check_run
 from session_store.replay.report import CUT_OFF, DeployReport, Finding, Verdict, worst
 from session_store.replay.resumes import check_interrupts
 from session_store.replay.sources import Source, Unreadable, Waiting
+from session_store.replay.turns.conversations import replay_session
+from session_store.replay.turns.recorded import Options
 from session_store.service import ColumnSessionService
 from session_store.storage.owners import SessionKey
 from session_store.storage.whole import ReadOptions
@@ -90,8 +89,8 @@ async def replay(
         sources.opened_source(source) as service,
     ):
 
-        async def judge(session: Session) -> list[Finding]:
-            return await replay_session(performer.runner_for(session.app_name), session, options)
+        async def judge(conversation: Conversation) -> list[Finding]:
+            return await replay_session(performer.runner_for(conversation.session.app_name), conversation, options)
 
         cuts = _Cuts(service, report)
         await _each(sources.conversations(service, wanted), performer, judge, cuts.add, step, limit)
@@ -237,8 +236,7 @@ async def _each(
             if isinstance(item, Unreadable):
                 await add(item.key, [Finding(Verdict.NOT_JUDGED, "a row cannot be read", (item.reason,))])
             else:
-                session = item.session if isinstance(item, Waiting) else item
-                key = SessionKey(session.app_name, session.user_id, session.id)
+                key = SessionKey(item.session.app_name, item.session.user_id, item.session.id)
                 await add(key, await performer.judge(functools.partial(judge, item)))
             progress.advance(1)
             if (done := done + 1) == limit:

@@ -3,14 +3,20 @@
 import dataclasses
 import itertools
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.adk.events import Event
 from google.adk.sessions import Session
 
-_SHARED = ("app:", "user:")
+SHARED = ("app:", "user:")
 # ADK writes these calls itself, in the agent's name.
 _ADKS_REQUESTS = ("adk_request_confirmation", "adk_request_credential")
+
+
+class Conversation(NamedTuple):
+    session: Session
+    # When each of its `user:` and `app:` keys was last written, where the source knows that.
+    write_times: dict[str, float]
 
 
 @dataclasses.dataclass
@@ -27,10 +33,13 @@ class RecordedTurn:
     unwritten: dict[str, Any]
     # The events of nodes that a tool has started, by their `id()`, each with the path of the tool's agent.
     inside_tools: dict[int, str]
+    # The shared keys that nobody has written since before the turn.
+    settled: Collection[str]
 
     def is_unknown(self, key: str) -> bool:
         """Another session may have changed a shared key, and no temporary one is stored. No key is ever removed."""
-        return key in self.unwritten or key.startswith("temp:") or (key.startswith(_SHARED) and key in self.state)
+        is_shared = key.startswith(SHARED) and key in self.state and key not in self.settled
+        return is_shared or key in self.unwritten or key.startswith("temp:")
 
 
 def _is_message(event: Event) -> bool:
@@ -56,8 +65,9 @@ def is_answer(event: Event) -> bool:
     )
 
 
-def turns_of(session: Session) -> Iterator[RecordedTurn]:
+def turns_of(conversation: Conversation) -> Iterator[RecordedTurn]:
     """Rewinds, compactions and writes from outside belong to no turn. Later turns find them in their history."""
+    session, write_times = conversation
     for before, event in itertools.pairwise(session.events):
         if not event.invocation_id and (event.content or event.node_info.path):  # As a custom agent may give it.
             event.invocation_id = before.invocation_id
@@ -75,7 +85,9 @@ def turns_of(session: Session) -> Iterator[RecordedTurn]:
                 unwritten.pop(key, None)
         applied, message = start, session.events[start]
         events = _of_the_run(message, session.events[start + 1 : end], with_a_message)
-        yield RecordedTurn(number, message, events, start, state, unwritten, inside_tools)
+        settled = {key for key, time in write_times.items() if time < message.timestamp and key in state}
+        state |= {key: session.state[key] for key in settled if key in session.state}
+        yield RecordedTurn(number, message, events, start, state, unwritten, inside_tools, settled)
 
 
 def _of_the_run(message: Event, following: list[Event], with_a_message: Collection[str]) -> list[Event]:

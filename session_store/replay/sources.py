@@ -22,15 +22,22 @@ from session_store.events.codec import Codec
 from session_store.events.encryption import Altered
 from session_store.events.flatten import WIDEST_LIMITS
 from session_store.legacy import reading
+from session_store.replay.record import SHARED, Conversation
 from session_store.replay.recoveries import CutOffRun
 from session_store.replay.report import Overrun
 from session_store.runs.recovery.records import LineKind, Recorded
 from session_store.service import ColumnSessionService, store_of, unprepared_store_of
-from session_store.storage.owners import SessionKey
+from session_store.storage.owners import SessionKey, where
 from session_store.storage.runs import journal_rows, run_rows
+from session_store.storage.sessions.state import STATE_TABLES
 from session_store.storage.whole import ReadOptions
 
 _SQLITE_HEADER = b"SQLite format 3\0"
+_WRITE_TIMES = [
+    (each, sa.select(each.table.c.name, each.table.c.update_time).where(each.owned, each.table.c.update_time > 0))
+    for each in STATE_TABLES.values()
+    if each.prefix
+]
 Source = str | os.PathLike[str]
 """The URL or SQLite file of a store or of ADK's own tables. Or an export, a session file, or a folder of those."""
 
@@ -155,12 +162,28 @@ async def _load(service: ColumnSessionService, key: SessionKey) -> Session | Unr
         return Unreadable(key, str(error))
 
 
-async def conversations(service: ColumnSessionService, wanted: ReadOptions) -> _Sessions:
+async def conversations(
+    service: ColumnSessionService, wanted: ReadOptions
+) -> AsyncGenerator[Conversation | Unreadable, None]:
     """Of a store, the newest first."""
-    read = _of_adks_tables if await _is_in_adks_tables(service) else _of_the_store
-    async with contextlib.aclosing(read(service, wanted)) as sessions:
-        async for session in sessions:
-            yield session
+    is_adks = await _is_in_adks_tables(service)
+    async with contextlib.aclosing((_of_adks_tables if is_adks else _of_the_store)(service, wanted)) as sessions:
+        async for each in sessions:
+            if isinstance(each, Unreadable):
+                yield each
+            elif is_adks or not any(key.startswith(SHARED) for key in each.state):
+                yield Conversation(each, {})
+            else:  # Read after the session, so that a key which was written in between counts as new.
+                read = functools.partial(_write_times, key=SessionKey(each.app_name, each.user_id, each.id))
+                yield Conversation(each, await (await store_of(service)).database.read(read))
+
+
+def _write_times(tx: Transaction, key: SessionKey) -> dict[str, float]:
+    return {
+        table.prefix + row.name: row.update_time
+        for table, statement in _WRITE_TIMES
+        for row in tx.rows(statement, where(table.owner_of(key)))
+    }
 
 
 async def was_cut_off(service: ColumnSessionService, key: SessionKey, turn: Overrun) -> bool | None:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from google.adk.events import Event
 from google.adk.sessions import BaseSessionService, Session
 
-from session_store.intercept import arranging, isolation
+from session_store.intercept import isolation, node_code
 from session_store.intercept.places import Place, here
 from session_store.intercept.stand_ins import StandIns, current
 from session_store.operations.masking import masked
@@ -52,7 +52,7 @@ class Stage(StandIns):
         raise NotImplementedError
 
     def arranges(self, node: Any, path: str) -> bool:
-        starts_others = arranging.starts_others(node)
+        starts_others = node_code.starts_others(node)
         return self.has_started_others(node, path) if starts_others is None else starts_others
 
     def is_new(self, session: Session, event: Event) -> bool:

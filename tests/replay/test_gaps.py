@@ -99,6 +99,15 @@ async def test_a_shared_key_that_has_changed_since_gives_no_alarm(sqlite_url):
     assert (await replay(agent, sqlite_url, session_id=session_id)).turn_counts == {SAME: 2}
 
 
+async def test_a_shared_key_that_nobody_has_written_since_is_no_gap(url):
+    def agent(percent):
+        return clerk(before_agent_callback=sets("off", lambda state: percent * (state["user:tier"] == "gold")))
+
+    await record(url, agent(10), "one", state=SEEDED)
+    assert found(await replay(agent(10), url))[0] is SAME
+    assert found(await replay(agent(20), url)) == (DIFFERS, "the state key 'off' changed")
+
+
 async def test_code_is_not_executed_again(sqlite_url, tmp_path):
     class Programmer(Model):
         def _answer(self, prompt):

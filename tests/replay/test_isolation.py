@@ -22,7 +22,7 @@ from google.adk.workflow import FunctionNode
 from google.genai import types
 
 from session_store.errors import InvalidInputError
-from session_store.intercept.arranging import starts_others
+from session_store.intercept.node_code import starts_others
 from session_store.replay import Verdict, check_resume, replay
 from tests.replay.support import Model, found, record, work
 from tests.replay.test_edits import clerk, desk, pay, speaker

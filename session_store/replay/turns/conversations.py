@@ -10,21 +10,23 @@ from google.adk.runners import Runner
 from google.adk.sessions import Session
 
 from session_store.intercept.places import Place, PlaceKind
-from session_store.replay.comparing import Aspect, Comparison, Difference
-from session_store.replay.gaps import Excuses, Gap
-from session_store.replay.guessing import next_guesses
-from session_store.replay.record import RecordedTurn, ends_within_a_pass, shows_a_cut, turns_of
-from session_store.replay.recorded import Assumptions, Options, RecordedStage
+from session_store.replay.record import Conversation, RecordedTurn, ends_within_a_pass, shows_a_cut, turns_of
 from session_store.replay.report import CUT_OFF, Finding, Overrun, Verdict
 from session_store.replay.stage import error_lines
+from session_store.replay.turns.comparing import Aspect, Comparison, Difference
+from session_store.replay.turns.gaps import Excuses, Gap
+from session_store.replay.turns.guessing import next_guesses
+from session_store.replay.turns.recorded import Options, RecordedStage
+from session_store.replay.turns.watching import Assumptions
 
 _MOST_ATTEMPTS = 24
 
 
-async def replay_session(runner: Runner, session: Session, options: Options) -> list[Finding]:
+async def replay_session(runner: Runner, conversation: Conversation, options: Options) -> list[Finding]:
+    session = conversation.session
     findings = [
         dataclasses.replace(await _TurnReplay(runner, session, turn, options).judge(), turn=turn.number)
-        for turn in turns_of(session)
+        for turn in turns_of(conversation)
     ]
     return findings or [Finding(Verdict.NOT_JUDGED, "the session has no message from a user")]
 

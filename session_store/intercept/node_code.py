@@ -1,8 +1,11 @@
-"""Tells from its code, without running it, whether a node or a custom agent starts others."""
+"""What the code of a node or a custom agent shows without being run."""
 
+import ast
 import dis
 import functools
+import inspect
 import sys
+import textwrap
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -104,3 +107,28 @@ def _attributes(holder: Any, names: set[str]) -> Iterator[Any]:
     for space in spaces:
         members = getattr(space, "__dict__", {})
         yield from (members[name] for name in (*names, "__call__") if name in members)
+
+
+def always_returns_something(function: Any) -> bool:
+    """Whether its source ends in a value that cannot be None. Such a node would have left an event."""
+    return hasattr(function, "__code__") and _ends_in_a_value(function.__code__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _ends_in_a_value(code: Any) -> bool:
+    try:
+        [function] = ast.parse(textwrap.dedent(inspect.getsource(code))).body
+        [*_, last] = function.body  # type: ignore[attr-defined]
+    except (OSError, TypeError, SyntaxError, ValueError, AttributeError):
+        return False
+    value = last.value.value if isinstance(last, ast.Expr) and isinstance(last.value, ast.Yield) else None
+    values = [each.value for each in ast.walk(function) if isinstance(each, ast.Return)] + ([value] if value else [])
+    return bool(value or isinstance(last, ast.Return)) and all(map(_is_something, values))
+
+
+def _is_something(value: ast.expr | None) -> bool:
+    if isinstance(value, ast.Call):
+        return ast.unparse(value.func).rpartition(".")[2][:1].isupper()  # A class, such as Event.
+    if isinstance(value, ast.Constant):
+        return value.value is not None
+    return isinstance(value, ast.Dict | ast.List | ast.Tuple | ast.JoinedStr | ast.BinOp | ast.Compare)

@@ -17,8 +17,8 @@ from google.adk.events import Event
 
 from session_store.intercept.isolation import is_of_a_library
 from session_store.intercept.places import Place, PlaceKind, here
-from session_store.replay.comparing import UNSET, Aspect, Difference
 from session_store.replay.record import RecordedTurn, is_answer
+from session_store.replay.turns.comparing import UNSET, Aspect, Difference
 from session_store.testing.support.comparing import as_plain
 from session_store.testing.support.turns import without_ids
 

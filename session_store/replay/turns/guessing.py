@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from session_store.replay.comparing import UNSET, Difference, unequal_parts
 from session_store.replay.record import RecordedTurn
+from session_store.replay.turns.comparing import UNSET, Difference, unequal_parts
 
 Guesses = dict[str, Any]
 _MOST_CONSTANTS = 8

@@ -1,15 +1,9 @@
 """The stand-ins of a replay, which answer from one recorded turn."""
 
-import ast
 import asyncio
-import collections
 import contextlib
-import contextvars
 import copy
-import functools
-import inspect
-import textwrap
-from collections.abc import AsyncGenerator, Callable, Collection, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Collection, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from google.adk.agents import LoopAgent
@@ -18,31 +12,29 @@ from google.adk.events import Event
 from google.adk.models.llm_response import LlmResponse
 from google.adk.sessions import Session
 from google.adk.tools.function_tool import FunctionTool
-from google.adk.workflow import FunctionNode, NodeTimeoutError
+from google.adk.workflow import FunctionNode
 from google.genai import types
 
 from session_store.adk import execution
-from session_store.intercept.places import PassingJournal, Place, PlaceKind, Work, here, within
+from session_store.intercept.node_code import always_returns_something
+from session_store.intercept.places import PlaceKind, here
 from session_store.intercept.stand_ins import LOOP_TURNS
-from session_store.replay.comparing import Aspect, Comparison, Difference, is_compared
-from session_store.replay.gaps import Gap, WatchedState, steers
 from session_store.replay.record import (
     RecordedTurn,
-    copy_of,
     is_a_failure,
     is_answer,
     tools_called_by,
     was_followed_by_silence,
 )
 from session_store.replay.report import Finding, Verdict
-from session_store.replay.stage import Stage
+from session_store.replay.turns.comparing import Aspect, Comparison, Difference, is_compared
+from session_store.replay.turns.gaps import Gap, steers
+from session_store.replay.turns.watching import Assumptions, WatchingStage, after_the_tool, as_response
 from session_store.testing.support.turns import without_ids
 
 _ADKS_NODE_REQUESTS = ("wf_tool_confirmation:", "wf_auth:")
 _ASKED_FOR_CONFIRMATION = "This tool call requires confirmation"
 _TOOL_ACTIONS = ("skip_summarization", "transfer_to_agent", "escalate")
-# That of the innermost node which has one.
-_timeout: contextvars.ContextVar[asyncio.Timeout | None] = contextvars.ContextVar("session_store_limit", default=None)
 
 
 class Options(NamedTuple):
@@ -52,53 +44,24 @@ class Options(NamedTuple):
     show_credentials: bool
 
 
-class Assumptions(NamedTuple):
-    """One way to fill in what the record lacks."""
-
-    state: dict[str, Any]
-    # Keys of a result's event that are left to the callbacks, and not set by the tool.
-    withheld: frozenset[str] = frozenset()
-    # Whether a text and the call right after it may be one answer of the model.
-    joins_answers: bool = True
-    # Whether texts came in pieces, for each of which the callbacks ran. No piece is stored.
-    has_streamed: bool = False
-
-
-class RecordedStage(Stage, PassingJournal):
-    """It is also the journal of its run, by which it sees where each step begins and ends."""
-
+class RecordedStage(WatchingStage):
     def __init__(
         self, stored: Session, turn: RecordedTurn, options: Options, comparison: Comparison, assumed: Assumptions
     ) -> None:
-        super().__init__(stored)
-        self.state = WatchedState(turn, assumed.state, self.events)
-        self.session = copy_of(stored, stored.events[: turn.start], self.state)
+        super().__init__(stored, turn, comparison, assumed)
+        self._stored, self.has_joined_answers = stored, False
         self.run_tools, self.run_models = options.run_tools, options.run_models
-        self._stored, self._turn, self._comparison, self.assumed = stored, turn, comparison, assumed
         # The ids of the recorded events, and results, that have been given.
         self._used: set[int] = set()
-        self._at_path: dict[str, list[Event]] = collections.defaultdict(list)
-        for event in turn.events:
-            self._at_path[without_ids(event.node_info.path)].append(event)
-        # What the stand-in of each step has given: answers, or a result with its event.
-        self._given: dict[Place, Any] = {}
         # By agent and branch, until its model is asked again.
         self._last_results: dict[tuple[str, str | None], Event] = {}
-        self._spread: set[Gap] = set()
         self._stored_so_far = self._waiting = 0
-        self._failed_tries: dict[str, int] = {}
         # What the run has met that is certainly different, if it stopped there.
         self.certain: Difference | None = None
         # What it wanted that the record does not have, if it stopped there, and on which branch.
         self.beyond: tuple[Difference, str | None] | None = None
-        # What the record cannot show to be the same, although the run went on.
-        self.unproven: list[str] = []
-        # The keys of a result's event that a callback has changed again.
-        self.rewritten: set[str] = set()
-        self.has_joined_answers = self.has_arranged = self.may_have_streamed = False
-        self.raised_at: dict[int, Place] = {}
         # Errors that stand-ins have raised because the record has them.
-        self.recorded_errors: list[BaseException] = []
+        self.recorded_errors: list[Exception] = []
 
     def is_new(self, session: Session, event: Event) -> bool:
         self._stored_so_far += is_compared(event)
@@ -129,14 +92,6 @@ class RecordedStage(Stage, PassingJournal):
         if not self.stopped:
             self.beyond = Difference(Aspect.STEPS, cause, places=(where,)), invocation.branch
         await self.stop(Finding(Verdict.DIFFERS, cause))
-
-    async def _time_out_as_recorded(self, path: str) -> None:
-        """A step that left no event was under way when the time of a node at or above it was up."""
-        while path and (timeout := _timeout.get()):
-            if any(event.error_code == NodeTimeoutError.__name__ for event in self._at_path.get(path, ())):
-                timeout.reschedule(self._loop.time())
-                await asyncio.Future()
-            path = path.rpartition("/")[0]
 
     def _fail_as_recorded(self, path: str, recorded: list[Event]) -> Exception:
         self._failed_tries[path.rpartition("/")[2].partition("@")[0]] = sum(map(is_a_failure, recorded))
@@ -171,11 +126,7 @@ class RecordedStage(Stage, PassingJournal):
                 await self.stop(Finding(Verdict.DIFFERS, self.certain.cause))
         self._note_given(answers)
         await self._wait_for_its_turn(answers[0])
-        return list(map(_as_response, answers))
-
-    def _note_given(self, given: Any) -> None:
-        if (place := here.get()) and place.step:
-            self._given[place.step] = given
+        return list(map(as_response, answers))
 
     def _is_continued(self, answers: list[Event], place: int, agent: Any) -> bool:
         """A model that streams may give a text, and then a call, in answer to one request."""
@@ -274,11 +225,6 @@ class RecordedStage(Stage, PassingJournal):
                 self.session.events.append(event)
                 self._write(self.state, event.actions.state_delta)
 
-    def _write(self, state: Any, delta: dict[str, Any]) -> None:
-        for key, value in copy.deepcopy(delta).items():
-            state[key] = value
-            self.state.set_gaps(key, ())
-
     def _repeat_actions(self, event: Event, recorded_id: str | None, context: Any, *, may_write: bool) -> None:
         for name in ("requested_tool_confirmations", "requested_auth_configs"):
             if request := getattr(event.actions, name).get(recorded_id):
@@ -299,7 +245,7 @@ class RecordedStage(Stage, PassingJournal):
         }
         self._write(context.state, delta)
         for key in delta:
-            self.state.set_gaps(key, [_after_the_tool(key)])
+            self.state.set_gaps(key, [after_the_tool(key)])
         context.actions.artifact_delta.update(event.actions.artifact_delta)
 
     # Nodes and agents
@@ -316,7 +262,7 @@ class RecordedStage(Stage, PassingJournal):
         self._note_given(recorded)
         if not recorded:
             await self._time_out_as_recorded(path)
-        if not recorded and _always_returns_something(execution.function_of(node)):
+        if not recorded and always_returns_something(execution.function_of(node)):
             cause = f"node {path} runs, which did not in the record"
             await self._runs_out(cause, execution.invocation_of(context), (path, node.name))
         if not recorded and not self._was_listed(context):
@@ -369,168 +315,11 @@ class RecordedStage(Stage, PassingJournal):
             await self._wait_for_its_turn(event)
             yield _again(event).model_copy(update=where)
 
-    # As the run's journal
-
-    def begin_invocation(self, place: Place, invocation: Any) -> None:
-        """Code may store the invocation's id, or something made from it."""
-        ids = {invocation.invocation_id, self._turn.message.invocation_id}
-        if place.parent is None and all(ids) and not any(each.invocation_id in ids for each in self.session.events):
-            invocation.invocation_id = self._turn.message.invocation_id
-
-    def recall(self, place: Place, what: Any) -> list[Any]:
-        """A node that failed in the record is tried again without the wait."""
-        return [True] if what[0] == "retry" and what[-1] < self._failed_tries.get(what[1], 0) else []
-
-    async def with_timeout(self, address: str, seconds: float, node: Coroutine[Any, Any, None]) -> None:
-        async with asyncio.timeout(seconds) as timeout:
-            token = _timeout.set(timeout)
-            try:
-                await node
-            finally:
-                _timeout.reset(token)
-
-    async def arrange(
-        self, place: Place, events: AsyncGenerator[Event, None], input: Any
-    ) -> AsyncGenerator[Event, None]:
-        with self._noting_errors(place):
-            async with contextlib.aclosing(within(place, events)) as each_event:
-                async for event in each_event:
-                    yield event
-
-    @contextlib.contextmanager
-    def _noting_errors(self, place: Place) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.raised_at.setdefault(id(error), place)
-            if place.kind is PlaceKind.TOOL and self._given.get(place):
-                self.state.depend(place, [_changed_result(place.name)])
-            raise
-
-    async def perform(self, work: Work) -> AsyncGenerator[Any, None]:
-        place = work.place
-        place.invocation = work.invocation
-        arranges = place.kind in (PlaceKind.NODE, PlaceKind.CODE)
-        reader = self.state.readers[place]
-        if arranges and place.parent and (outer := place.parent.step):  # That code has chosen its input.
-            self.state.depend(place, [gap for gap in self.state.readers[outer].gaps if gap.key is not None])
-        try:
-            with self._noting_errors(place):
-                async with contextlib.aclosing(within(place, work.run())) as items:
-                    async for item in items:
-                        reader.is_code = not (arranges and place in self._given)
-                        yield self._checked(work, item) if reader.is_code else item
-        finally:
-            reader.is_code = not (arranges and place in self._given)
-            if arranges and reader.is_code:
-                self.has_arranged = True
-                self.state.depend(place, self._spread)
-            self.state.note_end_of(place)
-
-    def _checked(self, work: Work, item: Any) -> Any:
-        """Notes how the user's code in a step has turned the run. What it did to a recorded value is undone."""
-        step = work.place
-        reader, given = self.state.readers[step], self._given.get(step)
-        if step.kind is PlaceKind.MODEL:
-            reader.has_steered |= step not in self._given
-            answer = given.pop(0) if given else None
-            if answer and any(isinstance(part, str) for part in _substance(answer)):
-                self._add_pieces(work, answer)
-            if answer and _substance(answer) != _substance(item):
-                reason = f"a callback changes the answers of {answer.author}, and the record has them only as changed"
-                self._leave_unproven(step, Gap(reason))
-                return _as_response(answer)
-        elif step.kind is PlaceKind.TOOL and given and item:
-            self._undo_after_tool(step, item, *given)
-        elif isinstance(item, Event):
-            is_own = step.kind is not PlaceKind.CODE or item.author == step.name
-            if step.kind in (PlaceKind.NODE, PlaceKind.CODE):
-                self.state.depend(step, self._spread)
-                if item.output is not None and not self._gave_its_recorded_output(step, item):
-                    self._spread |= reader.gaps  # It is the input of other nodes.
-                for key in item.actions.state_delta if is_own else ():
-                    self.state.set_gaps(key, reader.gaps)
-            elif item.content and not self._comparison.has(item):
-                reader.has_steered |= step.name != "after_agent_callback"
-            turns = steers(item) or item.actions.route is not None
-            reader.has_steered |= is_own and turns and not any(_turns_as(item, each) for each in self._turn.events)
-        elif item is not None:  # A plugin answers for the whole run, or changes the message.
-            reader.has_steered |= step.name == "before_run_callback"
-        return item
-
-    def _add_pieces(self, work: Work, answer: Event) -> None:
-        """A callback that counts or collects answers has got further in the record if the model streamed."""
-        invocation, delta = work.invocation, work.effects()["actions"].get("state_delta", {})
-        if not (invocation.agent.after_model_callback or invocation.plugin_manager.plugins):
-            return
-        for key, recorded in answer.actions.state_delta.items():
-            if key in delta and key in self.state.readers[work.place].keys and _has_grown(delta[key], recorded):
-                self.may_have_streamed = True
-                if self.assumed.has_streamed:
-                    self.unproven.append(f"a callback adds to {key!r} for each piece of an answer, and none is stored")
-                    self._write(self.state, {key: recorded})
-                    delta[key] = dict.get(self.state, key)
-
-    def _gave_its_recorded_output(self, step: Place, event: Event) -> bool:
-        recorded = self._at_path.get(without_ids(getattr(step.subject, "node_path", "")), ())
-        return any(self._comparison.are_alike(each.output, event.output) for each in recorded)
-
-    def _leave_unproven(self, step: Place, gap: Gap) -> None:
-        self.unproven.append(gap.reason)
-        self.state.depend(step, [gap])
-
-    def _undo_after_tool(self, step: Place, event: Event, recorded: Event, result: types.FunctionResponse) -> None:
-        reader, delta = self.state.readers[step], event.actions.state_delta
-        for each in event.get_function_responses():
-            if not self._comparison.are_alike(each.response, result.response):
-                self._leave_unproven(step, _changed_result(step.name))
-                each.response = copy.deepcopy(result.response)
-        reader.has_steered |= steers(event) and not steers(recorded)
-        for key, value in recorded.actions.state_delta.items():
-            gap = _after_the_tool(key)
-            if gap in reader.gaps and delta.get(key, value) != value:
-                self.rewritten.add(key)
-                self.unproven.append(gap.reason)
-                self._write(self.state, {key: value})
-                delta[key] = copy.deepcopy(value)
-            elif self.state.gaps_of(key) == {gap}:  # Later steps see it as the callbacks left it.
-                self.state.set_gaps(key, ())
-        reader.gaps -= {_after_the_tool(key) for key in recorded.actions.state_delta if key not in self.rewritten}
-
-    async def show_to_plugins(self, place: Place, invocation: Any, event: Event, show: Callable[[], Any]) -> Any:
-        is_recorded, before = not event.partial and self._comparison.has(event), copy.deepcopy(event.content)
-        changed = await show()
-        if is_recorded and not self._comparison.has(changed or event):
-            self.unproven.append("a plugin changes events, and the record has them only as changed")
-            (changed or event).content = before
-        return changed
-
-
-def _after_the_tool(key: str) -> Gap:
-    return Gap(f"a callback changes the state key {key!r} after a tool, and the record has only the sum")
-
-
-def _changed_result(tool: str) -> Gap:
-    return Gap(f"a callback works on the results of {tool}, and the record has them only as it left them")
-
-
-def _turns_as(event: Event, other: Event) -> bool:
-    names = ("escalate", "transfer_to_agent", "route")
-    return event.author in ("", other.author) and all(
-        getattr(event.actions, name) == getattr(other.actions, name) for name in names
-    )
-
 
 def _with_ancestors(agent: Any) -> Iterator[Any]:
     while agent:
         yield agent
         agent = agent.parent_agent
-
-
-def _has_grown(now: Any, recorded: Any) -> bool:
-    if type(now) is not type(recorded):
-        return False
-    return len(now) < len(recorded) if isinstance(now, list | str) else type(now) in (int, float) and now < recorded
 
 
 def _has_code(event: Event) -> bool:
@@ -548,19 +337,9 @@ def _may_ask_itself(tool: Any, event: Event, result: types.FunctionResponse) -> 
     return not hasattr(tool, "func") or not is_adks
 
 
-def _as_response(answer: Event) -> LlmResponse:
-    given = {name: value for name in LlmResponse.model_fields if (value := getattr(answer, name)) is not None}
-    return LlmResponse.model_construct(**copy.deepcopy(given))
-
-
 def _again(event: Event) -> Event:
     kept = ("content", "output", "actions", "long_running_tool_ids")
     return Event(**{name: copy.deepcopy(getattr(event, name)) for name in kept})
-
-
-def _substance(answer: LlmResponse) -> list[Any]:
-    parts = (answer.content and answer.content.parts) or []
-    return [(part.function_call.name, part.function_call.args) if part.function_call else part.text for part in parts]
 
 
 def _error_like(event: Event) -> Exception:
@@ -572,28 +351,3 @@ def _error_like(event: Event) -> Exception:
                 return Exception.__new__(each, event.error_message)
         classes += each.__subclasses__()
     return type(str(event.error_code), (Exception,), {})(event.error_message)  # type: ignore[no-any-return]
-
-
-def _always_returns_something(function: Any) -> bool:
-    """Whether its source ends in a value that cannot be None. Such a node would have left an event."""
-    return hasattr(function, "__code__") and _ends_in_a_value(function.__code__)
-
-
-@functools.lru_cache(maxsize=1024)
-def _ends_in_a_value(code: Any) -> bool:
-    try:
-        [function] = ast.parse(textwrap.dedent(inspect.getsource(code))).body
-        [*_, last] = function.body  # type: ignore[attr-defined]
-    except (OSError, TypeError, SyntaxError, ValueError, AttributeError):
-        return False
-    value = last.value.value if isinstance(last, ast.Expr) and isinstance(last.value, ast.Yield) else None
-    values = [each.value for each in ast.walk(function) if isinstance(each, ast.Return)] + ([value] if value else [])
-    return bool(value or isinstance(last, ast.Return)) and all(map(_is_something, values))
-
-
-def _is_something(value: ast.expr | None) -> bool:
-    if isinstance(value, ast.Call):
-        return ast.unparse(value.func).rpartition(".")[2][:1].isupper()  # A class, such as Event.
-    if isinstance(value, ast.Constant):
-        return value.value is not None
-    return isinstance(value, ast.Dict | ast.List | ast.Tuple | ast.JoinedStr | ast.BinOp | ast.Compare)

@@ -1,0 +1,1 @@
+"""Replays the turns of a conversation, and judges each."""
