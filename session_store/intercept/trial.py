@@ -1,6 +1,8 @@
 """Tries the wrappers of `steps` on a small run. If ADK goes round one, recovery would repeat what has finished."""
 
-from typing import Any
+import logging
+from collections.abc import AsyncGenerator
+from typing import Any, cast
 
 from google.adk.agents import LlmAgent
 from google.adk.models.base_llm import BaseLlm
@@ -62,17 +64,26 @@ def install_and_try() -> None:
         agent = LlmAgent(
             name="a", model=_Unasked(model="none"), tools=[look], before_model_callback=answer, **callbacks
         )
-        edges: list[Any] = [("START", choose, agent), (agent, {"never": look})]
-        runner, journal = InMemoryRunner(node=Workflow(name="trial", edges=edges)), _Trial()
+        runner, journal = InMemoryRunner(node=Workflow(name="trial", edges=[("START", choose, agent)])), _Trial()
         runner.auto_create_session = True
         here.set(root := Place(journal, None, PlaceKind.RUN, "", "", runner))
         with trace.use_span(_UNSEEN):
             async for _ in runner.run_async(user_id="u", session_id="s", new_message=types.UserContent("go")):
                 pass
         seen["an invocation"] = journal.has_invocation
-        seen["the choice of an edge"] = root.dead_end is not None
+        seen["the choice of an edge"] = [path[-2:] for path, *_ in root.last_nodes] == ["/a"]
 
-    run_apart(run())
+    def is_not_ours(record: logging.LogRecord) -> bool:
+        place = here.get()
+        return not (place and isinstance(place.journal, _Passing))
+
+    # ADK warns of the route that no edge takes, and users would look for it in their own workflow.
+    warns = logging.getLogger(f"google_adk.{private.edge_choice()[0].__module__}")
+    warns.addFilter(is_not_ours)
+    try:
+        run_apart(run())
+    finally:
+        warns.removeFilter(is_not_ours)
     expected = {
         "an invocation": True,
         "the choice of an edge": True,

@@ -163,7 +163,8 @@ class JournaledAttempt:
             raise
         if not self.is_stopped:
             journal.require_all_passed()
-            self._attempt.dead_end = journal.root.dead_end and dead_ends.sentence(*journal.root.dead_end)
+            stuck = (dead_ends.sentence(path, route) for path, route, has_edges in journal.root.last_nodes if has_edges)
+            self._attempt.dead_end = min(stuck, default=None)
             await self._store_held_back()
 
     async def _store_held_back(self) -> None:
@@ -183,7 +184,9 @@ class JournaledAttempt:
         has_old_memory = attempt.stopped is None and bool(journal.inherited and journal.inherited.text())
 
         def write(tx: Transaction) -> None:
-            journal_rows.write(tx, codec, key, STEPS, self._number, page)
+            # An append that was cancelled may have been stored all the same. Its page names its events, and must stay.
+            if page.pieces and not journal_rows.exists(tx, key, STEPS, self._number, page.position):
+                journal_rows.write(tx, codec, key, STEPS, self._number, page)
             if invocation and (memory or has_old_memory):
                 part = journal_rows.of_invocation(invocation)
                 journal_rows.delete(tx, key, part, self._number)

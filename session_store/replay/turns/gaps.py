@@ -8,7 +8,7 @@ import collections
 import copy
 import dataclasses
 import json
-import sys
+import inspect
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -156,7 +156,7 @@ class WatchedState(dict[str, Any]):
 
 
 def _constants_of_the_caller() -> list[Any]:
-    frame: Any = sys._getframe()
+    frame: Any = inspect.currentframe()
     while frame and is_of_a_library(frame.f_code.co_filename):
         frame = frame.f_back
     found = frame.f_code.co_consts if frame else ()
@@ -232,7 +232,7 @@ class Excuses:
         is_its_own = any(each == author for _, each in difference.places)
         if step.name == "after_agent_callback":
             return is_its_own and _may_be_a_callbacks_answer(said[-1])
-        return difference.aspect is Aspect.STEPS and not difference.only_lacks and _may_be_a_callbacks_answer(said[0])
+        return is_its_own and not difference.only_lacks and _may_be_a_callbacks_answer(said[0])
 
 
 def steers(event: Event) -> bool:
