@@ -26,17 +26,17 @@ from session_store.intercept.wrapping import wrap
 T = TypeVar("T")
 
 
-class Reach(enum.StrEnum):
+class WayOut(enum.StrEnum):
     CONNECTION = "open a connection"
     PROCESS = "start a process"
 
 
 # Python's audit events.
 _AUDITED = {
-    **dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg", "sqlite3.connect"), Reach.CONNECTION),
-    **dict.fromkeys((f"socket.get{what}" for what in ("addrinfo", "hostbyname", "hostbyaddr")), Reach.CONNECTION),
-    **dict.fromkeys(("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn"), Reach.PROCESS),
-    **dict.fromkeys(("os.fork", "os.forkpty", "os.startfile"), Reach.PROCESS),
+    **dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg", "sqlite3.connect"), WayOut.CONNECTION),
+    **dict.fromkeys((f"socket.get{what}" for what in ("addrinfo", "hostbyname", "hostbyaddr")), WayOut.CONNECTION),
+    **dict.fromkeys(("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn"), WayOut.PROCESS),
+    **dict.fromkeys(("os.fork", "os.forkpty", "os.startfile"), WayOut.PROCESS),
 }
 # Clients that connect from C, where Python raises no event: each package, and names in it that precede a request.
 _NATIVE_CLIENTS = {
@@ -55,28 +55,28 @@ _LIBRARIES = (
 )
 
 
-class Refused(PermissionError):
-    def __init__(self, reach: Reach, line: str, code: str) -> None:
-        option = "connections" if reach is Reach.CONNECTION else "processes"
-        self.cause, self.code = f"{line} tries to {reach}", code
+class BlockedError(PermissionError):
+    def __init__(self, way_out: WayOut, line: str, code: str) -> None:
+        option = "connections" if way_out is WayOut.CONNECTION else "processes"
+        self.cause, self.code = f"{line} tries to {way_out}", code
         self.remedy = f"Put a stub in its place, or pass --allow-{option} (allow_{option}=True)"
         super().__init__(f"{self.cause}. {self.remedy}")
 
 
 @dataclasses.dataclass(frozen=True)
 class Guard:
-    allowed: frozenset[Reach]
+    allowed: frozenset[WayOut]
     # Called from any thread, since the code under test may swallow the error.
-    on_refusal: Callable[[Refused], object] = lambda refused: None
+    on_refusal: Callable[[BlockedError], object] = lambda refused: None
     # The user's line that has handed work to this thread.
     started_at: traceback.FrameSummary | None = None
 
-    def check(self, reach: Reach) -> None:
-        if reach in self.allowed:
+    def check(self, way_out: WayOut) -> None:
+        if way_out in self.allowed:
             return
         frame, is_import = _users_frame()
         frame = frame or self.started_at or _outermost_caller()
-        refused = Refused(reach, f"{frame.filename}:{frame.lineno}", frame.line or "")
+        refused = BlockedError(way_out, f"{frame.filename}:{frame.lineno}", frame.line or "")
         if not is_import:  # Some libraries look for news as they are imported, and do without.
             self.on_refusal(refused)
         raise refused
@@ -142,8 +142,8 @@ def _install_once() -> None:
     sys.addaudithook(_audit)
     wrap(threading.Thread, "start", guard, _start_thread)
     wrap(concurrent.futures.ThreadPoolExecutor, "submit", guard, _submit)
-    wrap(concurrent.futures.ProcessPoolExecutor, "submit", guard, _checked(Reach.PROCESS))
-    wrap(multiprocessing.process.BaseProcess, "start", guard, _checked(Reach.PROCESS))
+    wrap(concurrent.futures.ProcessPoolExecutor, "submit", guard, _checked(WayOut.PROCESS))
+    wrap(multiprocessing.process.BaseProcess, "start", guard, _checked(WayOut.PROCESS))
     # A client may have connected before the replay began.
     for name in ("send", "sendall"):
         setattr(socket.socket, name, getattr(socket.socket, name))  # The base class is written in C.
@@ -182,12 +182,12 @@ def _guard_native_client(package: str) -> None:
     for name in _NATIVE_CLIENTS[package]:
         *path, last = name.split(".")
         with contextlib.suppress(AttributeError):  # A part that this release lacks connects to nothing.
-            wrap(functools.reduce(getattr, path, module), last, guard, _checked(Reach.CONNECTION))
+            wrap(functools.reduce(getattr, path, module), last, guard, _checked(WayOut.CONNECTION))
 
 
-def _checked(reach: Reach) -> Callable[..., Any]:
+def _checked(way_out: WayOut) -> Callable[..., Any]:
     def call(active: Guard, original: Any, /, *arguments: Any, **options: Any) -> Any:
-        active.check(reach)
+        active.check(way_out)
         return original(*arguments, **options)
 
     return call
@@ -195,7 +195,7 @@ def _checked(reach: Reach) -> Callable[..., Any]:
 
 def _send(active: Guard, original: Any, end: socket.socket, *arguments: Any, **options: Any) -> Any:
     if not _is_one_of_a_pair(end):
-        active.check(Reach.CONNECTION)
+        active.check(WayOut.CONNECTION)
     return original(end, *arguments, **options)
 
 

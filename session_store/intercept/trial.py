@@ -1,8 +1,7 @@
 """Tries the wrappers of `steps` on a small run. If ADK goes round one, recovery would repeat what has finished."""
 
 import logging
-from collections.abc import AsyncGenerator
-from typing import Any, cast
+from typing import Any
 
 from google.adk.agents import LlmAgent
 from google.adk.models.base_llm import BaseLlm

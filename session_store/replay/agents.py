@@ -47,7 +47,7 @@ def load(agent: Agent, guard: isolation.Guard) -> App:
 def _why(error: BaseException) -> str:
     causes = [error]
     for each in causes:
-        if isinstance(each, isolation.Refused):
+        if isinstance(each, isolation.BlockedError):
             return f"{each.cause}. {each.remedy}"
         causes += [cause for cause in (each.__cause__, each.__context__) if cause and cause not in causes]
     return (

@@ -11,11 +11,11 @@ from typing import Any
 
 from session_store.errors import InvalidInputError
 from session_store.intercept import isolation, stand_ins
-from session_store.intercept.isolation import Guard, Reach
+from session_store.intercept.isolation import Guard, WayOut
 from session_store.operations.paging import check_ids
 from session_store.replay import agents, sources
 from session_store.replay.agents import Agent
-from session_store.replay.record import Conversation
+from session_store.replay.record import StoredConversation
 from session_store.replay.recoveries import check_run
 from session_store.replay.report import CUT_OFF, DeployReport, Finding, Verdict, worst
 from session_store.replay.resumes import check_interrupts
@@ -89,7 +89,7 @@ async def replay(
         sources.opened_source(source) as service,
     ):
 
-        async def judge(conversation: Conversation) -> list[Finding]:
+        async def judge(conversation: StoredConversation) -> list[Finding]:
             return await replay_session(performer.runner_for(conversation.session.app_name), conversation, options)
 
         cuts = _Cuts(service, report)
@@ -213,7 +213,7 @@ async def _performer(
     if not timeout > 0 or (limit is not None and limit < 1):
         raise InvalidInputError("The limit and the timeout must be positive.")
     stand_ins.install()
-    guard = Guard(frozenset([Reach.CONNECTION] * connections + [Reach.PROCESS] * processes))
+    guard = Guard(frozenset([WayOut.CONNECTION] * connections + [WayOut.PROCESS] * processes))
     performer = agents.Performer(agents.load(agent, guard), timeout, guard)
     isolation.install()  # For the clients that the agent has imported.
     try:

@@ -13,7 +13,7 @@ SHARED = ("app:", "user:")
 _ADKS_REQUESTS = ("adk_request_confirmation", "adk_request_credential")
 
 
-class Conversation(NamedTuple):
+class StoredConversation(NamedTuple):
     session: Session
     # When each of its `user:` and `app:` keys was last written, where the source knows that.
     write_times: dict[str, float]
@@ -65,7 +65,7 @@ def is_answer(event: Event) -> bool:
     )
 
 
-def turns_of(conversation: Conversation) -> Iterator[RecordedTurn]:
+def turns_of(conversation: StoredConversation) -> Iterator[RecordedTurn]:
     """Rewinds, compactions and writes from outside belong to no turn. Later turns find them in their history."""
     session, write_times = conversation
     for before, event in itertools.pairwise(session.events):

@@ -22,7 +22,7 @@ from session_store.events.codec import Codec
 from session_store.events.encryption import Altered
 from session_store.events.flatten import WIDEST_LIMITS
 from session_store.legacy import reading
-from session_store.replay.record import SHARED, Conversation
+from session_store.replay.record import SHARED, StoredConversation
 from session_store.replay.recoveries import CutOffRun
 from session_store.replay.report import Overrun
 from session_store.runs.recovery.records import LineKind, Recorded
@@ -164,7 +164,7 @@ async def _load(service: ColumnSessionService, key: SessionKey) -> Session | Unr
 
 async def conversations(
     service: ColumnSessionService, wanted: ReadOptions
-) -> AsyncGenerator[Conversation | Unreadable, None]:
+) -> AsyncGenerator[StoredConversation | Unreadable, None]:
     """Of a store, the newest first."""
     is_adks = await _is_in_adks_tables(service)
     async with contextlib.aclosing((_of_adks_tables if is_adks else _of_the_store)(service, wanted)) as sessions:
@@ -172,10 +172,10 @@ async def conversations(
             if isinstance(each, Unreadable):
                 yield each
             elif is_adks or not any(key.startswith(SHARED) for key in each.state):
-                yield Conversation(each, {})
+                yield StoredConversation(each, {})
             else:  # Read after the session, so that a key which was written in between counts as new.
                 read = functools.partial(_write_times, key=SessionKey(each.app_name, each.user_id, each.id))
-                yield Conversation(each, await (await store_of(service)).database.read(read))
+                yield StoredConversation(each, await (await store_of(service)).database.read(read))
 
 
 def _write_times(tx: Transaction, key: SessionKey) -> dict[str, float]:

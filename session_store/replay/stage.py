@@ -82,7 +82,7 @@ class Stage(StandIns):
             self.error = root_cause(outcome)
 
 
-def blocked(refused: isolation.Refused) -> Finding:
+def blocked(refused: isolation.BlockedError) -> Finding:
     return Finding(Verdict.BLOCKED, refused.cause, (masked(refused.code)[:200], refused.remedy))
 
 

@@ -198,8 +198,7 @@ class JournaledAttempt:
         if self._attempt.stopped is Stop.UNFIT and self._unfit_since is None:
             return to_page([[LineKind.UNFIT.value, self._now, len(self._recorded.ordered)]], self._journal.pending.rows)
         is_continued = self._attempt.stopped in (Stop.SHUTDOWN, Stop.FAILED) and self._journal.order.is_passed
-        pending = self._journal.pending
-        return pending.page()[0] if is_continued and not pending.may_be_stored else JournalPage(0, [])
+        return self._journal.pending.page()[0] if is_continued else JournalPage(0, [])
 
     @property
     def _unfit_since(self) -> float | None:

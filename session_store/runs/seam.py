@@ -155,11 +155,7 @@ class JournaledSeam(LeasedSeam):
         ids = [event.row.id for event in events]
         while appended is None:
             page, lines = pending.page(history.repeats.lines_for(ids))
-            try:
-                appended = await self._try_append(session, events, dataclasses.replace(self._attempt.lease, page=page))
-            except asyncio.CancelledError:
-                pending.may_be_stored = True
-                raise
+            appended = await self._try_append(session, events, dataclasses.replace(self._attempt.lease, page=page))
         pending.stored(page, lines)
         history.held_back.clear()
         history.repeats.forget(ids)

@@ -10,7 +10,7 @@ from google.adk.runners import Runner
 from google.adk.sessions import Session
 
 from session_store.intercept.places import Place, PlaceKind
-from session_store.replay.record import Conversation, RecordedTurn, ends_within_a_pass, shows_a_cut, turns_of
+from session_store.replay.record import RecordedTurn, StoredConversation, ends_within_a_pass, shows_a_cut, turns_of
 from session_store.replay.report import CUT_OFF, Finding, Overrun, Verdict
 from session_store.replay.stage import error_lines
 from session_store.replay.turns.comparing import Aspect, Comparison, Difference
@@ -22,7 +22,7 @@ from session_store.replay.turns.watching import Assumptions
 _MOST_ATTEMPTS = 24
 
 
-async def replay_session(runner: Runner, conversation: Conversation, options: Options) -> list[Finding]:
+async def replay_session(runner: Runner, conversation: StoredConversation, options: Options) -> list[Finding]:
     session = conversation.session
     findings = [
         dataclasses.replace(await _TurnReplay(runner, session, turn, options).judge(), turn=turn.number)

@@ -7,8 +7,8 @@ step *depends* on the gaps that it has read, and so do the keys that it then wri
 import collections
 import copy
 import dataclasses
-import json
 import inspect
+import json
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 

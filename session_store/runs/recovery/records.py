@@ -85,8 +85,6 @@ class Pending:
         self._lines: list[Line] = []
         # Whether no step may start before they are stored; and whether no step but a model call may.
         self.holds_up_steps = self.holds_up_effects = False
-        # Whether a write was cancelled, and so may have stored them. Its page also names its events.
-        self.may_be_stored = False
 
     @property
     def has_lines(self) -> bool:
@@ -101,7 +99,6 @@ class Pending:
 
     def stored(self, page: JournalPage, count: int) -> None:
         self.rows += len(page.pieces)
-        self.may_be_stored = False
         del self._lines[:count]
         if not self._lines:
             self.holds_up_steps = self.holds_up_effects = False
