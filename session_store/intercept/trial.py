@@ -74,7 +74,7 @@ def install_and_try() -> None:
 
     def is_not_ours(record: logging.LogRecord) -> bool:
         place = here.get()
-        return not (place and isinstance(place.journal, _Passing))
+        return not (place and isinstance(place.journal, _Trial))
 
     # ADK warns of the route that no edge takes, and users would look for it in their own workflow.
     warns = logging.getLogger(f"google_adk.{private.edge_choice()[0].__module__}")
