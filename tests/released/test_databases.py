@@ -74,6 +74,8 @@ async def assert_stays_answered(service):
     [question] = [event for event in session.events if event.long_running_tool_ids]
     with pytest.raises(AlreadyAnsweredError):
         await service.append_event(session, Event(author="user", content=reply_to(question, approved=False)))
+    [decision] = (await operations.list_interrupts(service, session_id="answered", answered=True)).items
+    assert (decision.event_id, decision.answer, decision.answered_by) == (question.id, {"approved": True}, None)
 
 
 async def old_event_ids(url, where):
