@@ -18,7 +18,7 @@ TWO_DAYS = 2 * 24 * 3600
 
 class Decision(BaseModel):
     approved: bool
-    escalate: bool = False
+    escalate: bool | None = None
 
 
 def announce(node: str) -> None:

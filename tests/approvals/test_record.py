@@ -12,7 +12,7 @@ from google.adk.events import EventActions
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from session_store import ColumnSessionService
+from session_store import ColumnSessionService, adk
 from session_store.errors import InvalidInputError
 from session_store.events.encryption import new_key
 from session_store.events.ids import hash_of
@@ -77,6 +77,8 @@ async def test_every_round_of_a_loop_is_listed_and_stays_after_a_rewind(url, ser
 
 @pytest.mark.parametrize("then", ["retry", "resume after another turn", "correct"])
 async def test_an_approval_whose_run_failed_is_listed_until_it_is_carried_out(url, service, session, then):
+    if then.startswith("resume") and adk.RELEASE < (2, 2):
+        pytest.skip("ADK starts a workflow over when it is resumed by its id")
     runner = durable(service, invoices(paid := [], [20, 30], [RuntimeError("The bank is down.")]))
     question = await asked(runner)
     with pytest.raises(RuntimeError):

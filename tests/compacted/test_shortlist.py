@@ -10,7 +10,7 @@ from google.adk.events import Event, EventActions
 from google.genai import types
 
 from benchmarks.long_sessions import Brief, chat, compacted
-from session_store import ColumnSessionService, DurableRunner, SinceCompaction, legacy
+from session_store import ColumnSessionService, DurableRunner, SinceCompaction, adk, legacy
 from session_store.errors import InvalidInputError
 from session_store.events.codec import Codec
 from session_store.events.encryption import new_key
@@ -96,6 +96,7 @@ async def test_a_recovered_run_has_the_events_that_its_first_attempt_had(url, se
     assert (run.status, seen[0], len(seen[0]) < 10) == ("finished", seen[1], True)
 
 
+@pytest.mark.skipif(adk.RELEASE < (2, 5), reason="ADK ignores a RunConfig's get_session_config")
 async def test_a_runs_own_choice_of_events_wins_over_the_runners(service):
     seen, key = [], await compacted(service, 100)
     app = chat()
