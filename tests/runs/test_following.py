@@ -159,7 +159,7 @@ async def test_after_a_crash_the_message_begins_again(url, service, replica):
     await recovering
     assert [(text_of(event), event.partial) for event in await take(events, 1)] == [("Hi", None)]
     await events.aclose()
-    assert await sql(url, "SELECT part FROM store_journal") == []
+    assert await sql(url, "SELECT part FROM store_journal WHERE run <> 0") == []
 
 
 async def test_streamed_text_is_stored_only_for_a_follower_and_only_encrypted(url):

@@ -32,9 +32,15 @@ def _of_the_session(columns: Any) -> sa.ColumnElement[bool]:
 
 
 _ARE_PARTIALS = _journal.part == sa.literal_column(f"'{PARTIALS}'")
-# It differs whenever partial events have been added.
-_STREAMED = sa.select(sa.func.min(_journal.run - _journal.position)).where(_of_the_session(_journal), _ARE_PARTIALS)
-_OF_SESSION = (_sessions.incarnation, _sessions.seq.label("last_seq"), _STREAMED.scalar_subquery().label("streamed"))
+
+
+def _of_a_session(its_journal: sa.ColumnElement[bool]) -> tuple[Any, ...]:
+    # It differs whenever partial events have been added.
+    streamed = sa.select(sa.func.min(_journal.run - _journal.position)).where(its_journal, _ARE_PARTIALS)
+    return _sessions.incarnation, _sessions.seq.label("last_seq"), streamed.scalar_subquery().label("streamed")
+
+
+_OF_SESSION = _of_a_session(_of_the_session(_journal))
 _OF_RUN = (_runs.status, _runs.cancel_requested, _runs.create_time, _runs.attempts, _runs.start_seq, _runs.end_seq)
 _SESSIONS = ForKeys(sa.select(*SESSION_KEY[:2], _sessions.id.label("session_id"), *_OF_SESSION), *SESSION_KEY)
 _RUNS = ForUniqueKeys(sa.select(*tables.runs.primary_key, *_OF_RUN), *tables.runs.primary_key)
@@ -75,10 +81,11 @@ class Stamp(NamedTuple):
 def _next_events() -> Statement:
     after = sa.bindparam("after", type_=sa.BigInteger)
     is_next = sa.and_(_events.seq > after, _events.seq <= after + sa.literal_column(str(EVENTS_AT_ONCE)))
-    tables_joined = tables.sessions.outerjoin(
-        tables.runs, sa.and_(_of_the_session(_runs), _runs.number == sa.bindparam("item"))
-    ).outerjoin(tables.events, sa.and_(_of_the_session(_events), is_next))
-    return sa.select(*_OF_SESSION, *_OF_RUN, _events.seq, *EVENT_COLUMNS).select_from(tables_joined).where(THIS_SESSION)
+    # Each table names the session by the parameters, so that Citus sees that all rows are on one shard.
+    tables_joined = tables.sessions.outerjoin(tables.runs, run_rows.THIS_RUN)
+    tables_joined = tables_joined.outerjoin(tables.events, sa.and_(ITS_EVENTS, is_next))
+    columns = *_of_a_session(journal_rows.OF_SESSION), *_OF_RUN, _events.seq, *EVENT_COLUMNS
+    return sa.select(*columns).select_from(tables_joined).where(THIS_SESSION)
 
 
 def query(key: SessionKey, run: int | None, after: int) -> tuple[Statement, Parameters]:
