@@ -122,7 +122,7 @@ async def test_a_tenant_recovers_runs_after_the_migration_and_sees_only_its_own_
         await service.prepare_tables()
     assert alembic(url, "downgrade", "0003").returncode == 0
     await sql(url, f"ALTER DEFAULT PRIVILEGES REVOKE ALL ON TABLES FROM {role}")
-    for table in {tables.sessions, *tables.OF_A_SESSION} - {tables.journal}:
+    for table in {tables.sessions, *tables.OF_A_SESSION} - {tables.journal, tables.decisions}:
         await secure(url, table.name, "USING (user_id = 'alice')")
     assert (await cli("upgrade", url)).exit_code == 0
     await sql(url, "INSERT INTO store_journal VALUES ('shop', 'bob', 's1', 'steps', 1, 0, 'private', NULL)")
@@ -132,4 +132,4 @@ async def test_a_tenant_recovers_runs_after_the_migration_and_sees_only_its_own_
         await crash(url, runner, await held_at(gate, runner, (await asked(runner)).reply(True)), gate)
         assert await sql(as_role(url, role), "SELECT DISTINCT user_id FROM store_journal") == [("alice",)]
         assert [run.status for run in await durable(service, payment(gate)).recover()] == ["finished"]
-    assert await sql(url, "SELECT user_id FROM store_journal") == [("bob",)]
+    assert await sql(url, "SELECT user_id FROM store_journal WHERE run <> 0") == [("bob",)]

@@ -45,7 +45,9 @@ def answer(*tools, at=MIDNIGHT, model="flash", carrying="plain"):
 def test_every_recipe_is_run_here():
     by_database = [f"{report} on {name}" for name in (*NAMES.values(), "MySQL") for report in ("Tokens", "Tool calls")]
     assert sorted(RECIPES) == sorted(ON_EVERY_DATABASE + by_database)
-    assert sum(page.read_text("utf-8").count("```sql") for page in (ROOT / "docs").glob("*.md")) == len(RECIPES)
+    blocks = {page.name: page.read_text("utf-8").count("```sql") for page in (ROOT / "docs").glob("*.md")}
+    # tests/ways_in/test_additions.py runs the other one.
+    assert {name: count for name, count in blocks.items() if count} == {"sql.md": len(RECIPES), "moving-in.md": 1}
 
 
 @pytest.mark.parametrize("keys", [[], [OLD]], ids=["clear", "encrypted"])
