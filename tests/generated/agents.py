@@ -95,7 +95,7 @@ class AgentBuilder(NodeBuilder):
 
     def loop_agent(self, part):
         async def leave_in_the_second_pass(agent, ctx):
-            passes = sum(event.author == agent.name for event in ctx.session.events)
+            passes = sum((e.author, e.invocation_id) == (agent.name, ctx.invocation_id) for e in ctx.session.events)
             yield agent.says(ctx, "Enough?", escalate=passes % 2 == 1)
 
         more = [Scripted(name=f"{part['name']}_exit", script=leave_in_the_second_pass)] if part["exits"] else []
