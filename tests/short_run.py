@@ -9,6 +9,7 @@ ON_EVERY_DATABASE = (
     "tests/released/test_deploy.py",
     "tests/released/test_runs.py::test_sessions_and_ended_runs",
     "tests/released/test_runs.py::test_migration",
+    "tests/runs/recovery/test_generated.py::test_a_seeded_sample",
     "tests/runs/test_recovery.py",
     "tests/test_columns.py",
     "tests/test_schema.py",
