@@ -12,7 +12,7 @@ from google.adk.models import BaseLlm, LlmResponse
 from google.adk.tools import FunctionTool
 from google.genai import types
 
-from session_store import ColumnSessionService, DurableRunner, idempotency_key
+from session_store import ColumnSessionService, DurableRunner, adk, idempotency_key
 from session_store.errors import AlreadyAnsweredError
 from session_store.operations import list_interrupts
 from session_store.runs.attempts import Attempt
@@ -136,6 +136,8 @@ ROOTS = {
     [(root, resumable) for root in ROOTS for resumable in (False, True) if root != "sequence" or resumable],
 )
 async def test_a_cut_off_tool_runs_again_under_the_same_key(sqlite_url, root, resumable, confirm):
+    if confirm and root == "workflow" and adk.RELEASE < (2, 2):
+        pytest.skip("ADK itself does not run a confirmed tool inside a workflow")
     gate = Gate()
     agent = refunding_agent(gate, confirm)
     app = App(

@@ -10,7 +10,7 @@ from google.adk.events import RequestInput
 from google.adk.workflow import JoinNode, RetryConfig, Workflow, node
 from google.genai import types
 
-from session_store import ColumnSessionService, idempotency_key
+from session_store import ColumnSessionService, adk, idempotency_key
 from session_store.adk import SessionNotFoundError
 from session_store.errors import (
     AlreadyAnsweredError,
@@ -39,7 +39,8 @@ async def test_started_runs_are_carried_out_in_order_by_another_replica_if_their
     async with ColumnSessionService(url) as other:
         assert [run.status for run in await durable(other, echo(gate)).recover()] == ["finished"] * 3
     stored = await service.get_session(**KEY)
-    assert (list(map(text_of, stored.events)), stored.state) == (list("aabbcc"), dict.fromkeys("abc", 1))
+    state = dict.fromkeys("abc", 1) if adk.RELEASE >= (2, 2) else {}  # ADK 2.0 and 2.1 drop a workflow's state_delta.
+    assert (list(map(text_of, stored.events)), stored.state) == (list("aabbcc"), state)
 
 
 async def test_a_started_run_has_a_fresh_context_and_the_message_as_it_was(service, session):
