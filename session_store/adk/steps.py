@@ -72,6 +72,14 @@ def node_context_maker() -> tuple[type, str] | None:
     return (retry_decision()[0], "_create_child_context") if is_known else None
 
 
+def earlier_run_search() -> tuple[type, str] | None:
+    """As above, for the method that looks for earlier runs of a node that code starts: (scheduler, context, path)."""
+    if RELEASE != (2, 17):
+        return None
+    scheduler = importlib.import_module("google.adk.workflow._dynamic_node_scheduler").DynamicNodeScheduler
+    return scheduler, "_rehydrate_from_events"
+
+
 def session_to_be_read(node_runner: Any) -> Any:
     """By that method. None if the node is being resumed."""
     return None if node_runner._prior_interrupt_ids else node_runner._parent_ctx._invocation_context.session

@@ -189,8 +189,11 @@ class StepJournal(Protocol):
     def has_started(self, address: str) -> bool:
         """Whether an earlier attempt has started this place."""
 
+    def is_new_path(self, session: Any, node_path: str) -> bool:
+        """Whether no node of the run's invocation has been at this path, or below it."""
+
     def is_first_at(self, session: Any, node_path: str) -> bool:
-        """Whether no node of the run's invocation has been at this path, or below it. From now on one has."""
+        """As above. From now on one has."""
 
     def has_finished_silently(self, place: Place, node_path: str) -> Awaitable[bool]:
         """Whether an earlier run of the invocation has finished this node, which gave no output."""

@@ -59,6 +59,8 @@ def install() -> None:
     hook(*private.timed_node_run(), _run_with_timeout)
     if context_maker := private.node_context_maker():
         hook(*context_maker, _make_node_context)
+    if search := private.earlier_run_search():
+        hook(*search, _search_for_an_earlier_run)
     hook(BaseAgent, "run_async", _run_agent)
     hook(BaseAgent, execution.AGENT_BODY, _run_agents_code, wrap_in_subclasses)
     for callback, method in private.AGENT_CALLBACKS.items():
@@ -221,6 +223,13 @@ def _follow_edges(place: Place, original: Any, graph: Any, node_name: str, route
         has_edges = any(edge.from_node.name == node_name for edge in graph.edges)
         root.last_nodes.append((f"{getattr(place.subject, 'node_path', '')}/{node_name}", routes_to_match, has_edges))
     return following
+
+
+def _search_for_an_earlier_run(place: Place, original: Any, scheduler: Any, context: Any, node_path: str) -> None:
+    """As above. A tool's node may have the path of another tool's, which a recovery has not gone through again."""
+    is_in_a_tool = any(each.kind is PlaceKind.TOOL for each in place.lineage())
+    if is_in_a_tool or not place.journal.is_new_path(execution.invocation_of(context).session, node_path):
+        original(scheduler, context, node_path)
 
 
 def _is_generator(function: Any) -> bool:

@@ -156,8 +156,11 @@ class Journal:
     def has_started(self, address: str) -> bool:
         return self.order.position_of(LineKind.START, address) is not None
 
+    def is_new_path(self, session: Any, node_path: str) -> bool:
+        return session is self.history.session and node_path not in self._node_paths
+
     def is_first_at(self, session: Any, node_path: str) -> bool:
-        is_first = session is self.history.session and node_path not in self._node_paths
+        is_first = self.is_new_path(session, node_path)
         self._node_paths.add(node_path)
         return is_first
 
