@@ -100,7 +100,7 @@ async def test_without_durable_runs_refusals_have_their_status_and_no_run_is_rec
         assert outcome(invalid) == (422, "invalid_reply", False)
         assert ("'q'" in invalid.json()["detail"], invalid.headers["Access-Control-Allow-Origin"]) == (True, ORIGIN)
         (await visit.send(server, answer(True), route=route)).raise_for_status()
-        assert outcome(await visit.send(server, answer(True), route=route)) == (409, "already_answered", True)
+        assert outcome(await visit.send(server, answer(True), route=route)) == (409, "already_answered", False)
         failed = await visit.send(server, {"text": "fail"}, route=route)
     assert failed.status_code == {"/run": 500, "/run_sse": 200}[route]
     assert (len(visit.payments), await sql(url, "SELECT * FROM store_runs")) == (1, [])

@@ -137,7 +137,7 @@ ROOTS = {
 )
 async def test_a_cut_off_tool_runs_again_under_the_same_key(sqlite_url, root, resumable, confirm):
     if confirm and root == "workflow" and adk.RELEASE < (2, 2):
-        pytest.skip("ADK itself does not run a confirmed tool inside a workflow")
+        pytest.skip("these releases ask for the confirmation again, with no crash and on their own services too")
     gate = Gate()
     agent = refunding_agent(gate, confirm)
     app = App(
