@@ -66,6 +66,8 @@ class AgentBuilder(NodeBuilder):
         def callback(name):
             def run(**given):
                 context = given.get("callback_context") or given["tool_context"]
+                if _is_a_piece(given):
+                    return None
                 # Those of parallel tool calls run side by side.
                 work = NO_STATE if "tool" in name and part.get("parallel_tools") else part["work"]
                 act(self.observer, f"{part['name']}_{name}", work, context, given.get("args"), label=name)
@@ -246,6 +248,8 @@ class AgentBuilder(NodeBuilder):
         def method(name):
             async def run(self, **given):
                 context = given.get("callback_context") or given.get("tool_context") or given["invocation_context"]
+                if _is_a_piece(given):
+                    return None
                 if name == "on_event":
                     observer.shown(event := given["event"])
                     stamp = {"stamp": receipt()}
@@ -258,6 +262,11 @@ class AgentBuilder(NodeBuilder):
             return run
 
         return type("Plugin", (BasePlugin,), {f"{name}_callback": method(name) for name in callbacks})("plugin")
+
+
+def _is_a_piece(given):
+    """`after_model_callback` also gets each piece of a streamed answer. All are one step, with one key."""
+    return "llm_response" in given and given["llm_response"].partial
 
 
 def _named(function, part):

@@ -66,8 +66,9 @@ def shared_keys(trial):
 
 def _is_another_try(first, other):
     """The callbacks of a tool that needs a confirmation run before the question, and again after the reply."""
-    is_same_call = first.step.words == other.step.words and first.step.run != other.step.run
-    return other.name.endswith(REPEATED) or (is_same_call and "confirmed_tool" in other.step.words.split()[-1])
+    tool = first.step.words.split()[-1]
+    is_same_call = other.step.words.endswith(tool) and first.step.run != other.step.run
+    return other.name.endswith(REPEATED) or (is_same_call and tool.startswith("confirmed_tool"))
 
 
 @dataclasses.dataclass
