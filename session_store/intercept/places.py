@@ -190,6 +190,9 @@ class StepJournal(Protocol):
     def has_started(self, address: str) -> bool:
         """Whether an earlier attempt has started this place."""
 
+    def keep_time_of(self, place: Place, event: Event) -> None:
+        """Gives an event that is never stored the time of its first attempt, as compaction goes by that."""
+
     def is_new_path(self, session: Any, node_path: str) -> bool:
         """Whether no node of the run's invocation has been at this path, or below it."""
 
@@ -254,5 +257,5 @@ class PassingJournal:
     async def _nothing_later(self, *_: Any) -> Any:
         return None
 
-    begin_invocation = has_started = is_new_path = is_first_at = note_silent_end = remember = _nothing
+    begin_invocation = has_started = is_new_path = is_first_at = keep_time_of = note_silent_end = remember = _nothing
     before_code_execution = has_finished_silently = store = _nothing_later

@@ -287,6 +287,10 @@ async def _decide_on_retry(place: Place, original: Any, node_runner: Any, *argum
 
 def _run_agent(parent: Place, original: Any, agent: BaseAgent, *arguments: Any, **options: Any) -> Any:
     place, events = parent.child(PlaceKind.AGENT, agent.name, agent), original(agent, *arguments, **options)
+    [invocation] = [*arguments, *options.values()][:1]
+    for last in invocation.session.events[-1:]:
+        if last.author == "user" and last.node_info.path and not last.invocation_id:
+            parent.journal.keep_time_of(place, last)  # A node's input, which ADK makes anew and never stores.
     executor = getattr(agent, "code_executor", None)
     if executor and not isinstance(executor, BuiltInCodeExecutor):
         events = _pausing_before_code(place, events)

@@ -410,6 +410,13 @@ class Journal:
         self.pending.add(LineKind.NOTE, values.digest([place.address, what])[0], self.encode(result))
         self.pending.holds_up_steps = True
 
+    def keep_time_of(self, place: Place, event: Event) -> None:
+        """No step waits for this line. If it is lost, so are all later events."""
+        if recalled := self.recall(place, "time"):
+            event.timestamp = recalled[0]
+        else:
+            self.pending.add(LineKind.NOTE, values.digest([place.address, "time"])[0], event.timestamp)
+
     async def show_to_plugins(self, place: Place, invocation: Any, event: Event, show: Callable[[], Any]) -> Any:
         repeats = self.history.repeats
         repeats.see(event, place)

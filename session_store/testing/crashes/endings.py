@@ -69,7 +69,9 @@ class _Ending:
         data, source = _given(event), event["node_info"]["path"] or event["author"]
         del data["timestamp"]
         if compaction := data.get("actions", {}).get("compaction"):
-            compaction |= {end: by_time.get(compaction[end]) for end in ("start_timestamp", "end_timestamp")}
+            # It may end at a node's input, which is never stored. What counts is the last stored event before that.
+            for end in ("start_timestamp", "end_timestamp"):
+                compaction[end] = by_time.get(max((time for time in by_time if time <= compaction[end]), default=0))
         if _CODE_RESULTS in (delta := data.get("actions", {}).get("state_delta", {})):
             data["actions"]["state_delta"] = delta | {_CODE_RESULTS: without_keys(delta[_CODE_RESULTS], ["timestamp"])}
         if waiting := data.get("long_running_tool_ids"):
