@@ -27,7 +27,7 @@ _SCOPES = "", "user:", "app:"
 _NOT_UTF8 = b"\xff\xfe\x00\x80 binary"
 
 
-class Purchase(BaseModel):
+class Sale(BaseModel):
     discount: int | None = 10
 
 
@@ -139,9 +139,7 @@ async def equal_looking_state(probe: Probe) -> None:
 
 @values.advisable("none_in_a_model", "a resumed node gets a field's default in place of the None that was set")
 async def none_in_a_model(probe: Probe) -> None:
-    loaded = await probe.stored(
-        numbered_event(0, output=Purchase(discount=None), delta={"order": Purchase(discount=None)})
-    )
+    loaded = await probe.stored(numbered_event(0, output=Sale(discount=None), delta={"order": Sale(discount=None)}))
     expect("output", loaded.events[0].output, {"discount": None})
     expect("the delta", loaded.events[0].actions.state_delta, {"order": {"discount": None}})
     expect("state", loaded.state, {"order": {"discount": None}})

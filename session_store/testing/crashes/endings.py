@@ -23,7 +23,7 @@ _CODE_RESULTS = "_code_execution_results"
 _ROUTINE = ("id", "invocation_id", "author", "branch", "node_info")
 
 
-class Problem(NamedTuple):
+class Deviation(NamedTuple):
     # "events", "state", "effects", "steps" or "runs".
     subject: str
     words: str
@@ -130,7 +130,7 @@ def _given(value: Any) -> Any:
     return list(map(_given, value)) if isinstance(value, list) else value
 
 
-def differences_from(whole: Trial, trial: Trial, ignore: Collection[str]) -> list[Problem]:
+def differences_from(whole: Trial, trial: Trial, ignore: Collection[str]) -> list[Deviation]:
     races = {(_masked(a), _masked(b)) for each in (whole, trial) for a, b in each.racing_branches()}
     expected, actual = (_Ending(each, ignore, set(races)) for each in (whole, trial))
     ours, theirs = expected.lanes(), actual.lanes()
@@ -138,11 +138,11 @@ def differences_from(whole: Trial, trial: Trial, ignore: Collection[str]) -> lis
     if not problems:
         for places in actual.places_of_ids() - expected.places_of_ids():
             where = " and ".join(list(dict.fromkeys(title for _, title, *_ in places))[:3])
-            problems.append(Problem(places[0][0], f"a random id or a key in {where} is not shared as in a whole run"))
+            problems.append(Deviation(places[0][0], f"a random id or a key in {where} is not shared as in a whole run"))
     return problems
 
 
-def _in_a_lane(expected: list[_Record], actual: list[_Record]) -> Iterator[Problem]:
+def _in_a_lane(expected: list[_Record], actual: list[_Record]) -> Iterator[Deviation]:
     ours, theirs = ([record.title + record.text for record in records] for records in (expected, actual))
     for change, a, a_end, b, b_end in difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes():
         missing, extra = expected[a:a_end], actual[b:b_end]
@@ -152,10 +152,10 @@ def _in_a_lane(expected: list[_Record], actual: list[_Record]) -> Iterator[Probl
             for before, after in zip(missing, extra, strict=True):
                 path = f"in {before.title}, " if before.subject in ("events", "effects") else before.title
                 for words in differences(before.data, after.data, path):
-                    yield Problem(before.subject, words.replace(", .", ", ", 1))
+                    yield Deviation(before.subject, words.replace(", .", ", ", 1))
         else:
-            yield from (Problem(record.subject, f"{_described(record)} is missing") for record in missing)
-            yield from (Problem(record.subject, f"{_described(record)} should not be there") for record in extra)
+            yield from (Deviation(record.subject, f"{_described(record)} is missing") for record in missing)
+            yield from (Deviation(record.subject, f"{_described(record)} should not be there") for record in extra)
 
 
 def _described(record: _Record) -> str:

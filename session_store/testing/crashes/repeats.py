@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Collection, Iterator
 
-from session_store.testing.crashes.endings import Problem
+from session_store.testing.crashes.endings import Deviation
 from session_store.testing.crashes.trail import Effect, KeyAsked, Moment, StepId, StepSeen
 from session_store.testing.crashes.trials import ENDINGS, Trial, before_the_last_write
 from session_store.testing.processes.notes import Notes
@@ -12,12 +12,12 @@ from session_store.testing.support.comparing import differences, short_repr, wit
 _USE_THE_KEY = "Give it idempotency_key(context)"
 
 
-def wrong_repeats(trial: Trial, ignore: Collection[str]) -> list[Problem]:
+def wrong_repeats(trial: Trial, ignore: Collection[str]) -> list[Deviation]:
     found = [*_of_effects(trial), *_under_one_key(trial, ignore), *_of_keys(trial), *_of_finished_work(trial)]
     return list(dict.fromkeys(found))
 
 
-def _of_effects(trial: Trial) -> Iterator[Problem]:
+def _of_effects(trial: Trial) -> Iterator[Deviation]:
     first: dict[tuple[StepId, str, int], Effect] = {}
     for notes in trial.processes:
         counts: collections.Counter[tuple[StepId, str]] = collections.Counter()
@@ -30,23 +30,23 @@ def _of_effects(trial: Trial) -> Iterator[Problem]:
             if earlier is effect or effect.step not in trial.steps:
                 continue
             if effect.key is None:
-                yield Problem("effects", f"{twice}, and has no idempotency key. {_USE_THE_KEY}")
+                yield Deviation("effects", f"{twice}, and has no idempotency key. {_USE_THE_KEY}")
             elif earlier.key not in keys:
                 both = f"{short_repr(earlier.key)} and {short_repr(effect.key)}"
-                yield Problem("effects", f"{twice}, under the keys {both}. {_USE_THE_KEY}")
+                yield Deviation("effects", f"{twice}, under the keys {both}. {_USE_THE_KEY}")
 
 
-def _under_one_key(trial: Trial, ignore: Collection[str]) -> Iterator[Problem]:
+def _under_one_key(trial: Trial, ignore: Collection[str]) -> Iterator[Deviation]:
     first: dict[tuple[str, str], Effect] = {}
     for effect in trial.all(Effect):
         earlier = effect if effect.key is None else first.setdefault((effect.name, effect.key), effect)
         before, now = (without_keys(each.arguments, ignore) for each in (earlier, effect))
         if difference := next(differences(before, now, "arguments"), None):
             steps = " and of ".join(dict.fromkeys([earlier.step.words, effect.step.words]))
-            yield Problem("effects", f"the effect {effect.name!r} of {steps} used one key twice, but {difference}")
+            yield Deviation("effects", f"the effect {effect.name!r} of {steps} used one key twice, but {difference}")
 
 
-def _of_keys(trial: Trial) -> Iterator[Problem]:
+def _of_keys(trial: Trial) -> Iterator[Deviation]:
     first: dict[StepId, set[str]] = {}
     for notes in trial.processes:
         asked = collections.defaultdict(set)
@@ -54,19 +54,19 @@ def _of_keys(trial: Trial) -> Iterator[Problem]:
             asked[each.step].add(each.source)
         for step, sources in asked.items():
             if first.setdefault(step, sources).isdisjoint(sources):
-                yield Problem("effects", f"idempotency_key gave {step.words} another key in its next attempt")
+                yield Deviation("effects", f"idempotency_key gave {step.words} another key in its next attempt")
 
 
-def _of_finished_work(trial: Trial) -> Iterator[Problem]:
+def _of_finished_work(trial: Trial) -> Iterator[Deviation]:
     steps: set[StepId] = set()
     effects: list[Effect] = []
     for notes in trial.processes:
         for seen in notes.all(StepSeen):
             if seen.moment is Moment.BEGAN and seen.step in steps:
-                yield Problem("steps", f"{seen.step.words} ran again, although it had finished")
+                yield Deviation("steps", f"{seen.step.words} ran again, although it had finished")
         for effect in filter(effects.__contains__, notes.all(Effect)):
             where = f"{effect.step.words} is in no step"
-            yield Problem("steps", f"the effect {effect.name!r} of {where}, so each recovery repeats it")
+            yield Deviation("steps", f"the effect {effect.name!r} of {where}, so each recovery repeats it")
         steps |= _finished_in(notes, trial.outer_steps)
         effects += [each for each in Notes(before_the_last_write(notes)).all(Effect) if each.step not in trial.steps]
 

@@ -10,7 +10,7 @@ from typing import Self
 from session_store import ColumnSessionService
 from session_store.service import store_of
 from session_store.testing.crashes.conversation import Conversation
-from session_store.testing.crashes.endings import Problem, differences_from
+from session_store.testing.crashes.endings import Deviation, differences_from
 from session_store.testing.crashes.repeats import wrong_repeats
 from session_store.testing.crashes.steering import Course
 from session_store.testing.crashes.trail import CrashPoint, PointKind, PointReached
@@ -35,17 +35,17 @@ _POINTS_OF_A_RECOVERY = [CrashPoint(kind, number) for kind in PointKind for numb
 
 
 @dataclasses.dataclass(frozen=True)
-class Verdict:
+class Judgement:
     points: Sequence[CrashPoint]
     trial: Trial
-    wrong_repeats: list[Problem]
+    wrong_repeats: list[Deviation]
     # From the most similar whole run.
-    differences: Sequence[Problem] = ()
+    differences: Sequence[Deviation] = ()
     # Why the recovery has stopped, if it has. There is then no ending to compare.
     stop_reason: str | None = None
 
     @property
-    def problems(self) -> list[Problem]:
+    def problems(self) -> list[Deviation]:
         return [*self.wrong_repeats, *self.differences]
 
     @property
@@ -86,34 +86,34 @@ class Sweep:
         trial.run(self._conversation, points, course)
         return trial
 
-    def run_whole(self) -> Verdict:
+    def run_whole(self) -> Judgement:
         whole = self._trial()
         if whole.error:
             problem = f"the conversation fails even without a crash: {whole.error}"
             raise KitUsageError(without_passwords(problem, self._conversation.open_service))
         self.whole_runs.append(whole)
-        return Verdict((), whole, wrong_repeats(whole, self._ignore))
+        return Judgement((), whole, wrong_repeats(whole, self._ignore))
 
     @property
     def points(self) -> list[CrashPoint]:
         return [reached.point for reached in self.whole_runs[0].all(PointReached)]
 
-    def crash_at_each(self, most: int | None, recovery_crashes: int, seed: int) -> Iterator[Verdict]:
+    def crash_at_each(self, most: int | None, recovery_crashes: int, seed: int) -> Iterator[Judgement]:
         draw, points = random.Random(seed), self.points
         chosen = draw.sample(points, min(most or len(points), len(points)))
         for point in filter(chosen.__contains__, points):
             yield self.crash_at([point, *draw.choices(_POINTS_OF_A_RECOVERY, k=recovery_crashes)])
 
-    def crash_at(self, points: Sequence[CrashPoint]) -> Verdict:
+    def crash_at(self, points: Sequence[CrashPoint]) -> Judgement:
         trial = self._trial(points)
         repeats = wrong_repeats(trial, self._ignore)
         if trial.error:
-            return Verdict(points, trial, repeats, [Problem("runs", f"it failed with {trial.error}")])
+            return Judgement(points, trial, repeats, [Deviation("runs", f"it failed with {trial.error}")])
         if trial.stored.stop_reason:
-            return Verdict(points, trial, repeats, stop_reason=trial.stored.stop_reason)
-        return Verdict(points, trial, repeats, () if repeats else self._differences(trial))
+            return Judgement(points, trial, repeats, stop_reason=trial.stored.stop_reason)
+        return Judgement(points, trial, repeats, () if repeats else self._differences(trial))
 
-    def _differences(self, trial: Trial) -> list[Problem]:
+    def _differences(self, trial: Trial) -> list[Deviation]:
         """From the most similar whole run. There are none if the trial has ended as some whole run does."""
         found = []
         for whole in self._whole_runs_for(trial):
@@ -130,7 +130,7 @@ class Sweep:
                 self.whole_runs.append(steered)
                 yield steered
 
-    def differences_without_a_crash(self) -> list[Problem]:
+    def differences_without_a_crash(self) -> list[Deviation]:
         """Between two whole runs, in which parallel branches finish in the same order."""
         trial = self._trial()
         return [] if trial.error else self._differences(trial)

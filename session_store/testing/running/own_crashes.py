@@ -12,7 +12,7 @@ from google.genai import types
 
 from session_store import ColumnSessionService
 from session_store.testing.crashes.conversation import Conversation
-from session_store.testing.crashes.sweep import Sweep, Verdict
+from session_store.testing.crashes.sweep import Judgement, Sweep
 from session_store.testing.crashes.trail import Effect, KeyAsked, TurnFailed
 from session_store.testing.crashes.trials import Trial
 from session_store.testing.restarts.legs import ReplyValue, open_interrupts
@@ -123,7 +123,7 @@ def _require_a_whole_conversation(whole: Trial, open_service: OpenService, *, ma
         raise KitUsageError(f"the run still waits for {waiting[0].name} {short_repr(waiting[0].args)}: add a reply")
 
 
-def _require_exact(verdict: Verdict, sweep: Sweep, open_service: OpenService) -> None:
+def _require_exact(verdict: Judgement, sweep: Sweep, open_service: OpenService) -> None:
     problems = [problem.words for problem in verdict.problems]
     if verdict.stop_reason:
         problems.append(f"the recovery stopped. {verdict.stop_reason}")
