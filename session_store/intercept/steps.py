@@ -59,6 +59,8 @@ def install() -> None:
     hook(*private.timed_node_run(), _run_with_timeout)
     if context_maker := private.node_context_maker():
         hook(*context_maker, _make_node_context)
+    if search := private.earlier_run_search():
+        hook(*search, _search_for_an_earlier_run)
     hook(BaseAgent, "run_async", _run_agent)
     hook(BaseAgent, execution.AGENT_BODY, _run_agents_code, wrap_in_subclasses)
     for callback, method in private.AGENT_CALLBACKS.items():
@@ -223,6 +225,13 @@ def _follow_edges(place: Place, original: Any, graph: Any, node_name: str, route
     return following
 
 
+def _search_for_an_earlier_run(place: Place, original: Any, scheduler: Any, context: Any, node_path: str) -> None:
+    """As above. A tool's node may have the path of another tool's, which a recovery has not gone through again."""
+    is_in_a_tool = any(each.kind is PlaceKind.TOOL for each in place.lineage())
+    if is_in_a_tool or not place.journal.is_new_path(execution.invocation_of(context).session, node_path):
+        original(scheduler, context, node_path)
+
+
 def _is_generator(function: Any) -> bool:
     both = (function, type(function).__call__)
     return any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in both)
@@ -278,6 +287,10 @@ async def _decide_on_retry(place: Place, original: Any, node_runner: Any, *argum
 
 def _run_agent(parent: Place, original: Any, agent: BaseAgent, *arguments: Any, **options: Any) -> Any:
     place, events = parent.child(PlaceKind.AGENT, agent.name, agent), original(agent, *arguments, **options)
+    [invocation] = [*arguments, *options.values()][:1]
+    for last in invocation.session.events[-1:]:
+        if last.author == "user" and last.node_info.path and not last.invocation_id:
+            parent.journal.keep_time_of(place, last)  # A node's input, which ADK makes anew and never stores.
     executor = getattr(agent, "code_executor", None)
     if executor and not isinstance(executor, BuiltInCodeExecutor):
         events = _pausing_before_code(place, events)

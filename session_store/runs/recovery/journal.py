@@ -156,8 +156,11 @@ class Journal:
     def has_started(self, address: str) -> bool:
         return self.order.position_of(LineKind.START, address) is not None
 
+    def is_new_path(self, session: Any, node_path: str) -> bool:
+        return session is self.history.session and node_path not in self._node_paths
+
     def is_first_at(self, session: Any, node_path: str) -> bool:
-        is_first = session is self.history.session and node_path not in self._node_paths
+        is_first = self.is_new_path(session, node_path)
         self._node_paths.add(node_path)
         return is_first
 
@@ -406,6 +409,13 @@ class Journal:
     def remember(self, place: Place, what: Any, result: Any) -> None:
         self.pending.add(LineKind.NOTE, values.digest([place.address, what])[0], self.encode(result))
         self.pending.holds_up_steps = True
+
+    def keep_time_of(self, place: Place, event: Event) -> None:
+        """No step waits for this line. If it is lost, so are all later events."""
+        if recalled := self.recall(place, "time"):
+            event.timestamp = recalled[0]
+        else:
+            self.pending.add(LineKind.NOTE, values.digest([place.address, "time"])[0], event.timestamp)
 
     async def show_to_plugins(self, place: Place, invocation: Any, event: Event, show: Callable[[], Any]) -> Any:
         repeats = self.history.repeats
