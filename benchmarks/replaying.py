@@ -14,9 +14,9 @@ from benchmarks.workload import milliseconds
 from session_store import ColumnSessionService
 from session_store.replay import Verdict, check_resume, replay
 
-SESSIONS, TURNS = 1000, 10
+SESSIONS, TURNS = 200, 10
 # The two sides take turns, so that a slow minute of the machine hits both.
-BATCHES = 10
+BATCHES = 4
 
 
 class Clerk(BaseLlm):
@@ -27,7 +27,9 @@ class Clerk(BaseLlm):
     async def generate_content_async(self, llm_request, stream=False):
         text = llm_request.contents[-1].parts[0].text or ""
         call = types.Part.from_function_call(name="find_order", args={"query": text})
-        yield LlmResponse(content=types.ModelContent(call if text.startswith("where") else "It arrives today."))
+        content = types.ModelContent(call if text.startswith("where") else "It arrives today.")
+        usage = types.GenerateContentResponseUsageMetadata(prompt_token_count=1, candidates_token_count=1)
+        yield LlmResponse(content=content, usage_metadata=usage)
 
 
 def find_order(query: str, tool_context):
@@ -77,14 +79,14 @@ async def beside_adk(server_url, root, stored_messages, timed_messages, check, v
             if batch == 0:
                 first_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     growth = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - first_peak) / 1024
-    return times | {"ours ÷ ADK": times["ours"] / times["ADK in memory"], "MB more after the first 100": growth}
+    return times | {"ours ÷ ADK": times["ours"] / times["ADK in memory"], "MB more after the first 50": growth}
 
 
 async def run(kind, server_url, rounds):
     chat = [types.UserContent("where is it?" if turn % 2 else "thanks") for turn in range(TURNS)]
     agent = LlmAgent(name="clerk", model=Clerk(), tools=[find_order], output_key="answer")
-    yield "Replaying 1,000 ten-turn sessions", await beside_adk(server_url, agent, chat, [], replay, Verdict.SAME)
+    yield "Replaying 200 ten-turn sessions", await beside_adk(server_url, agent, chat, [], replay, Verdict.SAME)
     answer = types.FunctionResponse(id="ask", name="adk_request_input", response={"result": True})
     replies = [types.UserContent(types.Part(function_response=answer))]
     row = await beside_adk(server_url, approval(), chat[:1], replies, check_resume, Verdict.RESUMES)
-    yield "Checking 1,000 waiting sessions", row
+    yield "Checking 200 waiting sessions", row

@@ -154,6 +154,9 @@ def ends_within_a_pass(turn: RecordedTurn, wanted: str) -> bool:
 def was_followed_by_silence(turn: RecordedTurn, result: Event) -> bool:
     """Whether another agent speaks next after a tool's result. The model's answer was then empty, and not stored."""
     later = itertools.dropwhile(lambda event: event is not result, turn.events)
+    if "/" in (path := result.node_info.path):  # Other nodes may run beside it on its branch.
+        paths = [event.node_info.path for event in later if event.content or event.error_code or event.output]
+        return paths.count(path) == 1 and not any(each.startswith(f"{path}/") for each in paths) and len(paths) > 1
     in_line = (event for event in later if f"{result.branch}.".startswith(f"{event.branch}.") or not event.branch)
     speakers = [event.author for event in in_line if event.content or event.error_code or event.output is not None]
     return len(speakers) > 1 and speakers[1] != result.author

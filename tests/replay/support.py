@@ -4,6 +4,7 @@ import uuid
 
 from google.adk import Runner
 from google.adk.apps import App
+from google.adk.artifacts import InMemoryArtifactService
 from google.genai import types
 
 from session_store import ColumnSessionService
@@ -22,7 +23,7 @@ class Model(StubModel):
 
 def runner_for(agent, service):
     app = agent.model_copy(update={"name": "shop"}) if isinstance(agent, App) else App(name="shop", root_agent=agent)
-    return Runner(app=app, session_service=service)
+    return Runner(app=app, session_service=service, artifact_service=InMemoryArtifactService())
 
 
 async def send(runner, session_id, message):

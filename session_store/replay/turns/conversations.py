@@ -147,7 +147,7 @@ class _TurnReplay:
             return Finding(Verdict.NOT_JUDGED, CUT_OFF)
         if found.verdict is Verdict.NOT_JUDGED:
             return found
-        course = (*_course(stage.events), *([stage.beyond[0].places[0][0]] if stage.beyond else ()))
+        course = (*_course(stage.events), *([_name_of(stage.beyond[0].places[0][0])] if stage.beyond else ()))
         overrun = Overrun(self._turn.message.invocation_id, self._turn.start, () if stage.has_arranged else course)
         return dataclasses.replace(found, overrun=overrun)
 
@@ -240,7 +240,7 @@ def _course(events: list[Event]) -> tuple[str, ...]:
     course: list[str] = []
     last = None
     for event in events:
-        place, actions = event.node_info.path or event.author, event.actions
+        place, actions = _name_of(event.node_info.path or event.author), event.actions
         if event.author == "user" or (event.content is None and event.output is None and actions.route is None):
             continue
         course += [place] if place != last else []
