@@ -230,17 +230,23 @@ async def _each(
     progress: Progress,
     limit: int | None,
 ) -> None:
+    """The next session is loaded while one is judged."""
     done = 0
     async with contextlib.aclosing(items):
-        async for item in items:
+        item = await anext(items, None)
+        while item is not None:
             if isinstance(item, Unreadable):
-                await add(item.key, [Finding(Verdict.NOT_JUDGED, "a row cannot be read", (item.reason,))])
+                key, unread = item.key, Finding(Verdict.NOT_JUDGED, "a row cannot be read", (item.reason,))
+                judging = asyncio.ensure_future(asyncio.sleep(0, [unread]))
             else:
                 key = SessionKey(item.session.app_name, item.session.user_id, item.session.id)
-                await add(key, await performer.judge(functools.partial(judge, item)))
+                judging = asyncio.ensure_future(performer.judge(functools.partial(judge, item)))
+            try:
+                item = None if (done := done + 1) == limit else await anext(items, None)
+                await add(key, await judging)
+            finally:
+                judging.cancel()
             progress.advance(1)
-            if (done := done + 1) == limit:
-                break
 
 
 class _Cuts:

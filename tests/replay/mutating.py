@@ -169,7 +169,8 @@ class MutationTally:
         for group in (each for each in report.groups if each.example.verdict is Verdict.NOT_JUDGED):
             self.reasons[" ".join(word for word in group.example.cause.split() if word.isalpha())[:45]] += group.turns
         for edits in (harmful, harmless):
-            for name, what, changes in draw.sample(edits, min(most_edits, len(edits))):
+            draw.shuffle(edits)
+            for name, what, changes in sorted(edits, key=lambda edit: self.counts[edit[1]])[:most_edits]:  # Rare first.
                 await self.replayed(edited(case, name, changes), url, f"{what} at {name}", is_harmful=edits is harmful)
                 self.counts[what] += 1
 
