@@ -14,9 +14,9 @@ from benchmarks.workload import milliseconds
 from session_store import ColumnSessionService
 from session_store.replay import Verdict, check_resume, replay
 
-SESSIONS, TURNS = 200, 10
+TURNS = 10
 # The two sides take turns, so that a slow minute of the machine hits both.
-BATCHES = 4
+SESSIONS_AT_ONCE = 100
 
 
 class Clerk(BaseLlm):
@@ -57,11 +57,11 @@ async def converse(runner, ids, messages):
                 pass
 
 
-async def beside_adk(server_url, root, stored_messages, timed_messages, check, verdict):
+async def beside_adk(server_url, sessions, root, stored_messages, timed_messages, check, verdict):
     times = {"ours": 0.0, "ADK in memory": 0.0}
     async with peers.empty_database(server_url) as url, ColumnSessionService(url) as service:
-        for batch in range(BATCHES):
-            memory, app, ids = InMemorySessionService(), f"app{batch}", list(map(str, range(SESSIONS // BATCHES)))
+        for batch in range(sessions // SESSIONS_AT_ONCE):
+            memory, app, ids = InMemorySessionService(), f"app{batch}", list(map(str, range(SESSIONS_AT_ONCE)))
             runner = Runner(app_name=app, node=root, session_service=memory, auto_create_session=True)
             recording = await milliseconds(converse(runner, ids, stored_messages))
             for id in ids:
@@ -79,14 +79,14 @@ async def beside_adk(server_url, root, stored_messages, timed_messages, check, v
             if batch == 0:
                 first_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     growth = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - first_peak) / 1024
-    return times | {"ours ÷ ADK": times["ours"] / times["ADK in memory"], "MB more after the first 50": growth}
+    return times | {"ours ÷ ADK": times["ours"] / times["ADK in memory"], "MB more after the first 100": growth}
 
 
 async def run(kind, server_url, rounds):
     chat = [types.UserContent("where is it?" if turn % 2 else "thanks") for turn in range(TURNS)]
     agent = LlmAgent(name="clerk", model=Clerk(), tools=[find_order], output_key="answer")
-    yield "Replaying 200 ten-turn sessions", await beside_adk(server_url, agent, chat, [], replay, Verdict.SAME)
+    yield "Replaying 200 ten-turn sessions", await beside_adk(server_url, 200, agent, chat, [], replay, Verdict.SAME)
     answer = types.FunctionResponse(id="ask", name="adk_request_input", response={"result": True})
     replies = [types.UserContent(types.Part(function_response=answer))]
-    row = await beside_adk(server_url, approval(), chat[:1], replies, check_resume, Verdict.RESUMES)
-    yield "Checking 200 waiting sessions", row
+    row = await beside_adk(server_url, 1000, approval(), chat[:1], replies, check_resume, Verdict.RESUMES)
+    yield "Checking 1,000 waiting sessions", row
