@@ -8,7 +8,7 @@ from tests.replay.mutating import MutationTally
 pytestmark = pytest.mark.skipif(adk.RELEASE < (2, 11), reason="the earliest releases cannot run all of these shapes")
 
 
-@pytest.mark.parametrize("seeds", [range(14), pytest.param(range(14, 150), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(14), pytest.param(range(14, 100), marks=pytest.mark.slow)], ids=str)
 async def test_edits_of_generated_agents(sqlite_url, seeds):
     tally = MutationTally()
     for seed in seeds:

@@ -231,7 +231,10 @@ class Excuses:
             return False
         is_its_own = any(each == author for _, each in difference.places)
         if step.name == "after_agent_callback":
-            return is_its_own and _may_be_a_callbacks_answer(said[-1])
+            # Its text is a step of its own only after an agent's sub-agents.
+            is_a_step = bool(step.parent and getattr(step.parent.subject, "sub_agents", None))
+            may_show = difference.aspect is Aspect.VALUE or is_a_step
+            return is_its_own and may_show and _may_be_a_callbacks_answer(said[-1])
         return is_its_own and not difference.only_lacks and _may_be_a_callbacks_answer(said[0])
 
 
