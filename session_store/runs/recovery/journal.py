@@ -167,7 +167,9 @@ class Journal:
         position = self.order.position_of(LineKind.START, place.address)
         await self.order.until(position)
         if position is None:
-            self.order.add(LineKind.START, place.address, [given, place.is_step])
+            # ADK calls `after_agent_callback` when it is cancelled. A later attempt does not come there at this point.
+            if not self._host.is_stopped:
+                self.order.add(LineKind.START, place.address, [given, place.is_step])
             self.pending.holds_up_effects |= not self._is_foreseen(place)
         elif self.order.lines[position][3][0] != given:
             raise self.does_not_fit(place, "it is given another input")
