@@ -19,7 +19,7 @@ from session_store import DurableRunner
 from session_store.errors import AlreadyAnsweredError, DismissedError, OutdatedReplyError
 from session_store.operations import dismiss_interrupt
 from tests.approvals.support import invoices, record, waiting
-from tests.runs.support import WHERE, Gate, asked, durable, held_at, until_statuses
+from tests.runs.support import WHERE, Gate, asked, crash, durable, held_at, payment, statuses, until_statuses
 from tests.servers import sql
 from tests.support import KEY, asks, reply_to, run_turn
 
@@ -155,3 +155,39 @@ async def test_a_reply_that_comes_before_its_question_is_taken_unless_it_was_for
             await early
     else:
         assert (await early)[-1].output == "shipped"
+
+
+async def test_a_second_click_that_waited_does_not_pay_again_when_the_first_has_failed(url, service, session):
+    gate = Gate()
+    busy, runner = durable(service, payment(gate)), durable(service, invoices(paid := [], [20], [RuntimeError()]))
+    question, other = await asked(runner), await asked(busy)
+    holding = await held_at(gate, busy, other.reply(True))
+    clicks = asyncio.gather(*(run_turn(runner, KEY, question.reply(True)) for _ in range(2)), return_exceptions=True)
+    await until_statuses(url, "finished", "finished", "running", "waiting", "waiting")
+    gate.open()
+    await holding
+    assert (sorted(type(each).__name__ for each in await clicks), paid) == (
+        ["AlreadyAnsweredError", "RuntimeError"],
+        [],
+    )
+
+
+async def test_a_repeated_reply_does_not_pay_under_the_key_of_a_renamed_node(url, service, session):
+    def shop(name):
+        async def pay(ctx):
+            await gate.pass_through(ctx)
+
+        def ask():
+            yield RequestInput(response_schema=bool)
+
+        return Workflow(name="w", edges=[("START", ask, node(pay, name=name))])
+
+    gate = Gate()
+    old, new = durable(service, shop("pay")), durable(service, shop("charge"), lease_seconds=0.2)
+    click = (await asked(old)).reply(True)
+    await crash(url, old, await held_at(gate, old, click), gate)
+    await run_turn(new, KEY, "something else")
+    assert await statuses(url) == ["finished", "failed", "finished"]
+    with pytest.raises(AlreadyAnsweredError):
+        await run_turn(new, KEY, click)
+    assert len(gate.keys) == 1

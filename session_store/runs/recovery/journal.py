@@ -22,6 +22,7 @@ from session_store.runs.recovery.records import LineKind, Pending, Recorded
 from session_store.runs.recovery.state import ABSENT, TrackedState
 from session_store.runs.recovery.timeouts import NodeTimeout
 from session_store.runs.recovery.values import NotKept, UnknownClass
+from session_store.storage.runs.run_rows import DOES_NOT_FIT
 from session_store.telemetry import tracing
 
 _STARTS_OTHERS = (PlaceKind.NODE, PlaceKind.AGENT)
@@ -111,7 +112,7 @@ class Journal:
         return True
 
     def does_not_fit(self, place: Place, reason: str) -> BaseException:
-        return self._host.stop_as_unfit(f"The code does not fit the journal at {in_words(place.address)}: {reason}")
+        return self._host.stop_as_unfit(f"{DOES_NOT_FIT} at {in_words(place.address)}: {reason}")
 
     def require_all_passed(self, error: Exception | None = None) -> None:
         if address := self.order.first_unpassed():
@@ -119,7 +120,7 @@ class Journal:
 
     def not_reached(self, address: str, error: Exception | None = None) -> BaseException:
         how = f"raises {type(error).__name__} before it reaches" if error else "does not reach"
-        return self._host.stop_as_unfit(f"The code does not fit the journal: it {how} {in_words(address)}")
+        return self._host.stop_as_unfit(f"{DOES_NOT_FIT}: it {how} {in_words(address)}")
 
     def note_failure(self, error: BaseException) -> None:
         self.pending.add(LineKind.UNDO, positions_to_undo(self.order.lines, self._errors, error))
@@ -140,7 +141,7 @@ class Journal:
             self.pending.add(LineKind.FOUND, *found)
             self.pending.holds_up_effects = True
         elif missing := self._outline.missing_part(found[2], self._recorded.ordered, earlier):
-            raise self._host.stop_as_unfit(f"The code does not fit the journal: it no longer has {missing}")
+            raise self._host.stop_as_unfit(f"{DOES_NOT_FIT}: it no longer has {missing}")
         self.invocation_id, self._is_resumed = invocation.invocation_id, bool(earlier)
         paths = {event.node_info.path for event in earlier}
         self._node_paths = {*paths, *(above for path in paths for above in addresses_above(path))}

@@ -53,7 +53,11 @@ class ReplyGuard:
             return
         signals = event.signals
         guarded = self._guarded(signals.replies, signals.questions_seen, only_if_open=signals.answered_by == DEADLINE)
-        for abandoned in (run for run in self._refuse_repeats(guarded) if run.end_time is None):
+        stopped = self._refuse_repeats(guarded)
+        if any((run.error or "").startswith(run_rows.DOES_NOT_FIT) for run in stopped):
+            # Only that run's journal knows what its step was called, and so which idempotency key it has used.
+            raise AlreadyAnsweredError(guarded[0][1]["id"], None)
+        for abandoned in (run for run in stopped if run.end_time is None):
             # A plain Runner goes on from here, so recovery must leave the run alone.
             reason = "It was cut off, and its reply was sent again through a plain Runner"
             states.change(self._tx, run_rows.held_by(abandoned), Change.FAIL, error=reason)
@@ -115,6 +119,8 @@ class ReplyGuard:
         for interrupt, reply in guarded:
             if interrupt.answered_seq == OPEN:
                 continue
+            if self._lease and interrupt.answered_seq > self._lease.arrived_at_seq and not brings_news:
+                raise AlreadyAnsweredError(reply["id"], None)  # A second click, and no answer to that run's failure.
             answer = self._event(interrupt.answered_seq)
             is_same = self._is_given_again(interrupt, reply)
             invocation = for_text_column(answer["invocation_id"])

@@ -44,6 +44,8 @@ class Kind(enum.StrEnum):
 
 
 JOURNALED = (Kind.RUN, Kind.STARTED)
+# How a run's `error` begins if it was stopped for that reason.
+DOES_NOT_FIT = "The code does not fit the journal"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -71,8 +71,13 @@ async def dismissing(service, runner):
 
     dismiss = f"dismiss --app shop --user alice --session 3 --interrupt ask-1 --reason Expired {URL}"
     assert report(f"{dismiss} --show-credentials")["answer"] == {"error": "Expired"}
-    statuses = [each["status"] for each in report(f"pending --app shop --answered {URL}")["interrupts"]]
-    assert statuses == ["answered", "dismissed", "dismissed"]
+    # From 0.3.0 on, the unguarded second answer in session 1 is listed too.
+    listed = report(f"pending --app shop --answered {URL}")["interrupts"]
+    assert {each["session_id"]: each["status"] for each in listed} == {
+        "1": "answered",
+        "2": "dismissed",
+        "3": "dismissed",
+    }
 
 
 async def a_confirmation_under_a_plain_runner():
