@@ -85,6 +85,11 @@ def session_to_be_read(node_runner: Any) -> Any:
     return None if node_runner._prior_interrupt_ids else node_runner._parent_ctx._invocation_context.session
 
 
+async def emit(invocation: Any, event: Any) -> None:
+    """Hands an event to the invocation's runner as a node does, and returns once it is in the session."""
+    await invocation._enqueue_event(event)
+
+
 def timed_node_run() -> tuple[type, str]:
     """The method that runs a node which has a timeout: (node runner, context, input, seconds)."""
     return retry_decision()[0], "_run_node_loop_with_timeout"

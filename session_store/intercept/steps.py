@@ -147,10 +147,15 @@ async def _run_plugins(callback: str, place: Place, original: Any, manager: Plug
 
 
 async def _show_event(place: Place, original: Any, manager: PluginManager, **given: Any) -> Any:
-    if not _has_plugin_for("on_event_callback", manager):
-        return await original(manager, **given)
-    show = functools.partial(original, manager, **given)
-    return await place.journal.show_to_plugins(place, given["invocation_context"], given["event"], show)
+    show, event = functools.partial(original, manager, **given), given["event"]
+    if _has_plugin_for("on_event_callback", manager):
+        changed = await place.journal.show_to_plugins(place, given["invocation_context"], event, show)
+    else:
+        changed = await show()
+    # Inside an `AgentTool` no append stores the journal, yet the code that waits for this event may act on it.
+    if not event.partial and any(each.kind is PlaceKind.RUN and each.parent for each in place.lineage()):
+        await place.journal.store()
+    return changed
 
 
 async def _summarize(place: Place, original: Any, summarizer: Any, **options: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from google.adk.events.event import Event
 from google.adk.sessions.session import Session
 
+from session_store.adk import steps as private
 from session_store.intercept.places import Place, PlaceKind, Work, here, in_words, within
 from session_store.runs.idempotency import key_place
 from session_store.runs.recovery import unanswered_calls, values
@@ -300,9 +301,11 @@ class Journal:
         early: list[Any] = []
         held: list[Any] = []
         error: BaseException | None = None
+        given: set[str] = set()
         try:
             async with contextlib.aclosing(within(place, work.run())) as items:
                 async for item in items:
+                    given.update([item.id] if work.yields_events else ())
                     is_held = bool(held) or work.is_last(item)
                     if work.yields_events:
                         self.history.repeats.see(item, place, keeps_its_id=is_held and not _is_in_a_tool(place))
@@ -320,7 +323,8 @@ class Journal:
         position = self.order.position_of(LineKind.OUTCOME, place.address)
         await self.order.until(position)
         if position is None:
-            position = self._end(work, Ending.RETURNED if error is None else Ending.RAISED, early, held, error)
+            ending = Ending.RETURNED if error is None else Ending.RAISED
+            position = self._end(work, ending, early, held, error, self._unstored_events_below(work, given))
         else:
             self._effects(work, has_ended=True)
             held, error = self._finish_again(work, position)
@@ -330,8 +334,25 @@ class Journal:
             self._errors += [] if position is None else [(position, error)]
             raise error
 
+    def _unstored_events_below(self, work: Work, given: set[str]) -> list[Event]:
+        """Those of the nodes that a step has started inside an `AgentTool`, whose session is never stored.
+
+        A recovery does not run these nodes again, but their events change state, and are in later prompts.
+        """
+        place, session = work.place, work.invocation and work.invocation.session
+        if session is None or session is self.history.session or not place.calls:
+            return []
+        repeats = self.history.repeats
+        return [each for each in session.events if each.id not in given and repeats.is_from_below(each, place.address)]
+
     def _end(
-        self, work: Work, ending: Ending, early: list[Any], held: Sequence[Any] = (), error: BaseException | None = None
+        self,
+        work: Work,
+        ending: Ending,
+        early: list[Any],
+        held: Sequence[Any] = (),
+        error: BaseException | None = None,
+        below: Sequence[Event] = (),
     ) -> int | None:
         place = work.place
         effects = self._effects(work, has_ended=True)
@@ -345,6 +366,8 @@ class Journal:
             self.history.note_steps_beside(work.invocation.session.state, place, effects["state"] | effects["removed"])
         self.pending.holds_up_steps = True
         value = {"outcome": ending.value, "early": early, "last": self.encode([list(held), effects, error])}
+        if below:
+            value["below"] = self.encode(list(below))
         return self.order.add(LineKind.OUTCOME if must_run_again else LineKind.END, place.address, value)
 
     def _effects(self, work: Work, *, has_ended: bool) -> dict[str, Any]:
@@ -385,6 +408,9 @@ class Journal:
             elif not self._host.is_stopped:
                 self.does_not_fit(place, "it is cancelled, where it had finished")
             raise
+        for event in self.decode(recorded.get("below", [])):
+            self.history.repeats.see(event, place)
+            await private.emit(work.invocation, event)
         held, error = self._finish_again(work, position)
         for item in held:
             yield item

@@ -94,6 +94,9 @@ class Repeats:
     def likeness_of(self, event: Event) -> str | None:
         return self._new[event.id][0] if event.id in self._new else None
 
+    def is_from_below(self, event: Event, address: str) -> bool:
+        return event.id in self._new and self._new[event.id][1].startswith(f"{address}/")
+
     def lines_for(self, ids: Iterable[str]) -> list[Line]:
         return [[LineKind.EVENT.value, id, *self._new[id]] for id in ids if id in self._new]
 

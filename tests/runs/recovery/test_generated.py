@@ -8,6 +8,7 @@ import pytest
 from tests import servers
 from tests.conftest import DATABASES, needing_a_server
 from tests.generated import cases, features_of, generate
+from tests.generated.endings import STEADY
 from tests.generated.sweeping import Tally
 
 # Each database gets cases of its own.
@@ -31,6 +32,12 @@ def sweep(url, seeds, most_points, *, may_encrypt=True):
 def test_a_seeded_sample(url, request):
     seeds = IN_CI[request.node.callspec.params["url"]]
     assert sweep(url, seeds, POINTS_FOR_EACH)["points"] >= 0.9 * POINTS_FOR_EACH * len(seeds)
+
+
+def test_nodes_that_a_tool_starts_inside_an_agent_tool(sqlite_url):
+    tally = Tally()
+    tally.sweep(generate(3004, without=STEADY) | {"turns": 1}, sqlite_url, recovery_crashes=0)
+    assert (tally.faults, tally.counts["points"] > 20) == ([], True)
 
 
 def test_through_pgbouncer(postgresql_server, postgresql_url):
