@@ -23,6 +23,7 @@ from session_store import adk
 from session_store.database.tasks.cancelling import mark_as_seen
 from session_store.runs.runner import DurableRunner
 from session_store.runs.scheduler import AFTER_TAKEOVER
+from session_store.service import unprepared_store_of
 from session_store.serving.a2a import notes, sdk, ties
 from session_store.serving.a2a.ties import Tie
 from session_store.serving.a2a.turns import TaskTurn, errors_for_the_client, has_ended
@@ -205,18 +206,21 @@ class DurableTasks:
         # The run's own replica may have just written its last progress over that end.
         return await self._current(task.id, call_context)
 
+    def may_use(self, store: Store) -> bool:
+        return self._runner is ... or bool(self._runner and unprepared_store_of(self._runner.session_service) is store)
+
     async def catch_up(self, task_id: str, call_context: Any) -> None:
         if await ties.load(self._store, task_id, call_context) and await self.is_durable():
             await self._current(task_id, call_context)
 
 
 async def _after_a_takeover(store: Store, key: SessionKey, run: int) -> None:
-    try:
-        if note := await notes.read(store, key, run):
-            for tasks in list(_ALL):
+    for tasks in [each for each in list(_ALL) if each.may_use(store)]:
+        try:
+            if note := await notes.read(store, key, run):
                 await tasks.catch_up(*note)
-    except Exception:
-        logger.exception("The A2A task of run %d of the %s gets its end only when a client asks for it.", run, key)
+        except Exception:  # It must not keep another handler of this process from the task.
+            logger.exception("The A2A task of run %d of the %s may get its end only when a client asks.", run, key)
 
 
 AFTER_TAKEOVER.append(_after_a_takeover)
