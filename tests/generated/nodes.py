@@ -110,7 +110,7 @@ class NodeBuilder:
 
     def generator(self, part):
         # It writes in the middle of its step, and the sweep can give a whole run only the order in which steps end.
-        writes = [key for key in part["work"]["writes"] if key != "race cart"]
+        writes = [key for key in part["work"]["writes"] if not key.startswith("race")]
         part = part | {"work": part["work"] | {"writes": writes}}
 
         async def run(ctx, node_input=None):
