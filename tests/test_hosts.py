@@ -316,6 +316,7 @@ async def test_a_sqlite_file_in_a_read_only_folder_is_read(form):
         async with ColumnSessionService(f"sqlite:///{path}") as service:
             await service.create_session(**KEY)
             await append(service, "one")
+        os.chmod(path, 0o644)  # A new file is private.
         os.chmod(folder, 0o555)
         command = [sys.executable, "-c", READ_AS_NOBODY, f"sqlite:///{form.format(path)}"]
         with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as reader:

@@ -38,6 +38,8 @@ NO_SUCH_TRIGGER, ACCESS_DENIED = 1360, 1227
 
 
 def upgrade() -> None:
+    if op.get_context().dialect.name == "postgresql" and not op.get_context().as_sql:
+        require_ownership()
     create_table(
         "store_journal",
         *key("app_name", "user_id", "session_id", "part"),
@@ -99,6 +101,15 @@ def create_decisions() -> None:
 
 def has_followed_until() -> bool:
     return "followed_until" in op.get_bind().exec_driver_sql("SELECT * FROM store_sessions WHERE 1 = 0").keys()  # noqa: SIM118
+
+
+def require_ownership() -> None:
+    owns = "SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = to_regclass('store_sessions')"
+    if not op.get_bind().scalar(sa.text(owns)):
+        raise SchemaError(
+            "Alembic revision 0004 adds a column to store_sessions, which this role does not own. Nothing was changed. "
+            "Run `session-store upgrade URL` as the owner of store_sessions."
+        )
 
 
 def require_sight_of_sessions() -> None:

@@ -46,7 +46,7 @@ async def test_tables_that_came_back_are_refused_until_an_upgrade_has_taken_them
         before = await running.get_user_state(app_name="shop", user_id="alice")
         await write_with_adk(url, **{"user:new": 1})
         async with ColumnSessionService(url) as starting:
-            for call in (starting.prepare_tables(), operations.erase_user(running, user_id="alice")):
+            for call in (starting.prepare_tables(), operations.erase_user(running, user_id="alice", keep_files=True)):
                 with pytest.raises(UpgradeError, match="session-store upgrade URL"):
                     await call
         with pytest.raises(UpgradeError, match="session-store upgrade URL"):
@@ -61,7 +61,7 @@ async def test_tables_that_came_back_are_refused_until_an_upgrade_has_taken_them
             assert len((await running.get_session(**key_of(session))).events) == len(session["events"])
         with pytest.raises(sa.exc.DBAPIError, match=FENCED):
             await sql(url, "DELETE FROM events")
-        await operations.erase_user(running, user_id="alice")
+        await operations.erase_user(running, user_id="alice", keep_files=True)
     assert await sql(url, "SELECT id FROM sessions") == []
     assert (await legacy.drop_legacy(url)).phase == "dropped"
 
@@ -71,7 +71,7 @@ async def test_a_leftover_copy_of_the_dropped_tables_stops_erasure_and_not_the_s
     await assert_holds(url, dropped)
     async with ColumnSessionService(url) as service:
         with pytest.raises(UpgradeError, match="drop those tables"):
-            await operations.erase_user(service, user_id="alice")
+            await operations.erase_user(service, user_id="alice", keep_files=True)
     await refused(legacy.upgrade, url, "session-conflict")
     await old_append(url, dropped["sessions"][0])
     with pytest.raises(UpgradeError, match="would not see"):

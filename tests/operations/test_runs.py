@@ -141,7 +141,7 @@ async def test_prune_spares_a_run_that_starts_after_its_look(url, service, monke
     await old_session(service, "s1")
     monkeypatch.setattr(BridgedStore, "delete_unchanged", start_first)
     assert await prune(service, older_than=DAY) == dict.fromkeys(
-        ["sessions", "events", "files", "runs", "waiting", "unfinished"], 0
+        ["sessions", "events", "decisions", "files", "runs", "waiting", "unfinished"], 0
     ) | {"became_active": 1}
     assert await service.get_session(**KEY)
 
