@@ -99,7 +99,7 @@ async def test_a_rollback_does_not_give_a_new_session_the_old_ones_events(url):
 async def test_a_create_on_postgresql_takes_one_round_trip_for_that(postgresql_url, monkeypatch):
     sent, fetch = [], asyncpg.Connection.fetch
     async with ColumnSessionService(postgresql_url) as service:
-        await service.prepare_tables()
+        await leave_rows(service, KEY)
         monkeypatch.setattr(asyncpg.Connection, "fetch", lambda *call: sent.append(call[1]) or fetch(*call))
         await service.create_session(**KEY)
     [deleting] = [statement for statement in sent if "DELETE" in statement]
