@@ -70,7 +70,8 @@ def _events_to_load(recent: bool, since: bool, up_to: bool, first_seq: bool) -> 
     if up_to:
         events = events.where(_events.seq <= sa.bindparam("up_to"))
     if first_seq:
-        events = events.where(_events.seq >= sa.bindparam("first_seq"))
+        # In this order only the primary key can serve it. PostgreSQL might read the whole session by its ids.
+        events = events.where(_events.seq >= sa.bindparam("first_seq")).order_by(_events.seq)
     if recent:
         return events.order_by(_events.seq.desc()).limit(Unplanned(sa.bindparam("recent", type_=sa.BigInteger)))
     return events

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import itertools
 import random
 import warnings
 from collections.abc import Collection, Iterator, Sequence
@@ -30,6 +31,7 @@ __tracebackhide__ = True
 
 # Two results that came at the same moment are not taken as two that came one after the other, so both are tried.
 _PAUSES = (0.01, 0, 0.05)
+_MOST_SWAPS = 24
 # A recovery is killed at one of its first points of some kind. Later ones are much like those of a first attempt.
 _POINTS_OF_A_RECOVERY = [CrashPoint(kind, number) for kind in PointKind for number in (1, 1, 2, 3)]
 
@@ -124,8 +126,9 @@ class Sweep:
 
     def _whole_runs_for(self, trial: Trial) -> Iterator[Trial]:
         yield from self.whole_runs
-        for pause in _PAUSES if any(True for _ in trial.racing_branches()) else ():
-            steered = self._trial(course=trial.course(pause))
+        in_its_order = map(trial.course, _PAUSES if any(True for _ in trial.racing_branches()) else ())
+        for course in itertools.chain(in_its_order, itertools.islice(trial.courses_with_a_swap(0.02), _MOST_SWAPS)):
+            steered = self._trial(course=course)
             if not steered.error:
                 self.whole_runs.append(steered)
                 yield steered

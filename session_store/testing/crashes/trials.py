@@ -73,13 +73,16 @@ class Trial:
         return list(each.values())
 
     def racing_branches(self) -> Iterator[tuple[str | None, str | None]]:
-        """The branches of each two steps that were under way at once."""
+        return ((one.branch, other.branch) for one, other in self._races())
+
+    def _races(self) -> Iterator[tuple[StepSeen, StepSeen]]:
+        """Each two steps that were under way at once."""
         for notes in self.processes:
-            under_way: dict[StepId, str | None] = {}
+            under_way: dict[StepId, StepSeen] = {}
             for seen in notes.all(StepSeen):
                 if seen.moment is Moment.REACHED:
-                    yield from ((seen.branch, b) for step, b in under_way.items() if not step.holds(seen.step))
-                    under_way[seen.step] = seen.branch
+                    yield from ((seen, other) for step, other in under_way.items() if not step.holds(seen.step))
+                    under_way[seen.step] = seen
                 elif seen.moment in (Moment.LEFT, Moment.CANCELLED):
                     under_way.pop(seen.step, None)
 
@@ -96,6 +99,18 @@ class Trial:
                         marks[mark] = position < lasting
         cancelled = {step for step in self.steps if Mark(step, is_leaving=False) not in marks}
         return Course(list(marks), self.outer_steps | cancelled, pause_seconds)
+
+    def courses_with_a_swap(self, pause_seconds: float) -> Iterator[Course]:
+        """Of two steps that end at nearly the same moment, ADK may act on the second one's result first."""
+        course = self.course(pause_seconds)
+        racing = {frozenset((one.step, other.step)) for one, other in self._races()}
+        leaving = [mark for mark in course.marks if mark.is_leaving]
+        for distance in (1, 2):
+            for first, second in zip(leaving, leaving[distance:], strict=False):
+                if frozenset((first.step, second.step)) in racing:
+                    place = course.marks.index(first)
+                    rest = sorted(course.marks[place:], key=lambda mark: mark.step != second.step)
+                    yield dataclasses.replace(course, marks=[*course.marks[:place], *rest])
 
 
 def before_the_last_write(notes: Notes) -> list[Note]:

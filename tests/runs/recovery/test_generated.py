@@ -7,19 +7,24 @@ import pytest
 
 from tests import servers
 from tests.conftest import DATABASES, needing_a_server
-from tests.generated import cases, features_of, generate
+from tests.generated import cases, features_of, generate, parts_of
 from tests.generated.endings import STEADY
 from tests.generated.sweeping import Tally
 
 # Each database gets cases of its own.
-IN_CI = {"postgresql": range(24), "sqlite": range(24, 48), "mysql": range(48, 72), "citus": range(72, 96)}
+IN_CI = {"postgresql": range(30), "sqlite": range(30, 60), "mysql": range(60, 90), "citus": range(110, 140)}
 POINTS_FOR_EACH = 3
 SLOW_CASES, SLOW_POINTS_FOR_EACH, SLOW_BATCHES = 600, 10, 12
 
 
 def steerable(seeds):
-    """Where branches race to call one node, the sweep may find no whole run in which they arrive in the same order."""
-    return [seed for seed in seeds if "gather" not in features_of(generate(seed))]
+    """Where branches race for one node or one counter, the sweep may find no whole run that the same branch wins."""
+
+    def has_such_a_race(case):
+        writers = [part for part in parts_of(case) if "race" in part.get("work", {}).get("writes", ())]
+        return len(writers) > 1 or features_of(case) & {"gather", "fan_in"}
+
+    return [seed for seed in seeds if not has_such_a_race(generate(seed))]
 
 
 def sweep(url, seeds, most_points, *, may_encrypt=True):
