@@ -131,6 +131,8 @@ class Journal:
     def begin_invocation(self, place: Place, invocation: Any) -> None:
         session: Session = invocation.session
         if place.parent:
+            # The events that finished steps give again have the first attempt's id.
+            invocation.invocation_id = self._as_in_the_first_attempt(place, "invocation", invocation.invocation_id)
             session.state = TrackedState(session.state)
             session.state.on_lost_value = self._note_lost_value
             return
@@ -440,11 +442,14 @@ class Journal:
         self.pending.holds_up_steps = True
 
     def keep_time_of(self, place: Place, event: Event) -> None:
-        """No step waits for this line. If it is lost, so are all later events."""
-        if recalled := self.recall(place, "time"):
-            event.timestamp = recalled[0]
-        else:
-            self.pending.add(LineKind.NOTE, values.digest([place.address, "time"])[0], event.timestamp)
+        event.timestamp = self._as_in_the_first_attempt(place, "time", event.timestamp)
+
+    def _as_in_the_first_attempt(self, place: Place, what: str, value: Any) -> Any:
+        """No step waits for this line. If it is lost, so are all later ones."""
+        if recalled := self.recall(place, what):
+            return recalled[0]
+        self.pending.add(LineKind.NOTE, values.digest([place.address, what])[0], value)
+        return value
 
     async def show_to_plugins(self, place: Place, invocation: Any, event: Event, show: Callable[[], Any]) -> Any:
         repeats = self.history.repeats

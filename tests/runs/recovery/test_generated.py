@@ -5,11 +5,13 @@ import json
 
 import pytest
 
+from session_store.testing.crashes.points import CrashPoint, PointKind
+from session_store.testing.crashes.sweep import Sweep
 from tests import servers
 from tests.conftest import DATABASES, needing_a_server
 from tests.generated import cases, features_of, generate, parts_of
 from tests.generated.endings import STEADY
-from tests.generated.sweeping import Tally
+from tests.generated.sweeping import Tally, conversation_for
 
 # Each database gets cases of its own.
 IN_CI = {"postgresql": range(30), "sqlite": range(30, 60), "mysql": range(60, 90), "citus": range(110, 140)}
@@ -48,6 +50,12 @@ def test_nodes_that_a_tool_starts_inside_an_agent_tool(sqlite_url):
     tally = Tally()
     tally.sweep(generate(3004, without=STEADY) | {"turns": 1}, sqlite_url, recovery_crashes=0)
     assert (tally.faults, tally.counts["points"] > 20) == ([], True)
+
+
+def test_an_agent_inside_an_agent_tool_finds_its_earlier_events_in_its_invocation(sqlite_url):
+    with Sweep(conversation_for(generate(1112), sqlite_url)) as one:
+        one.run_whole()
+        assert not one.crash_at([CrashPoint(PointKind.AT_A_STEPS_END, 10)]).problems
 
 
 def test_through_pgbouncer(postgresql_server, postgresql_url):
