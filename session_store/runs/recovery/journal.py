@@ -141,6 +141,9 @@ class Journal:
             self.pending.holds_up_effects = True
         elif missing := self._outline.missing_part(found[2], self._recorded.ordered, earlier):
             raise self._host.stop_as_unfit(f"The code does not fit the journal: it no longer has {missing}")
+        elif found[2] != self._outline.edges:  # This code's nodes may be cut off in turn.
+            self.pending.add(LineKind.FOUND, *found[:2], self._outline.edges, *found[3:])
+            self.pending.holds_up_effects = True
         self.invocation_id, self._is_resumed = invocation.invocation_id, bool(earlier)
         paths = {event.node_info.path for event in earlier}
         self._node_paths = {*paths, *(above for path in paths for above in addresses_above(path))}

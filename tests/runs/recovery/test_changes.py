@@ -75,6 +75,28 @@ async def test_a_node_that_was_cut_off_after_a_reply_is_not_run_under_another_na
     assert unfit.runs[0] == ("abandoned", "The code does not fit the journal: it no longer has pay")
 
 
+async def test_old_code_does_not_repeat_a_renamed_node_at_which_new_code_was_cut_off(url, service, session):
+    gate = Gate()
+
+    async def reserve(ctx):
+        await (gate.pass_through(ctx) if len(gate.keys) == 0 else asyncio.sleep(0))
+
+    def paying(name):
+        async def pay(ctx):
+            await gate.pass_through(ctx)
+
+        return durable(service, flow(reserve, node(lambda: "ok", name="check"), node(pay, name=name)))
+
+    old, new = paying("pay"), paying("charge")
+    await crash(url, old, await held_at(gate, old, "go"), gate)
+    gate.shut()
+    recovering = asyncio.ensure_future(new.recover())
+    await gate.reached.wait()
+    await crash(url, new, recovering, gate)
+    [run] = await paying("pay").recover()
+    assert (run.status, "no longer has charge" in run.error, len(gate.keys)) == ("abandoned", True, 2)
+
+
 async def test_a_run_that_no_code_fits_fails_after_ten_leases_and_names_the_step(tmp_path):
     def renamed(world):
         return Shape(checkout(world, ("charge", "mail")), runner={"lease_seconds": 0.05})
