@@ -14,9 +14,9 @@ from benchmarks.workload import milliseconds
 from session_store import ColumnSessionService
 from session_store.replay import Verdict, check_resume, replay
 
-SESSIONS, TURNS = 1000, 10
+TURNS = 10
 # The two sides take turns, so that a slow minute of the machine hits both.
-BATCHES = 10
+SESSIONS_AT_ONCE = 100
 
 
 class Clerk(BaseLlm):
@@ -27,7 +27,9 @@ class Clerk(BaseLlm):
     async def generate_content_async(self, llm_request, stream=False):
         text = llm_request.contents[-1].parts[0].text or ""
         call = types.Part.from_function_call(name="find_order", args={"query": text})
-        yield LlmResponse(content=types.ModelContent(call if text.startswith("where") else "It arrives today."))
+        content = types.ModelContent(call if text.startswith("where") else "It arrives today.")
+        usage = types.GenerateContentResponseUsageMetadata(prompt_token_count=1, candidates_token_count=1)
+        yield LlmResponse(content=content, usage_metadata=usage)
 
 
 def find_order(query: str, tool_context):
@@ -55,11 +57,11 @@ async def converse(runner, ids, messages):
                 pass
 
 
-async def beside_adk(server_url, root, stored_messages, timed_messages, check, verdict):
+async def beside_adk(server_url, sessions, root, stored_messages, timed_messages, check, verdict):
     times = {"ours": 0.0, "ADK in memory": 0.0}
     async with peers.empty_database(server_url) as url, ColumnSessionService(url) as service:
-        for batch in range(BATCHES):
-            memory, app, ids = InMemorySessionService(), f"app{batch}", list(map(str, range(SESSIONS // BATCHES)))
+        for batch in range(sessions // SESSIONS_AT_ONCE):
+            memory, app, ids = InMemorySessionService(), f"app{batch}", list(map(str, range(SESSIONS_AT_ONCE)))
             runner = Runner(app_name=app, node=root, session_service=memory, auto_create_session=True)
             recording = await milliseconds(converse(runner, ids, stored_messages))
             for id in ids:
@@ -83,8 +85,8 @@ async def beside_adk(server_url, root, stored_messages, timed_messages, check, v
 async def run(kind, server_url, rounds):
     chat = [types.UserContent("where is it?" if turn % 2 else "thanks") for turn in range(TURNS)]
     agent = LlmAgent(name="clerk", model=Clerk(), tools=[find_order], output_key="answer")
-    yield "Replaying 1,000 ten-turn sessions", await beside_adk(server_url, agent, chat, [], replay, Verdict.SAME)
+    yield "Replaying 200 ten-turn sessions", await beside_adk(server_url, 200, agent, chat, [], replay, Verdict.SAME)
     answer = types.FunctionResponse(id="ask", name="adk_request_input", response={"result": True})
     replies = [types.UserContent(types.Part(function_response=answer))]
-    row = await beside_adk(server_url, approval(), chat[:1], replies, check_resume, Verdict.RESUMES)
+    row = await beside_adk(server_url, 1000, approval(), chat[:1], replies, check_resume, Verdict.RESUMES)
     yield "Checking 1,000 waiting sessions", row
