@@ -233,8 +233,8 @@ class Chaos:
                 writer.write(json.dumps(request).encode() + b"\n")
                 await reader.read()
 
-    async def send(self, rng, session_id, message, delay):
-        await self.post(rng, [None, "u", session_id, message.model_dump(exclude_none=True), None], delay)
+    async def send(self, rng, session_id, message, delay, request_id=None):
+        await self.post(rng, [None, "u", session_id, message.model_dump(exclude_none=True), request_id], delay)
 
     async def talk(self, seed, user_id):
         rng = random.Random(f"{self.seed} {user_id}")
@@ -247,7 +247,7 @@ class Chaos:
         await converse(self.service, seed, user_id, send)
 
     async def purchase(self, session_id):
-        """A client sends a message again only while the store does not have it. Returns the approved invocation."""
+        """Returns the approved invocation."""
         rng, key = random.Random(f"{self.seed} {session_id}"), {"app_name": "shop", "user_id": "u"}
 
         async def waiting():
@@ -255,7 +255,8 @@ class Chaos:
 
         session = await self.service.create_session(**key, session_id=session_id)
         while not session.events:
-            await self.send(rng, session_id, types.UserContent("buy"), 0.05)
+            # A request is stored before its event. Without an id, its repeat could be a second purchase.
+            await self.send(rng, session_id, types.UserContent("buy"), 0.05, request_id="buy")
             session = await self.service.get_session(**key, session_id=session_id)
         while not (told := dict(lines_of(self.folder / "told")).get(session_id)):
             await asyncio.sleep(0.1)
