@@ -1,12 +1,14 @@
 """Small things that many tests need."""
 
 import asyncio
+import inspect
 import json
 import os
 import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 from click.testing import CliRunner
 from google.adk.events import Event
@@ -32,10 +34,18 @@ def exactly(value):
     return json.dumps(value)
 
 
+def run_command(*arguments, **options):
+    """Runs `session-store` in this process. The result has `stdout`, `stderr`, and both in `output`."""
+    arguments, options = [str(argument) for argument in arguments], {"catch_exceptions": False} | options
+    if "mix_stderr" not in inspect.signature(CliRunner).parameters:
+        return CliRunner().invoke(main, arguments, **options)
+    done = CliRunner(mix_stderr=False).invoke(main, arguments, **options)  # Before click 8.2.
+    return SimpleNamespace(**vars(done), stdout=done.stdout, stderr=done.stderr, output=done.stdout + done.stderr)
+
+
 async def cli(*arguments, **options):
-    """Runs `session-store` in this process, on a thread because commands start their own event loop."""
-    arguments = [str(argument) for argument in arguments]
-    return await asyncio.to_thread(CliRunner().invoke, main, arguments, catch_exceptions=False, **options)
+    """On a thread, because commands start their own event loop."""
+    return await asyncio.to_thread(run_command, *arguments, **options)
 
 
 async def cli_json(*arguments, status=0, **options):

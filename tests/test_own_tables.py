@@ -6,13 +6,12 @@ import pytest
 import sqlalchemy as sa
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
-from click.testing import CliRunner
 from google.adk.events import Event
 
 from session_store import own_tables
-from session_store.cli import demo_workflow, main
+from session_store.cli import demo_workflow
 from session_store.errors import InvalidInputError
-from tests.support import KEY, ROOT, approval_runner, reply_to, run_turn, said
+from tests.support import KEY, ROOT, approval_runner, reply_to, run_command, run_turn, said
 
 example = runpy.run_path(ROOT / "examples/own_service.py")
 
@@ -58,7 +57,7 @@ def test_the_example_passes_the_checks_that_the_manual_names(sqlite_url):
     for table in example["TABLES"]:
         service.run(table)
     migrate(service.engine, "upgrade")
-    done = CliRunner().invoke(main, ["check", f"{__name__}:open_example", sqlite_url, "--only=resume", "--only=fields"])
+    done = run_command("check", f"{__name__}:open_example", sqlite_url, "--only=resume", "--only=fields")
     assert done.exit_code == 0, done.output
 
 
@@ -89,6 +88,6 @@ def test_a_command_on_a_teams_own_tables_names_the_way_on(sqlite_url, command):
     for table in example["TABLES"]:
         service.run(table)
     agent = [str(ROOT / "examples/purchase_approval")] if command[0] == "replay" else []
-    done = CliRunner().invoke(main, [command[0], *agent, sqlite_url, *command[1:]])
+    done = run_command(command[0], *agent, sqlite_url, *command[1:])
     assert (done.exit_code, "chat_events, chats" in done.output, "export --service" in done.output) == (1, True, True)
     assert "upgrade" not in done.output

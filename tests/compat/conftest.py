@@ -1,15 +1,14 @@
 import json
 
 import pytest
-from click.testing import CliRunner
 
-from session_store.cli import main
+from tests.support import run_command
 
 
 @pytest.fixture
 def run():
     def invoke(*arguments, stdin=None):
-        return CliRunner().invoke(main, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+        return run_command(*arguments, input=stdin)
 
     return invoke
 

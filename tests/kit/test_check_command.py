@@ -7,22 +7,21 @@ from contextlib import closing
 
 import google.adk
 import pytest
-from click.testing import CliRunner
 from google.adk.sessions import InMemorySessionService
 
 from session_store import ColumnSessionService
-from session_store.cli import main
 from session_store.testing import ConformanceSuite
 from session_store.testing.support.services import run_on_own_loop
 from tests import servers
 from tests.kit import faulty
+from tests.support import run_command
 
 OURS = "session_store:ColumnSessionService"
 SECRET_URL = "postgresql://app:s3cr%40t@127.0.0.1/app"
 
 
 def check(*arguments, **options):
-    return CliRunner().invoke(main, ["check", *arguments], catch_exceptions=False, **options)
+    return run_command("check", *arguments, **options)
 
 
 def rows(url, query):
