@@ -11,6 +11,7 @@ from session_store.events.flatten import flatten_state
 from session_store.events.jsontext import canonical
 from session_store.events.state import without_temp
 from session_store.intercept.places import Place, here
+from session_store.runs.recovery.in_place import InPlaceChanges, can_change
 from session_store.runs.recovery.order import Order
 from session_store.runs.recovery.records import LineKind, Pending, Recorded
 from session_store.runs.recovery.repeats import Repeats
@@ -35,13 +36,26 @@ class SessionHistory:
             decode,
         )
         self.session: Session | None = None
-        self._state = TrackedState({})
+        self._seen_before: dict[tuple[str, str], list[Any]] = {}
+        self._changed_in_place = {(address, key): each for address, key, each in recorded.others[LineKind.CHANGED]}
+        self.in_place = InPlaceChanges(self._changed_in_place)
+        self._state = self.tracked({})
         # The number of the session's events when the run first loaded it.
         self.found_seq: int | None = found[0] if (found := recorded.last(LineKind.FOUND)) else None
         self.repeats = Repeats((), ())
         self._stored: Sequence[tuple[int, Event]] = ()
         # New events of steps that had finished. They are stored only once the whole journal has been found to fit.
         self.held_back: list[NewEvent] = []
+
+    def tracked(self, state: dict[str, Any]) -> TrackedState:
+        return TrackedState(state, self.in_place, self._seen_before)
+
+    def key_in_doubt(self) -> str | None:
+        """One whose value may or may not hold the change of a step that was cut off."""
+        for (address, key), before_changes in self._changed_in_place.items():
+            if before_changes is None and not self._order.has_finished(address):
+                return str(key)
+        return None
 
     def take_stored(self, events: Sequence[tuple[int, Event]]) -> list[Event]:
         """`events` are all after `found_seq`. Returns those that are not the run's own."""
@@ -50,14 +64,14 @@ class SessionHistory:
 
     def begin(self, session: Session) -> TrackedState:
         """`session` has the events that the run found, and the state as it is now."""
-        now, state = session.state, TrackedState(session.state)
+        now, state = session.state, self.tracked(session.state)
         found = {key: self._decode(was[0]) if was else ABSENT for key, *was in self._recorded.others[LineKind.WAS]}
         for key, value in found.items():
             state.put(key, value)
         state.touched.update(found)
         state.on_first_touch = self._note_first_touch
         for address, key, *seen, writes in self._recorded.others[LineKind.SAW]:
-            state.seen_before[address, key] = [self._decode(seen[0]) if seen else ABSENT, writes]
+            self._seen_before[address, key] = [self._decode(seen[0]) if seen else ABSENT, writes]
         self.session, self._state = session, state
         session.state = state
 
@@ -78,9 +92,14 @@ class SessionHistory:
             self._pending.add(LineKind.WAS, key, *([] if value is ABSENT else [self._encode(value)]))
 
     def note_steps_beside(self, state: TrackedState, step: Place, changes: dict[str, Any]) -> None:
-        for address, key, seen, writes in state.built_on(step, changes) if state is self._state else ():
+        """At a step's end. What it stores can hold the changes of steps that are still running."""
+        for address, key, seen, writes in state.built_on(step, changes):
             if not key.startswith(TEMP):
                 self._pending.add(LineKind.SAW, address, key, *([] if seen is ABSENT else [self._encode(seen)]), writes)
+        for value in changes.values():
+            for address, key, before_changes in self.in_place.of_steps_beside(step, value):
+                if not key.startswith(TEMP):
+                    self._pending.add(LineKind.CHANGED, address, key, before_changes and list(before_changes))
 
     def without_repeats(self, session: Session, events: list[Event], root: Place) -> list[Event]:
         """Before an append. Gives the handle the events that an earlier attempt has stored, and returns the others."""
@@ -99,8 +118,10 @@ class SessionHistory:
 
     def before_append(self, events: Sequence[Event]) -> None:
         for event in events:
-            for key in event.actions.state_delta if event.actions else ():
+            for key, value in event.actions.state_delta.items() if event.actions else ():
                 self._state.touch(key)
+                if value is self._state.peek(key) and can_change(value):
+                    self.repeats.note_shared(event, key)
 
     def after_append(self, events: Sequence[Event], seq: float) -> None:
         for event in events:

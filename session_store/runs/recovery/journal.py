@@ -14,13 +14,15 @@ from session_store.adk import steps as private
 from session_store.intercept.places import Place, PlaceKind, Work, here, in_words, within
 from session_store.runs.idempotency import key_place
 from session_store.runs.recovery import unanswered_calls, values
+from session_store.runs.recovery.effects import Effects, effects_of, restore, state_of
 from session_store.runs.recovery.failures import positions_to_undo
 from session_store.runs.recovery.history import SessionHistory
+from session_store.runs.recovery.in_place import snapshot
 from session_store.runs.recovery.invocation_memory import InvocationMemory
 from session_store.runs.recovery.order import Order, addresses_above
 from session_store.runs.recovery.outline import Outline
 from session_store.runs.recovery.records import LineKind, Pending, Recorded
-from session_store.runs.recovery.state import ABSENT, TrackedState
+from session_store.runs.recovery.state import TrackedState
 from session_store.runs.recovery.timeouts import NodeTimeout
 from session_store.runs.recovery.values import NotKept, UnknownClass
 from session_store.storage.runs.run_rows import DOES_NOT_FIT
@@ -91,12 +93,14 @@ class Journal:
         except RuntimeError:  # A plain thread.
             return False
 
-    def encode(self, value: Any) -> Any:
-        return values.Encoder(keep_secrets=self._keep_secrets).whole(value)
+    def encode(self, value: Any, of_the_state: dict[int, str] | None = None) -> Any:
+        return values.Encoder(keep_secrets=self._keep_secrets, of_the_state=of_the_state).whole(value)
 
-    def decode(self, data: Any) -> Any:
+    def decode(self, data: Any, state: TrackedState | None = None) -> Any:
+        """Values of the `state` that were changed in place get their content."""
+        into_state = None if state is None else state.restore_in_place
         try:
-            return values.Decoder(self._on_use_of_a_lost_value, self._may_copy_headers).decode(data)
+            return values.Decoder(self._on_use_of_a_lost_value, self._may_copy_headers, into_state).decode(data)
         except UnknownClass as unknown:
             raise self._host.stop_as_unfit(f"The class {unknown} is gone, or has other fields") from None
 
@@ -133,7 +137,7 @@ class Journal:
         if place.parent:
             # The events that finished steps give again have the first attempt's id.
             invocation.invocation_id = self._as_in_the_first_attempt(place, "invocation", invocation.invocation_id)
-            session.state = TrackedState(session.state)
+            session.state = self.history.tracked(session.state)
             session.state.on_lost_value = self._note_lost_value
             return
         if found := self._recorded.last(LineKind.FOUND):
@@ -148,6 +152,11 @@ class Journal:
         elif found[2] != self._outline.edges:  # This code's nodes may be cut off in turn.
             self.pending.add(LineKind.FOUND, *found[:2], self._outline.edges, *found[3:])
             self.pending.holds_up_effects = True
+        if key := self.history.key_in_doubt():
+            raise self._host.stop_for_good(
+                f"Steps side by side have changed the state's {key!r} in place, and it may hold the change of one that "
+                "was cut off. Give each step a key of its own"
+            )
         self.invocation_id, self._is_resumed = invocation.invocation_id, bool(earlier)
         paths = {event.node_info.path for event in earlier}
         self._node_paths = {*paths, *(above for path in paths for above in addresses_above(path))}
@@ -309,7 +318,7 @@ class Journal:
         given: set[str] = set()
         try:
             async with contextlib.aclosing(within(place, work.run())) as items:
-                async for item in items:
+                async for item in self.history.in_place.in_slices(place, items):
                     given.update([item.id] if work.yields_events else ())
                     is_held = bool(held) or work.is_last(item)
                     if work.yields_events:
@@ -318,7 +327,8 @@ class Journal:
                         held.append(item)
                         continue
                     if not item.partial:
-                        early.append([len(self.order.lines), self.encode([item, self._effects(work, has_ended=False)])])
+                        so_far, changes = effects_of(work, has_ended=False)
+                        early.append([len(self.order.lines), self.encode([item, so_far], changes.in_place)])
                     yield item
         except (asyncio.CancelledError, GeneratorExit):
             self._end(work, Ending.STOPPED, early)
@@ -331,7 +341,7 @@ class Journal:
             ending = Ending.RETURNED if error is None else Ending.RAISED
             position = self._end(work, ending, early, held, error, self._unstored_events_below(work, given))
         else:
-            self._effects(work, has_ended=True)
+            self._effects_at_the_end(work)
             held, error = self._finish_again(work, position)
         for item in held:
             yield item
@@ -360,51 +370,35 @@ class Journal:
         below: Sequence[Event] = (),
     ) -> int | None:
         place = work.place
-        effects = self._effects(work, has_ended=True)
+        effects, changes = self._effects_at_the_end(work)
         has_started_others = any(kind in _STARTS_OTHERS for kind, _ in place.counts)
         must_run_again = place.running or (has_started_others and error is not None and not work.may_fail_as_a_whole)
         if self._host.is_stopped or not self.order.is_passed or (must_run_again and ending is Ending.STOPPED):
             return None
         if must_run_again:
             effects.pop("invocation", None)  # Its model calls count again by themselves.
-        if "state" in effects:  # Only now: a step that is cut off gives no state back.
-            self.history.note_steps_beside(work.invocation.session.state, place, effects["state"] | effects["removed"])
+        if changes.values:  # Only now: a step that is cut off gives no state back.
+            self.history.note_steps_beside(work.invocation.session.state, place, changes.values)
         self.pending.holds_up_steps = True
-        value = {"outcome": ending.value, "early": early, "last": self.encode([list(held), effects, error])}
+        last = self.encode([list(held), effects, error], changes.in_place)
+        value = {"outcome": ending.value, "early": early, "last": last}
         if below:
-            value["below"] = self.encode(list(below))
+            value["below"] = self.encode(list(below), changes.in_place)
         return self.order.add(LineKind.OUTCOME if must_run_again else LineKind.END, place.address, value)
 
-    def _effects(self, work: Work, *, has_ended: bool) -> dict[str, Any]:
-        effects, place = {"own": work.effects()}, work.place
-        state = work.invocation and work.invocation.session.state
-        if isinstance(state, TrackedState) and (changes := state.changes_of(place, has_ended=has_ended)):
-            effects["state"] = {key: value for key, value in changes.items() if value is not ABSENT}
-            effects["removed"] = dict.fromkeys(key for key, value in changes.items() if value is ABSENT)
-        if has_ended and work.invocation and (place.model_calls or work.invocation.end_invocation):
-            effects["invocation"] = {"calls": place.model_calls, "ended": work.invocation.end_invocation}
+    def _effects_at_the_end(self, work: Work) -> Effects:
+        effects = effects_of(work, has_ended=True)  # ADK looks at the state once more for this.
+        self.history.in_place.release(work.place)
         return effects
-
-    def _restore(self, work: Work, effects: dict[str, Any]) -> None:
-        work.restore(effects["own"])
-        if "state" in effects:
-            state, changes = work.invocation.session.state, effects["state"] | dict.fromkeys(effects["removed"], ABSENT)
-            for key, value in changes.items():
-                state.put(key, value)
-            state.count_for_outer_step(work.place, changes)
-        if of_invocation := effects.get("invocation"):
-            work.invocation.end_invocation |= of_invocation["ended"]
-            for _ in range(of_invocation["calls"]):
-                work.invocation.increment_llm_call_count()
 
     async def _give_again(self, work: Work, position: int) -> AsyncGenerator[Any, None]:
         place, recorded = work.place, self.order.lines[position][3]
         try:
             for after, data in recorded["early"]:
                 await self.order.until(min(after, position))
-                item, effects = self.decode(data)
+                item, effects = self.decode(data, state_of(work))
                 self.history.see_again(item, place)
-                self._restore(work, effects)
+                restore(work, effects)
                 yield item
             await (self.order.forever() if recorded["outcome"] == Ending.STOPPED else self.order.until(position))
         except (asyncio.CancelledError, GeneratorExit):
@@ -413,7 +407,7 @@ class Journal:
             elif not self._host.is_stopped:
                 self.does_not_fit(place, "it is cancelled, where it had finished")
             raise
-        for event in self.decode(recorded.get("below", [])):
+        for event in self.decode(recorded.get("below", []), state_of(work)):
             self.history.repeats.see(event, place)
             await private.emit(work.invocation, event)
         held, error = self._finish_again(work, position)
@@ -425,12 +419,12 @@ class Journal:
 
     def _finish_again(self, work: Work, position: int) -> tuple[list[Any], BaseException | None]:
         kind, _, _, recorded = self.order.lines[position]
-        held, effects, error = self.decode(recorded["last"])
+        held, effects, error = self.decode(recorded["last"], state_of(work))
         for item in held if work.yields_events else ():
             self.history.repeats.see(item, work.place)
         if kind == LineKind.END:
             self.history.adopt(work.place)
-        self._restore(work, effects)
+        restore(work, effects)
         self.order.mark_passed(position)
         return held, error
 
@@ -461,7 +455,10 @@ class Journal:
             return None
         alike = repeats.likeness_of(event)
         if alike is None or invocation.session is self.history.session:
-            return await show()
+            before, changed = snapshot(event.actions.state_delta), await show()
+            if snapshot(event.actions.state_delta) != before:
+                repeats.note_edited(event)
+            return changed
         # The events inside an `AgentTool` are never stored.
         if recalled := self.recall(place, alike):
             return recalled[0]

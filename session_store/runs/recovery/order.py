@@ -51,6 +51,9 @@ class Order:
     def position_of(self, kind: LineKind, address: str) -> int | None:
         return self._positions.get((kind, address))
 
+    def has_finished(self, address: str) -> bool:
+        return any((LineKind.END, each) in self._positions for each in (address, *addresses_above(address)))
+
     def has_lines_below(self, address: str) -> bool:
         """Of those that are still to be passed."""
         return self._last_below.get(address, -1) >= self._next

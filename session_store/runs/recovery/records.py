@@ -35,7 +35,10 @@ class LineKind(enum.StrEnum):
     WAS = "was"
     # A step that is still running has changed a state key on which a finished one has built.
     SAW = "saw"
-    # A stored event: its id, what a repeat of it is recognised by, and the address that it came from.
+    # The same for a value that it has changed in place: the content before each change, or null if that is not known.
+    CHANGED = "changed"
+    # A stored event: its id, what a repeat of it is recognised by, the address that it came from, and the keys for
+    # which it held the state's own list or dict.
     EVENT = journal_rows.EVENT
     # The result of a call inside a step.
     NOTE = "note"

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from google.adk.sessions.session import Session
 from session_store.events.flatten import flatten_state
 from session_store.events.jsontext import canonical
 from session_store.intercept.places import Place, PlaceKind
+from session_store.runs.recovery.in_place import can_change
 from session_store.runs.recovery.order import addresses_above
 from session_store.runs.recovery.records import Line, LineKind
 from session_store.runs.recovery.state import TrackedState
@@ -20,6 +22,16 @@ from session_store.runs.recovery.values import TEMP, digest
 class _Stored(NamedTuple):
     seq: int
     event: Event
+    # The keys for which it held the state's own object. The ends of steps give that its content, and not this event.
+    shared: list[str]
+
+
+@dataclasses.dataclass
+class _New:
+    likeness: str
+    address: str
+    shared: list[str] = dataclasses.field(default_factory=list)
+    is_edited: bool = False
 
 
 def likeness(event: Event, place: Place) -> str:
@@ -50,21 +62,21 @@ def _without_ids(call: Any, event: Event) -> Any:
 
 class Repeats:
     def __init__(self, lines: Iterable[Line], stored: Sequence[tuple[int, Event]]) -> None:
-        by_id = {event.id: _Stored(seq, event) for seq, event in stored}
+        by_id = {event.id: (seq, event) for seq, event in stored}
         # Stored events that have not come again yet: by id, by likeness, and by each address at or above their own.
         self._awaited: dict[str, _Stored] = {}
         self._alike: dict[str, collections.deque[str]] = collections.defaultdict(collections.deque)
         self._below: dict[str, collections.deque[str]] = collections.defaultdict(collections.deque)
-        for id, alike, address in lines:
+        for id, alike, address, *shared in lines:
             if id in by_id:
-                self._awaited[id] = by_id[id]
+                self._awaited[id] = _Stored(*by_id[id], shared)
                 self._alike[alike].append(id)
                 for each in (address, *addresses_above(address)):
                     self._below[each].append(id)
         self.own_ids = frozenset(self._awaited)
-        # Events on their way to the session: the repeats, and for each new one its likeness and its address.
+        # Events on their way to the session: the repeats, and the new ones.
         self._repeats: dict[str, _Stored] = {}
-        self._new: dict[str, tuple[str, str]] = {}
+        self._new: dict[str, _New] = {}
 
     def see(self, event: Event, place: Place, *, keeps_its_id: bool = False) -> None:
         """The innermost place sees an event first. A repeat gets the stored one's ids there, before ADK uses them.
@@ -80,7 +92,7 @@ class Repeats:
             while candidates and stored is None:
                 stored = self._awaited.pop(candidates.popleft(), None)
             if stored is None:
-                self._new[event.id] = alike, place.address
+                self._new[event.id] = _New(alike, place.address)
                 return
         event.id, event.timestamp = stored.event.id, stored.event.timestamp
         if (event.long_running_tool_ids or None) != (stored.event.long_running_tool_ids or None):
@@ -92,13 +104,23 @@ class Repeats:
         return event.id in self._repeats
 
     def likeness_of(self, event: Event) -> str | None:
-        return self._new[event.id][0] if event.id in self._new else None
+        return self._new[event.id].likeness if event.id in self._new else None
 
     def is_from_below(self, event: Event, address: str) -> bool:
-        return event.id in self._new and self._new[event.id][1].startswith(f"{address}/")
+        return event.id in self._new and self._new[event.id].address.startswith(f"{address}/")
+
+    def note_edited(self, event: Event) -> None:
+        """A plugin has changed its values in place, and is not shown its repeat."""
+        if new := self._new.get(event.id):
+            new.is_edited = True
+
+    def note_shared(self, event: Event, key: str) -> None:
+        if (new := self._new.get(event.id)) and not new.is_edited:
+            new.shared.append(key)
 
     def lines_for(self, ids: Iterable[str]) -> list[Line]:
-        return [[LineKind.EVENT.value, id, *self._new[id]] for id in ids if id in self._new]
+        known = ((id, self._new[id]) for id in ids if id in self._new)
+        return [[LineKind.EVENT.value, id, new.likeness, new.address, *new.shared] for id, new in known]
 
     def forget(self, ids: Iterable[str]) -> None:
         for id in ids:
@@ -106,10 +128,11 @@ class Repeats:
 
     def put_in_its_place(self, session: Session, event: Event) -> None:
         """Gives the handle what appending the repeat would have given it."""
-        seq, stored = self._repeats.pop(event.id)
+        seq, stored, shared = self._repeats.pop(event.id)
         live = event.actions.state_delta
         delta = {key: _as_first_given(live.get(key, value), value) for key, value in stored.actions.state_delta.items()}
-        _add(session, stored, delta | {key: value for key, value in live.items() if key.startswith(TEMP)}, seq)
+        delta |= {key: value for key, value in live.items() if key.startswith(TEMP) or key in shared}
+        _add(session, stored, delta, seq)
 
     def adopt(self, session: Session, address: str, before: Event | None = None) -> None:
         """Adds the events from this place that will not come again to the handle: all, or those before one."""
@@ -120,7 +143,8 @@ class Repeats:
             if stored and limit is not None and stored.seq > limit:
                 return
             if self._awaited.pop(ids.popleft(), None) and stored:
-                _add(session, stored.event, copy.deepcopy(stored.event.actions.state_delta), stored.seq)
+                present = {key: value for key in stored.shared if can_change(value := dict.get(session.state, key))}
+                _add(session, stored.event, copy.deepcopy(stored.event.actions.state_delta) | present, stored.seq)
 
 
 def _add(session: Session, event: Event, delta: dict[str, Any], seq: int) -> None:

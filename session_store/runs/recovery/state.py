@@ -4,29 +4,17 @@ Events cannot tell either: they do not hold a key's earlier value, nor a change 
 """
 
 import collections
-import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
 from session_store.intercept.places import Place, here
+from session_store.runs.recovery.in_place import InPlaceChanges, Snapshot, can_change, snapshot
 from session_store.runs.recovery.values import NotKept
 
 ABSENT: Any = object()
-_IMMUTABLE = (str, int, float, bool, type(None), bytes, NotKept)
-
-
-class _Json(bytes):
-    """A snapshot of a value that may be changed in place."""
-
-
-def _snapshot(value: Any) -> Any:
-    if isinstance(value, dict | list | set) or (hasattr(value, "__dict__") and not isinstance(value, _IMMUTABLE)):
-        with contextlib.suppress(ValueError, TypeError):
-            return _Json(to_json(value, bytes_mode="base64", fallback=lambda part: id(part)))
-    return value
 
 
 @dataclasses.dataclass
@@ -36,11 +24,23 @@ class _Access:
     # The value of each key that it read before it wrote it.
     read: dict[str, Any] = dataclasses.field(default_factory=dict)
     writes: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    # The object that each key held at first. If it holds the same in the end, that was changed in place.
+    found: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class Changes(NamedTuple):
+    # The keys that a step has changed, with their values now. ABSENT stands for a key that it has removed.
+    values: dict[str, Any]
+    # The keys of those that it has changed in place, by the value's id.
+    in_place: dict[int, str]
 
 
 class TrackedState(dict[str, Any]):
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(
+        self, values: dict[str, Any], in_place: InPlaceChanges, seen_before: dict[tuple[str, str], list[Any]]
+    ) -> None:
         super().__init__(values)
+        self._in_place = in_place
         # Called with each key and its value before it is first read or written.
         self.on_first_touch: Callable[[str, Any], None] = lambda key, value: None
         # Called when ADK itself reads a value that was not kept, as for an instruction. It returns what to use.
@@ -48,7 +48,7 @@ class TrackedState(dict[str, Any]):
         self.touched: set[str] = set()
         # For a step that runs again, by its address and a key: the value that it read in its first attempt, and how
         # many of its writes are part of the state already.
-        self.seen_before: dict[tuple[str, str], list[Any]] = {}
+        self._seen_before = seen_before
         self._by_step: dict[Place, _Access] = {}
         # The number of the event that last set each key. Fractions stand for what comes between two events.
         self._set_at: dict[str, float] = {}
@@ -66,11 +66,12 @@ class TrackedState(dict[str, Any]):
         if type(value) is NotKept:
             return value.use() if place.is_step else self.on_lost_value(place, value)
         if place.is_step:
-            if (seen := self.seen_before.get((place.address, key))) and seen[1]:
+            if (seen := self._seen_before.get((place.address, key))) and seen[1]:
                 return seen[0]
             access = self._by_step.setdefault(place, _Access())
+            self._in_place.hold(place, key, value)
             if key not in access.read and key not in access.writes:
-                access.read[key] = _snapshot(value)
+                access.read[key], access.found[key] = snapshot(value), value
         return value
 
     def __getitem__(self, key: str) -> Any:
@@ -87,10 +88,14 @@ class TrackedState(dict[str, Any]):
     def __setitem__(self, key: str, value: Any) -> None:
         self.touch(key)
         if (place := here.get()) and place.is_step:
-            self._by_step.setdefault(place, _Access()).writes[key] += 1
-            if (seen := self.seen_before.get((place.address, key))) and seen[1]:
+            access, present = self._by_step.setdefault(place, _Access()), super().get(key, ABSENT)
+            access.found.setdefault(key, present)
+            is_put_back = value is present and isinstance(value, dict | list)
+            access.writes[key] += not is_put_back
+            if not is_put_back and (seen := self._seen_before.get((place.address, key))) and seen[1]:
                 seen[:] = value, seen[1] - 1
                 return
+            self._in_place.hold(place, key, value, has_made_it=value is not present)
         self.put(key, value)
 
     def __delitem__(self, key: str) -> None:
@@ -114,6 +119,10 @@ class TrackedState(dict[str, Any]):
         """A copy is a plain dict."""
         return dict, (dict(self),)
 
+    def peek(self, key: str) -> Any:
+        """Past all tracking."""
+        return super().get(key, ABSENT)
+
     def put(self, key: str, value: Any) -> None:
         """Past all tracking."""
         if value is ABSENT:
@@ -129,23 +138,37 @@ class TrackedState(dict[str, Any]):
                 self._set_at[key] = seq
                 self.put(key, value)
 
-    def changes_of(self, step: Place, *, has_ended: bool) -> dict[str, Any]:
-        """The keys that the step has changed, with their values now. ABSENT stands for a key that it has removed."""
+    def changes_of(self, step: Place, *, has_ended: bool) -> Changes:
         access = self._by_step.pop(step, None) if has_ended else self._by_step.get(step)
         if access is None:
-            return {}
-        now = {key: super(TrackedState, self).get(key, ABSENT) for key in (*access.read, *access.writes)}
-        changes = {
-            key: value
-            for key, value in now.items()
-            if key in access.writes or (type(access.read[key]) is _Json and access.read[key] != _snapshot(value))
+            return Changes({}, {})
+        values = {
+            key: self.peek(key)
+            for key in (*access.read, *access.writes)
+            if key in access.writes
+            or (type(access.read[key]) is Snapshot and access.read[key] != snapshot(self.peek(key)))
         }
-        self.count_for_outer_step(step, changes)
-        return changes
+        self._count_for_outer_step(step, {key: access.found[key] for key in values})
+        for other, beside in list(self._by_step.items()) if has_ended else ():
+            if other not in step.lineage():  # A later attempt has these objects by the time that the other ends.
+                beside.found.update({key: values[key] for key in values.keys() & beside.found.keys()})
+        same = [key for key, value in values.items() if value is access.found[key] and can_change(value)]
+        return Changes(values, {id(values[key]): key for key in same})
 
-    def count_for_outer_step(self, step: Place, changes: dict[str, Any]) -> None:
-        if changes and step.parent and (outer := step.parent.step):
-            self._by_step.setdefault(outer, _Access()).writes.update(dict.fromkeys(changes, 0))
+    def restore(self, step: Place, values: dict[str, Any]) -> None:
+        """For what a finished step has changed."""
+        self._count_for_outer_step(step, {key: self.peek(key) for key in values})
+        for key, value in values.items():
+            self.put(key, value)
+
+    def restore_in_place(self, key: str, content: Any) -> Any:
+        return self._in_place.restore(self.peek(key), content)
+
+    def _count_for_outer_step(self, step: Place, found: dict[str, Any]) -> None:
+        if found and step.parent and (outer := step.parent.step):
+            access = self._by_step.setdefault(outer, _Access())
+            access.writes.update(dict.fromkeys(found, 0))
+            access.found = found | access.found
 
     def built_on(self, step: Place, changes: dict[str, Any]) -> list[tuple[str, str, Any, int]]:
         """Steps beside this one that have read and then written one of these keys, as with a counter.
@@ -157,7 +180,7 @@ class TrackedState(dict[str, Any]):
             (
                 other.address,
                 key,
-                from_json(seen) if type(seen := access.read[key]) is _Json else seen,
+                from_json(seen) if type(seen := access.read[key]) is Snapshot else seen,
                 access.writes[key],
             )
             for other, access in self._by_step.items()

@@ -82,6 +82,8 @@ class UnknownClass(Exception):
 
 
 MayCopy = Callable[["NotKept"], bool]
+# Gives the value of a state key this content, and returns that value.
+IntoState = Callable[[str, Any], Any]
 
 
 class NotKept:
@@ -118,10 +120,15 @@ class NotKept:
 
 
 class Encoder:
-    """For one value. A part that it refers to twice comes back as one object."""
+    """For one value. A part that it refers to twice comes back as one object.
 
-    def __init__(self, *, keep_secrets: bool = False, for_digest: bool = False) -> None:
-        self._keep_secrets, self._for_digest = keep_secrets, for_digest
+    `of_the_state` gives keys by the ids of their values. Such a part comes back as the object that the key then holds.
+    """
+
+    def __init__(
+        self, *, keep_secrets: bool = False, for_digest: bool = False, of_the_state: dict[int, str] | None = None
+    ) -> None:
+        self._keep_secrets, self._for_digest, self._of_the_state = keep_secrets, for_digest, of_the_state
         # The number of each part, by its id. Holding the part keeps its id from being given to another object.
         self._numbers: dict[int, tuple[Any, Any]] = {}
         # A stand-in from an earlier attempt, if the value holds one.
@@ -152,6 +159,8 @@ class Encoder:
             is_lost = type(encoded) is dict and encoded.get(TAG) == "not kept"
             encoded = _not_kept(encoded["what"]) if is_lost else {TAG: _hash(encoded)}
             self._numbers[id(value)] = (encoded, value)
+        elif self._of_the_state and id(value) in self._of_the_state:
+            return {TAG: "state", "key": self._of_the_state[id(value)], "of": encoded}
         return encoded
 
     def _encode_new(self, value: Any, kind: type) -> Any:
@@ -232,7 +241,10 @@ class Encoder:
 class Decoder:
     """Numbers the parts in the same order as `Encoder`."""
 
-    def __init__(self, on_use: Callable[[str], BaseException], may_copy: MayCopy) -> None:
+    def __init__(
+        self, on_use: Callable[[str], BaseException], may_copy: MayCopy, into_state: IntoState | None = None
+    ) -> None:
+        self._into_state = into_state or (lambda key, content: content)
         self._not_kept = functools.partial(NotKept, on_use=on_use, may_copy=may_copy)
         self._parts: list[Any] = []
 
@@ -248,6 +260,9 @@ class Decoder:
         if tag == "not kept" and "numbered" not in data:
             return self._not_kept(data["what"])
         number = len(self._parts)
+        if tag == "state":
+            self._parts[number] = self._into_state(data["key"], self.decode(data["of"]))
+            return self._parts[number]
         value: Any = kind() if tag is None else self._not_kept("a value that contains itself")
         self._parts.append(value)
         if kind is list:
