@@ -294,7 +294,7 @@ def _run_agent(parent: Place, original: Any, agent: BaseAgent, *arguments: Any, 
     place, events = parent.child(PlaceKind.AGENT, agent.name, agent), original(agent, *arguments, **options)
     [invocation] = [*arguments, *options.values()][:1]
     for last in invocation.session.events[-1:]:
-        if last.author == "user" and last.node_info.path and not last.invocation_id:
+        if last.author == "user" and not last.invocation_id:
             parent.journal.keep_time_of(place, last)  # A node's input, which ADK makes anew and never stores.
     executor = getattr(agent, "code_executor", None)
     if executor and not isinstance(executor, BuiltInCodeExecutor):

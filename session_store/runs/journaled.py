@@ -83,6 +83,7 @@ class JournaledAttempt:
         request = self._recorded.last(LineKind.REQUEST)
         arguments = first.arguments if first else self._completed(journal.decode(request and request[0]))
         arguments = dict(arguments)
+        journal.resumes = None if arguments.get("new_message") else arguments.get("invocation_id")
         self._seam.select = functools.partial(self._select, arguments)
         sender = Sender(*arguments.pop("sender", ()))
         attempt.is_a_deadlines = sender.name == DEADLINE

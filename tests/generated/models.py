@@ -24,7 +24,8 @@ def position_of(name, context):
     """How often the agent's model has answered since the user's last message. A prompt may have been compacted."""
     position, branch = 0, context._invocation_context.branch
     for event in context.session.events:
-        if event.author == "user" and not event.node_info.path and event.content and event.content.parts[0].text:
+        is_a_nodes_input = event.node_info.path or not event.invocation_id  # The earliest releases give it no path.
+        if event.author == "user" and not is_a_nodes_input and event.content and event.content.parts[0].text:
             position = 0
         has_code = event.content and any(part.executable_code for part in event.content.parts)
         speaker = event.author if has_code else (event.custom_metadata or {}).get("by")

@@ -5,7 +5,8 @@ import json
 import pytest
 from google.adk.runners import Runner
 
-from session_store import ColumnSessionService, DurableRunner, operations
+from session_store import ColumnSessionService, DurableRunner, adk, operations
+from session_store.errors import RunFailedError
 from tests.released.agents import Provider, approve, runner_for, send
 from tests.released.content import FIXTURES, key
 from tests.released.support import assert_holds, migrated_from, stored_by
@@ -13,6 +14,7 @@ from tests.servers import sql
 from tests.support import texts
 
 each_runner = pytest.mark.parametrize("kind", [DurableRunner, Runner])
+by_invocation_id = pytest.mark.skipif(adk.RELEASE < (2, 2), reason="ADK ignores the id, and begins a new invocation")
 
 
 @pytest.fixture
@@ -40,6 +42,16 @@ async def test_a_new_run_follows_each_kind_of_ended_run(stored, service):
         assert [step for step, _ in provider.requests] == ["reserve", "pay", "ship"]
 
 
+@pytest.mark.skipif(adk.RELEASE >= (2, 2), reason="ADK resumes it")
+async def test_an_adk_that_would_start_over_runs_nothing(stored, service):
+    [failed], provider = await runs_of(service, "failed"), Provider()
+    runner = runner_for(DurableRunner, service, "checkout", provider)
+    with pytest.raises(RunFailedError, match=r"Use ADK 2\.2 or later"):
+        await send(runner, "failed", invocation_id=failed.invocation_id)
+    assert provider.requests == []
+
+
+@by_invocation_id
 async def test_a_failed_run_is_resumed_under_its_key(stored, service):
     [failed], provider = await runs_of(service, "failed"), Provider()
     await send(runner_for(DurableRunner, service, "checkout", provider), "failed", invocation_id=failed.invocation_id)
@@ -47,6 +59,7 @@ async def test_a_failed_run_is_resumed_under_its_key(stored, service):
     assert (payment, last_step) == (stored["failed_requests"][-1], "ship")
 
 
+@by_invocation_id
 @pytest.mark.parametrize("session_id", ["cut off in a node", "cut off in a tool"])
 async def test_a_cut_off_run_is_given_up_and_resumed_under_its_key(stored, service, session_id):
     cut_off, provider = stored["cut_off"].pop(session_id), Provider()
@@ -71,6 +84,7 @@ async def test_a_paused_run_goes_on_under_the_releases_keys(stored, service, kin
     assert await operations.count_interrupts(service) == 0
 
 
+@by_invocation_id
 @each_runner
 async def test_the_same_invocation_gets_the_releases_keys_from_its_start(sqlite_url, kind):
     async with ColumnSessionService(sqlite_url) as service:

@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+from google.adk.agents import InvocationContext
 from google.adk.sessions import DatabaseSessionService, InMemorySessionService
 from google.adk.tools import FunctionTool
 from google.genai import types
@@ -123,7 +124,7 @@ async def test_the_command_groups_by_the_first_difference(sqlite_url):
             "Differs (1): agent clerk asks its model, where the record has no answer",
             "  Such as session 'd' (app 'shop', user 'u'), turn 1",
             "    recorded: node teller@1",
-            "    now: node clerk@1",
+            "    now: node clerk" + "@1" * ("node_path" in InvocationContext.model_fields),
             "Turns: 4 (differs: 4)",
             "Sessions: 4 (differs: 4)",
         ],

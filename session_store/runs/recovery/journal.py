@@ -68,6 +68,8 @@ class Journal:
         self.order = Order(recorded, self.pending, lambda change: self.history.apply_outside(change))
         self.history = SessionHistory(recorded, self.pending, self.order, self.encode, self.decode)
         self.invocation_id: str | None = None
+        # The invocation that the call resumes, if it brings no message.
+        self.resumes: str | None = None
         self.memory = InvocationMemory(claims=dict(map(tuple, recorded.others[LineKind.CLAIM])))
         # What earlier runs of the invocation have left. None if there were none.
         self.inherited: InvocationMemory | None = None
@@ -142,6 +144,10 @@ class Journal:
             return
         if found := self._recorded.last(LineKind.FOUND):
             invocation.invocation_id = found[1]
+        if self.resumes not in (None, invocation.invocation_id):
+            raise self._host.stop_for_good(
+                "This release of ADK would start the invocation over, and repeat its work. Use ADK 2.2 or later"
+            )
         earlier = [event for event in session.events if event.invocation_id == invocation.invocation_id]
         if not found:
             found = [self.history.found_seq, invocation.invocation_id, self._outline.edges, tracing.current_trace()]
