@@ -30,6 +30,7 @@ from session_store.telemetry.progress import OnProgress, Progress
 # pytest prints the arguments of each frame, and these hold the database's password.
 __tracebackhide__ = True
 _MOST_REMEMBERED = 100_000
+_EVENTS_AT_ONCE = 100
 
 
 async def replay(
@@ -230,23 +231,27 @@ async def _each(
     progress: Progress,
     limit: int | None,
 ) -> None:
-    """The next session is loaded while one is judged."""
     done = 0
     async with contextlib.aclosing(items):
-        item = await anext(items, None)
-        while item is not None:
-            if isinstance(item, Unreadable):
-                key, unread = item.key, Finding(Verdict.NOT_JUDGED, "a row cannot be read", (item.reason,))
-                judging = asyncio.ensure_future(asyncio.sleep(0, [unread]))
-            else:
-                key = SessionKey(item.session.app_name, item.session.user_id, item.session.id)
-                judging = asyncio.ensure_future(performer.judge(functools.partial(judge, item)))
-            try:
-                item = None if (done := done + 1) == limit else await anext(items, None)
-                await add(key, await judging)
-            finally:
-                judging.cancel()
-            progress.advance(1)
+        while done != limit and (batch := await _next_batch(items, limit and limit - done)):
+            for item in batch:
+                if isinstance(item, Unreadable):
+                    await add(item.key, [Finding(Verdict.NOT_JUDGED, "a row cannot be read", (item.reason,))])
+                else:
+                    key = SessionKey(item.session.app_name, item.session.user_id, item.session.id)
+                    await add(key, await performer.judge(functools.partial(judge, item)))
+                progress.advance(1)
+            done += len(batch)
+
+
+async def _next_batch(items: AsyncIterator[Any], most: int | None) -> list[Any]:
+    """Short sessions are loaded together, because each change between loading and judging has its price."""
+    batch: list[Any] = []
+    events = 0
+    while events < _EVENTS_AT_ONCE and len(batch) != most and (item := await anext(items, None)) is not None:
+        batch.append(item)
+        events += 1 if isinstance(item, Unreadable) else 1 + len(item.session.events)
+    return batch
 
 
 class _Cuts:
