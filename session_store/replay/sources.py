@@ -1,4 +1,4 @@
-"""Reads sessions one at a time from a store, from ADK's tables or from files, and writes to none of them."""
+"""Reads sessions from a store, from ADK's tables or from files, and writes to none of them."""
 
 import contextlib
 import dataclasses

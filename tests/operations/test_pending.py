@@ -3,20 +3,17 @@ import datetime
 import time
 import uuid
 
-import google.adk
 import pytest
 from google.adk.events import Event, EventActions
 from google.genai import types
 from hypothesis import given
 from hypothesis import strategies as st
 
-from session_store import ColumnSessionService, legacy
+from session_store import ColumnSessionService, adk, legacy
 from session_store.errors import InvalidInputError
 from session_store.operations import list_interrupts
 from tests.legacy.support import PICKLED, kind_of, restore
 from tests.support import KEY, approval_runner, asks, cli, cli_json, run_turn
-
-ADK_RELEASE = tuple(map(int, google.adk.__version__.split(".")[:2]))
 
 
 async def test_an_interrupt_has_all_that_a_reviewer_needs(url, service, session):
@@ -96,7 +93,7 @@ histories = st.lists(
 )
 
 
-@pytest.mark.skipif(ADK_RELEASE < (2, 14), reason="ADK has its index since 2.12, and get_active_events since 2.14")
+@pytest.mark.skipif(adk.RELEASE < (2, 14), reason="ADK has its index since 2.12, and get_active_events since 2.14")
 def test_the_index_agrees_with_adks_own_after_any_history(url):
     # If a later ADK moves these, the test fails: its rules for interrupts may have changed too.
     from google.adk.events._interrupts import index_open_interrupts

@@ -4,13 +4,12 @@ import json
 import sys
 
 import pytest
-from google.adk.agents import InvocationContext
 from google.adk.sessions import DatabaseSessionService, InMemorySessionService
 from google.adk.tools import FunctionTool
 from google.genai import types
 from pydantic import BaseModel, Field
 
-from session_store import ColumnSessionService, legacy
+from session_store import ColumnSessionService, adk, legacy
 from session_store.adk import execution
 from session_store.errors import DependencyError, InvalidInputError, UpgradeError
 from session_store.replay import Verdict, check_resume, replay
@@ -124,7 +123,7 @@ async def test_the_command_groups_by_the_first_difference(sqlite_url):
             "Differs (1): agent clerk asks its model, where the record has no answer",
             "  Such as session 'd' (app 'shop', user 'u'), turn 1",
             "    recorded: node teller@1",
-            "    now: node clerk" + "@1" * ("node_path" in InvocationContext.model_fields),
+            "    now: node clerk" + "@1" * (adk.RELEASE >= (2, 10)),  # Earlier ones tell no agent its path.
             "Turns: 4 (differs: 4)",
             "Sessions: 4 (differs: 4)",
         ],
@@ -142,6 +141,13 @@ async def test_the_command_groups_by_the_first_difference(sqlite_url):
         "turn_counts": {},
         "groups": [],
     }
+
+
+async def test_each_of_many_short_sessions_is_judged_once_up_to_the_limit(sqlite_url):
+    for number in range(30):
+        await record(sqlite_url, clerk(), "one", session_id=str(number))
+    for limit, judged in [(None, 30), (25, 25), (31, 30)]:
+        assert (await replay(clerk(), sqlite_url, limit=limit)).counts == {Verdict.SAME: judged}
 
 
 async def test_an_agents_folder_or_file_and_what_it_prints(sqlite_url, tmp_path, monkeypatch):
