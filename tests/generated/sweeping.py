@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import functools
 import logging
+import re
 
 import click
 
@@ -65,10 +66,15 @@ def shared_keys(trial):
 
 
 def _is_another_try(first, other):
-    """The callbacks of a tool that needs a confirmation run before the question, and again after the reply."""
+    """The callbacks of a tool that needs a confirmation run before the question, and again after the reply.
+
+    Inside a tool, ADK runs a finished node again when it retries the node that started it.
+    """
     tool = first.step.words.split()[-1]
     is_same_call = other.step.words.endswith(tool) and first.step.run != other.step.run
-    return other.name.endswith(REPEATED) or (is_same_call and tool.startswith("confirmed_tool"))
+    retried, count = re.subn(r" \(try \d+\)(?= > )", "", other.step.words)
+    is_below_a_retry = count > 0 and (retried, other.step.run) == (first.step.words, first.step.run)
+    return other.name.endswith(REPEATED) or is_below_a_retry or (is_same_call and tool.startswith("confirmed_tool"))
 
 
 @dataclasses.dataclass
