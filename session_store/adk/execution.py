@@ -51,6 +51,13 @@ def only_arranges(node: Any) -> bool:
     return is_worker or isinstance(node, Workflow | JoinNode)
 
 
+def has_a_merge(node: Any) -> bool:
+    """Whether it is a workflow in which two edges lead to one node. That runs once for each, as they arrive."""
+    edges = node.graph.edges if isinstance(node, Workflow) and node.graph else ()
+    targets = [edge.to_node.name for edge in edges if not isinstance(edge.to_node, JoinNode)]
+    return len(set(targets)) < len(targets)
+
+
 def is_tool_node(node: Any) -> bool:
     return type(node).__module__.startswith("google.adk.") and type(node).__name__ == "_ToolNode"
 

@@ -21,6 +21,8 @@ AGENT_CALLBACKS = {
 }
 # A method of the runner, which returns the `InvocationContext`.
 NEW_INVOCATION = "_new_invocation_context"
+# A method of a workflow, which it calls just before it acts on a node's end.
+TAKE_ENDED_NODE = "_pop_completed_task"
 # What a node leaves in its context for ADK to act on, besides its actions. Older releases lack some of these.
 _NODE_RESULT: dict[str, Any] = {
     "_output_value": None,

@@ -68,6 +68,8 @@ class Place:
         self._first_tries: dict[tuple[PlaceKind, str], str] = {}
         # How many nodes and agents are running right below it, and whether two ever were at once.
         self.running, self.has_run_several = 0, False
+        # Of a workflow with a merge: held by a node that has ended, until the workflow acts on that.
+        self.handover: asyncio.Lock | None = None
         # The calls that count towards `max_llm_calls`, here and below.
         self.model_calls = 0
         # Of the root: the path and the route of each node that no other has followed, and whether it has any edge.
@@ -93,6 +95,11 @@ class Place:
             child = self.child(kind, name, context, is_step=is_step)
             self._first_tries[kind, context.node_path] = child.address
         return child
+
+    @property
+    def is_in_an_inner_run(self) -> bool:
+        """As inside an `AgentTool`, whose session is never stored."""
+        return any(each.kind is PlaceKind.RUN and each.parent for each in self.lineage())
 
     def lineage(self) -> Iterator["Place"]:
         """This place, and those above it up to the root."""
@@ -193,6 +200,9 @@ class StepJournal(Protocol):
     def keep_time_of(self, place: Place, event: Event) -> None:
         """Gives an event that is never stored the time of its first attempt, as compaction goes by that."""
 
+    def see_unstored(self, place: Place, event: Event) -> None:
+        """Before ADK adds an event to the session of an inner run."""
+
     def is_new_path(self, session: Any, node_path: str) -> bool:
         """Whether no node of the run's invocation has been at this path, or below it."""
 
@@ -257,5 +267,6 @@ class PassingJournal:
     async def _nothing_later(self, *_: Any) -> Any:
         return None
 
-    begin_invocation = has_started = is_new_path = is_first_at = keep_time_of = note_silent_end = remember = _nothing
+    begin_invocation = has_started = is_new_path = is_first_at = note_silent_end = remember = _nothing
+    keep_time_of = see_unstored = _nothing
     before_code_execution = has_finished_silently = store = _nothing_later

@@ -4,6 +4,7 @@ A plugin could not do this. It sees no function node, is left out of an `AgentTo
 tool's result before the agent's own callback has redacted it.
 """
 
+import asyncio
 import contextlib
 import contextvars
 import functools
@@ -24,7 +25,7 @@ from google.adk.plugins.base_plugin import BasePlugin
 from google.adk.plugins.plugin_manager import PluginManager
 from google.adk.runners import Runner
 from google.adk.sessions.in_memory_session_service import InMemorySessionService
-from google.adk.workflow import BaseNode, NodeTimeoutError
+from google.adk.workflow import BaseNode, NodeTimeoutError, Workflow
 
 from session_store.adk import execution
 from session_store.adk import steps as private
@@ -52,7 +53,9 @@ def install() -> None:
 
     hook(Runner, "run_async", _run_runner)
     hook(Runner, private.NEW_INVOCATION, _new_invocation)
+    hook(InMemorySessionService, "append_event", _append_in_memory)
     hook(BaseNode, "run", _run_node)
+    hook(Workflow, private.TAKE_ENDED_NODE, _take_ended_node)
     hook(Context, "run_node", _call_node)
     hook(*private.retry_decision(), _decide_on_retry)
     hook(*private.edge_choice(), _follow_edges)
@@ -122,6 +125,13 @@ def _new_invocation(place: Place, original: Any, *arguments: Any, **options: Any
     return invocation
 
 
+def _append_in_memory(place: Place, original: Any, service: Any, session: Any, event: Event) -> Any:
+    """For the events that no agent yields: an inner run's message, and its summaries."""
+    if place.is_in_an_inner_run and (place.kind is PlaceKind.RUN or event.actions.compaction):
+        place.journal.see_unstored(place, event)
+    return original(service, session, event)
+
+
 def _has_plugin_for(callback: str, manager: PluginManager) -> bool:
     inert = getattr(BasePlugin, callback)
     return any(getattr(getattr(plugin, callback), "__func__", None) is not inert for plugin in manager.plugins)
@@ -153,7 +163,7 @@ async def _show_event(place: Place, original: Any, manager: PluginManager, **giv
     else:
         changed = await show()
     # Inside an `AgentTool` no append stores the journal, yet the code that waits for this event may act on it.
-    if not event.partial and any(each.kind is PlaceKind.RUN and each.parent for each in place.lineage()):
+    if not event.partial and place.is_in_an_inner_run:
         await place.journal.store()
     return changed
 
@@ -173,7 +183,9 @@ def _run_node(parent: Place, original: Any, node: BaseNode, *, ctx: Any, node_in
     place, journal = parent.child_for_node(PlaceKind.NODE, node.name, ctx, is_step=is_step), parent.journal
     place.call = _call.get()
     if not is_step:
-        return journal.arrange(place, run(), node_input)
+        place.handover = asyncio.Lock() if execution.has_a_merge(node) else None
+        arranged = journal.arrange(place, run(), node_input)
+        return _to_its_end(place, ctx, arranged) if parent.handover else arranged
 
     async def run_unless_finished() -> AsyncGenerator[Event, None]:
         if not await journal.has_finished_silently(place, ctx.node_path):
@@ -203,7 +215,7 @@ def _run_node(parent: Place, original: Any, node: BaseNode, *, ctx: Any, node_in
         # ADK numbers the nodes of the next attempt after those of this one.
         may_fail_as_a_whole=node.retry_config is None,
     )
-    return _noting_a_silent_end(place, ctx, journal.perform(work))
+    return _to_its_end(place, ctx, journal.perform(work))
 
 
 def _make_node_context(place: Place, original: Any, node_runner: Any, *arguments: Any, **options: Any) -> Any:
@@ -242,15 +254,24 @@ def _is_generator(function: Any) -> bool:
     return any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in both)
 
 
-async def _noting_a_silent_end(
-    place: Place, context: Any, events: AsyncGenerator[Event, None]
-) -> AsyncGenerator[Event, None]:
-    """ADK knows that a node has finished only by its output, and would run one that has none again after a reply."""
+async def _to_its_end(place: Place, context: Any, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
     async with contextlib.aclosing(events):
         async for event in events:
             yield event
-    if not private.node_result(context):
+    # ADK knows that a node has finished only by its output, and would run one that has none again after a reply.
+    if place.is_step and not private.node_result(context):
         place.journal.note_silent_end(place, context.node_path)
+    # A workflow that finds two nodes ended takes them in the order of their starts, and which two those are depends on
+    # timing. So it gets one at a time. It never takes a node that its own code has started, or one that transfers.
+    workflow = place.parent
+    if workflow and workflow.handover and not (workflow.calls or context.actions.transfer_to_agent):
+        await workflow.handover.acquire()
+
+
+def _take_ended_node(place: Place, original: Any, *arguments: Any) -> Any:
+    if place.handover and place.handover.locked():
+        place.handover.release()
+    return original(*arguments)
 
 
 async def _call_node(

@@ -1,5 +1,6 @@
 """Tries the wrappers of `steps` on a small run. If ADK goes round one, recovery would repeat what has finished."""
 
+import asyncio
 import logging
 from typing import Any
 
@@ -41,8 +42,13 @@ def install_and_try() -> None:
         place = here.get()
         seen[what] = place and place.step and place.step.kind
 
+    def workflow() -> Any:
+        place: Any = here.get()
+        return next(each for each in place.lineage() if each.name == "trial")
+
     def choose(ctx: Any) -> None:
         note("a node")
+        workflow().handover = asyncio.Lock()
         ctx.output = "chosen"
         seen["a node's result"] = "chosen" in private.node_result(ctx).values()
 
@@ -53,6 +59,7 @@ def install_and_try() -> None:
 
     def look() -> str:
         note("a tool")
+        seen["the end of a node"], workflow().handover = not workflow().handover.locked(), None
         return "found"
 
     async def run() -> None:
@@ -88,6 +95,7 @@ def install_and_try() -> None:
         "the choice of an edge": True,
         "a node": PlaceKind.NODE,
         "a node's result": True,
+        "the end of a node": True,
         "a model's callback": PlaceKind.MODEL,
         **dict.fromkeys(("a tool", "after_tool_callback"), PlaceKind.TOOL),
         **dict.fromkeys(private.AGENT_CALLBACKS, PlaceKind.CALLBACK),

@@ -18,7 +18,7 @@ from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_toolset import BaseToolset
 from google.genai import types
 
-from tests.generated.models import CODE, PlannedModel, position_of
+from tests.generated.models import CODE, FIRST_WORDS, PlannedModel, position_of
 from tests.generated.nodes import Declined, NodeBuilder, one_after_another
 from tests.generated.work import NO_STATE, act, pause, receipt
 
@@ -68,8 +68,9 @@ class AgentBuilder(NodeBuilder):
                 context = given.get("callback_context") or given["tool_context"]
                 if _is_a_piece(given):
                     return None
-                # Those of parallel tool calls run side by side.
-                work = NO_STATE if "tool" in name and part.get("parallel_tools") else part["work"]
+                # Those of parallel calls run side by side. Those of a confirmed call run twice, with one key.
+                is_confirmed = "tool" in given and given["tool"].name.startswith("confirmed_tool")
+                work = NO_STATE if is_confirmed or ("tool" in name and part.get("parallel_tools")) else part["work"]
                 act(self.observer, f"{part['name']}_{name}", work, context, given.get("args"), label=name)
                 if name == "before_tool" and part.get("answers_from_a_cache") and given["tool"].name.startswith("tool"):
                     return {"cached": receipt()}
@@ -265,8 +266,9 @@ class AgentBuilder(NodeBuilder):
 
 
 def _is_a_piece(given):
-    """`after_model_callback` also gets each piece of a streamed answer. All are one step, with one key."""
-    return "llm_response" in given and given["llm_response"].partial
+    """`after_model_callback` also gets each piece of an answer, streamed or not. All are one step, with one key."""
+    piece = given.get("llm_response")
+    return piece and (piece.partial or FIRST_WORDS in str(piece.content))
 
 
 def _named(function, part):

@@ -14,6 +14,7 @@ from tests.generated.work import receipt
 _RANDOM = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _USAGE = types.GenerateContentResponseUsageMetadata(prompt_token_count=1000, candidates_token_count=1)
 CODE = "```python\nmail()\n```"
+FIRST_WORDS = "One moment"
 
 
 class Overloaded(Exception):
@@ -73,7 +74,7 @@ class PlannedModel(BaseLlm):
             yield self.answer([types.Part(text=CODE)], told)
         else:
             if self.speaks_first:
-                yield LlmResponse(content=types.ModelContent(f"One moment, {receipt()}"), usage_metadata=_USAGE)
+                yield LlmResponse(content=types.ModelContent(f"{FIRST_WORDS}, {receipt()}"), usage_metadata=_USAGE)
             yield self.answer([self.call(*each) for each in self.plan[position]], told)
 
     def call(self, name, arguments):

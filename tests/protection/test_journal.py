@@ -143,7 +143,7 @@ def of_piece(position):
 
 DAMAGE = {
     "altered": f"UPDATE store_journal SET data = replace(data, 'A', 'B') WHERE {of_piece(1)}",
-    "moved": f"UPDATE store_journal SET data = (SELECT data FROM (SELECT data FROM store_journal WHERE {of_piece(2)})"
+    "moved": f"UPDATE store_journal SET data = (SELECT * FROM (SELECT max(data) FROM store_journal WHERE {of_piece(2)})"
     f" other) WHERE {of_piece(1)}",
     "in clear text": f"UPDATE store_journal SET data = '[]' WHERE {of_piece(1)}",
     "first missing": f"DELETE FROM store_journal WHERE {of_piece(0)}",

@@ -14,7 +14,7 @@ from session_store.intercept.places import Place, here
 from session_store.runs.recovery.in_place import InPlaceChanges, can_change
 from session_store.runs.recovery.order import Order
 from session_store.runs.recovery.records import LineKind, Pending, Recorded
-from session_store.runs.recovery.repeats import Repeats
+from session_store.runs.recovery.repeats import KeepTime, Repeats
 from session_store.runs.recovery.state import ABSENT, TrackedState
 from session_store.runs.recovery.values import TEMP
 
@@ -27,14 +27,10 @@ class SessionHistory:
         order: Order,
         encode: Callable[[Any], Any],
         decode: Callable[[Any], Any],
+        keep_time: KeepTime,
     ) -> None:
-        self._recorded, self._pending, self._order, self._encode, self._decode = (
-            recorded,
-            pending,
-            order,
-            encode,
-            decode,
-        )
+        self._recorded, self._pending, self._order = recorded, pending, order
+        self._encode, self._decode, self._keep_time = encode, decode, keep_time
         self.session: Session | None = None
         self._seen_before: dict[tuple[str, str], list[Any]] = {}
         self._changed_in_place = {(address, key): each for address, key, each in recorded.others[LineKind.CHANGED]}
@@ -42,7 +38,7 @@ class SessionHistory:
         self._state = self.tracked({})
         # The number of the session's events when the run first loaded it.
         self.found_seq: int | None = found[0] if (found := recorded.last(LineKind.FOUND)) else None
-        self.repeats = Repeats((), ())
+        self.repeats = Repeats((), (), keep_time)
         self._stored: Sequence[tuple[int, Event]] = ()
         # New events of steps that had finished. They are stored only once the whole journal has been found to fit.
         self.held_back: list[NewEvent] = []
@@ -59,7 +55,7 @@ class SessionHistory:
 
     def take_stored(self, events: Sequence[tuple[int, Event]]) -> list[Event]:
         """`events` are all after `found_seq`. Returns those that are not the run's own."""
-        self.repeats, self._stored = Repeats(self._recorded.others[LineKind.EVENT], events), events
+        self.repeats, self._stored = Repeats(self._recorded.others[LineKind.EVENT], events, self._keep_time), events
         return [event for _, event in events if event.id not in self.repeats.own_ids]
 
     def begin(self, session: Session) -> TrackedState:

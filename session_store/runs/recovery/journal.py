@@ -1,6 +1,7 @@
 """One attempt's journal: it records each step that finishes, and answers for those that an earlier attempt finished."""
 
 import asyncio
+import bisect
 import collections
 import contextlib
 import enum
@@ -66,7 +67,7 @@ class Journal:
         self._loop, self.is_closed = asyncio.get_running_loop(), False
         self.pending = Pending(recorded.rows)
         self.order = Order(recorded, self.pending, lambda change: self.history.apply_outside(change))
-        self.history = SessionHistory(recorded, self.pending, self.order, self.encode, self.decode)
+        self.history = SessionHistory(recorded, self.pending, self.order, self.encode, self.decode, self.keep_time_of)
         self.invocation_id: str | None = None
         # The invocation that the call resumes, if it brings no message.
         self.resumes: str | None = None
@@ -210,7 +211,7 @@ class Journal:
             return place.kind is not PlaceKind.CALL
         if place.kind is PlaceKind.AGENT and outer.kind is PlaceKind.NODE and outer.name == place.name:
             return True
-        may_swap = outer.has_run_several and outer.name in self._outline.with_merges
+        may_swap = outer.has_run_several and outer.handover
         return not may_swap and self._outline.has(outer.name, place.name) and not outer.step
 
     async def before_call(self, place: Place, name: str, node_input: Any) -> str:
@@ -356,12 +357,12 @@ class Journal:
             raise error
 
     def _unstored_events_below(self, work: Work, given: set[str]) -> list[Event]:
-        """Those of the nodes that a step has started inside an `AgentTool`, whose session is never stored.
+        """Those of the nodes that a step has started inside an `AgentTool`, and the summaries of its agents there.
 
         A recovery does not run these nodes again, but their events change state, and are in later prompts.
         """
         place, session = work.place, work.invocation and work.invocation.session
-        if session is None or session is self.history.session or not place.calls:
+        if session is None or session is self.history.session or not _has_started_others(place):
             return []
         repeats = self.history.repeats
         return [each for each in session.events if each.id not in given and repeats.is_from_below(each, place.address)]
@@ -377,8 +378,8 @@ class Journal:
     ) -> int | None:
         place = work.place
         effects, changes = self._effects_at_the_end(work)
-        has_started_others = any(kind in _STARTS_OTHERS for kind, _ in place.counts)
-        must_run_again = place.running or (has_started_others and error is not None and not work.may_fail_as_a_whole)
+        fails_in_part = error is not None and not work.may_fail_as_a_whole and _has_started_others(place)
+        must_run_again = place.running or fails_in_part
         if self._host.is_stopped or not self.order.is_passed or (must_run_again and ending is Ending.STOPPED):
             return None
         if must_run_again:
@@ -415,7 +416,10 @@ class Journal:
             raise
         for event in self.decode(recorded.get("below", []), state_of(work)):
             self.history.repeats.see(event, place)
-            await private.emit(work.invocation, event)
+            if event.actions.compaction:  # ADK shows it to nobody.
+                bisect.insort(work.invocation.session.events, event, key=lambda each: each.timestamp)
+            else:
+                await private.emit(work.invocation, event)
         held, error = self._finish_again(work, position)
         for item in held:
             yield item
@@ -444,8 +448,11 @@ class Journal:
         self.pending.add(LineKind.NOTE, values.digest([place.address, what])[0], self.encode(result))
         self.pending.holds_up_steps = True
 
-    def keep_time_of(self, place: Place, event: Event) -> None:
-        event.timestamp = self._as_in_the_first_attempt(place, "time", event.timestamp)
+    def keep_time_of(self, place: Place, event: Event, likeness: str = "") -> None:
+        event.timestamp = self._as_in_the_first_attempt(place, f"time{likeness}", event.timestamp)
+
+    def see_unstored(self, place: Place, event: Event) -> None:
+        self.history.repeats.see(event, place)
 
     def _as_in_the_first_attempt(self, place: Place, what: str, value: Any) -> Any:
         """No step waits for this line. If it is lost, so are all later ones."""
@@ -503,6 +510,10 @@ class Journal:
             self.memory.claims[short_form] = step
             self.pending.add(LineKind.CLAIM, short_form, step)
         return self.memory.claims[short_form] == step
+
+
+def _has_started_others(place: Place) -> bool:
+    return any(kind in _STARTS_OTHERS for kind, _ in place.counts)
 
 
 def _is_in_a_tool(place: Place) -> bool:

@@ -4,14 +4,13 @@ A step that is cut off has left no trace, and storing its start first would cost
 outline once, and a later attempt checks that the code still has each node that may have been running.
 """
 
-import collections
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from google.adk.agents import LoopAgent, ParallelAgent, SequentialAgent
 from google.adk.events.event import Event
-from google.adk.workflow import START, JoinNode, Workflow
+from google.adk.workflow import START, Workflow
 
 from session_store.runs.recovery.records import Line, LineKind
 
@@ -23,8 +22,6 @@ Edges = dict[str, list[list[str]]]
 class Outline:
     def __init__(self, root: Any) -> None:
         self.edges: Edges = {"": [["", root.name]]}
-        # Workflows in which two branches lead to one node. It runs once for each, numbered in their order of arrival.
-        self.with_merges: set[str] = set()
         seen, nodes = {id(root)}, [root]
         for node in nodes:
             parts, edges = self._parts_of(node)
@@ -37,9 +34,6 @@ class Outline:
     def _parts_of(self, node: Any) -> tuple[list[Any], list[list[str]]]:
         if isinstance(node, Workflow) and node.graph:
             pairs = [(edge.from_node, edge.to_node) for edge in node.graph.edges]
-            ways_in = collections.Counter(after.name for _, after in pairs if not isinstance(after, JoinNode))
-            if max(ways_in.values(), default=0) > 1:
-                self.with_merges.add(node.name)
             return node.graph.nodes, [["" if a.name == START.name else a.name, b.name] for a, b in pairs]
         parts = list(getattr(node, "sub_agents", ()))
         names = [part.name for part in parts]

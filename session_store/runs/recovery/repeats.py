@@ -3,7 +3,7 @@
 import collections
 import copy
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from google.adk.events.event import Event
@@ -17,6 +17,8 @@ from session_store.runs.recovery.order import addresses_above
 from session_store.runs.recovery.records import Line, LineKind
 from session_store.runs.recovery.state import TrackedState
 from session_store.runs.recovery.values import TEMP, digest
+
+KeepTime = Callable[[Place, Event, str], None]
 
 
 class _Stored(NamedTuple):
@@ -61,7 +63,10 @@ def _without_ids(call: Any, event: Event) -> Any:
 
 
 class Repeats:
-    def __init__(self, lines: Iterable[Line], stored: Sequence[tuple[int, Event]]) -> None:
+    """`keep_time` gets each event of an inner run, with its likeness."""
+
+    def __init__(self, lines: Iterable[Line], stored: Sequence[tuple[int, Event]], keep_time: KeepTime) -> None:
+        self._keep_time = keep_time
         by_id = {event.id: (seq, event) for seq, event in stored}
         # Stored events that have not come again yet: by id, by likeness, and by each address at or above their own.
         self._awaited: dict[str, _Stored] = {}
@@ -93,6 +98,8 @@ class Repeats:
                 stored = self._awaited.pop(candidates.popleft(), None)
             if stored is None:
                 self._new[event.id] = _New(alike, place.address)
+                if alike and place.is_in_an_inner_run:
+                    self._keep_time(place, event, alike)
                 return
         event.id, event.timestamp = stored.event.id, stored.event.timestamp
         if (event.long_running_tool_ids or None) != (stored.event.long_running_tool_ids or None):

@@ -1,0 +1,80 @@
+"""What ADK decides by the clock, or by which nodes it finds ended together, a recovery decides in the same way."""
+
+import asyncio
+
+import pytest
+from google.adk import Workflow
+from google.adk.agents import BaseAgent, SequentialAgent
+from google.adk.apps.app import EventsCompactionConfig
+from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
+from google.adk.plugins import BasePlugin
+from google.adk.tools.agent_tool import AgentTool
+from google.genai import types
+
+from tests.runs.recovery.copies import Planned, Shape, World, agent, answer, call
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def a_merge_behind_a_slow_store(world):
+    """While the workflow waits for its checkpoint, `later` ends and then `first`. Stored events are not slow again."""
+
+    class Slow(BasePlugin):
+        async def on_event_callback(self, *, invocation_context, event):
+            await asyncio.sleep(0.06)
+
+    def first():
+        return "first"
+
+    async def sooner():
+        await asyncio.sleep(0.01)
+
+    async def later():
+        await asyncio.sleep(0.03)
+
+    def merge(node_input):
+        world.effect("merge", node_input)
+
+    edges = [("START", branch, merge) for branch in (first, sooner, later)]
+    return Shape(Workflow(name="flow", edges=edges), app={"plugins": [Slow("slow")]})
+
+
+async def test_a_merge_gets_its_inputs_in_their_first_order(tmp_path):
+    world = World(tmp_path / "whole.db")
+    whole = await world.play(a_merge_behind_a_slow_store, resumable=True)
+    *_, last = (each for each in world.copies if each.point == "before merge")
+    outcome = await last.play(a_merge_behind_a_slow_store, resumable=True)
+    assert (outcome.effects, outcome.runs) == (whole.effects, [("finished", None)])
+
+
+class InTurn(BaseAgent):
+    async def _run_async_impl(self, context):
+        for each in self.sub_agents:
+            async for event in each.run_async(context):
+                yield event
+
+
+@pytest.mark.parametrize("outer", [SequentialAgent, InTurn])
+async def test_a_summary_inside_an_agent_tool_covers_the_same_events(tmp_path, outer):
+    def make(world):
+        class Long(Planned):
+            async def generate_content_async(self, llm_request, stream=False):
+                world.effect(self.model, [part.text for each in llm_request.contents for part in each.parts])
+                usage = types.GenerateContentResponseUsageMetadata(prompt_token_count=1000)
+                yield answer(f"said by {self.model}", usage_metadata=usage)
+
+        a, b, c, d, e = (agent(name=name, model=Long(model=name)) for name in "abcde")
+        inner = SequentialAgent(name="inner", sub_agents=[outer(name="first", sub_agents=[a, b, c]), d, e])
+        summarizer = LlmEventSummarizer(llm=Long(model="summarizer"))
+        compaction = EventsCompactionConfig(
+            compaction_interval=9, overlap_size=0, token_threshold=100, event_retention_size=1, summarizer=summarizer
+        )
+        root = agent(AgentTool(inner), plan=[[call("inner", request="talk")]])
+        return Shape(root, app={"events_compaction_config": compaction})
+
+    world = World(tmp_path / "whole.db")
+    whole = await world.play(make)
+    if "before summarizer" not in [each.point for each in world.copies[: world.copies.index(world.at("before e"))]]:
+        pytest.skip("this release of ADK does not compact inside an AgentTool")
+    for crashed in world.copies:
+        assert await crashed.play(make) == whole, crashed.point
