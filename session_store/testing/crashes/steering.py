@@ -17,6 +17,8 @@ class Mark(NamedTuple):
     step: StepId
     # False for the end of the step's own code, and True for the moment when ADK has all of its result.
     is_leaving: bool
+    # For the moment when it gives an item, and not for its end: which one, from 0.
+    item: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +38,11 @@ class Steering:
         self._next, self._is_free = 0, asyncio.Event()
         self._advance()
 
-    async def before_beginning(self, step: StepId) -> None:
+    async def before_item(self, step: StepId, item: int) -> None:
+        """Before the step works on towards this item, or towards its end."""
         if step not in self._course.begin_at_once:
-            await self.until(Mark(step, is_leaving=False))
+            mark = Mark(step, is_leaving=False, item=item)
+            await self.until(mark if mark in self._turns else Mark(step, is_leaving=False))
 
     async def until(self, mark: Mark) -> None:
         """What is not on the course waits until that is over, so that a step which was cancelled is cancelled again."""

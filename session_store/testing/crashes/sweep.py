@@ -126,7 +126,8 @@ class Sweep:
 
     def _whole_runs_for(self, trial: Trial) -> Iterator[Trial]:
         yield from self.whole_runs
-        in_its_order = map(trial.course, _PAUSES if any(True for _ in trial.racing_branches()) else ())
+        pauses = _PAUSES if any(True for _ in trial.racing_branches()) else ()
+        in_its_order = (trial.course(pause, with_items=with_items) for pause in pauses for with_items in (False, True))
         for course in itertools.chain(in_its_order, itertools.islice(trial.courses_with_a_swap(0.02), _MOST_SWAPS)):
             steered = self._trial(course=course)
             if not steered.error:

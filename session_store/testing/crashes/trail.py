@@ -24,6 +24,8 @@ class Moment(enum.Enum):
     # ADK has reached the step. It then either runs, or is answered from the journal.
     REACHED = enum.auto()
     BEGAN = enum.auto()
+    # An event, or a piece of an answer.
+    GAVE = enum.auto()
     RETURNED = enum.auto()
     RAISED = enum.auto()
     CANCELLED = enum.auto()

@@ -1,5 +1,6 @@
 """One conversation, with or without crashes, as the notes of its processes tell it."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
@@ -86,17 +87,15 @@ class Trial:
                 elif seen.moment in (Moment.LEFT, Moment.CANCELLED):
                     under_way.pop(seen.step, None)
 
-    def course(self, pause_seconds: float) -> Course:
-        """The order in which its steps have finished for good."""
+    def course(self, pause_seconds: float, *, with_items: bool = False) -> Course:
+        """The order in which its steps have finished for good. `with_items`, also that of the events that they gave."""
         marks: dict[Mark, bool] = {}
         for notes in self.processes:
             lasting = len(notes if notes is self.processes[-1] else before_the_last_write(notes))
-            for position, seen in enumerate(notes):
-                if isinstance(seen, StepSeen) and seen.moment in (Moment.RETURNED, Moment.RAISED, Moment.LEFT):
-                    mark = Mark(seen.step, is_leaving=seen.moment is Moment.LEFT)
-                    if not marks.get(mark):
-                        marks.pop(mark, None)
-                        marks[mark] = position < lasting
+            for position, mark in _marks_in(notes):
+                if not marks.get(mark) and (mark.item is None or (with_items and mark.step not in self.outer_steps)):
+                    marks.pop(mark, None)
+                    marks[mark] = position < lasting
         cancelled = {step for step in self.steps if Mark(step, is_leaving=False) not in marks}
         return Course(list(marks), self.outer_steps | cancelled, pause_seconds)
 
@@ -111,6 +110,16 @@ class Trial:
                     place = course.marks.index(first)
                     rest = sorted(course.marks[place:], key=lambda mark: mark.step != second.step)
                     yield dataclasses.replace(course, marks=[*course.marks[:place], *rest])
+
+
+def _marks_in(notes: Notes) -> Iterator[tuple[int, Mark]]:
+    given: collections.Counter[StepId] = collections.Counter()
+    for position, seen in enumerate(notes):
+        if isinstance(seen, StepSeen) and seen.moment is Moment.GAVE:
+            yield position, Mark(seen.step, is_leaving=False, item=given[seen.step])
+            given[seen.step] += 1
+        elif isinstance(seen, StepSeen) and seen.moment in (Moment.RETURNED, Moment.RAISED, Moment.LEFT):
+            yield position, Mark(seen.step, is_leaving=seen.moment is Moment.LEFT)
 
 
 def before_the_last_write(notes: Notes) -> list[Note]:

@@ -108,12 +108,15 @@ class Watcher:
             write_note(StepSeen(step, moment))
             self._points.reach(PointKind.AT_A_STEPS_END, f"after {step.words} had ended, and before that was stored")
 
-        await self._steering.before_beginning(step)
+        await self._steering.before_item(step, given := 0)
         write_note(StepSeen(step, Moment.BEGAN))
         try:
             async with contextlib.aclosing(run()) as items:
                 async for item in items:
+                    self._steering.passed(Mark(step, is_leaving=False, item=given))
+                    write_note(StepSeen(step, Moment.GAVE))
                     yield item
+                    await self._steering.before_item(step, given := given + 1)
         except (asyncio.CancelledError, GeneratorExit):
             write_note(StepSeen(step, Moment.CANCELLED))
             raise
