@@ -78,8 +78,14 @@ def _is_another_try(first, other):
     return other.name.endswith(REPEATED) or is_below_a_retry or (is_same_call and tool.startswith("confirmed_tool"))
 
 
-def has_no_one_ending(case, sweep):
-    """Chains that code runs side by side can race inside ADK, where the sweep cannot steer a whole run."""
+def races_inside_adk(case, sweep, differences):
+    """There the sweep cannot steer a whole run.
+
+    An event shows a list that branches share as it is when ADK comes to store it. And chains that code runs side by
+    side get a shared node's numbers, and their prompts, as they arrive.
+    """
+    if all(each.subject == "events" and "race cart" in each.words for each in differences):
+        return True
     first, *others = sweep.whole_runs
     return "gather" in features_of(case) and any(differences_from(first, other, ()) for other in others)
 
@@ -101,7 +107,11 @@ class Tally:
             self.counts["summaries"] += sum(bool(each["actions"]["compaction"]) for each in whole.trial.stored.events)
             self.count(seed, whole)
             for verdict in () if whole.problems else sweep.crash_at_each(most_points, crashes, seed):
-                if verdict.differences and not verdict.trial.error and has_no_one_ending(case, sweep):
+                if (
+                    verdict.differences
+                    and not verdict.trial.error
+                    and races_inside_adk(case, sweep, verdict.differences)
+                ):
                     print(f"seed {seed} is not compared. {verdict.where}: {verdict.differences[0].words}", flush=True)
                     self.counts["not compared"] += 1
                     verdict = dataclasses.replace(verdict, differences=())
