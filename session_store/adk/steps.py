@@ -21,8 +21,9 @@ AGENT_CALLBACKS = {
 }
 # A method of the runner, which returns the `InvocationContext`.
 NEW_INVOCATION = "_new_invocation_context"
-# A method of a workflow, which it calls just before it acts on a node's end.
-TAKE_ENDED_NODE = "_pop_completed_task"
+# Methods of a workflow. One starts a node's task: (the loop's state, context, the node's name, its trigger). It calls
+# the other just before it acts on such a task's end.
+START_NODE, TAKE_ENDED_NODE = "_start_node_task", "_pop_completed_task"
 # What a node leaves in its context for ADK to act on, besides its actions. Older releases lack some of these.
 _NODE_RESULT: dict[str, Any] = {
     "_output_value": None,
@@ -63,6 +64,12 @@ def retry_decision() -> tuple[type, str]:
 def edge_choice() -> tuple[type, str]:
     """The method that returns the nodes which follow one: (graph, the node's name, its route)."""
     return importlib.import_module("google.adk.workflow._graph").Graph, "get_next_pending_nodes"
+
+
+def tasks_by_node(loop_state: Any) -> dict[str, Any]:
+    """Those that a workflow waits for. Each returns its node's context."""
+    tasks: dict[str, Any] = loop_state.pending_tasks
+    return tasks
 
 
 def node_context_maker() -> tuple[type, str] | None:

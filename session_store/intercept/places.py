@@ -37,6 +37,8 @@ class PlaceKind(enum.StrEnum):
     CALL = "call"
     # That of a node, which is its sibling too.
     TIMEOUT = "timeout"
+    # The moment when a workflow with a merge gets a node's result.
+    RESULT = "result"
 
 
 class Place:
@@ -187,6 +189,9 @@ class StepJournal(Protocol):
     async def with_timeout(self, address: str, seconds: float, node: Coroutine[Any, Any, None]) -> None:
         """Runs a node as `asyncio.wait_for` does."""
 
+    async def hand_over(self, place: Place, node: Awaitable[Any]) -> Any:
+        """Returns the context of a node that has ended, in the order of the first attempt."""
+
     async def before_call(self, place: Place, name: str, node_input: Any) -> str:
         """Before `ctx.run_node`, which numbers its nodes in the order of the calls. Returns the call's own name."""
 
@@ -245,6 +250,9 @@ class PassingJournal:
 
     async def with_timeout(self, address: str, seconds: float, node: Coroutine[Any, Any, None]) -> None:
         await asyncio.wait_for(node, seconds)
+
+    async def hand_over(self, place: Place, node: Awaitable[Any]) -> Any:
+        return await node
 
     async def before_call(self, place: Place, name: str, node_input: Any) -> str:
         return name

@@ -55,6 +55,7 @@ def install() -> None:
     hook(Runner, private.NEW_INVOCATION, _new_invocation)
     hook(InMemorySessionService, "append_event", _append_in_memory)
     hook(BaseNode, "run", _run_node)
+    hook(Workflow, private.START_NODE, _start_node)
     hook(Workflow, private.TAKE_ENDED_NODE, _take_ended_node)
     hook(Context, "run_node", _call_node)
     hook(*private.retry_decision(), _decide_on_retry)
@@ -184,8 +185,7 @@ def _run_node(parent: Place, original: Any, node: BaseNode, *, ctx: Any, node_in
     place.call = _call.get()
     if not is_step:
         place.handover = asyncio.Lock() if execution.has_a_merge(node) else None
-        arranged = journal.arrange(place, run(), node_input)
-        return _to_its_end(place, ctx, arranged) if parent.handover else arranged
+        return journal.arrange(place, run(), node_input)
 
     async def run_unless_finished() -> AsyncGenerator[Event, None]:
         if not await journal.has_finished_silently(place, ctx.node_path):
@@ -215,7 +215,7 @@ def _run_node(parent: Place, original: Any, node: BaseNode, *, ctx: Any, node_in
         # ADK numbers the nodes of the next attempt after those of this one.
         may_fail_as_a_whole=node.retry_config is None,
     )
-    return _to_its_end(place, ctx, journal.perform(work))
+    return _noting_a_silent_end(place, ctx, journal.perform(work))
 
 
 def _make_node_context(place: Place, original: Any, node_runner: Any, *arguments: Any, **options: Any) -> Any:
@@ -254,18 +254,36 @@ def _is_generator(function: Any) -> bool:
     return any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in both)
 
 
-async def _to_its_end(place: Place, context: Any, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
+async def _noting_a_silent_end(
+    place: Place, context: Any, events: AsyncGenerator[Event, None]
+) -> AsyncGenerator[Event, None]:
+    """ADK knows that a node has finished only by its output, and would run one that has none again after a reply."""
     async with contextlib.aclosing(events):
         async for event in events:
             yield event
-    # ADK knows that a node has finished only by its output, and would run one that has none again after a reply.
-    if place.is_step and not private.node_result(context):
+    if not private.node_result(context):
         place.journal.note_silent_end(place, context.node_path)
-    # A workflow that finds two nodes ended takes them in the order of their starts, and which two those are depends on
-    # timing. So it gets one at a time. It never takes a node that its own code has started, or one that transfers.
-    workflow = place.parent
-    if workflow and workflow.handover and not (workflow.calls or context.actions.transfer_to_agent):
-        await workflow.handover.acquire()
+
+
+def _start_node(place: Place, original: Any, workflow: Any, loop_state: Any, ctx: Any, name: str, trigger: Any) -> Any:
+    """A workflow with a merge gets one ended node at a time.
+
+    If it found two, it would take them in the order of their starts, and timing would decide the merge's next input.
+    """
+    started = original(workflow, loop_state, ctx, name, trigger)
+    if handover := place.handover:
+        tasks, result = private.tasks_by_node(loop_state), place.child(PlaceKind.RESULT, name)
+        node = tasks[name]
+
+        async def in_its_turn() -> Any:
+            context = await place.journal.hand_over(result, node)
+            if not context.error:
+                await handover.acquire()
+            return context
+
+        tasks[name] = asyncio.create_task(in_its_turn())
+        tasks[name].add_done_callback(lambda _: node.cancel())  # If it is cancelled before it begins.
+    return started
 
 
 def _take_ended_node(place: Place, original: Any, *arguments: Any) -> Any:

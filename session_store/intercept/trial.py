@@ -22,7 +22,18 @@ _UNSEEN = trace.NonRecordingSpan(trace.SpanContext(1, 1, is_remote=False))
 
 
 class _Trial(PassingJournal):
-    has_invocation = False
+    has_invocation = has_handed_over = False
+
+    def __init__(self) -> None:
+        self.handover = asyncio.Lock()
+
+    def arrange(self, place: Place, events: Any, input: Any) -> Any:
+        place.handover = self.handover  # As if the workflow had a merge.
+        return super().arrange(place, events, input)
+
+    async def hand_over(self, place: Place, node: Any) -> Any:
+        self.has_handed_over = True
+        return await node
 
     def begin_invocation(self, place: Place, invocation: Any) -> None:
         self.has_invocation = True
@@ -37,18 +48,14 @@ class _Unasked(BaseLlm):
 def install_and_try() -> None:
     steps.install()
     seen: dict[str, Any] = {}
+    journal = _Trial()
 
     def note(what: str) -> None:
         place = here.get()
         seen[what] = place and place.step and place.step.kind
 
-    def workflow() -> Any:
-        place: Any = here.get()
-        return next(each for each in place.lineage() if each.name == "trial")
-
     def choose(ctx: Any) -> None:
         note("a node")
-        workflow().handover = asyncio.Lock()
         ctx.output = "chosen"
         seen["a node's result"] = "chosen" in private.node_result(ctx).values()
 
@@ -59,7 +66,9 @@ def install_and_try() -> None:
 
     def look() -> str:
         note("a tool")
-        seen["the end of a node"], workflow().handover = not workflow().handover.locked(), None
+        seen["the end of a node"] = journal.has_handed_over and not journal.handover.locked()
+        if journal.handover.locked():
+            journal.handover.release()
         return "found"
 
     async def run() -> None:
@@ -70,7 +79,7 @@ def install_and_try() -> None:
         agent = LlmAgent(
             name="a", model=_Unasked(model="none"), tools=[look], before_model_callback=answer, **callbacks
         )
-        runner, journal = InMemoryRunner(node=Workflow(name="trial", edges=[("START", choose, agent)])), _Trial()
+        runner = InMemoryRunner(node=Workflow(name="trial", edges=[("START", choose, agent)]))
         runner.auto_create_session = True
         here.set(root := Place(journal, None, PlaceKind.RUN, "", "", runner))
         with trace.use_span(_UNSEEN):

@@ -220,7 +220,7 @@ def forgetting_finished_steps():
 
 def storing_events_again():
     begin = Repeats.__init__
-    Repeats.__init__ = lambda self, lines, stored: begin(self, [[id, "", at] for id, _, at in lines], stored)
+    Repeats.__init__ = lambda self, lines, *rest: begin(self, [[id, "", at] for id, _, at in lines], *rest)
     return flow(pay)
 
 

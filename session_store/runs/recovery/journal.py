@@ -5,7 +5,7 @@ import bisect
 import collections
 import contextlib
 import enum
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Protocol
 
 from google.adk.events.event import Event
@@ -239,13 +239,24 @@ class Journal:
 
     async def _leave(self, place: Place) -> None:
         self.history.adopt(place)
-        if place.kind is PlaceKind.NODE:
+        if place.kind in (PlaceKind.NODE, PlaceKind.RESULT):
             position = self.order.position_of(LineKind.LEFT, place.address)
             await self.order.until(position)
             if position is None:
                 self.order.add(LineKind.LEFT, place.address, None)
             else:
                 self.order.mark_passed(position)
+
+    async def hand_over(self, place: Place, node: Awaitable[Any]) -> Any:
+        try:
+            context = await node
+            if not context.error:  # A retry of the run lets it end anew.
+                await self._leave(place)
+        except asyncio.CancelledError:  # Sooner than in the first attempt, perhaps.
+            if (position := self.order.position_of(LineKind.LEFT, place.address)) is not None:
+                self.order.mark_passed(position)
+            raise
+        return context
 
     async def arrange(
         self, place: Place, events: AsyncGenerator[Event, None], input: Any

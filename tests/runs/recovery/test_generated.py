@@ -59,6 +59,14 @@ def test_an_agent_inside_an_agent_tool_finds_its_earlier_events_in_its_invocatio
         assert not one.crash_at([CrashPoint(PointKind.AT_A_STEPS_END, 10)]).problems
 
 
+@pytest.mark.parametrize(("seed", "write"), [(1233, 41), (1234, 51)], ids=["after a reply", "without an output"])
+def test_a_merge_behind_nodes_that_leave_no_step(sqlite_url, seed, write):
+    with Sweep(conversation_for(generate(seed), sqlite_url)) as one:
+        one.run_whole()
+        verdict = one.crash_at([CrashPoint(PointKind.AFTER_A_WRITE, write)])
+        assert (verdict.stop_reason, verdict.problems) == (None, [])
+
+
 def test_through_pgbouncer(postgresql_server, postgresql_url):
     with needing_a_server(), servers.LocalPgBouncer(postgresql_server) as pgbouncer:
         assert sweep(f"{pgbouncer.route(postgresql_url)}?pgbouncer=true", steerable(range(96, 102)), POINTS_FOR_EACH)[
