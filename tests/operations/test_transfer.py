@@ -82,7 +82,7 @@ async def test_a_bad_file_changes_nothing(source, service):
         (whole.replace(b'"format":1', b'"format":2'), "later release"),
         (whole.decode().encode("utf-16"), "not UTF-8"),
         (b'{"author": "a"}', "neither"),
-        (b'\n{\n"appName": "shop",\n"id": "s",\n}', "line 5: not valid JSON"),
+        (b'\n{\n"appName": "shop",\n"id": "s",\n?}', "line 5: not valid JSON"),
         (b'{"appName": "a", "userId": "u", "id": "s", "lastUpdateTime": "12.5"}', "'12.5' is text, but not a date"),
         (b"[" + b",".join(lines) + b"]", "an export inside a JSON array"),
         (whole.replace(b'"event_lines":450', b'"event_lines":450.0'), "event_lines is not a count"),
