@@ -82,6 +82,8 @@ async def test_a_phase_changes_only_from_the_one_that_was_read(url, truth):
 async def test_the_lock_outlasts_the_servers_idle_timeout(url, truth):
     await legacy.upgrade(url, live=True)
     if kind_of(url) == "postgresql":
+        if not await sql(url, "SELECT name FROM pg_settings WHERE name = 'idle_session_timeout'"):
+            pytest.skip("PostgreSQL 13 has no such timeout")
         await sql(url, f"ALTER DATABASE {sa.make_url(url).database} SET idle_session_timeout = 500")
         impatient = url
     else:

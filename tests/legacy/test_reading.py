@@ -51,7 +51,10 @@ async def reader(url):
     """Gives the URL for a role that may only read what is there now."""
     name, parsed = f"reader_{uuid.uuid4().hex[:8]}", sa.make_url(url)
     grants = {
-        "postgresql": [f"CREATE ROLE {name} LOGIN PASSWORD 'x'", f"GRANT pg_read_all_data TO {name}"],
+        "postgresql": [
+            f"CREATE ROLE {name} LOGIN PASSWORD 'x'",
+            f"GRANT SELECT ON ALL TABLES IN SCHEMA public TO {name}",
+        ],
         "mysql": [
             statement
             for user in (f"'{name}'@'localhost'", f"'{name}'@'%'")

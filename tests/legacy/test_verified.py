@@ -132,11 +132,12 @@ async def test_sessions_that_the_copy_and_the_comparison_both_miss_show_in_the_t
 async def test_no_policy_can_filter_the_totals(url, truth):
     await legacy.upgrade(url)
     await sql(url, "ALTER TABLE events ENABLE ROW LEVEL SECURITY")
+    await sql(url, "GRANT SELECT ON ALL TABLES IN SCHEMA public TO pg_monitor")  # A role that every server has.
     async with opened(url) as database:
         context = UpgradeContext(await find_layout(database), await survey.current_record(database), Codec())
 
         def as_a_reader(tx):
-            tx.execute(sa.text("SET LOCAL ROLE pg_read_all_data"))
+            tx.execute(sa.text("SET LOCAL ROLE pg_monitor"))
             return differing_totals(tx, context)
 
         with pytest.raises(Exception, match="row-level security"):

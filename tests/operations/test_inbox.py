@@ -1,3 +1,4 @@
+import contextlib
 import io
 
 import pytest
@@ -9,8 +10,14 @@ from google.adk.runners import Runner
 from google.adk.tools import FunctionTool
 from google.genai import types
 
-from session_store import ColumnSessionService, DurableRunner
-from session_store.errors import AlreadyAnsweredError, DismissedError, InvalidInputError, SessionBusyError
+from session_store import ColumnSessionService, DurableRunner, adk
+from session_store.errors import (
+    AlreadyAnsweredError,
+    DismissedError,
+    InvalidInputError,
+    RunFailedError,
+    SessionBusyError,
+)
 from session_store.operations import (
     Checkup,
     check_store,
@@ -93,7 +100,9 @@ async def test_resuming_past_a_dismissal_does_not_pay(sqlite_url):
         runner = durable(service, payment(gate, seen=after_pay))
         interrupt = await asked(runner)
         await dismiss_interrupt(service, **KEY, interrupt_id=interrupt.id)
-        await run_turn(runner, KEY, None, invocation_id=interrupt.invocation_id)
+        refusal = pytest.raises(RunFailedError, match="would start the invocation over")
+        with refusal if adk.RELEASE < (2, 2) else contextlib.nullcontext():
+            await run_turn(runner, KEY, None, invocation_id=interrupt.invocation_id)
     assert (gate.keys, set(after_pay)) == ([], {"reserve"})
 
 
