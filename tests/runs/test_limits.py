@@ -11,7 +11,7 @@ from google.adk.apps.app import EventsCompactionConfig
 from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
 from google.genai import types
 
-from session_store import ColumnSessionService, DurableRunner
+from session_store import ColumnSessionService, DurableRunner, adk
 from session_store.errors import RunFailedError, SessionBusyError
 from session_store.storage.runs import run_rows
 from tests import servers
@@ -209,6 +209,7 @@ async def test_a_locked_row_holds_up_only_its_own_session_and_only_for_wait_seco
         await locking.close()
 
 
+@pytest.mark.skipif(adk.RELEASE < (2, 2), reason="ADK does not compact after this agent's turn")
 async def test_a_message_right_after_the_answer_waits_for_the_compaction(url, service, session):
     summarizing, may_end = asyncio.Event(), asyncio.Event()
 
