@@ -90,6 +90,9 @@ async def test_with_asynchronous_replication_a_lost_history_is_never_taken_for_c
 
 @pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
 async def test_a_server_that_turns_read_only_is_left_for_the_writable_one(cluster, driver):
+    [(version,)] = await sql(cluster.primary.url, "SHOW server_version_num")
+    if driver == "asyncpg" and int(version) < 140000:
+        pytest.skip("PostgreSQL 13 does not tell asyncpg that a primary is read-only")
     async with ColumnSessionService(cluster.url.replace("://", f"+{driver}://")) as service:
         session = await service.create_session(**KEY)
         await cluster.caught_up()

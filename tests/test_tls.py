@@ -32,7 +32,11 @@ def for_clients(server, files):
 @pytest.fixture(scope="module")
 def postgresql(tmp_path_factory):
     with needing_a_server(), servers.TlsPostgres() as server:
-        roles = ["CREATE USER certified SUPERUSER", "CREATE USER ann SUPERUSER PASSWORD 'pw'"]
+        roles = [
+            "SET password_encryption = 'scram-sha-256'",
+            "CREATE USER certified SUPERUSER",
+            "CREATE USER ann SUPERUSER PASSWORD 'pw'",
+        ]
         asyncio.run(servers.sql(server.url, *roles))
         files = tmp_path_factory.mktemp("postgresql")
         (files / "pgpass").write_text("*:*:*:ann:pw\n")
@@ -84,7 +88,7 @@ async def test_postgresql_connects(postgresql, driver, rest, monkeypatch):
 @pytest.mark.parametrize(
     ("host", "query", "reason"),
     [
-        ("127.0.0.1", "sslmode=disable", "no encryption"),
+        ("127.0.0.1", "sslmode=disable", "no encryption|SSL off"),
         ("127.0.0.1", "sslmode=verify-full&sslrootcert={files}/certified.crt", "certificate verify failed"),
         ("127.0.0.1", "sslmode=require&sslrootcert={files}/certified.crt", "certificate verify failed"),
         ("127.0.0.1", "ssl=true", "certificate verify failed.*sslmode=require"),
