@@ -58,6 +58,8 @@ async def _statistics(url, query):
     clients = "backend_type = 'client backend' AND NOT starts_with(application_name, 'citus_internal')"
     while await sql(url, f"{others} AND {clients}"):
         await asyncio.sleep(0.02)
+    if int((await sql(url, "SHOW server_version_num"))[0][0]) < 150000:
+        await asyncio.sleep(0.7)  # A collector passes the counts on, twice a second.
     return await sql(url, query)
 
 

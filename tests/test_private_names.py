@@ -143,6 +143,7 @@ def test_an_event_with_a_private_attribute_is_built_by_pydantic(monkeypatch):
     assert hydrate.build_event({"id": "e", "timestamp": 1.0, "author": "a"})._seen == []
 
 
+@pytest.mark.skipif("__init__" in vars(Event), reason="Pydantic builds each event of this release, with all its hooks")
 def test_a_known_hook_that_begins_to_change_events_is_not_skipped(monkeypatch, caplog):
     class Stamping(Event):
         def model_post_init(self, context):

@@ -91,7 +91,8 @@ def test_assembling_an_event_gives_what_validating_it_gives(event):
     with mock.patch.object(hydrate, "_validated", side_effect=AssertionError("it was validated, not assembled")):
         assembled = hydrate.build_event(flatten(event))
     for model in (Event, EventActions, types.Content, types.Part):
-        assert hydrate._model_reader(model) != model.model_validate
+        # The first releases of ADK 2 give `Event` an `__init__`, which only Pydantic calls.
+        assert (hydrate._model_reader(model) == model.model_validate) == (model is Event and "__init__" in vars(Event))
     assert assembled == validated
     assert assembled.model_fields_set == validated.model_fields_set
     assert free_form(assembled) == free_form(validated)

@@ -13,7 +13,6 @@ import logging
 import multiprocessing
 import os
 import random
-import re
 import signal
 
 import pytest
@@ -279,7 +278,8 @@ async def retry_what_no_replica_fitted(url, service, log):
     for session_id, number, error in await sql(
         url, "SELECT session_id, number, error FROM store_runs WHERE app_name = 'shop' AND status = 'failed'"
     ):
-        [missing] = re.fullmatch(f"The code does not fit the journal: it no longer has ({OLD}|{NEW})", error).groups()
+        reason, _, missing = error.rpartition(" ")
+        assert (reason, missing in (OLD, NEW)) == ("The code does not fit the journal: it no longer has", True), error
         where = {"user_id": "u", "session_id": session_id}
         if (await list_runs(service, app_name="shop", **where)).items[0].number > number:
             moved_on.add(session_id)
