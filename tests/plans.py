@@ -16,7 +16,7 @@ from session_store import ColumnSessionService, Deadline, DurableRunner, operati
 from session_store.database.transaction import Compiled
 from session_store.events.ids import hash_of
 from tests.runs.support import Gate, payment
-from tests.servers import sql
+from tests.servers import postgresql_release, sql
 from tests.support import asks, reply_to, run_turn, said
 
 
@@ -58,7 +58,7 @@ async def _statistics(url, query):
     clients = "backend_type = 'client backend' AND NOT starts_with(application_name, 'citus_internal')"
     while await sql(url, f"{others} AND {clients}"):
         await asyncio.sleep(0.02)
-    if int((await sql(url, "SHOW server_version_num"))[0][0]) < 150000:
+    if await postgresql_release(url) < 15:
         await asyncio.sleep(0.7)  # A collector passes the counts on, twice a second.
     return await sql(url, query)
 

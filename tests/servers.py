@@ -47,6 +47,10 @@ async def sql(url, *statements, **parameters):
         await engine.dispose()
 
 
+async def postgresql_release(url):
+    return int((await sql(url, "SHOW server_version_num"))[0][0]) // 10000
+
+
 async def is_real_mysql(url):
     return url.startswith("mysql") and "MariaDB" not in (await sql(url, "SELECT VERSION()"))[0][0]
 

@@ -10,7 +10,7 @@ from session_store.adk import StaleSessionError
 from session_store.errors import DatabaseError
 from tests import replication
 from tests.conftest import needing_a_server
-from tests.servers import LocalMySQL, free_port, new_database, sql
+from tests.servers import LocalMySQL, free_port, new_database, postgresql_release, sql
 from tests.support import KEY, said, texts
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
@@ -90,8 +90,7 @@ async def test_with_asynchronous_replication_a_lost_history_is_never_taken_for_c
 
 @pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
 async def test_a_server_that_turns_read_only_is_left_for_the_writable_one(cluster, driver):
-    [(version,)] = await sql(cluster.primary.url, "SHOW server_version_num")
-    if driver == "asyncpg" and int(version) < 140000:
+    if driver == "asyncpg" and await postgresql_release(cluster.primary.url) < 14:
         pytest.skip("PostgreSQL 13 does not tell asyncpg that a primary is read-only")
     async with ColumnSessionService(cluster.url.replace("://", f"+{driver}://")) as service:
         session = await service.create_session(**KEY)
