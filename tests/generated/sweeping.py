@@ -14,11 +14,10 @@ import click
 from session_store import ColumnSessionService
 from session_store.testing import record_effect
 from session_store.testing.crashes.conversation import Conversation
-from session_store.testing.crashes.endings import differences_from
 from session_store.testing.crashes.sweep import Sweep
 from session_store.testing.crashes.trail import TurnFailed, WriteEnded
 from session_store.testing.processes.notes import Note, write_note
-from tests.generated import Observer, answer, build, features_of, generate, run_options
+from tests.generated import Observer, answer, build, generate, run_options
 from tests.generated.work import REPEATED
 
 KEYS = ["MDEyMzQ1Njc4OWFiY2RlZjAxMjM0NTY3ODlhYmNkZWY="]
@@ -78,18 +77,6 @@ def _is_another_try(first, other):
     return other.name.endswith(REPEATED) or is_below_a_retry or (is_same_call and tool.startswith("confirmed_tool"))
 
 
-def races_inside_adk(case, sweep, differences):
-    """There the sweep cannot steer a whole run.
-
-    An event shows a list that branches share as it is when ADK comes to store it. And chains that code runs side by
-    side get a shared node's numbers, and their prompts, as they arrive.
-    """
-    if all(each.subject == "events" and "race cart" in each.words for each in differences):
-        return True
-    first, *others = sweep.whole_runs
-    return "gather" in features_of(case) and any(differences_from(first, other, ()) for other in others)
-
-
 @dataclasses.dataclass
 class Tally:
     counts: collections.Counter = dataclasses.field(default_factory=collections.Counter)
@@ -107,14 +94,6 @@ class Tally:
             self.counts["summaries"] += sum(bool(each["actions"]["compaction"]) for each in whole.trial.stored.events)
             self.count(seed, whole)
             for verdict in () if whole.problems else sweep.crash_at_each(most_points, crashes, seed):
-                if (
-                    verdict.differences
-                    and not verdict.trial.error
-                    and races_inside_adk(case, sweep, verdict.differences)
-                ):
-                    print(f"seed {seed} is not compared. {verdict.where}: {verdict.differences[0].words}", flush=True)
-                    self.counts["not compared"] += 1
-                    verdict = dataclasses.replace(verdict, differences=())
                 self.count(seed, verdict)
             self.counts["whole runs"] += len(sweep.whole_runs)
         return whole.trial
