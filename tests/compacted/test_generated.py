@@ -40,7 +40,8 @@ def without_ids(text):
 
 def outline(session):
     """The models put a digest of their prompt into what they say, so this shows prompts too."""
-    times = [event.timestamp for event in session.events]
+    # Whether a workflow's checkpoint is stored before its next node compacts differs even between two whole loads.
+    times = [event.timestamp for event in session.events if "nodes" not in (event.actions.agent_state or ())]
     lines = []
     for event in session.events:
         summary = event.actions.compaction
