@@ -7,7 +7,7 @@ import zlib
 
 import pytest
 from google.adk import Workflow
-from google.adk.agents import LlmAgent, LoopAgent, SequentialAgent
+from google.adk.agents import LlmAgent, LoopAgent, ParallelAgent, SequentialAgent
 from google.adk.code_executors import UnsafeLocalCodeExecutor
 from google.genai import types
 
@@ -171,6 +171,25 @@ async def test_a_turn_was_cut_off_if_a_whole_one_goes_on_from_there(sqlite_url, 
     assert (report.turn_counts, report.ok) == ({NOT_JUDGED: 2, SAME: 1}, True)
     longer = await replay(two_agents(kind, None, speaker("proofread")), sqlite_url)
     assert (longer.turn_counts[DIFFERS] > 0, longer.ok) == (True, False)
+
+
+@pytest.mark.parametrize("lost", [{"polish"}, {"a", "b", "polish"}], ids=["after them", "before them"])
+async def test_a_whole_turn_shows_a_cut_although_its_branches_ended_in_another_order(sqlite_url, lost):
+    def flow(slow=None):
+        async def waits(callback_context, **_):
+            await asyncio.sleep(0.05 * (callback_context.agent_name == slow))
+
+        both = ParallelAgent(name="both", sub_agents=[speaker(name, before_model_callback=waits) for name in "ba"])
+        return SequentialAgent(name="flow", sub_agents=[speaker("draft"), both, speaker("polish")])
+
+    await record(sqlite_url, flow(slow="b"), "one", session_id="whole")
+    await record(sqlite_url, flow(slow="a"), "one", session_id="source")
+    async with ColumnSessionService(sqlite_url) as service:
+        events = (await service.get_session(app_name="shop", user_id="u", session_id="source")).events
+        await service.delete_session("shop", "u", "source")
+        session = await service.create_session(app_name="shop", user_id="u", session_id="cut")
+        await service.append_events(session, [event for event in events if event.author not in lost])
+    assert (await replay(flow(), sqlite_url)).turn_counts == {NOT_JUDGED: 1, SAME: 1}
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -132,7 +133,7 @@ class _TurnReplay:
         if best.reproduces or not (differences or stage.stopped or stage.error):
             if stage.unproven:
                 return Finding(Verdict.NOT_JUDGED, stage.unproven[0])
-            return Finding(Verdict.SAME, course=() if stage.has_arranged else _course(stage.events))
+            return Finding(Verdict.SAME, course=() if stage.has_arranged else _course(stage.events, self._runner.agent))
 
         excuses = Excuses(stage.state, self._turn, stage.events, self._worked_out(best))
         found = self._weigh(best, excuses)
@@ -147,7 +148,8 @@ class _TurnReplay:
             return Finding(Verdict.NOT_JUDGED, CUT_OFF)
         if found.verdict is Verdict.NOT_JUDGED:
             return found
-        course = (*_course(stage.events), *([_name_of(stage.beyond[0].places[0][0])] if stage.beyond else ()))
+        wanted = [_name_of(stage.beyond[0].places[0][0])] if stage.beyond else []
+        course = (*_course(stage.events, self._runner.agent), *wanted)
         overrun = Overrun(self._turn.message.invocation_id, self._turn.start, () if stage.has_arranged else course)
         return dataclasses.replace(found, overrun=overrun)
 
@@ -210,15 +212,19 @@ def _name_of(path: str) -> str:
     return path.rpartition("/")[2].partition("@")[0]
 
 
-def _is_renamed(root: Any, recorded: str, now: str) -> bool:
-    """Whether today's code lists the one, and no longer the other beside it. No state can bring that one back."""
+def _nodes_of(root: Any) -> list[Any]:
     nodes = {id(root): root}
     for node in (found := [root]):
         graph = getattr(node, "graph", None)
         parts = [each for each in (graph.nodes if graph else getattr(node, "sub_agents", ())) if id(each) not in nodes]
         nodes |= {id(each): each for each in parts}
         found += parts
-    names = {node.name for node in found}
+    return found
+
+
+def _is_renamed(root: Any, recorded: str, now: str) -> bool:
+    """Whether today's code lists the one, and no longer the other beside it. No state can bring that one back."""
+    names = {node.name for node in _nodes_of(root)}
     are_siblings = recorded.rpartition("/")[0] == now.rpartition("/")[0]
     return are_siblings and _name_of(now) in names and _name_of(recorded) not in names
 
@@ -235,11 +241,11 @@ def _not_judged(gap: Gap, seen: Finding) -> Finding:
     return Finding(Verdict.NOT_JUDGED, gap.reason, (f"Seen: {seen.cause}", *seen.details))
 
 
-def _course(events: list[Event]) -> tuple[str, ...]:
+def _course(events: list[Event], root: Any) -> tuple[str, ...]:
     """The nodes that ran, and what chose the way between them."""
     course: list[str] = []
     last = None
-    for event in events:
+    for event in _by_branch(events, root):
         place, actions = _name_of(event.node_info.path or event.author), event.actions
         if event.author == "user" or (event.content is None and event.output is None and actions.route is None):
             continue
@@ -248,3 +254,10 @@ def _course(events: list[Event]) -> tuple[str, ...]:
         course += [repr(choices)] if any(each is not None for each in choices) else []
         last = place
     return tuple(course)
+
+
+def _by_branch(events: list[Event], root: Any) -> Iterator[Event]:
+    """Branches that run side by side interleave in any way, so they are put in the order in which they start."""
+    rank = {node.name: place for place, node in enumerate(_nodes_of(root))}
+    for _, stretch in itertools.groupby(events, lambda event: bool(event.branch)):
+        yield from sorted(stretch, key=lambda e: [rank.get(_name_of(each), 0) for each in (e.branch or "").split(".")])
