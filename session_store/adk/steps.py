@@ -114,6 +114,12 @@ def attempt_that_failed(node_runner: Any, *arguments: Any) -> tuple[str, str, in
     return node_runner._node.name, node_runner.run_id, arguments[-1]
 
 
+def stop_looking_for_changes(context: Any) -> None:
+    """Newer releases note a change in any list or dict that a node has read, each time that its actions are read."""
+    _ = context.actions
+    getattr(context.state, "_snapshots", {}).clear()
+
+
 def node_result(context: Any) -> dict[str, Any]:
     """Only what differs from a new context."""
     given = vars(context)

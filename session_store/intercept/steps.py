@@ -192,6 +192,8 @@ def _run_node(parent: Place, original: Any, node: BaseNode, *, ctx: Any, node_in
             async with contextlib.aclosing(run()) as events:
                 async for event in events:
                     yield event
+            # A later change is another node's. ADK would store it as this one's too, but not in a recovery.
+            private.stop_looking_for_changes(ctx)
 
     def effects() -> dict[str, Any]:
         return {"actions": _set_fields(ctx.actions), "result": private.node_result(ctx)}

@@ -4,6 +4,7 @@ import asyncio
 import random
 
 import pytest
+from google.adk import Workflow
 from google.adk.plugins import BasePlugin
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.workflow import node
@@ -168,3 +169,29 @@ async def test_what_a_plugin_has_changed_in_place_stays(tmp_path):
 
     await (world := World(tmp_path / "whole.db")).play(make)
     assert (await world.at("before pay").play(make)).effects == world.effects == [("pay", {"number": "hidden"})]
+
+
+async def test_a_node_that_has_ended_does_not_store_the_change_of_another(tmp_path):
+    def make(world):
+        has_read = asyncio.Event()
+
+        class Slow(BasePlugin):
+            async def on_event_callback(self, *, invocation_context, event):
+                if event.output == "read":
+                    has_read.set()
+                    await asyncio.sleep(0.02)
+
+        def reader(ctx):
+            return "read" if ctx.state["cart"] is not None else None
+
+        async def writer(ctx):
+            await (asyncio.sleep(0) if world.is_later else has_read.wait())
+            ctx.state["cart"] = cart = ctx.state["cart"]
+            cart.append("book")
+
+        root = Workflow(name="flow", edges=[("START", (reader, writer))])
+        return Shape(root, state={"cart": []}, app={"plugins": [Slow("slow")]})
+
+    whole = await (world := World(tmp_path / "whole.db")).play(make)
+    assert [event for event in whole.events if "book" in event] == ["flow@1/writer@1 {'cart': ['book']}"]
+    assert await world.at("after flow@1/reader@1 read").play(make) == whole
