@@ -7,17 +7,15 @@ both: a receipt that is mailed must be the one that is stored.
 import collections
 import difflib
 import json
-import re
 import uuid
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+from session_store.testing.crashes.trail import RANDOM_ID, is_checkpoint, masked
 from session_store.testing.crashes.trials import Trial
 from session_store.testing.support.comparing import differences, short_repr, without_keys
 from session_store.testing.support.events import PlainEvent
 
-# A UUID, or an idempotency key.
-_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
 # ADK notes the time of day in this state key.
 _CODE_RESULTS = "_code_execution_results"
 _ROUTINE = ("id", "invocation_id", "author", "branch", "node_info")
@@ -53,17 +51,17 @@ class _Ending:
         for key, value in stored.state.items():
             data = without_keys(value, ["timestamp"]) if key == _CODE_RESULTS else value
             if key not in ignore:
-                self.records.append(self._record("state", _ID.sub("", key), f"state[{key!r}]", data))
+                self.records.append(self._record("state", RANDOM_ID.sub("", key), f"state[{key!r}]", data))
         self.records += [self._record("steps", step, f"the step {step.words}", None) for step in trial.steps]
         # After a reply ADK gives these nodes' outputs again, without their branch, in the order of their race.
         racing = {branch for pair in races for branch in pair if branch}
-        self._racing_nodes = {e["node_info"]["path"] for e in stored.events if _masked(e["branch"]) in racing}
+        self._racing_nodes = {e["node_info"]["path"] for e in stored.events if masked(e["branch"]) in racing}
         by_time = {event["timestamp"]: event["id"] for event in stored.events}
         self.records += [self._event(event, by_time) for event in self._telling(stored.events)]
 
     def _telling(self, events: list[PlainEvent]) -> list[PlainEvent]:
         """How many checkpoints a workflow stores, and what they say, depends on when its branches finish."""
-        return [event for event in events if not (self._races and "nodes" in (event["actions"]["agent_state"] or ()))]
+        return [event for event in events if not (self._races and is_checkpoint(event["actions"]["agent_state"]))]
 
     def _event(self, event: PlainEvent, by_time: dict[float, str]) -> _Record:
         data, source = _given(event), event["node_info"]["path"] or event["author"]
@@ -78,9 +76,9 @@ class _Ending:
             data["long_running_tool_ids"] = sorted(waiting, key=repr(event["content"]).find)
         lane = None
         if self._races:
-            branch = _masked(event["branch"])
+            branch = masked(event["branch"])
             is_racing = (branch, branch) in self._races or (not branch and source in self._racing_nodes)
-            lane = branch, _masked(source) if is_racing else None
+            lane = branch, masked(source) if is_racing else None
         return self._record("events", lane, f"an event of {source}", data)
 
     def _record(self, subject: str, lane: Any, title: str, value: Any, key: str | None = None) -> _Record:
@@ -88,20 +86,20 @@ class _Ending:
 
         def mask(part: Any) -> Any:
             if isinstance(part, dict):
-                masked: dict[str, Any] = {}
-                for name in sorted(part, key=_masked):
+                parts: dict[str, Any] = {}
+                for name in sorted(part, key=masked):
                     label = mask(name)
-                    masked[f"{label} #{len(masked)}" if label in masked else label] = mask(part[name])
-                return masked
+                    parts[f"{label} #{len(parts)}" if label in parts else label] = mask(part[name])
+                return parts
             if isinstance(part, list):
                 return list(map(mask, part))
             if isinstance(part, str):
-                ids.extend(_ID.findall(part))
-                return _masked(part.replace(self._app, "<app>"))
+                ids.extend(RANDOM_ID.findall(part))
+                return masked(part.replace(self._app, "<app>"))
             return part
 
         data = mask(without_keys(value, self._ignore))
-        return _Record(subject, lane, _masked(title), data, json.dumps(data, default=repr), ids)
+        return _Record(subject, lane, masked(title), data, json.dumps(data, default=repr), ids)
 
     def lanes(self) -> dict[Any, list[_Record]]:
         lanes = collections.defaultdict(list)
@@ -117,10 +115,6 @@ class _Ending:
         return collections.Counter(tuple(sorted(each)) for each in places.values())
 
 
-def _masked(text: str | None) -> str:
-    return _ID.sub("<id>", text or "")
-
-
 def _given(value: Any) -> Any:
     """An event without the fields that are not set. The user's own values stay as they are."""
     if isinstance(value, dict):
@@ -131,7 +125,7 @@ def _given(value: Any) -> Any:
 
 
 def differences_from(whole: Trial, trial: Trial, ignore: Collection[str]) -> list[Deviation]:
-    races = {(_masked(a), _masked(b)) for each in (whole, trial) for a, b in each.racing_branches()}
+    races = {(masked(a), masked(b)) for each in (whole, trial) for a, b in each.racing_branches()}
     expected, actual = (_Ending(each, ignore, set(races)) for each in (whole, trial))
     ours, theirs = expected.lanes(), actual.lanes()
     problems = [problem for lane in ours | theirs for problem in _in_a_lane(ours[lane], theirs[lane])]

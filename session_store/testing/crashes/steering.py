@@ -1,21 +1,22 @@
 """Makes the parallel branches of a whole run finish in a given order.
 
-It only delays steps, so whatever comes of it is something that can happen without a crash.
+It only delays steps and appends, so whatever comes of it is something that can happen without a crash.
 """
 
 import asyncio
 import dataclasses
 from typing import NamedTuple
 
-from session_store.testing.crashes.trail import StepId
+from session_store.testing.crashes.trail import EventPlace, StepId
 
 # A run that cannot follow the order goes on freely after this long.
 _PATIENCE_SECONDS = 3.0
 
 
 class Mark(NamedTuple):
-    step: StepId
+    step: StepId | EventPlace
     # False for the end of the step's own code, and True for the moment when ADK has all of its result.
+    # For an event, as in `EventSeen`.
     is_leaving: bool
     # For the moment when it gives an item, and not for its end: which one, from 0.
     item: int | None = None
@@ -43,6 +44,11 @@ class Steering:
         if step not in self._course.begin_at_once:
             mark = Mark(step, is_leaving=False, item=item)
             await self.until(mark if mark in self._turns else Mark(step, is_leaving=False))
+
+    async def at_an_event(self, mark: Mark) -> None:
+        if mark in self._turns:
+            await self.until(mark)
+            self.passed(mark)
 
     async def until(self, mark: Mark) -> None:
         """What is not on the course waits until that is over, so that a step which was cancelled is cancelled again."""

@@ -128,7 +128,9 @@ class Sweep:
         yield from self.whole_runs
         pauses = _PAUSES if any(True for _ in trial.racing_branches()) else ()
         in_its_order = (trial.course(pause, with_items=with_items) for pause in pauses for with_items in (False, True))
-        for course in itertools.chain(in_its_order, itertools.islice(trial.courses_with_a_swap(0.02), _MOST_SWAPS)):
+        with_appends = (trial.course_with_appends(with_checkpoints=each) for each in (False, True))
+        swapped = itertools.islice(trial.courses_with_a_swap(0.02), _MOST_SWAPS)
+        for course in itertools.chain(with_appends, in_its_order, swapped):
             steered = self._trial(course=course)
             if not steered.error:
                 self.whole_runs.append(steered)

@@ -2,10 +2,22 @@
 
 import dataclasses
 import enum
+import re
 from typing import Any, NamedTuple
 
 from session_store.testing.processes.notes import Note
 from session_store.testing.support.events import PlainEvent
+
+# A UUID, or an idempotency key.
+RANDOM_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
+
+
+def is_checkpoint(agent_state: dict[str, Any] | None) -> bool:
+    return "nodes" in (agent_state or ())
+
+
+def masked(text: str | None) -> str:
+    return RANDOM_ID.sub("<id>", text or "")
 
 
 class StepId(NamedTuple):
@@ -29,6 +41,8 @@ class Moment(enum.Enum):
     RETURNED = enum.auto()
     RAISED = enum.auto()
     CANCELLED = enum.auto()
+    # The journal has given back what it had changed.
+    RESTORED = enum.auto()
     # ADK has all of its result.
     LEFT = enum.auto()
 
@@ -38,6 +52,22 @@ class StepSeen(Note):
     step: StepId
     moment: Moment
     branch: str | None = None
+
+
+class EventPlace(NamedTuple):
+    """Unlike its id, it is the same in every conversation."""
+
+    source: str
+    # How many events of that source have come before it.
+    number: int
+
+
+@dataclasses.dataclass(frozen=True)
+class EventSeen(Note):
+    place: EventPlace
+    event_id: str
+    # False for the moment when its content is copied, and True for the one when its changes reach the state.
+    is_leaving: bool
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ from session_store.testing.crashes.steering import Course, Mark
 from session_store.testing.crashes.trail import (
     CrashPoint,
     Effect,
+    EventSeen,
     Moment,
     PointReached,
     StepId,
@@ -99,6 +100,25 @@ class Trial:
         cancelled = {step for step in self.steps if Mark(step, is_leaving=False) not in marks}
         return Course(list(marks), self.outer_steps | cancelled, pause_seconds)
 
+    def course_with_appends(self, *, with_checkpoints: bool) -> Course:
+        """Steps that share a value see when another's event is stored, and so does an agent that reads the events."""
+        course = self.course(0, with_items=True)
+        positions = {mark: position for position, mark in enumerate(course.marks)}
+        after: dict[int, list[Mark]] = collections.defaultdict(list)
+        for notes in self.processes:
+            stored = {id for write in notes.all(WriteEnded) for id in write.event_ids}
+            lasting = len(notes if notes is self.processes[-1] else before_the_last_write(notes))
+            reached = -1
+            seen = {position: mark for position, mark in _marks_in(notes, Moment.RESTORED) if position < lasting}
+            for position, note in enumerate(notes):
+                if position in seen:
+                    reached = max(reached, positions.get(seen[position], -1))
+                elif isinstance(note, EventSeen) and note.event_id in stored:
+                    if with_checkpoints or not note.place.source.startswith("checkpoint"):
+                        after[reached].append(Mark(note.place, note.is_leaving))
+        marks = [each for position, mark in enumerate(course.marks) for each in (mark, *after[position])]
+        return dataclasses.replace(course, marks=list(dict.fromkeys([*after[-1], *marks])))
+
     def courses_with_a_swap(self, pause_seconds: float) -> Iterator[Course]:
         """Of two steps that end at nearly the same moment, ADK may act on the second one's result first."""
         course = self.course(pause_seconds)
@@ -112,13 +132,13 @@ class Trial:
                     yield dataclasses.replace(course, marks=[*course.marks[:place], *rest])
 
 
-def _marks_in(notes: Notes) -> Iterator[tuple[int, Mark]]:
+def _marks_in(notes: Notes, *more_ends: Moment) -> Iterator[tuple[int, Mark]]:
     given: collections.Counter[StepId] = collections.Counter()
     for position, seen in enumerate(notes):
         if isinstance(seen, StepSeen) and seen.moment is Moment.GAVE:
             yield position, Mark(seen.step, is_leaving=False, item=given[seen.step])
             given[seen.step] += 1
-        elif isinstance(seen, StepSeen) and seen.moment in (Moment.RETURNED, Moment.RAISED, Moment.LEFT):
+        elif isinstance(seen, StepSeen) and seen.moment in (Moment.RETURNED, Moment.RAISED, Moment.LEFT, *more_ends):
             yield position, Mark(seen.step, is_leaving=seen.moment is Moment.LEFT)
 
 

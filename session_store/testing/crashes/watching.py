@@ -7,6 +7,9 @@ import itertools
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
+from google.adk.events.event import Event
+from google.adk.sessions.session import Session
+
 from session_store.intercept.places import Place, Work, here, in_words
 from session_store.runs import idempotency
 from session_store.runs.recovery.journal import Journal
@@ -19,6 +22,8 @@ from session_store.testing.crashes.points import start_counting
 from session_store.testing.crashes.steering import Course, Mark, Steering
 from session_store.testing.crashes.trail import (
     CrashPoint,
+    EventPlace,
+    EventSeen,
     KeyAsked,
     Moment,
     PointKind,
@@ -26,6 +31,8 @@ from session_store.testing.crashes.trail import (
     StepSeen,
     WriteBegan,
     WriteEnded,
+    is_checkpoint,
+    masked,
 )
 from session_store.testing.processes.notes import write_note
 
@@ -43,6 +50,11 @@ def _id_of(place: Place) -> StepId:
     return StepId(place.journal.run, place.address, in_words(place.address))
 
 
+def _source_of(event: Event) -> str:
+    kind = "checkpoint" if is_checkpoint(event.actions.agent_state) else "summary" * bool(event.actions.compaction)
+    return masked(f"{kind} {event.branch} {event.node_info.path or event.author}")
+
+
 def _current_step() -> StepId:
     place = here.get()
     return _id_of(place.step or place) if place else StepId(0, "", "code outside the run")
@@ -53,9 +65,12 @@ class Watcher:
 
     def __init__(self, app: str, fatal: CrashPoint | None, course: Course | None) -> None:
         self._app, self._points, self._steering = app, start_counting(fatal, _current_step), Steering(course)
-        self._writes, self._events = itertools.count(), 0
+        self._writes = itertools.count()
+        self._places: dict[str, EventPlace] = {}
         self._replace(Journal, "perform", self._perform)
         self._replace(Journal, "arrange", self._arrange)
+        self._replace(Journal, "_finish_again", self._finish_again)
+        self._replace(ColumnSessionService, "append_event", self._append_event)
         self._replace(Store, "append", self._append)
         self._replace(idempotency, "key_place", self._key_place)
 
@@ -63,6 +78,18 @@ class Watcher:
     def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
         original = getattr(owner, name)
         setattr(owner, name, lambda *arguments, **options: replacement(original, *arguments, **options))
+
+    async def _append_event(self, original: Any, service: Any, session: Session, event: Event) -> Any:
+        if session.app_name == self._app and not event.partial:
+            source = _source_of(event)
+            self._places[event.id] = EventPlace(source, sum(_source_of(each) == source for each in session.events))
+            await self._at_an_event(event.id, is_leaving=False)
+        return await original(service, session, event)
+
+    async def _at_an_event(self, event_id: str, *, is_leaving: bool) -> None:
+        if place := self._places.get(event_id):
+            await self._steering.at_an_event(Mark(place, is_leaving))
+            write_note(EventSeen(place, event_id, is_leaving))
 
     async def _append(self, original: Any, store: Store, key: Any, seen: Any, events: Any, *rest: Any) -> Any:
         if key.app_name != self._app:
@@ -74,7 +101,13 @@ class Watcher:
         if events:
             what = f"event {appended.version.seq}, from {events[-1].row.node_path or events[-1].row.author},"
         self._points.reach(PointKind.AFTER_A_WRITE, f"after {what} was stored")
+        for event in events:
+            await self._at_an_event(event.row.id, is_leaving=True)
         return appended
+
+    def _finish_again(self, original: Any, journal: Journal, work: Work, position: int) -> Any:
+        write_note(StepSeen(_id_of(work.place), Moment.RESTORED))
+        return original(journal, work, position)
 
     def _key_place(self, original: Any, step: Place | None, context: Any) -> Any:
         source = original(step, context)
