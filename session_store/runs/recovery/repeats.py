@@ -78,7 +78,8 @@ class Repeats:
                 self._alike[alike].append(id)
                 for each in (address, *addresses_above(address)):
                     self._below[each].append(id)
-        self.own_ids = frozenset(self._awaited)
+        self._seqs = {id: stored.seq for id, stored in self._awaited.items()}
+        self.own_ids = self._seqs.keys()
         # Events on their way to the session: the repeats, and the new ones.
         self._repeats: dict[str, _Stored] = {}
         self._new: dict[str, _New] = {}
@@ -139,7 +140,7 @@ class Repeats:
         live = event.actions.state_delta
         delta = {key: _as_first_given(live.get(key, value), value) for key, value in stored.actions.state_delta.items()}
         delta |= {key: value for key, value in live.items() if key.startswith(TEMP) or key in shared}
-        _add(session, stored, delta, seq)
+        self._add(session, stored, delta, seq)
 
     def adopt(self, session: Session, address: str, before: Event | None = None) -> None:
         """Adds the events from this place that will not come again to the handle: all, or those before one."""
@@ -151,15 +152,22 @@ class Repeats:
                 return
             if self._awaited.pop(ids.popleft(), None) and stored:
                 present = {key: value for key in stored.shared if can_change(value := dict.get(session.state, key))}
-                _add(session, stored.event, copy.deepcopy(stored.event.actions.state_delta) | present, stored.seq)
+                self._add(session, stored.event, copy.deepcopy(stored.event.actions.state_delta) | present, stored.seq)
 
-
-def _add(session: Session, event: Event, delta: dict[str, Any], seq: int) -> None:
-    session.events.append(event)
-    if isinstance(session.state, TrackedState):
-        session.state.apply(delta, seq)
-    else:
-        session.state.update(delta)
+    def _add(self, session: Session, event: Event, delta: dict[str, Any], seq: int) -> None:
+        """Branches may come back in another order than the stored one, which prompts and summaries go by."""
+        place = len(session.events)
+        for before in reversed(range(place)):
+            other = session.events[before].id
+            if self._seqs.get(other, seq) < seq:
+                break
+            if other in self._seqs or other in self._new:
+                place = before
+        session.events.insert(place, event)
+        if isinstance(session.state, TrackedState):
+            session.state.apply(delta, seq)
+        else:
+            session.state.update(delta)
 
 
 def _as_first_given(live: Any, stored: Any) -> Any:

@@ -9,6 +9,7 @@ from google.adk.apps.app import EventsCompactionConfig
 from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
 from google.adk.plugins import BasePlugin
 from google.adk.tools.agent_tool import AgentTool
+from google.adk.workflow import node
 from google.genai import types
 
 from tests.runs.recovery.copies import Planned, Shape, World, agent, answer, call
@@ -78,3 +79,31 @@ async def test_a_summary_inside_an_agent_tool_covers_the_same_events(tmp_path, o
         pytest.skip("this release of ADK does not compact inside an AgentTool")
     for crashed in world.copies:
         assert await crashed.play(make) == whole, crashed.point
+
+
+async def test_a_recovered_run_reads_its_events_in_their_stored_order(tmp_path):
+    """A recovery does not run `parent` again, so the events of its children come back together."""
+
+    def make(world):
+        has_begun, is_between = asyncio.Event(), asyncio.Event()
+
+        async def parent(ctx):
+            await ctx.run_node(node(lambda: "first", name="first"))
+            has_begun.set()
+            await is_between.wait()
+            await asyncio.sleep(0.02)
+            return await ctx.run_node(node(lambda: "third", name="third"))
+
+        async def sibling():
+            await has_begun.wait()
+            is_between.set()
+            return "second"
+
+        def read(ctx):
+            world.effect("read", [event.output for event in ctx.session.events if isinstance(event.output, str)])
+
+        return Workflow(name="flow", edges=[("START", node(parent, rerun_on_resume=True), read), ("START", sibling)])
+
+    await (world := World(tmp_path / "whole.db")).play(make)
+    outcome = await world.at("before read").play(make)
+    assert outcome.effects == world.effects == [("read", ["first", "second", "third", "third"])]
