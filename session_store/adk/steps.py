@@ -21,6 +21,8 @@ AGENT_CALLBACKS = {
 }
 # A method of the runner, which returns the `InvocationContext`.
 NEW_INVOCATION = "_new_invocation_context"
+# The method of an invocation that hands an event to its runner: (event).
+QUEUE_EVENT = "_enqueue_event"
 # Methods of a workflow. One starts a node's task: (the loop's state, context, the node's name, its trigger). It calls
 # the other just before it acts on such a task's end.
 START_NODE, TAKE_ENDED_NODE = "_start_node_task", "_pop_completed_task"

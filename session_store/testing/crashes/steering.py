@@ -45,10 +45,9 @@ class Steering:
             mark = Mark(step, is_leaving=False, item=item)
             await self.until(mark if mark in self._turns else Mark(step, is_leaving=False))
 
-    async def at_an_event(self, mark: Mark) -> None:
+    async def before_event(self, mark: Mark) -> None:
         if mark in self._turns:
             await self.until(mark)
-            self.passed(mark)
 
     async def until(self, mark: Mark) -> None:
         """What is not on the course waits until that is over, so that a step which was cancelled is cancelled again."""
@@ -65,7 +64,7 @@ class Steering:
 
     def passed(self, mark: Mark) -> None:
         self._passed.add(mark)
-        if mark.is_leaving and self._course.pause_seconds:
+        if mark.is_leaving and mark in self._turns and self._course.pause_seconds:
             asyncio.get_running_loop().call_later(self._course.pause_seconds, self._advance)
         else:
             self._advance()

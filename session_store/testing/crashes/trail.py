@@ -57,8 +57,10 @@ class StepSeen(Note):
 class EventPlace(NamedTuple):
     """Unlike its id, it is the same in every conversation."""
 
+    # "event", "summary" or "checkpoint".
+    kind: str
     source: str
-    # How many events of that source have come before it.
+    # How many events of that kind and source have come before it.
     number: int
 
 

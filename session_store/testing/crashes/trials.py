@@ -103,6 +103,7 @@ class Trial:
     def course_with_appends(self, *, with_checkpoints: bool) -> Course:
         """Steps that share a value see when another's event is stored, and so does an agent that reads the events."""
         course = self.course(0, with_items=True)
+        kinds = {"event", "summary", *["checkpoint"] * with_checkpoints}
         positions = {mark: position for position, mark in enumerate(course.marks)}
         after: dict[int, list[Mark]] = collections.defaultdict(list)
         for notes in self.processes:
@@ -113,9 +114,8 @@ class Trial:
             for position, note in enumerate(notes):
                 if position in seen:
                     reached = max(reached, positions.get(seen[position], -1))
-                elif isinstance(note, EventSeen) and note.event_id in stored:
-                    if with_checkpoints or not note.place.source.startswith("checkpoint"):
-                        after[reached].append(Mark(note.place, note.is_leaving))
+                elif isinstance(note, EventSeen) and note.event_id in stored and note.place.kind in kinds:
+                    after[reached].append(Mark(note.place, note.is_leaving))
         marks = [each for position, mark in enumerate(course.marks) for each in (mark, *after[position])]
         return dataclasses.replace(course, marks=list(dict.fromkeys([*after[-1], *marks])))
 

@@ -7,11 +7,14 @@ import itertools
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
+from google.adk.agents.invocation_context import InvocationContext
 from google.adk.events.event import Event
 from google.adk.sessions.session import Session
 
+from session_store.adk.steps import QUEUE_EVENT
 from session_store.intercept.places import Place, Work, here, in_words
 from session_store.runs import idempotency
+from session_store.runs.journaled import JournaledAttempt
 from session_store.runs.recovery.journal import Journal
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import tables
@@ -50,9 +53,15 @@ def _id_of(place: Place) -> StepId:
     return StepId(place.journal.run, place.address, in_words(place.address))
 
 
-def _source_of(event: Event) -> str:
-    kind = "checkpoint" if is_checkpoint(event.actions.agent_state) else "summary" * bool(event.actions.compaction)
-    return masked(f"{kind} {event.branch} {event.node_info.path or event.author}")
+def _kind_and_source(event: Event) -> tuple[str, str]:
+    actions = event.actions
+    kind = "checkpoint" if is_checkpoint(actions.agent_state) else "summary" if actions.compaction else "event"
+    return kind, masked(f"{event.branch} {event.node_info.path or event.author}")
+
+
+def _place_of(event: Event, session: Session) -> EventPlace:
+    alike = _kind_and_source(event)
+    return EventPlace(*alike, list(map(_kind_and_source, session.events)).count(alike))
 
 
 def _current_step() -> StepId:
@@ -71,24 +80,36 @@ class Watcher:
         self._replace(Journal, "arrange", self._arrange)
         self._replace(Journal, "_finish_again", self._finish_again)
         self._replace(ColumnSessionService, "append_event", self._append_event)
+        self._replace(InvocationContext, QUEUE_EVENT, self._queue_event)
         self._replace(Store, "append", self._append)
         self._replace(idempotency, "key_place", self._key_place)
+        if course and any(isinstance(mark.step, EventPlace) for mark in course.marks):
+            # A step would wait for the journal's write, and that for an append which is being delayed.
+            self._replace(JournaledAttempt, "store", lambda *_: asyncio.sleep(0))
 
     @staticmethod
     def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
         original = getattr(owner, name)
         setattr(owner, name, lambda *arguments, **options: replacement(original, *arguments, **options))
 
+    async def _queue_event(self, original: Any, invocation: InvocationContext, event: Event) -> None:
+        """The runner stores events in the order of this queue."""
+        if isinstance(invocation.session_service, ColumnSessionService) and not event.partial:
+            await self._steering.before_event(Mark(_place_of(event, invocation.session), is_leaving=False))
+        await original(invocation, event)
+
     async def _append_event(self, original: Any, service: Any, session: Session, event: Event) -> Any:
         if session.app_name == self._app and not event.partial:
-            source = _source_of(event)
-            self._places[event.id] = EventPlace(source, sum(_source_of(each) == source for each in session.events))
+            self._places[event.id] = _place_of(event, session)
             await self._at_an_event(event.id, is_leaving=False)
-        return await original(service, session, event)
+        await original(service, session, event)
+        await self._at_an_event(event.id, is_leaving=True)  # A recovery that is still catching up writes it later.
+        return event
 
     async def _at_an_event(self, event_id: str, *, is_leaving: bool) -> None:
-        if place := self._places.get(event_id):
-            await self._steering.at_an_event(Mark(place, is_leaving))
+        if place := self._places.pop(event_id, None) if is_leaving else self._places.get(event_id):
+            await self._steering.before_event(mark := Mark(place, is_leaving))
+            self._steering.passed(mark)
             write_note(EventSeen(place, event_id, is_leaving))
 
     async def _append(self, original: Any, store: Store, key: Any, seen: Any, events: Any, *rest: Any) -> Any:
