@@ -27,6 +27,9 @@ class RunSeam(Protocol):
     async def load(self, selection: Selection, load: Load) -> Session | None:
         """May give ADK the session as the run first found it."""
 
+    def handle_for(self, session: Session) -> Session:
+        """The handle that an append to this one goes to."""
+
     def without_repeats(self, session: Session, events: list[Event]) -> list[Event]:
         """Gives the handle the events that an earlier attempt has stored, and returns the others."""
 

@@ -312,6 +312,7 @@ class ColumnSessionService(BaseSessionService):
             if event.author == "user":
                 stamp_reply(event, sender_on(key))
         if run := run_on(self._store, key):
+            session = run.handle_for(session)
             whole = run.without_repeats(session, whole)
         if whole:
             self._codec.keyring.require_none_set_later()

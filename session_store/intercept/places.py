@@ -202,8 +202,8 @@ class StepJournal(Protocol):
     def has_started(self, address: str) -> bool:
         """Whether an earlier attempt has started this place."""
 
-    def keep_time_of(self, place: Place, event: Event) -> None:
-        """Gives an event that is never stored the time of its first attempt, as compaction goes by that."""
+    def see_agents_input(self, place: Place, session: Any) -> None:
+        """The session's last event is the input of an agent that runs as a node. ADK never stores it."""
 
     def see_unstored(self, place: Place, event: Event) -> None:
         """Before ADK adds an event to the session of an inner run."""
@@ -276,5 +276,5 @@ class PassingJournal:
         return None
 
     begin_invocation = has_started = is_new_path = is_first_at = note_silent_end = remember = _nothing
-    keep_time_of = see_unstored = _nothing
+    see_agents_input = see_unstored = _nothing
     before_code_execution = has_finished_silently = store = _nothing_later

@@ -336,7 +336,7 @@ def _run_agent(parent: Place, original: Any, agent: BaseAgent, *arguments: Any, 
     [invocation] = [*arguments, *options.values()][:1]
     for last in invocation.session.events[-1:]:
         if last.author == "user" and not last.invocation_id:
-            parent.journal.keep_time_of(place, last)  # A node's input, which ADK makes anew and never stores.
+            parent.journal.see_agents_input(place, invocation.session)
     executor = getattr(agent, "code_executor", None)
     if executor and not isinstance(executor, BuiltInCodeExecutor):
         events = _pausing_before_code(place, events)

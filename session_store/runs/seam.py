@@ -41,6 +41,9 @@ class LeasedSeam:
     async def load(self, selection: Selection, load: Load) -> Session | None:
         return await load(selection)
 
+    def handle_for(self, session: Session) -> Session:
+        return session
+
     def without_repeats(self, session: Session, events: list[Event]) -> list[Event]:
         return events
 
@@ -114,6 +117,10 @@ class JournaledSeam(LeasedSeam):
             others = history.take_stored([(n, to_event(codec, key, n, row)) for n, row in rows if n <= version.seq])
             self.is_overtaken = not all(map(only_changes_state, others))
         return session
+
+    def handle_for(self, session: Session) -> Session:
+        own = self._history.session
+        return own if own and self._history.is_own(session) else session
 
     def without_repeats(self, session: Session, events: list[Event]) -> list[Event]:
         return self._history.without_repeats(session, events, self._journal.root)

@@ -12,7 +12,7 @@ from session_store.events.jsontext import canonical
 from session_store.events.state import without_temp
 from session_store.intercept.places import Place, here
 from session_store.runs.recovery.in_place import InPlaceChanges, can_change
-from session_store.runs.recovery.order import Order
+from session_store.runs.recovery.order import Order, addresses_above
 from session_store.runs.recovery.records import LineKind, Pending, Recorded
 from session_store.runs.recovery.repeats import KeepTime, Repeats
 from session_store.runs.recovery.state import ABSENT, TrackedState
@@ -42,6 +42,12 @@ class SessionHistory:
         self._stored: Sequence[tuple[int, Event]] = ()
         # New events of steps that had finished. They are stored only once the whole journal has been found to fit.
         self.held_back: list[NewEvent] = []
+        # For each address, the inputs of the agents below it: their ids, and where they were in the handle's events.
+        self._inputs: dict[str, dict[str, int]] = {}
+
+    def is_own(self, session: Session) -> bool:
+        """Early releases of ADK 2 give an agent in a workflow a shallow copy of the run's handle."""
+        return self.session is not None and session.events is self.session.events
 
     def tracked(self, state: dict[str, Any]) -> TrackedState:
         return TrackedState(state, self.in_place, self._seen_before)
@@ -144,6 +150,26 @@ class SessionHistory:
     def adopt(self, place: Place) -> None:
         if self.session:
             self.repeats.adopt(self.session, place.address)
+
+    def note_input(self, place: Place, index: int) -> None:
+        assert self.session
+        for address in addresses_above(place.address):
+            self._inputs.setdefault(address, {}).setdefault(self.session.events[index].id, index)
+
+    def inputs_left_below(self, step: Place) -> list[tuple[float, Event]]:
+        """Early releases of ADK 2 leave them in the handle. Each comes with the time of the event before it."""
+        if not (self.session and (inputs := self._inputs.pop(step.address, None))):
+            return []
+        events = self.session.events
+        later = range(max(1, min(inputs.values())), len(events))
+        return [(events[n - 1].timestamp, events[n]) for n in later if events[n].id in inputs]
+
+    def put_input_back(self, step: Place, time_before: float, event: Event) -> None:
+        assert self.session
+        events = self.session.events
+        index = next((n + 1 for n in reversed(range(len(events))) if events[n].timestamp == time_before), len(events))
+        events.insert(index, event)
+        self.note_input(step, index)
 
 
 def _differ(stored: Any, other: Any) -> bool:

@@ -67,7 +67,7 @@ class Journal:
         self._loop, self.is_closed = asyncio.get_running_loop(), False
         self.pending = Pending(recorded.rows)
         self.order = Order(recorded, self.pending, lambda change: self.history.apply_outside(change))
-        self.history = SessionHistory(recorded, self.pending, self.order, self.encode, self.decode, self.keep_time_of)
+        self.history = SessionHistory(recorded, self.pending, self.order, self.encode, self.decode, self._keep_time_of)
         self.invocation_id: str | None = None
         # The invocation that the call resumes, if it brings no message.
         self.resumes: str | None = None
@@ -180,7 +180,7 @@ class Journal:
         return self.order.position_of(LineKind.START, address) is not None
 
     def is_new_path(self, session: Any, node_path: str) -> bool:
-        return session is self.history.session and node_path not in self._node_paths
+        return self.history.is_own(session) and node_path not in self._node_paths
 
     def is_first_at(self, session: Any, node_path: str) -> bool:
         is_first = self.is_new_path(session, node_path)
@@ -373,7 +373,7 @@ class Journal:
         A recovery does not run these nodes again, but their events change state, and are in later prompts.
         """
         place, session = work.place, work.invocation and work.invocation.session
-        if session is None or session is self.history.session or not _has_started_others(place):
+        if session is None or self.history.is_own(session) or not _has_started_others(place):
             return []
         repeats = self.history.repeats
         return [each for each in session.events if each.id not in given and repeats.is_from_below(each, place.address)]
@@ -402,6 +402,8 @@ class Journal:
         value = {"outcome": ending.value, "early": early, "last": last}
         if below:
             value["below"] = self.encode(list(below), changes.in_place)
+        if not must_run_again and (inputs := self.history.inputs_left_below(place)):
+            value["inputs"] = self.encode(inputs)
         return self.order.add(LineKind.OUTCOME if must_run_again else LineKind.END, place.address, value)
 
     def _effects_at_the_end(self, work: Work) -> Effects:
@@ -445,6 +447,8 @@ class Journal:
             self.history.repeats.see(item, work.place)
         if kind == LineKind.END:
             self.history.adopt(work.place)
+            for time_before, event in self.decode(recorded.get("inputs", [])):
+                self.history.put_input_back(work.place, time_before, event)
         restore(work, effects)
         self.order.mark_passed(position)
         return held, error
@@ -459,7 +463,13 @@ class Journal:
         self.pending.add(LineKind.NOTE, values.digest([place.address, what])[0], self.encode(result))
         self.pending.holds_up_steps = True
 
-    def keep_time_of(self, place: Place, event: Event, likeness: str = "") -> None:
+    def see_agents_input(self, place: Place, session: Session) -> None:
+        self._keep_time_of(place, session.events[-1])
+        if self.history.is_own(session):
+            self.history.note_input(place, len(session.events) - 1)
+
+    def _keep_time_of(self, place: Place, event: Event, likeness: str = "") -> None:
+        """For an event that is never stored. Compaction goes by its time."""
         event.timestamp = self._as_in_the_first_attempt(place, f"time{likeness}", event.timestamp)
 
     def see_unstored(self, place: Place, event: Event) -> None:
@@ -478,7 +488,7 @@ class Journal:
         if repeats.is_repeat(event):
             return None
         alike = repeats.likeness_of(event)
-        if alike is None or invocation.session is self.history.session:
+        if alike is None or self.history.is_own(invocation.session):
             before, changed = snapshot(event.actions.state_delta), await show()
             if snapshot(event.actions.state_delta) != before:
                 repeats.note_edited(event)

@@ -12,7 +12,7 @@ from google.adk.tools.agent_tool import AgentTool
 from google.adk.workflow import node
 from google.genai import types
 
-from tests.runs.recovery.copies import Planned, Shape, World, agent, answer, call
+from tests.runs.recovery.copies import Planned, Shape, World, agent, answer, call, flow
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -55,23 +55,42 @@ class InTurn(BaseAgent):
                 yield event
 
 
+def compacted_agents(world, names):
+    """Agents whose every answer calls for a summary, and their app's options."""
+
+    class Long(Planned):
+        async def generate_content_async(self, llm_request, stream=False):
+            world.effect(self.model, [part.text for each in llm_request.contents for part in each.parts])
+            usage = types.GenerateContentResponseUsageMetadata(prompt_token_count=1000)
+            yield answer(f"said by {self.model}", usage_metadata=usage)
+
+    summarizer = LlmEventSummarizer(llm=Long(model="summarizer"))
+    compaction = EventsCompactionConfig(
+        compaction_interval=9, overlap_size=0, token_threshold=100, event_retention_size=1, summarizer=summarizer
+    )
+    return [agent(name=name, model=Long(model=name)) for name in names], {"events_compaction_config": compaction}
+
+
+async def test_a_summary_that_a_workflows_agent_asks_for_is_the_runs_own(tmp_path):
+    """Early releases of ADK 2 append it to a copy of the run's handle."""
+
+    def make(world):
+        agents, app = compacted_agents(world, "abc")
+        return Shape(flow(*agents), app=app)
+
+    whole = await (world := World(tmp_path / "whole.db")).play(make)
+    assert whole.runs == [("finished", None)] and "summarizer" in dict(whole.effects)
+    for crashed in world.copies:
+        assert await crashed.play(make) == whole, crashed.point
+
+
 @pytest.mark.parametrize("outer", [SequentialAgent, InTurn])
 async def test_a_summary_inside_an_agent_tool_covers_the_same_events(tmp_path, outer):
     def make(world):
-        class Long(Planned):
-            async def generate_content_async(self, llm_request, stream=False):
-                world.effect(self.model, [part.text for each in llm_request.contents for part in each.parts])
-                usage = types.GenerateContentResponseUsageMetadata(prompt_token_count=1000)
-                yield answer(f"said by {self.model}", usage_metadata=usage)
-
-        a, b, c, d, e = (agent(name=name, model=Long(model=name)) for name in "abcde")
+        (a, b, c, d, e), app = compacted_agents(world, "abcde")
         inner = SequentialAgent(name="inner", sub_agents=[outer(name="first", sub_agents=[a, b, c]), d, e])
-        summarizer = LlmEventSummarizer(llm=Long(model="summarizer"))
-        compaction = EventsCompactionConfig(
-            compaction_interval=9, overlap_size=0, token_threshold=100, event_retention_size=1, summarizer=summarizer
-        )
         root = agent(AgentTool(inner), plan=[[call("inner", request="talk")]])
-        return Shape(root, app={"events_compaction_config": compaction})
+        return Shape(root, app=app)
 
     world = World(tmp_path / "whole.db")
     whole = await world.play(make)
@@ -107,3 +126,28 @@ async def test_a_recovered_run_reads_its_events_in_their_stored_order(tmp_path):
     await (world := World(tmp_path / "whole.db")).play(make)
     outcome = await world.at("before read").play(make)
     assert outcome.effects == world.effects == [("read", ["first", "second", "third", "third"])]
+
+
+async def test_the_inputs_of_a_finished_steps_agents_are_in_the_session_as_in_a_whole_run(tmp_path):
+    """ADK never stores an agent's input. Early releases leave it in the session, and in later prompts."""
+
+    def make(world):
+        async def inner(ctx):
+            await ctx.run_node(agent(name="a"), "for a")
+            await ctx.run_node(agent(name="b"), "for b")
+
+        async def outer(ctx):
+            await ctx.run_node(node(inner, rerun_on_resume=True))
+            return await ctx.run_node(agent(name="c"), "for c")
+
+        def read(ctx):
+            world.effect(
+                "read", [(event.author, event.content and event.content.parts[0].text) for event in ctx.session.events]
+            )
+
+        return Workflow(name="flow", edges=[("START", node(outer, rerun_on_resume=True), read)])
+
+    whole = await (world := World(tmp_path / "whole.db")).play(make)
+    assert {"a", "b", "c"} <= {author for author, _ in whole.effects[0][1]}
+    for crashed in world.copies:
+        assert await crashed.play(make) == whole, crashed.point
