@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import enum
 import functools
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine
 
+from session_store import last_read
 from session_store.database import command_lock
 from session_store.database.lookups import KeyScan
 from session_store.database.pools import Pools
@@ -303,6 +305,7 @@ class Database:
     async def _retrying(self, attempt: Callable[[sa.Engine], Coroutine[Any, Any, T]], mode: Mode) -> T:
         retries = None
         while True:
+            last_read.asked_at.set(time.perf_counter())
             try:
                 result = await self._pools.run(attempt)
                 self._has_written |= mode in WRITING

@@ -3,8 +3,10 @@
 import base64
 import binascii
 import hmac
+import math
 import os
 import re
+import time
 from collections.abc import Sequence
 
 from cryptography.exceptions import InvalidTag
@@ -12,6 +14,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from session_store import last_read
 from session_store.errors import EncryptionError, InvalidInputError
 
 KEYS_VARIABLE = "SESSION_STORE_KEYS"
@@ -77,9 +80,20 @@ class Keyring:
         self.first = keys[0] if keys else None
         # The first key, unless `rekey` has retired it.
         self.writing = self.first
-        # False once the store is known to be wholly encrypted.
-        self.accept_clear = True
+        # Since when the store is known to be wholly encrypted.
+        self._encrypted_since = math.inf
         self._follows_the_environment = False
+
+    @property
+    def accept_clear(self) -> bool:
+        """A read that was under way when the first `rekey` ended may rightly have found clear text."""
+        return last_read.asked_at.get() <= self._encrypted_since
+
+    @accept_clear.setter
+    def accept_clear(self, accepts: bool) -> None:
+        self._encrypted_since = math.inf if accepts else min(self._encrypted_since, time.perf_counter())
+        if not accepts:  # The task that has found this out is strict at once.
+            last_read.asked_at.set(math.inf)
 
     @classmethod
     def parse(cls, given: Sequence[str | bytes] | str | None) -> "Keyring":

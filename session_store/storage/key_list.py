@@ -60,7 +60,8 @@ def _add(tx: Transaction, keyring: Keyring, key: EncryptionKey, *, is_first: boo
         if read(tx, keyring):
             raise Conflict
         holds_clear_text = _holds_values(tx)
-    keyring.accept_clear = holds_clear_text if is_first else keyring.accept_clear
+    if is_first:
+        keyring.accept_clear = holds_clear_text
     tx.upsert(tables.keys, [{"id": id, "retired": 0} for id in [key.id, *[CLEAR] * holds_clear_text]], ())
 
 

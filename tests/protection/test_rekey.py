@@ -7,9 +7,12 @@ import threading
 import pytest
 
 from session_store import operations
+from session_store.database.base import Mode
 from session_store.database.tasks.large import LARGE_BYTES
 from session_store.errors import EncryptionError
 from session_store.service import store_of
+from session_store.storage.owners import SessionKey
+from session_store.storage.sessions import loading
 from session_store.storage.sessions.state import Delta, write_state
 from tests.protection.support import (
     NEW,
@@ -159,3 +162,33 @@ async def test_rekey_that_is_killed_under_writers_loses_nothing(url, before):
             assert [loaded.state[name] for name in own] == [session.state[name] for name in own]
     distinct = sum(len(set(files_in(session))) for session in sessions)
     assert len(await sql(url, "SELECT piece FROM store_attachments")) == distinct
+
+
+@pytest.mark.parametrize("reads_inside", [True, False], ids=["in its transaction", "after it"])
+async def test_a_read_that_the_end_of_the_first_rekey_overtakes_takes_its_clear_text(url, reads_inside):
+    has_read, go_on = threading.Event(), threading.Event()
+    async with with_keys(url) as service:
+        await service.create_session(**KEY, state={"k": 1})
+    async with with_keys(url, NEW) as service:
+        store, key = await store_of(service), SessionKey(*KEY.values())
+
+        def parse(rows):
+            return loading.parse_load(store.codec, key, rows)[1].state
+
+        def slowly(tx):
+            rows = tx.rows(*loading.load_query(key, loading.Selection()))
+            has_read.set()
+            tx.aside(LARGE_BYTES, go_on.wait)
+            return parse(rows) if reads_inside else rows
+
+        async def read():
+            found = await store.database.run(slowly, Mode.STATEMENT)
+            return found if reads_inside else parse(found)
+
+        reading = asyncio.ensure_future(read())
+        try:
+            await asyncio.to_thread(has_read.wait)
+            await operations.rekey(service)
+        finally:
+            go_on.set()
+        assert await reading == {"k": 1}

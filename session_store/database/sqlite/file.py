@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import logging
 import sqlite3
@@ -243,7 +244,7 @@ def _can_run_on_its_thread() -> bool:
 
 def _on_its_thread(pooled: sa.PoolProxiedConnection, work: Callable[[sqlite3.Connection], T]) -> T:
     driver: Any = pooled.driver_connection
-    result: T = await_(driver._execute(lambda: work(driver._conn)))
+    result: T = await_(driver._execute(contextvars.copy_context().run, work, driver._conn))
     return result
 
 
