@@ -103,6 +103,10 @@ class Place:
         """As inside an `AgentTool`, whose session is never stored."""
         return any(each.kind is PlaceKind.RUN and each.parent for each in self.lineage())
 
+    @property
+    def is_in_a_tool(self) -> bool:
+        return any(each.kind is PlaceKind.TOOL for each in self.lineage())
+
     def lineage(self) -> Iterator["Place"]:
         """This place, and those above it up to the root."""
         place: Place | None = self

@@ -246,8 +246,7 @@ def _follow_edges(place: Place, original: Any, graph: Any, node_name: str, route
 
 def _search_for_an_earlier_run(place: Place, original: Any, scheduler: Any, context: Any, node_path: str) -> None:
     """As above. A tool's node may have the path of another tool's, which a recovery has not gone through again."""
-    is_in_a_tool = any(each.kind is PlaceKind.TOOL for each in place.lineage())
-    if is_in_a_tool or not place.journal.is_new_path(execution.invocation_of(context).session, node_path):
+    if place.is_in_a_tool or not place.journal.is_new_path(execution.invocation_of(context).session, node_path):
         original(scheduler, context, node_path)
 
 

@@ -15,7 +15,6 @@ from session_store.database.base import Mode
 from session_store.database.transaction import Row, Transaction
 from session_store.events.encryption import Altered
 from session_store.events.interrupts import DEADLINE, Sender
-from session_store.events.jsontext import dumps
 from session_store.intercept.places import Place, PlaceKind, here
 from session_store.run_seam import current_run, current_sender
 from session_store.runs.attempts import Attempt, LastWrite, Stop
@@ -36,15 +35,6 @@ logger = logging.getLogger("session_store")
 # ADK's own `run_async` of a runner.
 RunAsync = Callable[..., AsyncGenerator[Event, None]]
 _LEAST_PATIENCE_SECONDS = 3.0
-
-
-def first_lines(arguments: dict[str, Any], encoded: dict[str, Any], *, keep_secrets: bool) -> str:
-    """The beginning of a journal, from what `run_async` is given besides the session's key.
-
-    `encoded` has arguments from an earlier journal. They go first, because their parts refer to each other by number.
-    """
-    request = encoded | values.Encoder(keep_secrets=keep_secrets).whole(arguments)
-    return dumps([LineKind.REQUEST.value, request, tracing.current_trace()]) + "\n"
 
 
 class FirstAttempt(NamedTuple):
@@ -181,8 +171,8 @@ class JournaledAttempt:
         memory = None
         if invocation and session and attempt.stopped in (None, Stop.FAILED, Stop.CANCELLED):
             may_be_resumed = attempt.stopped is not None or awaits_a_reply(session, invocation)
-            memory = await journal.memory_to_keep() if may_be_resumed else None
-        has_old_memory = attempt.stopped is None and bool(journal.inherited and journal.inherited.text())
+            memory = await journal.memory.text_to_keep() if may_be_resumed else None
+        has_old_memory = attempt.stopped is None and journal.memory.is_inherited
 
         def write(tx: Transaction) -> None:
             # An append that was cancelled may have been stored all the same. Its page names its events, and must stay.

@@ -13,16 +13,12 @@ from typing import Any, Literal, cast
 
 from google.adk.agents.run_config import RunConfig
 from google.adk.events.event import Event
-from google.adk.events.event_actions import EventActions
 from google.adk.runners import Runner
 from google.genai import types
 
 from session_store import adk
 from session_store.errors import InvalidInputError
-from session_store.events.documents import Document
-from session_store.events.flatten import DEFAULT_MAX_EVENT_BYTES, flatten
-from session_store.events.ids import check_id
-from session_store.events.interrupts import Sender, function_responses, questions_seen_in
+from session_store.events.interrupts import Sender
 from session_store.intercept import trial
 from session_store.intercept.places import here
 from session_store.operations.approvals.interrupts import Interrupt, checked_sender
@@ -31,9 +27,9 @@ from session_store.runs.admission import Admissions, Call
 from session_store.runs.announcing import Announcer
 from session_store.runs.attempts import Attempt
 from session_store.runs.following.follower import Follower
-from session_store.runs.journaled import FirstAttempt, JournaledAttempt, first_lines
+from session_store.runs.journaled import FirstAttempt, JournaledAttempt
 from session_store.runs.options import Deadline, RunOptions
-from session_store.runs.recovery import values
+from session_store.runs.requests import request_for
 from session_store.runs.scheduler import Scheduler, Work
 from session_store.runs.seam import LeasedSeam
 from session_store.runs.streaming import EventStream
@@ -42,12 +38,10 @@ from session_store.service import ColumnSessionService, unprepared_store_of
 from session_store.storage.compacted.shortlist import SinceCompaction
 from session_store.storage.owners import SessionKey
 from session_store.storage.runs import run_rows
-from session_store.storage.runs.run_rows import Kind, RunInfo, new_holder
-from session_store.storage.runs.turns import RunRequest
+from session_store.storage.runs.run_rows import Kind, RunInfo
 
 Emit = Callable[[Event], None]
 _LAST = 2**62
-_BASE64_GROWTH = 4 / 3
 _ADKS_RUN_ASYNC = inspect.signature(Runner.run_async)
 _ADK_TAKES_ABORT_SIGNAL = "abort_signal" in _ADKS_RUN_ASYNC.parameters
 
@@ -123,7 +117,7 @@ class DurableRunner(Runner):
         self._store = unprepared_store_of(cast(ColumnSessionService, self.session_service))
         self._store.database.end_stalled_transactions_after(options.lease_seconds)
         trial.install_and_try()
-        self._options = options
+        self._request = functools.partial(request_for, self._store, options)
         self._scheduler = Scheduler(self._store, options, self._journaled(None, _ignore))
         self._admissions = Admissions(self._scheduler)
         self._sweeper = Sweeper(self._scheduler, self.app_name)
@@ -423,47 +417,6 @@ class DurableRunner(Runner):
         if not key.is_storable:
             raise adk.SessionNotFoundError(f"Session not found: {session_id!r} of the user {user_id!r}.")
         return key
-
-    def _request(
-        self,
-        key: SessionKey,
-        kind: Kind,
-        arguments: dict[str, Any] | None = None,
-        request_id: str | None = None,
-        encoded: dict[str, Any] | None = None,
-    ) -> RunRequest:
-        options = self._options
-        may_wait = options.when_busy == "wait"
-        request = RunRequest(key, new_holder(), kind, options.lease_seconds, options.max_waiting_runs, may_wait)
-        if arguments is None:
-            return request
-        message, delta, invocation = map(arguments.get, ("new_message", "state_delta", "invocation_id"))
-        if message and not message.role:
-            message.role = "user"  # As ADK does, which would make a repeat of the same object differ.
-        if invocation and kind is Kind.STARTED:
-            check_id("invocation_id", invocation)
-        if request_id is not None:
-            check_id("request_id", request_id)
-            request = request._replace(
-                request_id=request_id, digest=values.digest([message, delta or None, invocation])[0]
-            )
-        given = {name: value for name, value in arguments.items() if value is not None}
-        journal, codec = first_lines(given, encoded or {}, keep_secrets=options.keep_secrets), self._store.codec
-        if kind is Kind.STARTED:  # No caller would hear of it later.
-            codec.encode_event(Event(author="user", content=message, actions=EventActions(state_delta=delta or {})))
-        elif len(journal) > max(codec.limits.max_event_bytes, DEFAULT_MAX_EVENT_BYTES) * _BASE64_GROWTH:
-            raise codec.limits.too_large()  # Below that, a plugin may yet move a large file out of the message.
-        return request._replace(
-            journal=None if kind is Kind.LIVE else journal,
-            resumes=None if message or delta else invocation,
-            replies=self._replies_in(message),
-            questions_seen=questions_seen_in((message and message.parts) or []),
-        )
-
-    def _replies_in(self, message: types.Content | None) -> list[Document]:
-        parts = [part for part in (message and message.parts) or () if part.function_response]
-        content = {"parts": flatten(parts, self._store.codec.limits)} if parts and self._store.guards_replies else None
-        return function_responses({"content": content})
 
     def _run(self, call: Call) -> "asyncio.Task[None]":
         return self._scheduler.detached(self._admissions.run(call))

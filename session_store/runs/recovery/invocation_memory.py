@@ -1,26 +1,64 @@
 """What the runs of one invocation tell each other. It is kept for as long as a reply can resume the invocation."""
 
-import dataclasses
+from collections.abc import Awaitable, Callable
 
 from google.adk.sessions.session import Session
 
 from session_store.events.jsontext import dumps, loads
+from session_store.intercept.places import Place
+from session_store.runs.idempotency import key_place
+from session_store.runs.recovery.records import LineKind, Pending, Recorded
 
 
-@dataclasses.dataclass
 class InvocationMemory:
-    # The paths of the nodes that have finished without an output.
-    silent_nodes: set[str] = dataclasses.field(default_factory=set)
-    # For each idempotency key of the short form that several steps could take, the step that has it.
-    claims: dict[str, str] = dataclasses.field(default_factory=dict)
+    """`read` gets an invocation's id, and gives the text that its earlier runs have left."""
 
-    @classmethod
-    def parse(cls, text: str | None) -> "InvocationMemory":
-        silent_nodes, claims = loads(text) if text else ((), {})
-        return cls(set(silent_nodes), claims)
+    def __init__(self, recorded: Recorded, pending: Pending, read: Callable[[str], Awaitable[str | None]]) -> None:
+        self._pending, self._read = pending, read
+        # The paths of the nodes that have finished without an output: in earlier runs, and in this one.
+        self._silent_earlier: set[str] = set()
+        self._silent_now: set[str] = set()
+        # For each idempotency key of the short form that several steps could take, the step that has it.
+        self._claims: dict[str, str] = dict(map(tuple, recorded.others[LineKind.CLAIM]))
+        self._unread: str | None = None
+        # Whether earlier runs have left anything. Known after `read`.
+        self.is_inherited = False
 
-    def text(self) -> str | None:
-        return dumps([sorted(self.silent_nodes), self.claims]) if self.silent_nodes or self.claims else None
+    def inherit_from(self, invocation_id: str) -> None:
+        self._unread = invocation_id
+
+    async def read(self) -> None:
+        if self._unread:
+            if text := await self._read(self._unread):
+                silent_nodes, claims = loads(text)
+                self._silent_earlier, self.is_inherited = set(silent_nodes), True
+                self._claims |= claims
+            self._unread = None
+
+    async def text_to_keep(self) -> str | None:
+        await self.read()
+        silent_nodes = self._silent_earlier | self._silent_now
+        return dumps([sorted(silent_nodes), self._claims]) if silent_nodes or self._claims else None
+
+    async def has_finished_silently(self, place: Place, node_path: str) -> bool:
+        await self.read()
+        return node_path in self._silent_earlier and not place.is_in_a_tool
+
+    def note_silent_end(self, place: Place, node_path: str) -> None:
+        if not place.is_in_a_tool:
+            self._silent_now.add(node_path)
+
+    async def claim_path(self, place: Place) -> None:
+        """Nodes that tools start can have equal paths. The first to start keeps the key that is made from the path."""
+        if place.is_in_a_tool:
+            await self.read()
+            key_place(place, place.subject)
+
+    def claim(self, short_form: str, step: str) -> bool:
+        if short_form not in self._claims:
+            self._claims[short_form] = step
+            self._pending.add(LineKind.CLAIM, short_form, step)
+        return self._claims[short_form] == step
 
 
 def awaits_a_reply(session: Session, invocation_id: str) -> bool:

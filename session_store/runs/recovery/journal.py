@@ -13,7 +13,6 @@ from google.adk.sessions.session import Session
 
 from session_store.adk import steps as private
 from session_store.intercept.places import Place, PlaceKind, Work, here, in_words, within
-from session_store.runs.idempotency import key_place
 from session_store.runs.recovery import unanswered_calls, values
 from session_store.runs.recovery.effects import Effects, effects_of, restore, state_of
 from session_store.runs.recovery.failures import positions_to_undo
@@ -67,14 +66,15 @@ class Journal:
         self._loop, self.is_closed = asyncio.get_running_loop(), False
         self.pending = Pending(recorded.rows)
         self.order = Order(recorded, self.pending, lambda change: self.history.apply_outside(change))
-        self.history = SessionHistory(recorded, self.pending, self.order, self.encode, self.decode, self._keep_time_of)
+        self.history: SessionHistory = SessionHistory(
+            recorded, self.pending, self.order, self.encode, self.decode, self._keep_time_of
+        )
         self.invocation_id: str | None = None
         # The invocation that the call resumes, if it brings no message.
         self.resumes: str | None = None
-        self.memory = InvocationMemory(claims=dict(map(tuple, recorded.others[LineKind.CLAIM])))
-        # What earlier runs of the invocation have left. None if there were none.
-        self.inherited: InvocationMemory | None = None
-        self._is_resumed = False
+        self.memory = memory = InvocationMemory(recorded, self.pending, host.read_memory)
+        self.has_finished_silently, self.note_silent_end = memory.has_finished_silently, memory.note_silent_end
+        self.claim = memory.claim
         self._node_paths: set[str] = set()
         self._notes: dict[str, collections.deque[Any]] = collections.defaultdict(collections.deque)
         for name, value in recorded.others[LineKind.NOTE]:
@@ -164,10 +164,11 @@ class Journal:
                 f"Steps side by side have changed the state's {key!r} in place, and it may hold the change of one that "
                 "was cut off. Give each step a key of its own"
             )
-        self.invocation_id, self._is_resumed = invocation.invocation_id, bool(earlier)
+        self.invocation_id = invocation.invocation_id
         paths = {event.node_info.path for event in earlier}
         self._node_paths = {*paths, *(above for path in paths for above in addresses_above(path))}
-        if self._is_resumed:
+        if earlier:
+            self.memory.inherit_from(invocation.invocation_id)
             unanswered_calls.repeat_under_their_ids(invocation)
         self.history.begin(session).on_lost_value = self._note_lost_value
 
@@ -296,7 +297,7 @@ class Journal:
             if place.kind in (PlaceKind.MODEL, PlaceKind.TOOL):
                 lost = self._lost_headers.get(place.parent, lost)
             if place.kind is PlaceKind.NODE:
-                await self._claim_path(place)
+                await self.memory.claim_path(place)
             position = self.order.position_of(LineKind.END, place.address)
             if position is None:
                 if lost is not None:
@@ -314,7 +315,7 @@ class Journal:
         # A step that had started others runs again at once, as the journal goes on inside it.
         if not self.order.has_lines_below(place.address):
             await self.order.until()
-            await self._read_memory()
+            await self.memory.read()
             pending = self.pending
             has_effects = place.kind is not PlaceKind.MODEL
             if pending.holds_up_steps or self.history.held_back or (pending.holds_up_effects and has_effects):
@@ -340,7 +341,7 @@ class Journal:
                     given.update([item.id] if work.yields_events else ())
                     is_held = bool(held) or work.is_last(item)
                     if work.yields_events:
-                        self.history.repeats.see(item, place, keeps_its_id=is_held and not _is_in_a_tool(place))
+                        self.history.repeats.see(item, place, keeps_its_id=is_held and not place.is_in_a_tool)
                     if is_held:
                         held.append(item)
                         continue
@@ -499,43 +500,6 @@ class Journal:
         self.remember(place, alike, changed := await show())
         return changed
 
-    # What outlasts the run
-
-    async def _read_memory(self) -> None:
-        if self._is_resumed and self.inherited is None and self.invocation_id:
-            inherited = InvocationMemory.parse(await self._host.read_memory(self.invocation_id))
-            self.memory.silent_nodes |= inherited.silent_nodes
-            self.memory.claims |= inherited.claims
-            self.inherited = inherited
-
-    async def memory_to_keep(self) -> str | None:
-        await self._read_memory()
-        return self.memory.text()
-
-    async def has_finished_silently(self, place: Place, node_path: str) -> bool:
-        await self._read_memory()
-        return bool(self.inherited and node_path in self.inherited.silent_nodes and not _is_in_a_tool(place))
-
-    def note_silent_end(self, place: Place, node_path: str) -> None:
-        if not _is_in_a_tool(place):
-            self.memory.silent_nodes.add(node_path)
-
-    async def _claim_path(self, place: Place) -> None:
-        """Nodes that tools start can have equal paths. The first to start keeps the key that is made from the path."""
-        if _is_in_a_tool(place):
-            await self._read_memory()
-            key_place(place, place.subject)
-
-    def claim(self, short_form: str, step: str) -> bool:
-        if short_form not in self.memory.claims:
-            self.memory.claims[short_form] = step
-            self.pending.add(LineKind.CLAIM, short_form, step)
-        return self.memory.claims[short_form] == step
-
 
 def _has_started_others(place: Place) -> bool:
     return any(kind in _STARTS_OTHERS for kind, _ in place.counts)
-
-
-def _is_in_a_tool(place: Place) -> bool:
-    return any(each.kind is PlaceKind.TOOL for each in place.lineage())
