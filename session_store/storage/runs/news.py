@@ -81,9 +81,9 @@ class Stamp(NamedTuple):
 def _next_events() -> Statement:
     after = sa.bindparam("after", type_=sa.BigInteger)
     is_next = sa.and_(_events.seq > after, _events.seq <= after + sa.literal_column(str(EVENTS_AT_ONCE)))
-    # Each table names the session by the parameters, so that Citus sees that all rows are on one shard.
-    tables_joined = tables.sessions.outerjoin(tables.runs, run_rows.THIS_RUN)
-    tables_joined = tables_joined.outerjoin(tables.events, sa.and_(ITS_EVENTS, is_next))
+    # Each table also names the session by the parameters, so that Citus sees that all rows are on one shard.
+    tables_joined = tables.sessions.outerjoin(tables.runs, sa.and_(_of_the_session(_runs), run_rows.THIS_RUN))
+    tables_joined = tables_joined.outerjoin(tables.events, sa.and_(_of_the_session(_events), ITS_EVENTS, is_next))
     columns = *_of_a_session(journal_rows.OF_SESSION), *_OF_RUN, _events.seq, *EVENT_COLUMNS
     return sa.select(*columns).select_from(tables_joined).where(THIS_SESSION)
 
