@@ -25,7 +25,12 @@ def read(tx: Transaction, keyring: Keyring, *, hold: bool = False) -> dict[str, 
 
     With `hold`, no key is retired before the transaction ends.
     """
-    rows = tx.rows(_ALL_LOCKED if hold and tx.dialect.name in MYSQL_DIALECTS else _ALL)
+    is_locking = hold and tx.dialect.name in MYSQL_DIALECTS
+    rows = tx.rows(_ALL_LOCKED if is_locking else _ALL)
+    ids = {row.id for row in rows if row.id}
+    if is_locking and keyring.first and keyring.accept_clear and ids and CLEAR not in ids:
+        # A locking read is no snapshot. It may have waited for the first key, and missed the CLEAR that came with it.
+        rows = tx.rows(_ALL_LOCKED)
     listed = {row.id: bool(row.retired) for row in rows if row.id}
     keyring.accept_clear = not (keyring.first and listed) or CLEAR in listed
     listed.pop(CLEAR, None)

@@ -10,7 +10,9 @@ from session_store import operations
 from session_store.database.base import Mode
 from session_store.database.tasks.large import LARGE_BYTES
 from session_store.errors import EncryptionError
+from session_store.events.encryption import CLEAR
 from session_store.service import store_of
+from session_store.storage import tables
 from session_store.storage.owners import SessionKey
 from session_store.storage.sessions import loading
 from session_store.storage.sessions.state import Delta, write_state
@@ -192,3 +194,26 @@ async def test_a_read_that_the_end_of_the_first_rekey_overtakes_takes_its_clear_
         finally:
             go_on.set()
         assert await reading == {"k": 1}
+
+
+async def test_a_writer_that_meets_the_first_key_half_listed_still_accepts_clear_text(mysql_url):
+    """A locking read of MySQL is no snapshot. It waits at the key's row, and has passed the row before it by then."""
+    is_half_listed, go_on = threading.Event(), threading.Event()
+    assert id_of(NEW) > CLEAR
+
+    def list_the_key(tx):
+        tx.insert(tables.keys, [{"id": id_of(NEW), "retired": 0}])
+        is_half_listed.set()
+        tx.aside(LARGE_BYTES, go_on.wait)
+        tx.insert(tables.keys, [{"id": CLEAR, "retired": 0}])
+
+    async with with_keys(mysql_url) as first, with_keys(mysql_url, NEW) as service:
+        await first.create_session(**KEY, state={"k": 1})
+        session = await service.get_session(**KEY)
+        listing = asyncio.ensure_future((await store_of(first)).write(list_the_key))
+        await asyncio.to_thread(is_half_listed.wait)
+        appending = asyncio.ensure_future(service.append_event(session, said("hello")))
+        await asyncio.wait([appending], timeout=0.5)
+        go_on.set()
+        await asyncio.gather(listing, appending)
+        assert (await service.get_session(**KEY)).state == {"k": 1}
