@@ -9,7 +9,7 @@ from google.adk.apps.app import EventsCompactionConfig
 from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
 from google.adk.plugins import BasePlugin
 from google.adk.tools.agent_tool import AgentTool
-from google.adk.workflow import node
+from google.adk.workflow import JoinNode, node
 from google.genai import types
 
 from tests.runs.recovery.copies import Planned, Shape, World, agent, answer, call, flow
@@ -151,3 +151,25 @@ async def test_the_inputs_of_a_finished_steps_agents_are_in_the_session_as_in_a_
     assert {"a", "b", "c"} <= {author for author, _ in whole.effects[0][1]}
     for crashed in world.copies:
         assert await crashed.play(make) == whole, crashed.point
+
+
+async def test_a_node_behind_a_join_takes_its_input_in_any_order_of_keys(tmp_path):
+    """ADK goes through a set of the branches' names, whose order differs from process to process."""
+
+    def make(world):
+        class Join(JoinNode):
+            def run(self, *, ctx, node_input):
+                return super().run(ctx=ctx, node_input=dict(sorted(node_input.items(), reverse=world.is_later)))
+
+        def pay(node_input):
+            world.effect("pay", node_input)
+
+        def ship():
+            world.effect("ship")
+
+        join, branches = Join(name="join"), [node(lambda: "ready", name=name) for name in "ab"]
+        return Workflow(name="flow", edges=[*(("START", branch, join) for branch in branches), (join, pay, ship)])
+
+    whole = await (world := World(tmp_path / "whole.db")).play(make)
+    outcome = await world.at("before ship").play(make)
+    assert (outcome.effects, outcome.runs) == (whole.effects, [("finished", None)])
