@@ -12,6 +12,7 @@ from google.adk.runners import Runner
 from session_store import ColumnSessionService, DurableRunner, SinceCompaction, adk
 from session_store.operations import list_interrupts
 from session_store.storage.compacted import shortlist
+from session_store.testing.crashes.trail import is_checkpoint
 from tests.generated import answer, build, generate, run_options
 from tests.generated.models import PlannedModel
 from tests.support import run_turn
@@ -41,7 +42,7 @@ def without_ids(text):
 def outline(session):
     """The models put a digest of their prompt into what they say, so this shows prompts too."""
     # Whether a workflow's checkpoint is stored before its next node compacts differs even between two whole loads.
-    times = [event.timestamp for event in session.events if "nodes" not in (event.actions.agent_state or ())]
+    times = [event.timestamp for event in session.events if not is_checkpoint(event.actions.agent_state)]
     lines = []
     for event in session.events:
         summary = event.actions.compaction
