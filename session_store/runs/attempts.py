@@ -12,14 +12,7 @@ from typing import Any
 
 from session_store.database.base import Mode
 from session_store.database.transaction import Row, Transaction
-from session_store.errors import (
-    AlreadyAnsweredError,
-    DatabaseError,
-    ReplyRefusedError,
-    RunFailedError,
-    StoreError,
-    UpgradeError,
-)
+from session_store.errors import DatabaseError, ReplyRefusedError, RunFailedError, StoreError, UpgradeError
 from session_store.events.encryption import MissingKeyError
 from session_store.runs import leases
 from session_store.runs.options import RunOptions
@@ -79,8 +72,8 @@ class Attempt:
         self.last_write: Callable[[], Awaitable[LastWrite | None]] | None = None
         # Gets the ids of the interrupts that it has just stored.
         self.on_asked: Callable[[list[str]], None] = lambda ids: None
-        # Whether its message is a deadline's answer. If that is refused, all is well, and no row need say so.
-        self.is_a_deadlines = False
+        # The refusals of its message that nobody will ask about, so that no row need tell of them.
+        self.quiet_refusals: tuple[type[ReplyRefusedError], ...] = ()
         self._loop = asyncio.get_running_loop()
         self._supervisor: Any = asyncio.current_task()
         self._stopping = self._loop.create_future()
@@ -101,7 +94,7 @@ class Attempt:
 
     def stop_after(self, error: BaseException) -> BaseException:
         is_refusal = isinstance(error, ReplyRefusedError | MissingKeyError | UpgradeError)
-        if isinstance(error, AlreadyAnsweredError) and self.is_a_deadlines and self.lease.lacks_invocation:
+        if isinstance(error, self.quiet_refusals) and self.lease.lacks_invocation:
             return self.stop(Stop.REFUSED)
         if is_refusal and self.lease.lacks_invocation and self._has_caller:
             return self.stop(Stop.REFUSED, error=error)

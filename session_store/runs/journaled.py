@@ -13,6 +13,7 @@ from google.adk.runners import Runner
 
 from session_store.database.base import Mode
 from session_store.database.transaction import Row, Transaction
+from session_store.errors import AlreadyAnsweredError, ReplyRefusedError
 from session_store.events.encryption import Altered
 from session_store.events.interrupts import DEADLINE, Sender
 from session_store.intercept.places import Place, PlaceKind, here
@@ -76,7 +77,10 @@ class JournaledAttempt:
         journal.resumes = None if arguments.get("new_message") else arguments.get("invocation_id")
         self._seam.select = functools.partial(self._select, arguments)
         sender = Sender(*arguments.pop("sender", ()))
-        attempt.is_a_deadlines = sender.name == DEADLINE
+        if sender.name == DEADLINE:
+            attempt.quiet_refusals = (AlreadyAnsweredError,)
+        elif row and row.kind == run_rows.Kind.RUN:  # Its caller is gone, and was never told the run's number.
+            attempt.quiet_refusals = (ReplyRefusedError,)
         if attempt.lease.announces and (config := arguments.get("run_config")):
             encoder = values.Encoder(keep_secrets=attempt.options.keep_secrets)
             attempt.lease.arguments_to_keep = encoder.whole({"run_config": config})

@@ -1,20 +1,22 @@
 """The reply guards, when they know how the first reply's run stands."""
 
 import asyncio
+import dataclasses
 
 import pytest
 from google.adk import Runner, Workflow
 from google.adk.agents import LlmAgent
 from google.adk.events import Event, RequestInput
 from google.adk.models import BaseLlm, LlmResponse
+from google.adk.plugins import BasePlugin
 from google.adk.tools import FunctionTool
 from google.adk.workflow import JoinNode
 from google.genai import types
 
 from session_store import ColumnSessionService, adk
-from session_store.errors import AlreadyAnsweredError
+from session_store.errors import AlreadyAnsweredError, InvalidReplyError
 from session_store.operations import list_interrupts
-from tests.runs.support import WHERE, Gate, asked, durable, held_at, payment, statuses, until_statuses
+from tests.runs.support import WHERE, Gate, asked, crash, durable, held_at, payment, statuses, until_statuses
 from tests.support import KEY, asks, reply_to, run_turn
 
 
@@ -54,6 +56,33 @@ async def test_of_many_clicks_at_once_one_pays(service, session):
     reply = (await asked(runner)).reply(True)
     outcomes = await asyncio.gather(*(run_turn(runner, KEY, reply) for _ in range(5)), return_exceptions=True)
     assert (sum(isinstance(each, AlreadyAnsweredError) for each in outcomes), len(gate.keys)) == (4, 1)
+
+
+@pytest.mark.parametrize("is_a_repeat", [True, False], ids=["a second click", "a malformed reply"])
+@pytest.mark.parametrize("is_sent_again", [False, True], ids=["recovered", "sent again"])
+async def test_a_reply_cut_off_before_its_refusal_leaves_no_run(url, service, session, is_a_repeat, is_sent_again):
+    paying, arriving = Gate(), Gate()
+
+    class Doorman(BasePlugin):
+        async def on_user_message_callback(self, *, invocation_context, user_message):
+            await arriving.pass_through(invocation_context)
+
+    runner = durable(service, payment(paying), plugins=[Doorman("doorman")])
+    # A reply that does not name its question's event is judged only in its turn.
+    reply = dataclasses.replace(await asked(runner), event_id=None).reply(True if is_a_repeat else "perhaps")
+    if is_a_repeat:
+        await run_turn(runner, KEY, reply)
+    before = await statuses(url), (await service.get_session(**KEY)).events
+    await crash(url, runner, await held_at(arriving, runner, reply, request_id="r"), arriving)
+    assert await statuses(url) == [*before[0], "running"]
+    replica = durable(service, runner.agent, plugins=[Doorman("doorman")])
+    if is_sent_again:
+        with pytest.raises(AlreadyAnsweredError if is_a_repeat else InvalidReplyError):
+            await run_turn(replica, KEY, reply, request_id="r")
+    else:
+        await replica.recover()
+    assert (await statuses(url), (await service.get_session(**KEY)).events) == before
+    assert len(paying.keys) == is_a_repeat
 
 
 async def test_a_resume_by_invocation_id_beside_the_live_run_repeats_nothing(url, service, session):
