@@ -25,7 +25,7 @@ from google.adk.plugins.base_plugin import BasePlugin
 from google.adk.plugins.plugin_manager import PluginManager
 from google.adk.runners import Runner
 from google.adk.sessions.in_memory_session_service import InMemorySessionService
-from google.adk.workflow import BaseNode, NodeTimeoutError, Workflow
+from google.adk.workflow import BaseNode, JoinNode, NodeTimeoutError, Workflow
 
 from session_store.adk import execution
 from session_store.adk import steps as private
@@ -179,6 +179,9 @@ async def _summarize(place: Place, original: Any, summarizer: Any, **options: An
 
 
 def _run_node(parent: Place, original: Any, node: BaseNode, *, ctx: Any, node_input: Any) -> Any:
+    if isinstance(node, JoinNode) and type(node_input) is dict:
+        # ADK takes the keys from a set, so a recovery in another process would get them in another order.
+        node_input = {name: node_input[name] for name in sorted(node_input, key=str)}
     run = functools.partial(original, node, ctx=ctx, node_input=node_input)
     is_step = not (isinstance(node, BaseAgent) or execution.only_arranges(node))
     place, journal = parent.child_for_node(PlaceKind.NODE, node.name, ctx, is_step=is_step), parent.journal

@@ -22,8 +22,7 @@ async def ending(service, seed, user_id, effects=()):
     for _, name, effect_key, arguments in (effect for effect in effects if effect[0] == user_id):
         given[effect_key].add(json.dumps([name, arguments], sort_keys=True))
     shown = {"author", "branch", "node_info", "content", "output", "error_code", "custom_metadata"}
-    said = [event.model_dump(mode="json", include=shown) for event in session.events if not event.actions.agent_state]
-    events = [json.dumps(each, sort_keys=True) for each in said]  # ADK orders a join's keys anew in each process.
+    events = [event.model_dump_json(include=shown) for event in session.events if not event.actions.agent_state]
     return {
         "events": sorted(map(without_ids, events)),
         "state": without_ids(json.dumps(session.state, sort_keys=True)),

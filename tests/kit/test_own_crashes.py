@@ -9,7 +9,7 @@ import uuid
 import pytest
 from google.adk.events import Event, RequestInput
 from google.adk.sessions import InMemorySessionService
-from google.adk.workflow import START, Workflow, node
+from google.adk.workflow import START, JoinNode, Workflow, node
 
 from session_store import ColumnSessionService, idempotency_key
 from session_store.runs.recovery.order import Order
@@ -71,6 +71,24 @@ def draws_an_order_number():
         return await ctx.run_node(node(pay), str(uuid.uuid4()))
 
     return flow(node(arrange, rerun_on_resume=True))
+
+
+FRUIT = ["apple", "cherry", "fig", "lemon", "mango", "pear", "plum"]
+
+
+def goes_through_a_set():
+    async def arrange(ctx):
+        for fruit in set(FRUIT):
+            await ctx.run_node(node(pay), fruit)
+
+    return flow(node(arrange, rerun_on_resume=True))
+
+
+def orders_what_a_join_gives():
+    def order(ctx, node_input):
+        record_effect("order", key=idempotency_key(ctx), lines=list(node_input))
+
+    return flow(tuple(node(lambda: "in stock", name=fruit) for fruit in FRUIT), JoinNode(name="all"), order)
 
 
 def takes_the_first_offer():
@@ -138,6 +156,16 @@ async def test_a_sound_app_passes_and_other_data_stays_as_it_was(url, service):
         "after event 4, from order@1/pay@1, was stored",
     ]
     assert await rows_of(url) == before
+
+
+def test_a_join_gives_its_keys_in_one_order_in_every_process(shared_sqlite_url):
+    report = assert_survives_crashes(orders_what_a_join_gives, shared_sqlite_url, message="go")
+    assert report.effects == [("order", {"lines": FRUIT})]
+
+
+def test_a_recovery_has_another_order_of_sets_than_the_killed_process(shared_sqlite_url):
+    with pytest.raises(AssertionError, match="does not fit the journal"):
+        assert_survives_crashes(goes_through_a_set, shared_sqlite_url, message="go", max_points=3)
 
 
 def test_recoveries_are_killed_too(shared_sqlite_url):

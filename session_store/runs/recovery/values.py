@@ -170,7 +170,7 @@ class Encoder:
             return [self._encode(item) for item in value]
         if kind is dict:
             if TAG not in value and all(type(key) is str for key in value):
-                # The order of a join's keys differs from process to process.
+                # A dict that is built from a set has another order in each process.
                 return self._members(dict(sorted(value.items())) if self._for_digest else value)
             return {TAG: "dict", "of": [[self._encode(key), self._member(key, each)] for key, each in value.items()]}
         if (name := _name_of(kind)) and issubclass(kind, BaseModel):

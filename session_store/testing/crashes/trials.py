@@ -40,7 +40,8 @@ class Trial:
         """Each process is killed at the next of the points, if it gets there."""
         for fatal in (*points, None):
             call = functools.partial(converse, conversation, self.app, self.all(TurnSent), fatal, course)
-            [result] = run_in_new_processes(call, prepare=warm_up)
+            # As in production, a recovery goes through a set in another order than the process before it.
+            [result] = run_in_new_processes(call, prepare=warm_up, hash_seed=1 + len(self.processes) % 2)
             self.processes.append(result.notes)
             self.error = result.error
             if not result.notes.last(KilledItself):

@@ -8,6 +8,7 @@ changing settings that belong to the caller's program. Calls travel by pipe, sin
 import atexit
 import collections
 import dataclasses
+import functools
 import io
 import os
 import pickle
@@ -94,14 +95,15 @@ def ensure_sendable(value: object) -> None:
 
 
 class _Interpreter:
-    def __init__(self, main: Callable[[int], None]) -> None:
+    def __init__(self, main: Callable[[int], None], hash_seed: str) -> None:
+        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the process)
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOTSTRAP],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env={**os.environ, "PYTHONPATH": search_path, "PYTHONHASHSEED": hash_seed},
         )
         self.send(main)
 
@@ -131,14 +133,15 @@ class _Interpreter:
 class _Launcher:
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.fork_server: _Interpreter | None = None
+        self.fork_servers: dict[int, _Interpreter] = {}
         self.spares: collections.deque[_Interpreter] = collections.deque()
 
-    def fork(self, calls: list[worker.ProcessCall]) -> None:
-        self.fork_server = self.fork_server or _Interpreter(worker.fork_for_each_call)
+    def fork(self, calls: list[worker.ProcessCall], hash_seed: int) -> None:
+        if hash_seed not in self.fork_servers:
+            self.fork_servers[hash_seed] = _Interpreter(worker.fork_for_each_call, str(hash_seed))
         try:
-            self.fork_server.send(calls)
-            self.fork_server.await_reply()
+            self.fork_servers[hash_seed].send(calls)
+            self.fork_servers[hash_seed].await_reply()
         except BaseException:
             # If the process lived on, its reply to these calls would be mistaken for the reply to the next ones.
             self.stop()
@@ -147,7 +150,7 @@ class _Launcher:
     def spawn(self, calls: list[worker.ProcessCall]) -> None:
         spare = min((os.cpu_count() or 1) - 1, _MOST_SPARE_INTERPRETERS)
         while len(self.spares) < len(calls) + spare:
-            self.spares.append(_Interpreter(worker.run_one_call))
+            self.spares.append(_Interpreter(worker.run_one_call, "random"))
         running = [self.spares.popleft() for _ in calls]
         try:
             for interpreter, call in zip(running, calls, strict=True):
@@ -161,9 +164,8 @@ class _Launcher:
     def stop(self) -> None:
         while self.spares:
             self.spares.pop().stop()
-        if self.fork_server:
-            fork_server, self.fork_server = self.fork_server, None
-            fork_server.stop()
+        while self.fork_servers:
+            self.fork_servers.popitem()[1].stop()
 
 
 _launcher = _Launcher()
@@ -180,10 +182,16 @@ def start_method() -> str:
 
 
 def run_in_new_processes(
-    *functions: Callable[[], Any], seconds: float = PROCESS_SECONDS, prepare: Callable[[], None] | None = None
+    *functions: Callable[[], Any],
+    seconds: float = PROCESS_SECONDS,
+    prepare: Callable[[], None] | None = None,
+    hash_seed: int = 1,
 ) -> list[ProcessResult]:
-    """Calls the functions at the same time, each in a process of its own. They may be async."""
-    launch = _launcher.fork if start_method() == "fork" else _launcher.spawn
+    """Calls the functions at the same time, each in a process of its own. They may be async.
+
+    Forks with one `hash_seed` give a set of strings the same order. A new interpreter has an order of its own.
+    """
+    launch = functools.partial(_launcher.fork, hash_seed=hash_seed) if start_method() == "fork" else _launcher.spawn
     with tempfile.TemporaryDirectory(prefix="session-store-") as folder:
         calls = [
             _process_call(each, Path(folder, str(index)), seconds, prepare) for index, each in enumerate(functions)
