@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 
 from session_store.database.base import Database
 from session_store.database.tasks.background import background
@@ -24,29 +24,22 @@ async def _renew(database: Database, lease: Lease) -> Row | None:
         return await run_rows.renew(database, lease)
 
 
-@contextlib.contextmanager
 def renewed(
     database: Database, lease: Lease, every_seconds: float, on_renewal: Callable[[Row | None], Awaitable[None]]
-) -> Iterator[None]:
+) -> contextlib.AbstractContextManager[None]:
     """`on_renewal` runs on the background thread, and gets the run's row, or None if the lease is lost."""
     loop = asyncio.get_running_loop()
 
     async def keep_renewing() -> None:
         while True:
-            await asyncio.sleep(every_seconds)
-            if not loop.is_running():  # Its owner has dropped the loop, and with it the run.
-                continue
             try:
-                row = await asyncio.shield(_renew(database, lease))
-                await asyncio.shield(on_renewal(row))
+                if loop.is_running():  # Otherwise its owner has dropped the loop, and with it the run.
+                    row = await asyncio.shield(_renew(database, lease))
+                    await asyncio.shield(on_renewal(row))
+                    if row is None:
+                        return
             except DatabaseError as error:
                 logger.warning("The lease on the %s was not renewed: %s", lease.key, error)
-                continue
-            if row is None:
-                return
+            await asyncio.sleep(every_seconds)
 
-    renewing = background.start(keep_renewing())
-    try:
-        yield
-    finally:
-        renewing.cancel()
+    return background.started_after(every_seconds, keep_renewing)
