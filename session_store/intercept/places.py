@@ -59,13 +59,16 @@ class Place:
         # The innermost step at or above this place.
         self.step: Place | None = self if is_step else parent and parent.step
         self.is_step = is_step
+        self.is_in_a_tool: bool = parent is not None and (kind is PlaceKind.TOOL or parent.is_in_a_tool)
+        # As inside an `AgentTool`, whose session is never stored.
+        self.is_in_an_inner_run: bool = parent is not None and (kind is PlaceKind.RUN or parent.is_in_an_inner_run)
         # Of a step: ADK's `InvocationContext`.
         self.invocation: Any = None
         # Of a node that `ctx.run_node` has started: which call that was.
         self.call = ""
         # How often `ctx.run_node` has been called here.
         self.calls = 0
-        self.counts: collections.Counter[tuple[PlaceKind, str]] = collections.Counter()
+        self.counts: dict[tuple[PlaceKind, str], int] = {}
         # The addresses of the nodes below it, by their paths.
         self._first_tries: dict[tuple[PlaceKind, str], str] = {}
         # How many nodes and agents are running right below it, and whether two ever were at once.
@@ -78,15 +81,15 @@ class Place:
         self.last_nodes: list[tuple[str, Any, bool]] = []
         # Of a tool call: how many calls before it in the model's answer have the same id.
         self.twin = 0
-        self.call_ids: collections.Counter[str | None] = collections.Counter()
+        self.call_ids: dict[str | None, int] = collections.defaultdict(int)
 
     def next_address(self, kind: PlaceKind, name: str) -> str:
         label = name if name.isidentifier() else quote(name, safe="", errors="surrogatepass")
-        return f"{self.address}/{kind}:{label}#{self.counts[kind, name] + 1}"
+        return f"{self.address}/{kind}:{label}#{self.counts.get((kind, name), 0) + 1}"
 
     def child(self, kind: PlaceKind, name: str, subject: Any = None, *, is_step: bool = False) -> "Place":
         child = Place(self.journal, self, kind, name, self.next_address(kind, name), subject, is_step=is_step)
-        self.counts[kind, name] += 1
+        self.counts[kind, name] = self.counts.get((kind, name), 0) + 1
         return child
 
     def child_for_node(self, kind: PlaceKind, name: str, context: Any, *, is_step: bool = False) -> "Place":
@@ -97,15 +100,6 @@ class Place:
             child = self.child(kind, name, context, is_step=is_step)
             self._first_tries[kind, context.node_path] = child.address
         return child
-
-    @property
-    def is_in_an_inner_run(self) -> bool:
-        """As inside an `AgentTool`, whose session is never stored."""
-        return any(each.kind is PlaceKind.RUN and each.parent for each in self.lineage())
-
-    @property
-    def is_in_a_tool(self) -> bool:
-        return any(each.kind is PlaceKind.TOOL for each in self.lineage())
 
     def lineage(self) -> Iterator["Place"]:
         """This place, and those above it up to the root."""

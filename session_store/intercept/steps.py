@@ -254,7 +254,7 @@ def _search_for_an_earlier_run(place: Place, original: Any, scheduler: Any, cont
 
 
 def _is_generator(function: Any) -> bool:
-    both = (function, type(function).__call__)
+    both = (function,) if inspect.isfunction(function) else (function, type(function).__call__)
     return any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in both)
 
 
