@@ -24,6 +24,10 @@ async def converse(service, session_id="s1"):
     assert texts(await service.get_session(**key)) == list("01234")
 
 
+BACKENDS = """SELECT pid FROM pg_stat_activity
+    WHERE datname = current_database() AND backend_type = 'client backend' ORDER BY backend_start LIMIT 1"""
+
+
 async def test_a_hosting_providers_url_works(postgresql_url):
     url = postgresql_url.replace("postgresql://", "postgres://")
     async with ColumnSessionService(f"{url}?sslmode=disable&connect_timeout=5&application_name=shop") as service:
@@ -96,6 +100,22 @@ async def test_an_append_whose_acknowledgement_is_lost_succeeds_once(postgresql_
         await service.append_event(session, said("two"))
         await service.append_event(session, said("three"))
         assert texts(session) == texts(await service.get_session(**KEY)) == ["one", "two", "three"]
+
+
+@pytest.mark.parametrize("moment", ["checkout", "reset", "checkin"])
+async def test_a_listener_on_the_pool_may_run_statements(postgresql_url, moment):
+    def listener(connection, *_):
+        cursor = connection.cursor()
+        cursor.execute("SELECT 7")
+        answers.append(cursor.fetchone()[0])
+        connection.rollback()
+
+    async with ColumnSessionService(postgresql_url) as service:
+        session, answers = await service.create_session(**KEY), []
+        [before] = await sql(postgresql_url, BACKENDS)
+        sa.event.listen(service.db_engine.sync_engine, moment, listener)
+        await service.append_event(session, said("one"))
+        assert (answers, await sql(postgresql_url, BACKENDS)) == ([7], [before])
 
 
 async def test_a_resent_batch_may_have_grown(service, session):

@@ -84,6 +84,8 @@ class Database:
     driver_errors: ClassVar[tuple[type[Exception], ...]] = ()
     # Whether tables may be spread over several servers, which rules some statements out.
     is_sharded = False
+    # Whether the pool is known to wait for nothing when it lends an open connection, or takes one back.
+    has_default_pool = False
 
     def __init__(self, engine: AsyncEngine, *, owned: bool, schema: str | None) -> None:
         self.engine = engine
@@ -149,11 +151,15 @@ class Database:
 
     @property
     def writes_in_one_statement(self) -> bool:
-        """Whether to use `write_in_one_statement` and `share_commit_of_statement`."""
+        """Whether the three methods below can be used."""
         return False
 
     async def write_in_one_statement(self, sql: str, arguments: Sequence[Any]) -> bool:
         """Commits one statement in one round trip. False if it returned no row, or met a duplicate key."""
+        raise NotImplementedError
+
+    async def write_in_one_round_trip(self, sql: str, many: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any]]:
+        """Runs a statement once for each list of arguments, in one transaction, and returns all of their rows."""
         raise NotImplementedError
 
     async def share_commit_of_statement(self, alone: str, in_company: str, arguments: Sequence[Any]) -> bool:

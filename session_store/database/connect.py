@@ -35,7 +35,13 @@ def open_database(
         raise InvalidInputError("schema= is for PostgreSQL. Here, name another database in the URL.")
     if schema and (not schema.isprintable() or len(schema.encode()) > _MAX_SCHEMA_BYTES):
         raise InvalidInputError(f"schema= must be printable text of at most {_MAX_SCHEMA_BYTES} bytes.")
-    return _kind(db_engine.name, db_engine.driver)(db_engine, owned=db_url is not None, schema=schema)
+    database = _kind(db_engine.name, db_engine.driver)(db_engine, owned=db_url is not None, schema=schema)
+    database.has_default_pool = db_url is not None and not any(map(_is_about_the_pool, options))
+    return database
+
+
+def _is_about_the_pool(option: str) -> bool:
+    return option.startswith("pool") or option == "max_overflow"
 
 
 @contextlib.asynccontextmanager

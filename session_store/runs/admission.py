@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Awaitable, Callable
@@ -17,7 +18,7 @@ from session_store.errors import InvalidInputError, QueueFullError, ReplyRefused
 from session_store.runs.following.follower import Follower
 from session_store.runs.scheduler import LostItsPlace, Outcome, Scheduler, Turn, Work
 from session_store.storage.owners import SessionKey
-from session_store.storage.runs import run_rows, turns
+from session_store.storage.runs import quick_turn, run_rows, turns
 from session_store.storage.runs.run_rows import RunInfo, Status
 from session_store.storage.runs.turns import Admission, PlaceInQueue, RunRequest
 from session_store.telemetry import metrics
@@ -82,9 +83,11 @@ class Admissions:
     async def retry(self, key: SessionKey, number: int | None) -> RunInfo:
         holder, seconds = run_rows.new_holder(), self._options.lease_seconds
         deadline = time.monotonic() + self._options.wait_seconds
-        place = await self._write(
-            key, deadline, lambda tx: turns.retry(tx, self._store.codec, key, number, holder, seconds)
-        )
+
+        def retry(tx: Transaction) -> PlaceInQueue:
+            return turns.retry(tx, self._store.codec, key, number, holder, seconds)
+
+        place = await self._write(key, deadline, lambda: self._store.database.run(retry, Mode.ONE_TRY))
         if place.admission is Admission.NO_SESSION:
             raise adk.SessionNotFoundError(f"Session not found: {key.session_id}")
         if self._retrying(place) is None:
@@ -114,12 +117,8 @@ class Admissions:
         request, slots, place = call.request, self._scheduler.slots, None
         while True:
             has_slot = slots.take_if_free()
-
-            def take(tx: Transaction, may_start: bool = has_slot) -> PlaceInQueue:
-                return turns.take(tx, self._store.codec, request, may_start=may_start)
-
             try:
-                place = await self._write(request.key, deadline, take)
+                place = await self._write(request.key, deadline, functools.partial(self._take, request, has_slot))
             except ReplyRefusedError as error:
                 metrics.count_if_refusal(error, metrics.database_attributes(self._store.database))
                 raise
@@ -135,8 +134,14 @@ class Admissions:
                 return place
             await call.find_session()
 
+    async def _take(self, request: RunRequest, may_start: bool) -> PlaceInQueue:
+        database, codec = self._store.database, self._store.codec
+        if may_start and (place := await quick_turn.try_take(database, codec, request)):
+            return place
+        return await database.run(lambda tx: turns.take(tx, codec, request, may_start=may_start), Mode.ONE_TRY)
+
     async def _write(
-        self, key: SessionKey, deadline: float, work: Callable[[Transaction], PlaceInQueue]
+        self, key: SessionKey, deadline: float, one_try: Callable[[], Awaitable[PlaceInQueue]]
     ) -> PlaceInQueue:
         await self._store.prepare()
         deadline = max(deadline, time.monotonic() + _LEAST_SECONDS_FOR_THE_ROW)
@@ -146,7 +151,7 @@ class Admissions:
             try:
                 while True:
                     with contextlib.suppress(Locked):
-                        return await self._store.database.run(work, Mode.ONE_TRY)
+                        return await one_try()
                     if time.monotonic() >= deadline:
                         break
             finally:

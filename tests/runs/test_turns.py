@@ -288,8 +288,8 @@ async def test_an_append_under_a_lease_is_one_round_trip(postgresql_url):
             before = relay.round_trips
             await run_turn(durable(service, steps(count)), KEY, "go")
             trips.append(relay.round_trips - before)
-    # Seven to take the lease and store the request, the load, the message, one node, and one to give the lease back.
-    assert trips[1:] == [11, 21]
+    # One to take the lease and store the request, the load, the message, one node, and one to give the lease back.
+    assert trips[1:] == [5, 15]
 
 
 def test_it_takes_what_a_runner_takes_and_names_what_it_cannot():

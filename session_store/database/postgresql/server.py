@@ -1,6 +1,7 @@
 """PostgreSQL. With asyncpg, statements go straight to the driver, past SQLAlchemy."""
 
 import contextlib
+import functools
 import re
 import zlib
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -235,26 +236,32 @@ class AsyncpgDatabase(PostgresDatabase):
             await_(driver.execute("COMMIT"))
             return result
 
-        return await self._with_driver(engine, transact)
+        return await self._with_driver(engine, lambda driver: greenlet_spawn(transact, driver))
 
-    async def _with_driver(self, engine: sa.Engine, work: Callable[[Any], T]) -> T:
+    async def _with_driver(self, engine: sa.Engine, work: Callable[[Any], Awaitable[T]]) -> T:
         """Returning the connection to its pool needs no I/O here, so a cancellation cannot lose it."""
+        if self.has_default_pool and (idle := _idle_connection(engine)):
+            with contextlib.closing(idle):
+                return await self._using(idle, work)
 
         def borrow() -> T:
-            pooled = self._connect(engine.raw_connection)
-            driver: Any = pooled.driver_connection
-            try:
-                return work(_UnnamedStatements(driver) if self._keeps_no_connections else driver)
-            except BaseException as error:
-                if self._classify(error) is Failure.READ_ONLY:
-                    _discard(pooled)
-                elif not _roll_back(pooled) and isinstance(error, self._errors) and not isinstance(error, TimeoutError):
-                    raise Disconnected from error
-                raise
-            finally:
-                pooled.close()
+            with contextlib.closing(self._connect(engine.raw_connection)) as pooled:
+                return await_(self._using(pooled, work))
 
         return await greenlet_spawn(borrow)
+
+    async def _using(self, pooled: sa.PoolProxiedConnection, work: Callable[[Any], Awaitable[T]]) -> T:
+        driver: Any = pooled.driver_connection
+        try:
+            return await work(_UnnamedStatements(driver) if self._keeps_no_connections else driver)
+        except BaseException as error:
+            if self._classify(error) is Failure.READ_ONLY:
+                _discard(pooled)
+                raise
+            is_usable = await _roll_back(pooled)
+            if not is_usable and isinstance(error, self._errors) and not isinstance(error, TimeoutError):
+                raise Disconnected from error
+            raise
 
     @property
     def writes_in_one_statement(self) -> bool:
@@ -262,36 +269,37 @@ class AsyncpgDatabase(PostgresDatabase):
         return not self.is_sharded
 
     async def write_in_one_statement(self, sql: str, arguments: Sequence[Any]) -> bool:
-        def send(driver: Any) -> bool:
-            return bool(self._read_committed(driver, lambda: driver.fetch(sql, *arguments)))
-
         async def attempt(engine: sa.Engine) -> bool:
             try:
-                return await self._with_driver(engine, send)
+                return bool(await self._committing(engine, lambda driver: driver.fetch(sql, *arguments)))
             except asyncpg.UniqueViolationError:
                 return False
 
         return await self._retrying(attempt, Mode.WRITE)
 
-    def _read_committed(self, driver: Any, send: Callable[[], Awaitable[T]]) -> T:
+    async def write_in_one_round_trip(self, sql: str, many: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any]]:
+        return await self._retrying(functools.partial(self._send_all, sql, many), Mode.WRITE)
+
+    async def _send_all(self, sql: str, many: Sequence[Sequence[Any]], engine: sa.Engine) -> Any:
+        """asyncpg sends them all at once, and the server runs them as one transaction."""
+        return await self._committing(engine, lambda driver: driver.fetchmany(sql, many))
+
+    def _committing(self, engine: sa.Engine, send: Callable[[Any], Awaitable[T]]) -> Awaitable[T]:
         """Under a stricter default, writers of one `user:` key would fail instead of waiting for each other."""
-        if self._is_read_committed:
-            return await_(send())
-        await_(driver.execute(_BEGIN[Mode.WRITE]))
-        result = await_(send())
-        await_(driver.execute("COMMIT"))
-        return result
+
+        async def at_read_committed(driver: Any) -> T:
+            await driver.execute(_BEGIN[Mode.WRITE])
+            result = await send(driver)
+            await driver.execute("COMMIT")
+            return result
+
+        return self._with_driver(engine, send if self._is_read_committed else at_read_committed)
 
     async def share_commit_of_statement(self, alone: str, in_company: str, arguments: Sequence[Any]) -> bool:
         async def together(many: list[Sequence[Any]]) -> list[bool]:
-            # asyncpg sends them all at once, and the server runs them as one transaction.
             sql, numbered = f"{in_company} RETURNING ${len(arguments) + 1}::int", [(*e, n) for n, e in enumerate(many)]
             try:
-                rows = await self._pools.run(
-                    lambda engine: self._with_driver(
-                        engine, lambda driver: self._read_committed(driver, lambda: driver.fetchmany(sql, numbered))
-                    )
-                )
+                rows = await self._pools.run(functools.partial(self._send_all, sql, numbered))
             except self._errors as error:
                 await self._has_become_sharded(error)
                 raise
@@ -301,13 +309,22 @@ class AsyncpgDatabase(PostgresDatabase):
         return await self._groups.run(alone, arguments, lambda: self.write_in_one_statement(alone, arguments), together)
 
 
-def _roll_back(pooled: sa.PoolProxiedConnection) -> bool:
+def _idle_connection(engine: sa.Engine) -> sa.PoolProxiedConnection | None:
+    """If one can be had without a greenlet, which is a tenth of an append's time. A user's listener may need one."""
+    pool: Any = engine.pool
+    if pool.checkedin() and not (pool.dispatch.checkout or pool.dispatch.reset or pool.dispatch.checkin):
+        with contextlib.suppress(sa.exc.MissingGreenlet):  # It was lost, and has to be opened again.
+            return engine.raw_connection()
+    return None
+
+
+async def _roll_back(pooled: sa.PoolProxiedConnection) -> bool:
     """Returns whether the connection is usable again. If it is not, it is taken out of the pool."""
     driver: Any = pooled.driver_connection
     idle = False
     try:
         with contextlib.suppress(Exception):
-            await_(driver.execute("ROLLBACK", timeout=_ROLLBACK_TIMEOUT_SECONDS))
+            await driver.execute("ROLLBACK", timeout=_ROLLBACK_TIMEOUT_SECONDS)
             idle = True
     finally:
         if not idle:

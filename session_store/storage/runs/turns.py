@@ -123,10 +123,10 @@ def _take(tx: Transaction, codec: Codec, request: RunRequest, may_start: bool) -
     last = run_rows.last(tx, key)
     is_free = last is None or last.end_time is not None
     if own := _row_of_an_earlier_try(tx, request, last):
-        return _place_of(request, own.number, own.start_seq, Status(own.status), own)
+        return place_of(request, own.number, own.start_seq, Status(own.status), own)
     number = last.number + 1 if last else 1
     status = Status.RUNNING if is_free and may_start else Status.WAITING
-    place = _place_of(request, number, head.version.seq, status)
+    place = place_of(request, number, head.version.seq, status)
 
     if request.request_id is not None and (same := _run_with_request_id(tx, codec, request)):
         return PlaceInQueue(Admission.JOINED, joined=same)
@@ -151,7 +151,7 @@ def _row_of_an_earlier_try(tx: Transaction, request: RunRequest, last: Row | Non
     return tx.first(run_rows.OF_HOLDER, request.key.where | {"holding": request.holder, "item": last.number})
 
 
-def _place_of(request: RunRequest, number: int, seq: int, status: Status, own: Row | None = None) -> PlaceInQueue:
+def place_of(request: RunRequest, number: int, seq: int, status: Status, own: Row | None = None) -> PlaceInQueue:
     lacks_invocation = request.kind in JOURNALED and (own.invocation_id if own else request.resumes) is None
     lease = Lease(request.key, number, request.holder, seq, lacks_invocation, request.lease_seconds)
     if own and status is Status.WAITING and own.attempts:

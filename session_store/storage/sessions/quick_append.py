@@ -5,8 +5,6 @@ step depends on it. If `head` is empty, nothing is written, and the caller finds
 """
 
 import functools
-import operator
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +17,7 @@ from session_store.events.state import Scope, StateChanges
 from session_store.storage import tables
 from session_store.storage.owners import SessionKey
 from session_store.storage.phases import SETTLED_PHASES, Phase
+from session_store.storage.raw_sql import CLOCK, OF_THIS_SESSION, SCHEMA, THIS_SESSION, RawSql, may_write
 from session_store.storage.runs import journal_rows
 from session_store.storage.runs.journal_rows import STEPS
 from session_store.storage.runs.run_rows import Lease
@@ -42,8 +41,6 @@ _STATE: _Types = {
 }
 _NEW_TIME: sa.ColumnElement[float] = sa.literal_column("excluded.update_time")
 _OWNER = ("$app", "$user", "$session")
-# Stands for the schema until the parameters are numbered, because its name may hold a dollar sign.
-_SCHEMA = "{schema}"
 _SETTLED = ", ".join(f"'{phase}'" for phase in SETTLED_PHASES)
 # In a shared commit nobody may wait for a lock, because the others would wait with them. They then go one by one.
 _GIVES_WAY = "AND set_config('lock_timeout', '5ms', true) <> ''"
@@ -61,15 +58,6 @@ class _Variant(NamedTuple):
     is_leased: bool
     names_invocation: bool
     has_page: bool
-
-
-class _Sql:
-    """A statement that was written with `$name` for its parameters."""
-
-    def __init__(self, text: str, prefix: str) -> None:
-        names = list(dict.fromkeys(re.findall(r"\$(\w+)", text)))
-        self.text = re.sub(r"\$(\w+)", lambda found: f"${names.index(found[1]) + 1}", text).replace(_SCHEMA, prefix)
-        self.arguments = operator.itemgetter(*names)
 
 
 async def try_append(
@@ -138,25 +126,18 @@ async def try_create(
 
 
 @functools.cache
-def _creating(prefix: str, key_id: str | None, scopes: tuple[Scope, ...]) -> _Sql:
-    owned = "app_name = $app AND user_id = $user AND session_id = $session"
-    leftovers = " OR ".join(f"EXISTS (SELECT FROM {_SCHEMA}{each.name} WHERE {owned})" for each in tables.OF_A_SESSION)
+def _creating(prefix: str, key_id: str | None, scopes: tuple[Scope, ...]) -> RawSql:
+    leftovers = " OR ".join(
+        f"EXISTS (SELECT FROM {SCHEMA}{each.name} WHERE {OF_THIS_SESSION})" for each in tables.OF_A_SESSION
+    )
     head = f"""head AS (
-        INSERT INTO {_SCHEMA}store_sessions
+        INSERT INTO {SCHEMA}store_sessions
             (app_name, user_id, id, incarnation, seq, create_time, update_time, write_time)
         SELECT $app::text, $user::text, $session::text, $incarnation, 0, $now::float8, $now, $now
-        WHERE NOT EXISTS (SELECT FROM {_SCHEMA}store_upgrade WHERE phase <> '{Phase.DROPPED}')
-          AND {_may_write(key_id)} AND NOT ({leftovers})
+        WHERE NOT EXISTS (SELECT FROM {SCHEMA}store_upgrade WHERE phase <> '{Phase.DROPPED}')
+          AND {may_write(key_id)} AND NOT ({leftovers})
         ON CONFLICT (app_name, user_id, id) DO NOTHING RETURNING 1)"""
-    return _Sql(f"WITH {', '.join([head, *_state_steps(scopes)])} SELECT FROM head", prefix)
-
-
-def _may_write(key_id: str | None) -> str:
-    if key_id:
-        key_is_allowed = f"EXISTS (SELECT FROM {_SCHEMA}store_keys WHERE id = '{key_id}' AND retired = 0)"
-    else:
-        key_is_allowed = f"NOT EXISTS (SELECT FROM {_SCHEMA}store_keys)"
-    return f"current_setting('transaction_isolation') = 'read committed' AND {key_is_allowed}"
+    return RawSql(f"WITH {', '.join([head, *_state_steps(scopes)])} SELECT FROM head", prefix)
 
 
 def _state_steps(scopes: tuple[Scope, ...]) -> Iterator[str]:
@@ -183,41 +164,40 @@ def _insert_from_arrays(table: str, owner: Sequence[str], name: str, columns: _T
     names = ", ".join(f'"{column}"' for column in columns)
     values = ", ".join(f'entry."{column}"::{kind}' for column, kind in columns.items())
     arrays = ", ".join(f"${name}_{column}::text[]" for column in columns)
-    return f"""INSERT INTO {_SCHEMA}{table} ({", ".join(owner)}, {names})
+    return f"""INSERT INTO {SCHEMA}{table} ({", ".join(owner)}, {names})
         SELECT {", ".join(_OWNER[: len(owner)])}, {values} FROM unnest({arrays}) AS entry ({names})
         WHERE (SELECT count(*) FROM {after}) > 0"""
 
 
 @functools.cache
-def _statements(variant: _Variant) -> tuple[_Sql, str]:
+def _statements(variant: _Variant) -> tuple[RawSql, str]:
     """For an append by itself, and for one in a shared commit, with the same parameters."""
-    alone = _Sql(_text(variant, "") + " RETURNING 1", variant.prefix)
-    return alone, _Sql(_text(variant, _GIVES_WAY), variant.prefix).text
+    alone = RawSql(_text(variant, "") + " RETURNING 1", variant.prefix)
+    return alone, RawSql(_text(variant, _GIVES_WAY), variant.prefix).text
 
 
 def _text(variant: _Variant, waiting: str) -> str:
-    held = "app_name = $app AND user_id = $user AND session_id = $session AND number = $run AND holder = $holder"
-    may_go_on = f"AND EXISTS (SELECT FROM {_SCHEMA}store_runs WHERE {held} AND cancel_requested = 0)"
+    held = f"{OF_THIS_SESSION} AND number = $run AND holder = $holder"
+    may_go_on = f"AND EXISTS (SELECT FROM {SCHEMA}store_runs WHERE {held} AND cancel_requested = 0)"
     steps = [
         f"""head AS (
-            UPDATE {_SCHEMA}store_sessions
+            UPDATE {SCHEMA}store_sessions
             SET incarnation = $incarnation, seq = $seq, update_time = coalesce($update_time, update_time),
-                write_time = date_part('epoch', statement_timestamp())
-            WHERE app_name = $app AND user_id = $user AND id = $session
-              AND incarnation = $seen_incarnation AND seq = $seen_seq
-              AND NOT EXISTS (SELECT FROM {_SCHEMA}store_upgrade WHERE phase NOT IN ({_SETTLED}))
-              AND {_may_write(variant.key_id)} {waiting}
+                write_time = {CLOCK}
+            WHERE {THIS_SESSION} AND incarnation = $seen_incarnation AND seq = $seen_seq
+              AND NOT EXISTS (SELECT FROM {SCHEMA}store_upgrade WHERE phase NOT IN ({_SETTLED}))
+              AND {may_write(variant.key_id)} {waiting}
               {may_go_on if variant.is_leased else ""}
             RETURNING seq, CASE WHEN followed_until > write_time THEN {NOTICE} END)"""
     ]
     steps += _state_steps(variant.scopes)
     if variant.names_invocation:
         steps.append(
-            f"""run AS (UPDATE {_SCHEMA}store_runs SET invocation_id = $invocation
+            f"""run AS (UPDATE {SCHEMA}store_runs SET invocation_id = $invocation
             WHERE {held} AND EXISTS (SELECT FROM head))"""
         )
     if variant.has_page:
-        page = f"""INSERT INTO {_SCHEMA}store_journal (app_name, user_id, session_id, part, run, position, data)
+        page = f"""INSERT INTO {SCHEMA}store_journal (app_name, user_id, session_id, part, run, position, data)
             SELECT $app, $user, $session, '{STEPS}', $run, $position, $piece FROM head
             ON CONFLICT (app_name, user_id, session_id, part, run, position) DO UPDATE SET data = excluded.data"""
         if not variant.events:
@@ -226,5 +206,5 @@ def _text(variant: _Variant, waiting: str) -> str:
     if variant.events > 1:
         return f"WITH {', '.join(steps)} {_insert_from_arrays('store_events', SessionKey._fields, 'event', _EVENT)}"
     return f"""WITH {", ".join(steps)}
-        INSERT INTO {_SCHEMA}store_events (app_name, user_id, session_id, seq, {", ".join(COLUMN_NAMES)})
+        INSERT INTO {SCHEMA}store_events (app_name, user_id, session_id, seq, {", ".join(COLUMN_NAMES)})
         SELECT $app, $user, $session, seq, {", ".join(f"${name}" for name in COLUMN_NAMES)} FROM head"""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from session_store.events.codec import Codec, EventRow
 from session_store.storage.owners import SessionKey
 
-_CHECKSUM_BITS = 32
+CHECKSUM_BITS = 32
 # The highest bits of an origin say how its session began. Releases before 0.3.0 never set the first of them, and drew
 # the others and the first checksum at random.
 _VERIFIABLE, _WITH_KEYS, _EMPTY, _RANDOM_BITS = 1 << 30, 1 << 29, 1 << 28, 28
@@ -51,17 +51,17 @@ class SessionVersion(NamedTuple):
     @classmethod
     def of(cls, row: Any) -> "SessionVersion":
         """From a row of `store_sessions`."""
-        origin, checksum = divmod(row.incarnation, 1 << _CHECKSUM_BITS)
+        origin, checksum = divmod(row.incarnation, 1 << CHECKSUM_BITS)
         return cls(origin, checksum, row.seq)
 
     @staticmethod
     def origin_in(incarnation: int) -> int:
-        return incarnation >> _CHECKSUM_BITS
+        return incarnation >> CHECKSUM_BITS
 
     @property
     def incarnation(self) -> int:
         """The column of that name, which holds both the origin and the checksum."""
-        return self.origin << _CHECKSUM_BITS | self.checksum
+        return self.origin << CHECKSUM_BITS | self.checksum
 
     def after(self, codec: Codec, rows: Iterable[EventRow]) -> "SessionVersion":
         """The version once these events are appended."""
