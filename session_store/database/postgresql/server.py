@@ -280,9 +280,9 @@ class AsyncpgDatabase(PostgresDatabase):
     async def write_in_one_round_trip(self, sql: str, many: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any]]:
         return await self._retrying(functools.partial(self._send_all, sql, many), Mode.WRITE)
 
-    async def _send_all(self, sql: str, many: Sequence[Sequence[Any]], engine: sa.Engine) -> Any:
+    async def _send_all(self, sql: str, many: Sequence[Sequence[Any]], engine: sa.Engine) -> list[Any]:
         """asyncpg sends them all at once, and the server runs them as one transaction."""
-        return await self._committing(engine, lambda driver: driver.fetchmany(sql, many))
+        return list(await self._committing(engine, lambda driver: driver.fetchmany(sql, many)))
 
     def _committing(self, engine: sa.Engine, send: Callable[[Any], Awaitable[T]]) -> Awaitable[T]:
         """Under a stricter default, writers of one `user:` key would fail instead of waiting for each other."""
