@@ -92,6 +92,7 @@ async def test_sqlite_commits_are_durable(sqlite_url):
     assert settings == ["wal", 2]
 
 
+@pytest.mark.filterwarnings("error:.*never awaited", "error::pytest.PytestUnraisableExceptionWarning")
 async def test_an_append_whose_acknowledgement_is_lost_succeeds_once(postgresql_url):
     async with Relay(postgresql_url) as relay, ColumnSessionService(relay.url) as service:
         session = await service.create_session(**KEY)

@@ -41,7 +41,7 @@ def open_database(
 
 
 def _is_about_the_pool(option: str) -> bool:
-    return option.startswith("pool") or option == "max_overflow"
+    return option.startswith("pool") or option in ("max_overflow", "creator", "async_creator")
 
 
 @contextlib.asynccontextmanager

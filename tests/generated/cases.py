@@ -160,8 +160,10 @@ class _Drawing:
         """For a node that runs several times at once."""
         self.has_raced = True
         where = where.below(writes=(), is_racing=True, may_ask=False, may_fail=False)
-        kind = self.pick(function=4, generator=1, llm=1, flaky=1)
-        return self.node(where, kind)
+        part = self.node(where, self.pick(function=4, generator=1, llm=1, flaky=1))
+        for each in parts_of(part) if "race" in self.without else ():
+            each.pop("output_key", None)  # All copies would write it, and the last would win.
+        return part
 
     def node(self, where, kind=None):
         grows, asks = self.may_grow(where), int(where.may_ask)

@@ -15,7 +15,7 @@ from session_store.database.base import FOREIGN_KEY_IN_THE_WAY, SHORT_WAITS, TOO
 from session_store.database.command_lock import JobLock
 from session_store.database.postgresql import bulk, listening, url_options
 from session_store.database.retries import Disconnected, Failure
-from session_store.database.tasks.greenlets import await_, greenlet_spawn
+from session_store.database.tasks.greenlets import await_, greenlet_spawn, in_greenlet
 from session_store.database.tasks.groups import Groups
 from session_store.database.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
 from session_store.errors import DatabaseError, InvalidInputError
@@ -215,6 +215,8 @@ class AsyncpgDatabase(PostgresDatabase):
     def __init__(self, engine: AsyncEngine, *, owned: bool, schema: str | None) -> None:
         super().__init__(engine, owned=owned, schema=schema)
         self._groups = Groups(largest=_LARGEST_GROUP, one_at_a_time=False)
+        if owned:
+            sa.event.listen(engine.sync_engine, "do_connect", _require_a_greenlet)
 
     @classmethod
     def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
@@ -316,6 +318,12 @@ def _idle_connection(engine: sa.Engine) -> sa.PoolProxiedConnection | None:
         with contextlib.suppress(sa.exc.MissingGreenlet):  # It was lost, and has to be opened again.
             return engine.raw_connection()
     return None
+
+
+def _require_a_greenlet(*_: object) -> None:
+    """SQLAlchemy would raise the same, but leave a coroutine behind, of which Python warns."""
+    if not in_greenlet():
+        raise sa.exc.MissingGreenlet("An async engine connects only from async code.")
 
 
 async def _roll_back(pooled: sa.PoolProxiedConnection) -> bool:
