@@ -272,17 +272,21 @@ def lines_of(file):
     return list(map(json.loads, file.read_text().splitlines()))
 
 
-async def retry_what_no_replica_fitted(url, service, log):
+async def all_runs(service, **filters):
+    page = await list_runs(service, limit=10_000, **filters)
+    assert page.next_cursor is None
+    return page.items
+
+
+async def retry_what_no_replica_fitted(stranded, service, log):
     """As an operator would, on the code that the run began with. Returns the sessions that have moved on instead."""
     moved_on = set()
-    for session_id, number, error in await sql(
-        url, "SELECT session_id, number, error FROM store_runs WHERE app_name = 'shop' AND status = 'failed'"
-    ):
-        reason, _, missing = error.rpartition(" ")
-        assert (reason, missing in (OLD, NEW)) == ("The code does not fit the journal: it no longer has", True), error
-        where = {"user_id": "u", "session_id": session_id}
-        if (await list_runs(service, app_name="shop", **where)).items[0].number > number:
-            moved_on.add(session_id)
+    for run in stranded:
+        reason, _, missing = run.error.rpartition(" ")
+        assert (reason, missing in (OLD, NEW)) == ("The code does not fit the journal: it no longer has", True), run
+        where = {"user_id": "u", "session_id": run.session_id}
+        if (await list_runs(service, app_name="shop", **where)).items[0].number > run.number:
+            moved_on.add(run.session_id)
             continue
         async with DurableRunner(app_name="shop", node=purchases(log, missing), session_service=service) as runner:
             await runner.retry(**where)
@@ -321,11 +325,11 @@ async def test_every_conversation_ends_as_a_whole_one_and_pays_once(url, service
     finally:
         for port in list(chaos.replicas):
             chaos.end_replica(port)
-    stranded = len(await sql(url, "SELECT 1 FROM store_runs WHERE app_name = 'shop' AND status = 'failed'"))
-    moved_on = await retry_what_no_replica_fitted(url, service, log)
+    stranded = await all_runs(service, app_name="shop", status="failed")
+    moved_on = await retry_what_no_replica_fitted(stranded, service, log)
 
     ran = collections.Counter(map(tuple, lines_of(log)))
-    runs = await sql(url, "SELECT app_name, user_id, session_id, invocation_id, attempts, status FROM store_runs")
+    runs = await all_runs(service)
     paying_nodes = set()
     for session_id, invocation in approved.items():
         session = await service.get_session(app_name="shop", user_id="u", session_id=session_id)
@@ -342,13 +346,13 @@ async def test_every_conversation_ends_as_a_whole_one_and_pays_once(url, service
         assert told == {decision.event_id}, session_id
         paying_nodes |= {event.node_info.path for event in stored[1:2]}
     assert paying_nodes == {f"purchases@1/{OLD}@1", f"purchases@1/{NEW}@1"}
-    assert {session for app, _, session, _, _, status in runs if app == "shop" and status != "finished"} == moved_on
+    assert {run.session_id for run in runs if run.app_name == "shop" and run.status != "finished"} == moved_on
     # One node is in flight at a time, so each takeover accounts for one repeat at most.
     repeats, takeovers = collections.Counter(), collections.Counter()
     for (_, invocation, _, _), times in ran.items():
         repeats[invocation] += times - 1
-    for app, user_id, _, invocation, attempts, _ in runs:
-        takeovers[invocation if app == "shop" else user_id] += attempts - 1
+    for run in runs:
+        takeovers[run.invocation_id if run.app_name == "shop" else run.user_id] += run.attempts - 1
     assert repeats - takeovers == {}
 
     effects = lines_of(tmp_path / "effects")
@@ -360,4 +364,4 @@ async def test_every_conversation_ends_as_a_whole_one_and_pays_once(url, service
     assert takeovers.total() > of_generated > 0, "no fault cut a run off"
     print(f"{dict(chaos.faults)}: {takeovers.total()} takeovers, {of_generated} of them of generated agents.")
     print(f"{len(lines_of(tmp_path / 'told'))} announcements of {count} questions.")
-    print(f"{repeats.total()} nodes of purchases ran again. {stranded} fitted no replica, {len(moved_on)} for good.")
+    print(f"{repeats.total()} nodes of purchases ran again. {len(stranded)} fitted no replica, {len(moved_on)} for good.")
