@@ -364,4 +364,5 @@ async def test_every_conversation_ends_as_a_whole_one_and_pays_once(url, service
     assert takeovers.total() > of_generated > 0, "no fault cut a run off"
     print(f"{dict(chaos.faults)}: {takeovers.total()} takeovers, {of_generated} of them of generated agents.")
     print(f"{len(lines_of(tmp_path / 'told'))} announcements of {count} questions.")
-    print(f"{repeats.total()} nodes of purchases ran again. {len(stranded)} fitted no replica, {len(moved_on)} for good.")
+    print(f"{repeats.total()} nodes of purchases ran again.")
+    print(f"{len(stranded)} fitted no replica, {len(moved_on)} for good.")
