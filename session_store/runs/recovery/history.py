@@ -11,11 +11,11 @@ from session_store.events.flatten import flatten_state
 from session_store.events.jsontext import canonical
 from session_store.events.state import without_temp
 from session_store.intercept.places import Place, here
-from session_store.runs.recovery.in_place import InPlaceChanges, can_change
+from session_store.runs.recovery.changes.in_place import InPlaceChanges, can_change
+from session_store.runs.recovery.changes.state import ABSENT, TrackedState
 from session_store.runs.recovery.order import Order, addresses_above
 from session_store.runs.recovery.records import LineKind, Pending, Recorded
 from session_store.runs.recovery.repeats import KeepTime, Repeats
-from session_store.runs.recovery.state import ABSENT, TrackedState
 from session_store.runs.recovery.values import TEMP
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import bisect
-import collections
 import contextlib
 import enum
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Sequence
@@ -14,15 +13,16 @@ from google.adk.sessions.session import Session
 from session_store.adk import steps as private
 from session_store.intercept.places import Place, PlaceKind, Work, here, in_words, within
 from session_store.runs.recovery import unanswered_calls, values
-from session_store.runs.recovery.effects import Effects, effects_of, restore, state_of
+from session_store.runs.recovery.changes.effects import Effects, effects_of, restore, state_of
+from session_store.runs.recovery.changes.in_place import snapshot
+from session_store.runs.recovery.changes.state import TrackedState
 from session_store.runs.recovery.failures import positions_to_undo
 from session_store.runs.recovery.history import SessionHistory
-from session_store.runs.recovery.in_place import snapshot
 from session_store.runs.recovery.invocation_memory import InvocationMemory
+from session_store.runs.recovery.notes import NotedCalls
 from session_store.runs.recovery.order import Order, addresses_above
 from session_store.runs.recovery.outline import Outline
 from session_store.runs.recovery.records import LineKind, Pending, Recorded
-from session_store.runs.recovery.state import TrackedState
 from session_store.runs.recovery.timeouts import NodeTimeout
 from session_store.runs.recovery.values import NotKept, UnknownClass
 from session_store.storage.runs.run_rows import DOES_NOT_FIT
@@ -66,8 +66,10 @@ class Journal:
         self._loop, self.is_closed = asyncio.get_running_loop(), False
         self.pending = Pending(recorded.rows)
         self.order = Order(recorded, self.pending, lambda change: self.history.apply_outside(change))
+        self._notes = NotedCalls(recorded, self.pending, self.encode, self.decode)
+        self.recall, self.remember = self._notes.recall, self._notes.remember
         self.history: SessionHistory = SessionHistory(
-            recorded, self.pending, self.order, self.encode, self.decode, self._keep_time_of
+            recorded, self.pending, self.order, self.encode, self.decode, self._notes.keep_time_of
         )
         self.invocation_id: str | None = None
         # The invocation that the call resumes, if it brings no message.
@@ -76,9 +78,6 @@ class Journal:
         self.has_finished_silently, self.note_silent_end = memory.has_finished_silently, memory.note_silent_end
         self.claim = memory.claim
         self._node_paths: set[str] = set()
-        self._notes: dict[str, collections.deque[Any]] = collections.defaultdict(collections.deque)
-        for name, value in recorded.others[LineKind.NOTE]:
-            self._notes[name].append(value)
         # Values that were not kept, and that ADK has read for an agent's next model call.
         self._lost_for: dict[Place, NotKept] = {}
         # Headers that were not kept, by the agent that has copied them for its model or for a toolset.
@@ -139,7 +138,8 @@ class Journal:
         session: Session = invocation.session
         if place.parent:
             # The events that finished steps give again have the first attempt's id.
-            invocation.invocation_id = self._as_in_the_first_attempt(place, "invocation", invocation.invocation_id)
+            first_id = self._notes.as_in_the_first_attempt(place, "invocation", invocation.invocation_id)
+            invocation.invocation_id = first_id
             session.state = self.history.tracked(session.state)
             session.state.on_lost_value = self._note_lost_value
             return
@@ -454,34 +454,15 @@ class Journal:
         self.order.mark_passed(position)
         return held, error
 
-    # Calls inside a step
-
-    def recall(self, place: Place, what: Any) -> list[Any]:
-        found = self._notes.get(values.digest([place.address, what])[0]) if self._notes else None
-        return [self.decode(found.popleft())] if found else []
-
-    def remember(self, place: Place, what: Any, result: Any) -> None:
-        self.pending.add(LineKind.NOTE, values.digest([place.address, what])[0], self.encode(result))
-        self.pending.holds_up_steps = True
+    # Events that ADK does not store, or shows to plugins
 
     def see_agents_input(self, place: Place, session: Session) -> None:
-        self._keep_time_of(place, session.events[-1])
+        self._notes.keep_time_of(place, session.events[-1])
         if self.history.is_own(session):
             self.history.note_input(place, len(session.events) - 1)
 
-    def _keep_time_of(self, place: Place, event: Event, likeness: str = "") -> None:
-        """For an event that is never stored. Compaction goes by its time."""
-        event.timestamp = self._as_in_the_first_attempt(place, f"time{likeness}", event.timestamp)
-
     def see_unstored(self, place: Place, event: Event) -> None:
         self.history.repeats.see(event, place)
-
-    def _as_in_the_first_attempt(self, place: Place, what: str, value: Any) -> Any:
-        """No step waits for this line. If it is lost, so are all later ones."""
-        if recalled := self.recall(place, what):
-            return recalled[0]
-        self.pending.add(LineKind.NOTE, values.digest([place.address, what])[0], value)
-        return value
 
     async def show_to_plugins(self, place: Place, invocation: Any, event: Event, show: Callable[[], Any]) -> Any:
         repeats = self.history.repeats

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from session_store.intercept.places import Place, here
-from session_store.runs.recovery.in_place import InPlaceChanges, Snapshot, can_change, snapshot
+from session_store.runs.recovery.changes.in_place import InPlaceChanges, Snapshot, can_change, snapshot
 from session_store.runs.recovery.values import NotKept
 
 ABSENT: Any = object()

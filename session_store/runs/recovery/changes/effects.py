@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from session_store.intercept.places import Work
-from session_store.runs.recovery.state import ABSENT, Changes, TrackedState
+from session_store.runs.recovery.changes.state import ABSENT, Changes, TrackedState
 
 
 class Effects(NamedTuple):
