@@ -122,6 +122,17 @@ async def test_a_request_id_is_for_one_message_in_one_session(service, session):
     assert len(gate.keys) == 3
 
 
+async def test_a_started_reply_that_is_refused_only_in_its_turn_is_listed_as_failed(url, service, session):
+    runner = durable(service, payment(gate := Gate()))
+    interrupt = await asked(runner)
+    busy = await held_at(holding := Gate(), durable(service, echo(holding)), "hi")
+    _, second = [await start(runner, interrupt.reply(answer)) for answer in (True, False)]
+    holding.open()
+    await busy
+    await until_statuses(url, *["finished"] * 3, "failed")
+    assert ((await runner.get_run(**WHERE, run=second.number)).error, len(gate.keys)) == ("AlreadyAnsweredError", 1)
+
+
 async def test_a_refused_request_leaves_its_id_free(service, session):
     gate = Gate()
     runner = durable(service, payment(gate))
