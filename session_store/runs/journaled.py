@@ -148,7 +148,7 @@ class JournaledAttempt:
             with contextlib.closing(sharing):
                 async with contextlib.aclosing(events):
                     async for event in events:
-                        sharing.see(event, self._seam.seq if event.partial else 0)
+                        sharing.see(event, journal.history.seq if event.partial else 0)
                         emit(event)
         except Exception as error:
             if not (self.is_stopped or isinstance(error, OF_THE_STORE)):

@@ -137,6 +137,7 @@ class JournaledSeam(LeasedSeam):
             return Appended(version, places, [])
         async with self.writing:
             earlier = len(history.held_back)
+            history.note_progress(events)
             appended = await self._write(session, encoded)
         history.after_append(events, appended.version.seq)
         return appended._replace(unseen=[place for place in places if place + earlier in appended.unseen])
@@ -168,12 +169,6 @@ class JournaledSeam(LeasedSeam):
         if events:
             adk.set_marker(session, appended.version.marker())
         return appended
-
-    @property
-    def seq(self) -> int:
-        """The number of the session's events, as far as the run knows."""
-        version = self._history.session and version_of(self._history.session)
-        return version.seq if isinstance(version, SessionVersion) else 0
 
     def require_not_overtaken(self) -> None:
         if self.is_overtaken:

@@ -12,11 +12,13 @@ from session_store.events.jsontext import canonical
 from session_store.events.state import without_temp
 from session_store.intercept.places import Place, here
 from session_store.runs.recovery.changes.in_place import InPlaceChanges, can_change
-from session_store.runs.recovery.changes.state import ABSENT, TrackedState
+from session_store.runs.recovery.changes.state import ABSENT, SeenBefore, TrackedState
 from session_store.runs.recovery.order import Order, addresses_above
 from session_store.runs.recovery.records import LineKind, Pending, Recorded
 from session_store.runs.recovery.repeats import KeepTime, Repeats
 from session_store.runs.recovery.values import TEMP
+from session_store.storage.sessions.handles import version_of
+from session_store.storage.sessions.records import SessionVersion
 
 
 class SessionHistory:
@@ -32,7 +34,7 @@ class SessionHistory:
         self._recorded, self._pending, self._order = recorded, pending, order
         self._encode, self._decode, self._keep_time = encode, decode, keep_time
         self.session: Session | None = None
-        self._seen_before: dict[tuple[str, str], list[Any]] = {}
+        self._seen_before: dict[tuple[str, str], SeenBefore] = {}
         self._changed_in_place = {(address, key): each for address, key, each in recorded.others[LineKind.CHANGED]}
         self.in_place = InPlaceChanges(self._changed_in_place)
         self._state = self.tracked({})
@@ -48,6 +50,12 @@ class SessionHistory:
     def is_own(self, session: Session) -> bool:
         """Early releases of ADK 2 give an agent in a workflow a shallow copy of the run's handle."""
         return self.session is not None and session.events is self.session.events
+
+    @property
+    def seq(self) -> int:
+        """The number of the session's events, as far as the run knows."""
+        version = self.session and version_of(self.session)
+        return version.seq if isinstance(version, SessionVersion) else 0
 
     def tracked(self, state: dict[str, Any]) -> TrackedState:
         return TrackedState(state, self.in_place, self._seen_before)
@@ -71,9 +79,9 @@ class SessionHistory:
         for key, value in found.items():
             state.put(key, value)
         state.touched.update(found)
-        state.on_first_touch = self._note_first_touch
+        state.on_first_touch, state.stored_events = self._note_first_touch, lambda: self.seq
         for address, key, *seen, writes in self._recorded.others[LineKind.SAW]:
-            self._seen_before[address, key] = [self._decode(seen[0]) if seen else ABSENT, writes]
+            self._seen_before[address, key] = SeenBefore(self._decode(seen[0]) if seen else ABSENT, writes)
         self.session, self._state = session, state
         session.state = state
 
@@ -95,13 +103,25 @@ class SessionHistory:
 
     def note_steps_beside(self, state: TrackedState, step: Place, changes: dict[str, Any]) -> None:
         """At a step's end. What it stores can hold the changes of steps that are still running."""
-        for address, key, seen, writes in state.built_on(step, changes):
-            if not key.startswith(TEMP):
-                self._pending.add(LineKind.SAW, address, key, *([] if seen is ABSENT else [self._encode(seen)]), writes)
+        self._note_what_was_seen(state.built_on(step, changes))
         for value in changes.values():
             for address, key, before_changes in self.in_place.of_steps_beside(step, value):
                 if not key.startswith(TEMP):
                     self._pending.add(LineKind.CHANGED, address, key, before_changes and list(before_changes))
+
+    def note_progress(self, events: Sequence[Event]) -> None:
+        """Before their write. If their step is cut off, a sibling may run first, and must not take the same count."""
+        for number, event in enumerate(events, len(self.held_back) + 1):
+            delta = without_temp(event.actions.state_delta) if event.actions else None
+            if delta and (counting := self._state.counted_so_far(self.repeats.address_of(event), delta)):
+                self._note_what_was_seen(counting)
+                values = {key: delta[key] for _, key, *_ in counting}
+                self._order.add(LineKind.OUTSIDE, "", [self._encode(values), [], self.seq + number])
+
+    def _note_what_was_seen(self, counting: Sequence[tuple[str, str, Any, int]]) -> None:
+        for address, key, seen, writes in counting:
+            if not key.startswith(TEMP):
+                self._pending.add(LineKind.SAW, address, key, *([] if seen is ABSENT else [self._encode(seen)]), writes)
 
     def without_repeats(self, session: Session, events: list[Event], root: Place) -> list[Event]:
         """Before an append. Gives the handle the events that an earlier attempt has stored, and returns the others."""

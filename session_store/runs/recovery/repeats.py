@@ -114,6 +114,9 @@ class Repeats:
     def likeness_of(self, event: Event) -> str | None:
         return self._new[event.id].likeness if event.id in self._new else None
 
+    def address_of(self, event: Event) -> str | None:
+        return self._new[event.id].address if event.id in self._new else None
+
     def is_from_below(self, event: Event, address: str) -> bool:
         return event.id in self._new and self._new[event.id].address.startswith(f"{address}/")
 

@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from google.adk import Workflow
+from google.adk import Event, Workflow
 from google.adk.agents import BaseAgent, SequentialAgent
 from google.adk.apps.app import EventsCompactionConfig
 from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
@@ -173,3 +173,61 @@ async def test_a_node_behind_a_join_takes_its_input_in_any_order_of_keys(tmp_pat
     whole = await (world := World(tmp_path / "whole.db")).play(make)
     outcome = await world.at("before ship").play(make)
     assert (outcome.effects, outcome.runs) == (whole.effects, [("finished", None)])
+
+
+@pytest.mark.parametrize("is_first_again", [True, False], ids=["in the same order", "in the other order"])
+async def test_a_cut_off_step_keeps_the_count_that_it_has_stored_beside_another(tmp_path, is_first_again):
+    def make(world):
+        counted, reported = asyncio.Event(), asyncio.Event()
+        is_first = is_first_again or not world.is_later
+
+        async def report(ctx):
+            if not is_first:
+                await counted.wait()
+            ctx.state["count"] += 1
+            yield Event(message=f"Counted {ctx.session.state['count']}")
+            reported.set()
+            await counted.wait()
+            yield Event(message=f"Both have counted {ctx.session.state['count']}")
+
+        async def count(ctx):
+            if is_first:
+                await reported.wait()
+            world.effect("count")
+            ctx.state["count"] += 1
+            yield Event(message="Counted too")
+            counted.set()
+
+        return Shape(flow((report, count)), state={"count": 0})
+
+    whole = await (world := World(tmp_path / "whole.db")).play(make)
+    assert whole.state == {"count": 2}
+    assert await world.at("before count").play(make) == whole
+
+
+async def test_a_steps_end_does_not_undo_a_count_that_was_stored_after_it(tmp_path):
+    """While both events are on their way, the first one's append sets the count back for a moment."""
+
+    def make(world):
+        counted = asyncio.Event()
+
+        async def first(ctx):
+            ctx.state["count"] += 1
+            counted.set()
+            yield Event(message="Counted")
+
+        async def second(ctx):
+            await counted.wait()
+            ctx.state["count"] += 1
+            return "counted"
+
+        async def last(ctx):
+            world.effect("count")
+            ctx.state["count"] += 1
+
+        join = JoinNode(name="join")
+        return Shape(flow((first, second), join, last), state={"count": 0})
+
+    whole = await (world := World(tmp_path / "whole.db")).play(make)
+    assert whole.state == {"count": 3}
+    assert await world.at("before count").play(make) == whole

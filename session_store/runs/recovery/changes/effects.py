@@ -18,9 +18,11 @@ def state_of(work: Work) -> TrackedState | None:
 
 
 def effects_of(work: Work, *, has_ended: bool) -> Effects:
-    recorded, place, state = {"own": work.effects()}, work.place, state_of(work)
+    recorded: dict[str, Any] = {"own": work.effects()}
+    place, state = work.place, state_of(work)
     changes = Changes({}, {}) if state is None else state.changes_of(place, has_ended=has_ended)
-    if changes.values:
+    if state is not None and changes.values:
+        recorded["stored events"] = state.stored_events()
         recorded["state"] = {key: value for key, value in changes.values.items() if value is not ABSENT}
         recorded["removed"] = dict.fromkeys(key for key, value in changes.values.items() if value is ABSENT)
     if has_ended and work.invocation and (place.model_calls or work.invocation.end_invocation):
@@ -32,7 +34,7 @@ def restore(work: Work, recorded: dict[str, Any]) -> None:
     work.restore(recorded["own"])
     if "state" in recorded:
         values = recorded["state"] | dict.fromkeys(recorded["removed"], ABSENT)
-        work.invocation.session.state.restore(work.place, values)
+        work.invocation.session.state.restore(work.place, values, recorded["stored events"])
     if of_invocation := recorded.get("invocation"):
         work.invocation.end_invocation |= of_invocation["ended"]
         for _ in range(of_invocation["calls"]):

@@ -85,6 +85,7 @@ class InPlaceChanges:
         self._shared: dict[int, _Shared] = {}
         self._held_by: dict[Place, list[_Shared]] = {}
         self._in_slice: Place | None = None
+        self.slice_number = 0
         self._thread = threading.get_ident()
 
     def hold(self, step: Place, key: str, value: Any, *, has_made_it: bool = False) -> None:
@@ -132,6 +133,7 @@ class InPlaceChanges:
     def switch(self, step: Place | None) -> Place | None:
         """Begins a slice of the step. Returns the step whose slice it interrupts."""
         left, self._in_slice = self._in_slice, step
+        self.slice_number += 1
         if self._held_by:
             for shared in list(self._held_by.get(left, ())) if left else ():
                 self._end_slice(shared, left)

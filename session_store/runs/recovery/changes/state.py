@@ -28,6 +28,18 @@ class _Access:
     found: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
+@dataclasses.dataclass
+class SeenBefore:
+    """For a step that runs again, and a key that it has written already."""
+
+    # What it read in its first attempt, and from then on what it writes.
+    value: Any
+    # How many of its writes are part of the state, and have yet to come again.
+    writes: int
+    # The slice of the last of them. Until that ends, nobody else can have changed the value.
+    slice_number: int | None = None
+
+
 class Changes(NamedTuple):
     # The keys that a step has changed, with their values now. ABSENT stands for a key that it has removed.
     values: dict[str, Any]
@@ -37,7 +49,7 @@ class Changes(NamedTuple):
 
 class TrackedState(dict[str, Any]):
     def __init__(
-        self, values: dict[str, Any], in_place: InPlaceChanges, seen_before: dict[tuple[str, str], list[Any]]
+        self, values: dict[str, Any], in_place: InPlaceChanges, seen_before: dict[tuple[str, str], SeenBefore]
     ) -> None:
         super().__init__(values)
         self._in_place = in_place
@@ -45,9 +57,10 @@ class TrackedState(dict[str, Any]):
         self.on_first_touch: Callable[[str, Any], None] = lambda key, value: None
         # Called when ADK itself reads a value that was not kept, as for an instruction. It returns what to use.
         self.on_lost_value: Callable[[Place, NotKept], Any] = lambda place, value: value
+        # Gives the number of the session's stored events. That stays 0 for the session of an inner run.
+        self.stored_events: Callable[[], int] = lambda: 0
         self.touched: set[str] = set()
-        # For a step that runs again, by its address and a key: the value that it read in its first attempt, and how
-        # many of its writes are part of the state already.
+        # By the step's address and the key.
         self._seen_before = seen_before
         self._by_step: dict[Place, _Access] = {}
         # The number of the event that last set each key. Fractions stand for what comes between two events.
@@ -66,8 +79,9 @@ class TrackedState(dict[str, Any]):
         if type(value) is NotKept:
             return value.use() if place.is_step else self.on_lost_value(place, value)
         if place.is_step:
-            if (seen := self._seen_before.get((place.address, key))) and seen[1]:
-                return seen[0]
+            seen = self._seen_before.get((place.address, key))
+            if seen and (seen.writes or seen.slice_number == self._in_place.slice_number):
+                return seen.value
             access = self._by_step.setdefault(place, _Access())
             self._in_place.hold(place, key, value)
             if key not in access.read and key not in access.writes:
@@ -92,9 +106,11 @@ class TrackedState(dict[str, Any]):
             access.found.setdefault(key, present)
             is_put_back = value is present and isinstance(value, dict | list)
             access.writes[key] += not is_put_back
-            if not is_put_back and (seen := self._seen_before.get((place.address, key))) and seen[1]:
-                seen[:] = value, seen[1] - 1
-                return
+            if not is_put_back and (seen := self._seen_before.get((place.address, key))):
+                if seen.writes:
+                    seen.value, seen.writes, seen.slice_number = value, seen.writes - 1, self._in_place.slice_number
+                    return
+                seen.slice_number = None
             self._in_place.hold(place, key, value, has_made_it=value is not present)
         self.put(key, value)
 
@@ -155,11 +171,12 @@ class TrackedState(dict[str, Any]):
         same = [key for key, value in values.items() if value is access.found[key] and can_change(value)]
         return Changes(values, {id(values[key]): key for key in same})
 
-    def restore(self, step: Place, values: dict[str, Any]) -> None:
-        """For what a finished step has changed."""
+    def restore(self, step: Place, values: dict[str, Any], stored_events: int) -> None:
+        """For what a step had changed when so many events were stored. A later event may have come again already."""
         self._count_for_outer_step(step, {key: self.peek(key) for key in values})
         for key, value in values.items():
-            self.put(key, value)
+            if int(self._set_at.get(key, 0)) <= stored_events:
+                self.put(key, value)
 
     def restore_in_place(self, key: str, content: Any) -> Any:
         return self._in_place.restore(self.peek(key), content)
@@ -176,6 +193,18 @@ class TrackedState(dict[str, Any]):
         If such a step is cut off, its write is stored as part of this step's. So when it runs again it must read what
         it read the first time. Each is given by its address, the key, that value, and its number of writes.
         """
+        return self._counting(changes, but_for=list(step.lineage()))
+
+    def counted_so_far(self, address: str | None, delta: dict[str, Any]) -> list[tuple[str, str, Any, int]]:
+        """As `built_on`, for an event of a step that goes on beside others. That step itself is among them."""
+        step = next((each for each in self._by_step if each.address == address), None)
+        if step is None or not any(each.has_run_several for each in step.lineage()):
+            return []
+        own = self._by_step[step]
+        counted = [key for key in delta if key in own.read and own.writes[key] and not can_change(delta[key])]
+        return self._counting(dict.fromkeys(counted), but_for=list(step.lineage())[1:])
+
+    def _counting(self, changes: dict[str, Any], but_for: list[Place]) -> list[tuple[str, str, Any, int]]:
         return [
             (
                 other.address,
@@ -185,5 +214,5 @@ class TrackedState(dict[str, Any]):
             )
             for other, access in self._by_step.items()
             for key in changes.keys() & access.read.keys()
-            if access.writes[key] and other not in step.lineage()
+            if access.writes[key] and other not in but_for
         ]
