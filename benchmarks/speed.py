@@ -176,4 +176,5 @@ async def run(kind, server_url, rounds):
         with delayed(server_url) as far_url:
             async with opened(peers.openers(kind), far_url) as contenders:
                 yield "One append, 1 ms away", await interleaved(lambda each: one_append(each, 40), contenders, rounds)
-    yield "Disk per event, in bytes", await disk_per_event(kind, server_url)
+    if kind != "mysql":  # InnoDB only estimates a table's size.
+        yield "Disk per event, in bytes", await disk_per_event(kind, server_url)
