@@ -1,6 +1,7 @@
 """What an attempt reads and writes: ADK's calls on the run's session, and the journal that goes with them."""
 
 import asyncio
+import dataclasses
 from collections.abc import Callable, Sequence
 
 from google.adk.events.event import Event
@@ -162,7 +163,7 @@ class JournaledSeam(LeasedSeam):
         ids = [event.row.id for event in events]
         while appended is None:
             page, lines = pending.page(history.repeats.lines_for(ids))
-            appended = await self._try_append(session, events, self._attempt.lease.with_page(page))
+            appended = await self._try_append(session, events, dataclasses.replace(self._attempt.lease, page=page))
         pending.stored(page, lines)
         history.held_back.clear()
         history.repeats.forget(ids)

@@ -115,10 +115,6 @@ class Lease:
     def on(cls, run: Row, holder: int, seconds: float) -> "Lease":
         return cls(SessionKey.of(run), run.number, holder, run.start_seq, run.invocation_id is None, seconds)
 
-    def with_page(self, page: JournalPage) -> "Lease":
-        fields: dict[str, Any] = {**vars(self), "page": page}
-        return Lease(**fields)
-
     @property
     def where(self) -> dict[str, Any]:
         """The parameters for HELD."""
