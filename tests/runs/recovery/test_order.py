@@ -231,3 +231,16 @@ async def test_a_steps_end_does_not_undo_a_count_that_was_stored_after_it(tmp_pa
     whole = await (world := World(tmp_path / "whole.db")).play(make)
     assert whole.state == {"count": 3}
     assert await world.at("before count").play(make) == whole
+
+
+async def test_a_call_whose_input_has_its_keys_in_another_order_fits_the_journal(tmp_path):
+    def make(world):
+        async def arrange(ctx):
+            order = dict.fromkeys(sorted("ab", reverse=world.is_later), 1)
+            await ctx.run_node(node(lambda: world.effect("pay") or "paid", name="pay"), order)
+            await ctx.run_node(node(lambda: world.effect("ship") or "shipped", name="ship"))
+
+        return flow(node(arrange, rerun_on_resume=True))
+
+    whole = await (world := World(tmp_path / "whole.db")).play(make)
+    assert await world.at("before ship").play(make) == whole
