@@ -210,7 +210,10 @@ async def test_a_locked_row_holds_up_only_its_own_session_and_only_for_wait_seco
 
 
 @pytest.mark.skipif(adk.RELEASE < (2, 2), reason="ADK does not compact after this agent's turn")
-async def test_a_message_right_after_the_answer_waits_for_the_compaction(url, service, session):
+@pytest.mark.parametrize("ends_unseen", [False, True], ids=["at any time", "between two looks of the waiter"])
+async def test_a_message_right_after_the_answer_waits_for_the_compaction(
+    url, service, session, monkeypatch, ends_unseen
+):
     summarizing, may_end = asyncio.Event(), asyncio.Event()
 
     class Slow(Planned):
@@ -229,7 +232,18 @@ async def test_a_message_right_after_the_answer_waits_for_the_compaction(url, se
     await asyncio.sleep(0.6)
     second = asyncio.ensure_future(run_turn(runner, KEY, "second"))
     await until_statuses(url, "running", "waiting")
-    may_end.set()
+
+    async def outdated(statement, parameters, query=service._store.database.query):
+        rows = await query(statement, parameters)
+        if statement is run_rows.AHEAD and not may_end.is_set():
+            may_end.set()
+            await until_statuses(url, "finished", "waiting")
+        return rows
+
+    if ends_unseen:
+        monkeypatch.setattr(service._store.database, "query", outdated)
+    else:
+        may_end.set()
     await second
     assert await statuses(url) == ["finished"] * 2
 

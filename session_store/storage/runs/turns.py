@@ -259,7 +259,11 @@ def is_closing(tx: Transaction, run: Row) -> bool:
     key = SessionKey.of(run)
     last = tx.first(_LAST_EVENT, key.where)
     has_just_spoken = bool(last and last.author != "user" and last.idle_seconds < _SECONDS_TO_CLOSE)
-    return has_just_spoken or journal_rows.exists(tx, key, journal_rows.CLOSING, run.number)
+    if has_just_spoken or journal_rows.exists(tx, key, journal_rows.CLOSING, run.number):
+        return True
+    # It may have ended since its row was read, which takes the mark away.
+    now = run_rows.find(tx, key, run.number)
+    return now is None or now.end_time is not None
 
 
 def can_be_retried(tx: Transaction, last: Row) -> bool:
