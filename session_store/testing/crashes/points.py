@@ -10,8 +10,10 @@ from session_store.testing.support.comparing import as_plain
 
 
 class Points:
-    def __init__(self, fatal: CrashPoint | None, current_step: Callable[[], StepId]) -> None:
-        self.current_step, self._fatal = current_step, fatal
+    """`at_an_effect` is called before each effect is noted, and returns the step that it is in."""
+
+    def __init__(self, fatal: CrashPoint | None, at_an_effect: Callable[[], StepId]) -> None:
+        self.at_an_effect, self._fatal = at_an_effect, fatal
         self._passed: collections.Counter[PointKind] = collections.Counter()
 
     def reach(self, kind: PointKind, words: str) -> None:
@@ -26,9 +28,9 @@ class Points:
 _points: Points | None = None
 
 
-def start_counting(fatal: CrashPoint | None, current_step: Callable[[], StepId]) -> Points:
+def start_counting(fatal: CrashPoint | None, at_an_effect: Callable[[], StepId]) -> Points:
     global _points
-    _points = Points(fatal, current_step)
+    _points = Points(fatal, at_an_effect)
     return _points
 
 
@@ -43,6 +45,6 @@ def record_effect(name: str, /, *, key: str | None = None, **arguments: Any) -> 
         **arguments: What else it was given.
     """
     if _points:
-        step = _points.current_step()
+        step = _points.at_an_effect()
         write_note(Effect(name, None if key is None else str(key), as_plain(arguments), step))
         _points.reach(PointKind.IN_AN_EFFECT, f"inside the effect {name!r} of {step.words}")

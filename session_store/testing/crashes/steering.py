@@ -5,9 +5,12 @@ It only delays steps and appends, so whatever comes of it is something that can 
 
 import asyncio
 import dataclasses
-from typing import NamedTuple
+import itertools
+import types
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from typing import Any, NamedTuple
 
-from session_store.testing.crashes.trail import EventPlace, StepId
+from session_store.testing.crashes.trail import EventPlace, Moment, StepId
 
 # A run that cannot follow the order goes on freely after this long.
 _PATIENCE_SECONDS = 3.0
@@ -15,18 +18,17 @@ _PATIENCE_SECONDS = 3.0
 
 class Mark(NamedTuple):
     step: StepId | EventPlace
-    # False for the end of the step's own code, and True for the moment when ADK has all of its result.
-    # For an event, as in `EventSeen`.
-    is_leaving: bool
-    # For the moment when it gives an item, and not for its end: which one, from 0.
-    item: int | None = None
+    # For a step: BEGAN, TOUCHED, GAVE, RETURNED however its code ends, or LEFT. For an event, as in `EventSeen`.
+    moment: Moment
+    # How often the step has come to such a moment before.
+    number: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Course:
     marks: list[Mark]
-    # Steps that start others, or that were cancelled. They begin at once. The rest run one at a time.
-    begin_at_once: set[StepId]
+    # They have no mark, and go on at once.
+    unsteered: set[StepId]
     # The time that ADK gets to act on one result before it gets the next.
     pause_seconds: float
 
@@ -39,11 +41,25 @@ class Steering:
         self._next, self._is_free = 0, asyncio.Event()
         self._advance()
 
-    async def before_item(self, step: StepId, item: int) -> None:
-        """Before the step works on towards this item, or towards its end."""
-        if step not in self._course.begin_at_once:
-            mark = Mark(step, is_leaving=False, item=item)
-            await self.until(mark if mark in self._turns else Mark(step, is_leaving=False))
+    async def before_going_on(self, step: StepId) -> None:
+        """After each `await` of the step. It waits for its next mark, unless it has others to start first."""
+        for mark in self._still_to_come():
+            if mark.step == step:
+                return await self.until(mark)
+            if isinstance(mark.step, StepId) and step.holds(mark.step):
+                return None
+        if step not in self._course.unsteered:
+            await self.until(Mark(step, Moment.RETURNED))
+
+    def _still_to_come(self) -> Iterator[Mark]:
+        return (mark for mark in self._course.marks[self._next :] if mark not in self._passed)
+
+    def skip_touches_before(self, reached: Mark) -> None:
+        """A step may need the state less often this time."""
+        if reached in self._turns and reached not in self._passed:
+            for mark in itertools.takewhile(lambda each: each != reached, self._still_to_come()):
+                if mark[:2] == (reached.step, Moment.TOUCHED):
+                    self.passed(mark)
 
     async def before_event(self, mark: Mark) -> None:
         if mark in self._turns:
@@ -64,7 +80,7 @@ class Steering:
 
     def passed(self, mark: Mark) -> None:
         self._passed.add(mark)
-        if mark.is_leaving and mark in self._turns and self._course.pause_seconds:
+        if mark.moment is Moment.LEFT and mark in self._turns and self._course.pause_seconds:
             asyncio.get_running_loop().call_later(self._course.pause_seconds, self._advance)
         else:
             self._advance()
@@ -76,3 +92,21 @@ class Steering:
                 return
             self._next += 1
         self._is_free.set()
+
+
+@types.coroutine
+def held_after_each_await(work: Awaitable[Any], hold: Callable[[], Awaitable[None]]) -> Generator[Any, Any, Any]:
+    """Awaits the work. Each time that it could go on, `hold` is awaited first."""
+    inner = work.__await__()
+    try:
+        waits_for = inner.send(None)
+        while True:
+            try:
+                yield waits_for
+                yield from hold().__await__()
+            except BaseException as error:
+                waits_for = inner.throw(error)
+            else:
+                waits_for = inner.send(None)
+    except StopIteration as end:
+        return end.value

@@ -15,7 +15,7 @@ from session_store.testing.crashes.endings import Deviation, differences_from
 from session_store.testing.crashes.repeats import wrong_repeats
 from session_store.testing.crashes.steering import Course
 from session_store.testing.crashes.trail import CrashPoint, PointKind, PointReached
-from session_store.testing.crashes.trials import Trial
+from session_store.testing.crashes.trials import ON_THE_WAY, Trial
 from session_store.testing.processes.launcher import ensure_sendable
 from session_store.testing.support.probe import new_app_name
 from session_store.testing.support.services import (
@@ -127,8 +127,12 @@ class Sweep:
     def _whole_runs_for(self, trial: Trial) -> Iterator[Trial]:
         yield from self.whole_runs
         pauses = _PAUSES if any(True for _ in trial.racing_branches()) else ()
-        in_its_order = (trial.course(pause, with_items=with_items) for pause in pauses for with_items in (False, True))
-        with_appends = (trial.course_with_appends(with_checkpoints=each) for each in (False, True))
+        in_its_order = (trial.course(pause, moments) for pause in pauses for moments in ((), ON_THE_WAY))
+        with_appends = (
+            trial.course_with_appends(with_checkpoints=with_checkpoints, keeps_touches=keeps_touches)
+            for with_checkpoints in (False, True)
+            for keeps_touches in (True, False)
+        )
         swapped = itertools.islice(trial.courses_with_a_swap(0.02), _MOST_SWAPS)
         for course in itertools.chain(with_appends, in_its_order, swapped):
             steered = self._trial(course=course)

@@ -36,6 +36,8 @@ class Moment(enum.Enum):
     # ADK has reached the step. It then either runs, or is answered from the journal.
     REACHED = enum.auto()
     BEGAN = enum.auto()
+    # It has used the state or had an effect, for the first time since its last `await`.
+    TOUCHED = enum.auto()
     # An event, or a piece of an answer.
     GAVE = enum.auto()
     RETURNED = enum.auto()
@@ -68,8 +70,8 @@ class EventPlace(NamedTuple):
 class EventSeen(Note):
     place: EventPlace
     event_id: str
-    # False for the moment when its content is copied, and True for the one when its changes reach the state.
-    is_leaving: bool
+    # BEGAN when its content is copied, and LEFT when its changes reach the state.
+    moment: Moment
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from session_store.testing.crashes.conversation import Conversation, converse, warm_up
 from session_store.testing.crashes.steering import Course, Mark
@@ -27,6 +27,7 @@ from session_store.testing.processes.notes import KilledItself, Note, Notes, Not
 __tracebackhide__ = True
 
 ENDINGS = (Moment.RETURNED, Moment.RAISED, Moment.CANCELLED)
+ON_THE_WAY = (Moment.BEGAN, Moment.TOUCHED, Moment.GAVE)
 
 
 @dataclasses.dataclass
@@ -89,21 +90,27 @@ class Trial:
                 elif seen.moment in (Moment.LEFT, Moment.CANCELLED):
                     under_way.pop(seen.step, None)
 
-    def course(self, pause_seconds: float, *, with_items: bool = False) -> Course:
-        """The order in which its steps have finished for good. `with_items`, also that of the events that they gave."""
+    def course(self, pause_seconds: float, moments: Collection[Moment] = (), *, keeps_touches: bool = True) -> Course:
+        """The order in which its steps have finished for good, and have come to these `moments` on their way.
+
+        What a step did to the state before it was cut off lasts only if another has stored it, so `keeps_touches`
+        says which attempt counts.
+        """
         marks: dict[Mark, bool] = {}
         for notes in self.processes:
             lasting = len(notes if notes is self.processes[-1] else before_the_last_write(notes))
             for position, mark in _marks_in(notes):
-                if not marks.get(mark) and (mark.item is None or (with_items and mark.step not in self.outer_steps)):
+                if not marks.get(mark) and mark.moment in (Moment.RETURNED, Moment.LEFT, *moments):
                     marks.pop(mark, None)
-                    marks[mark] = position < lasting
-        cancelled = {step for step in self.steps if Mark(step, is_leaving=False) not in marks}
-        return Course(list(marks), self.outer_steps | cancelled, pause_seconds)
+                    marks[mark] = position < lasting and (keeps_touches or mark.moment is not Moment.TOUCHED)
+        cancelled = {step for step in self.steps if Mark(step, Moment.RETURNED) not in marks}
+        # The others begin when their first mark is due.
+        needed = [mark for mark in marks if mark.moment is not Moment.BEGAN or mark.step in cancelled]
+        return Course(needed, set() if moments else cancelled, pause_seconds)
 
-    def course_with_appends(self, *, with_checkpoints: bool) -> Course:
+    def course_with_appends(self, *, with_checkpoints: bool, keeps_touches: bool) -> Course:
         """Steps that share a value see when another's event is stored, and so does an agent that reads the events."""
-        course = self.course(0, with_items=True)
+        course = self.course(0, ON_THE_WAY, keeps_touches=keeps_touches)
         kinds = {"event", "summary", *["checkpoint"] * with_checkpoints}
         positions = {mark: position for position, mark in enumerate(course.marks)}
         after: dict[int, list[Mark]] = collections.defaultdict(list)
@@ -116,7 +123,7 @@ class Trial:
                 if position in seen:
                     reached = max(reached, positions.get(seen[position], -1))
                 elif isinstance(note, EventSeen) and note.event_id in stored and note.place.kind in kinds:
-                    after[reached].append(Mark(note.place, note.is_leaving))
+                    after[reached].append(Mark(note.place, note.moment))
         marks = [each for position, mark in enumerate(course.marks) for each in (mark, *after[position])]
         return dataclasses.replace(course, marks=list(dict.fromkeys([*after[-1], *marks])))
 
@@ -124,7 +131,7 @@ class Trial:
         """Of two steps that end at nearly the same moment, ADK may act on the second one's result first."""
         course = self.course(pause_seconds)
         racing = {frozenset((one.step, other.step)) for one, other in self._races()}
-        leaving = [mark for mark in course.marks if mark.is_leaving]
+        leaving = [mark for mark in course.marks if mark.moment is Moment.LEFT]
         for distance in (1, 2):
             for first, second in zip(leaving, leaving[distance:], strict=False):
                 if frozenset((first.step, second.step)) in racing:
@@ -134,13 +141,13 @@ class Trial:
 
 
 def _marks_in(notes: Notes, *more_ends: Moment) -> Iterator[tuple[int, Mark]]:
-    given: collections.Counter[StepId] = collections.Counter()
+    counts: collections.Counter[StepSeen] = collections.Counter()
     for position, seen in enumerate(notes):
-        if isinstance(seen, StepSeen) and seen.moment is Moment.GAVE:
-            yield position, Mark(seen.step, is_leaving=False, item=given[seen.step])
-            given[seen.step] += 1
-        elif isinstance(seen, StepSeen) and seen.moment in (Moment.RETURNED, Moment.RAISED, Moment.LEFT, *more_ends):
-            yield position, Mark(seen.step, is_leaving=seen.moment is Moment.LEFT)
+        if isinstance(seen, StepSeen) and seen.moment in (*ON_THE_WAY, Moment.LEFT):
+            yield position, Mark(seen.step, seen.moment, counts[seen])
+            counts[seen] += seen.moment is not Moment.LEFT
+        elif isinstance(seen, StepSeen) and seen.moment in (Moment.RETURNED, Moment.RAISED, *more_ends):
+            yield position, Mark(seen.step, Moment.RETURNED)
 
 
 def before_the_last_write(notes: Notes) -> list[Note]:

@@ -1,9 +1,11 @@
 """All that the sweep knows of the store's insides: it watches steps and writes, and ends a dead process's lease."""
 
 import asyncio
+import collections
 import contextlib
 import dataclasses
 import itertools
+import threading
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
@@ -15,6 +17,7 @@ from session_store.adk.steps import QUEUE_EVENT
 from session_store.intercept.places import Place, Work, here, in_words
 from session_store.runs import idempotency
 from session_store.runs.journaled import JournaledAttempt
+from session_store.runs.recovery.changes.state import TrackedState
 from session_store.runs.recovery.journal import Journal
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import tables
@@ -22,7 +25,7 @@ from session_store.storage.owners import SessionKey
 from session_store.storage.runs import run_rows
 from session_store.storage.store import Store
 from session_store.testing.crashes.points import start_counting
-from session_store.testing.crashes.steering import Course, Mark, Steering
+from session_store.testing.crashes.steering import Course, Mark, Steering, held_after_each_await
 from session_store.testing.crashes.trail import (
     CrashPoint,
     EventPlace,
@@ -41,6 +44,7 @@ from session_store.testing.processes.notes import write_note
 
 _END_LEASES = tables.runs.update().where(run_rows.OF_SESSION, tables.runs.c.end_time.is_(None)).values(lease_until=0)
 Items = AsyncGenerator[Any, None]
+_NO_MORE = object()
 
 
 async def end_leases(service: ColumnSessionService, app_name: str, user_id: str, session_id: str) -> None:
@@ -73,9 +77,15 @@ class Watcher:
     """It changes classes for good, as its process ends with the conversation."""
 
     def __init__(self, app: str, fatal: CrashPoint | None, course: Course | None) -> None:
-        self._app, self._points, self._steering = app, start_counting(fatal, _current_step), Steering(course)
+        self._app, self._points, self._steering = app, start_counting(fatal, self._touch), Steering(course)
         self._writes = itertools.count()
         self._places: dict[str, EventPlace] = {}
+        self._counts: collections.Counter[tuple[StepId, Moment]] = collections.Counter()
+        # Steps that have touched nothing since their last `await`.
+        self._untouched: set[StepId] = set()
+        self._thread = threading.current_thread()
+        self._replace(TrackedState, "_read", self._use_state)
+        self._replace(TrackedState, "__setitem__", self._use_state)
         self._replace(Journal, "perform", self._perform)
         self._replace(Journal, "arrange", self._arrange)
         self._replace(Journal, "_finish_again", self._finish_again)
@@ -95,22 +105,22 @@ class Watcher:
     async def _queue_event(self, original: Any, invocation: InvocationContext, event: Event) -> None:
         """The runner stores events in the order of this queue."""
         if isinstance(invocation.session_service, ColumnSessionService) and not event.partial:
-            await self._steering.before_event(Mark(_place_of(event, invocation.session), is_leaving=False))
+            await self._steering.before_event(Mark(_place_of(event, invocation.session), Moment.BEGAN))
         await original(invocation, event)
 
     async def _append_event(self, original: Any, service: Any, session: Session, event: Event) -> Any:
         if session.app_name == self._app and not event.partial:
             self._places[event.id] = _place_of(event, session)
-            await self._at_an_event(event.id, is_leaving=False)
+            await self._at_an_event(event.id, Moment.BEGAN)
         await original(service, session, event)
-        await self._at_an_event(event.id, is_leaving=True)  # A recovery that is still catching up writes it later.
+        await self._at_an_event(event.id, Moment.LEFT)  # A recovery that is still catching up writes it later.
         return event
 
-    async def _at_an_event(self, event_id: str, *, is_leaving: bool) -> None:
-        if place := self._places.pop(event_id, None) if is_leaving else self._places.get(event_id):
-            await self._steering.before_event(mark := Mark(place, is_leaving))
+    async def _at_an_event(self, event_id: str, moment: Moment) -> None:
+        if place := self._places.pop(event_id, None) if moment is Moment.LEFT else self._places.get(event_id):
+            await self._steering.before_event(mark := Mark(place, moment))
             self._steering.passed(mark)
-            write_note(EventSeen(place, event_id, is_leaving))
+            write_note(EventSeen(place, event_id, moment))
 
     async def _append(self, original: Any, store: Store, key: Any, seen: Any, events: Any, *rest: Any) -> Any:
         if key.app_name != self._app:
@@ -121,9 +131,9 @@ class Watcher:
         what = "the journal"
         if events:
             what = f"event {appended.version.seq}, from {events[-1].row.node_path or events[-1].row.author},"
-        self._points.reach(PointKind.AFTER_A_WRITE, f"after {what} was stored")
         for event in events:
-            await self._at_an_event(event.row.id, is_leaving=True)
+            await self._at_an_event(event.row.id, Moment.LEFT)
+        self._points.reach(PointKind.AFTER_A_WRITE, f"after {what} was stored")
         return appended
 
     def _finish_again(self, original: Any, journal: Journal, work: Work, position: int) -> Any:
@@ -155,22 +165,43 @@ class Watcher:
         if not has_run:
             self._points.reach(PointKind.WHILE_CATCHING_UP, f"after the journal had answered for {step.words}")
 
+    def _use_state(self, original: Any, *arguments: Any) -> Any:
+        self._touch()
+        return original(*arguments)
+
+    def _touch(self) -> StepId:
+        if (step := _current_step()) in self._untouched and threading.current_thread() is self._thread:
+            self._untouched.remove(step)
+            self._pass(step, Moment.TOUCHED)
+        return step
+
+    def _pass(self, step: StepId, moment: Moment) -> None:
+        self._steering.skip_touches_before(mark := Mark(step, moment, self._counts[step, moment]))
+        self._steering.passed(mark)
+        self._counts[step, moment] += 1
+        write_note(StepSeen(step, moment))
+
     async def _run(self, step: StepId, run: Callable[[], Items]) -> Items:
+        async def go_on() -> None:
+            await self._steering.before_going_on(step)
+            self._untouched.add(step)
+
         async def end(moment: Moment) -> None:
-            await self._steering.until(mark := Mark(step, is_leaving=False))
+            self._steering.skip_touches_before(mark := Mark(step, Moment.RETURNED))
+            await self._steering.until(mark)
             self._steering.passed(mark)
             write_note(StepSeen(step, moment))
             self._points.reach(PointKind.AT_A_STEPS_END, f"after {step.words} had ended, and before that was stored")
 
-        await self._steering.before_item(step, given := 0)
-        write_note(StepSeen(step, Moment.BEGAN))
+        await go_on()
+        self._pass(step, Moment.BEGAN)
+        await go_on()
         try:
             async with contextlib.aclosing(run()) as items:
-                async for item in items:
-                    self._steering.passed(Mark(step, is_leaving=False, item=given))
-                    write_note(StepSeen(step, Moment.GAVE))
+                while (item := await held_after_each_await(anext(items, _NO_MORE), go_on)) is not _NO_MORE:
+                    self._pass(step, Moment.GAVE)
                     yield item
-                    await self._steering.before_item(step, given := given + 1)
+                    await go_on()
         except (asyncio.CancelledError, GeneratorExit):
             write_note(StepSeen(step, Moment.CANCELLED))
             raise
@@ -181,7 +212,7 @@ class Watcher:
 
     async def _until_left(self, step: StepId, items: Items) -> Items:
         async def leave() -> None:
-            await self._steering.until(mark := Mark(step, is_leaving=True))
+            await self._steering.until(mark := Mark(step, Moment.LEFT))
             self._steering.passed(mark)
             write_note(StepSeen(step, Moment.LEFT))
 
