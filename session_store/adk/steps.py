@@ -26,6 +26,8 @@ QUEUE_EVENT = "_enqueue_event"
 # Methods of a workflow. One starts a node's task: (the loop's state, context, the node's name, its trigger). It calls
 # the other just before it acts on such a task's end.
 START_NODE, TAKE_ENDED_NODE = "_start_node_task", "_pop_completed_task"
+# The method of a `State` that looks for changes made in place. Older releases have none.
+FIND_CHANGES = "_record_nested_writes"
 # What a node leaves in its context for ADK to act on, besides its actions. Older releases lack some of these.
 _NODE_RESULT: dict[str, Any] = {
     "_output_value": None,

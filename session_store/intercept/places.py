@@ -101,6 +101,10 @@ class Place:
             self._first_tries[kind, context.node_path] = child.address
         return child
 
+    @property
+    def is_beside_others(self) -> bool:
+        return any(each.has_run_several for each in self.lineage())
+
     def lineage(self) -> Iterator["Place"]:
         """This place, and those above it up to the root."""
         place: Place | None = self
@@ -193,6 +197,8 @@ class StepJournal(Protocol):
     async def before_call(self, place: Place, name: str, node_input: Any) -> str:
         """Before `ctx.run_node`, which numbers its nodes in the order of the calls. Returns the call's own name."""
 
+    async def after_call(self, place: Place) -> None: ...
+
     async def before_code_execution(self, place: Place) -> None: ...
 
     def begin_invocation(self, place: Place, invocation: Any) -> None: ...
@@ -275,4 +281,4 @@ class PassingJournal:
 
     begin_invocation = has_started = is_new_path = is_first_at = note_silent_end = remember = _nothing
     see_agents_input = see_unstored = _nothing
-    before_code_execution = has_finished_silently = store = _nothing_later
+    after_call = before_code_execution = has_finished_silently = store = _nothing_later

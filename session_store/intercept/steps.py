@@ -25,6 +25,7 @@ from google.adk.plugins.base_plugin import BasePlugin
 from google.adk.plugins.plugin_manager import PluginManager
 from google.adk.runners import Runner
 from google.adk.sessions.in_memory_session_service import InMemorySessionService
+from google.adk.sessions.state import State
 from google.adk.workflow import BaseNode, JoinNode, NodeTimeoutError, Workflow
 
 from session_store.adk import execution
@@ -51,6 +52,8 @@ def install() -> None:
 
         wrapping(owner, name, here, while_the_run_lasts)
 
+    if hasattr(State, private.FIND_CHANGES):
+        hook(State, private.FIND_CHANGES, _in_no_place)
     hook(Runner, "run_async", _run_runner)
     hook(Runner, private.NEW_INVOCATION, _new_invocation)
     hook(InMemorySessionService, "append_event", _append_in_memory)
@@ -302,9 +305,14 @@ async def _call_node(
     name = getattr(node, "name", None) or getattr(node, "__name__", "")
     token = _call.set(await place.journal.before_call(place, name, node_input))
     try:
-        return await original(context, node, node_input, **options)
+        result = await original(context, node, node_input, **options)
+    except Exception:
+        await place.journal.after_call(place)
+        raise
     finally:
         _call.reset(token)
+    await place.journal.after_call(place)
+    return result
 
 
 async def _run_with_timeout(
@@ -328,6 +336,15 @@ async def _decide_on_retry(place: Place, original: Any, node_runner: Any, *argum
     if decision := await original(node_runner, *arguments):
         place.journal.remember(place, question, True)
     return decision
+
+
+def _in_no_place(place: Place, original: Any, state: State) -> None:
+    """ADK also looks at a node's state from its caller's place. That is no use of the state by the caller."""
+    token = here.set(None)
+    try:
+        original(state)
+    finally:
+        here.reset(token)
 
 
 # Agents

@@ -8,7 +8,7 @@
 """
 
 from tests.generated.building import answer, build, run_options
-from tests.generated.cases import features_of, generate, parts_of
+from tests.generated.cases import contested, features_of, generate, parts_of
 from tests.generated.work import Observer
 
-__all__ = ["Observer", "answer", "build", "features_of", "generate", "parts_of", "run_options"]
+__all__ = ["Observer", "answer", "build", "contested", "features_of", "generate", "parts_of", "run_options"]

@@ -43,6 +43,33 @@ def generate(seed, release=adk.RELEASE, *, without=()):
     return _Drawing(seed, lacking | set(without)).case()
 
 
+def contested(seed):
+    """A small case whose branches all count in one key, or append to one list, again and again."""
+    drawing = _Drawing(seed, {"plugin", "has_timeout", "interval", "gather", "first_wins", "agent_tool"})
+    case, where = drawing.case(), Where(writes=(), reads=("n", "cart"), may_ask=False)
+    keys = drawing.random.choice([["race"], ["race cart"], ["race", "race cart"]])
+
+    def part(beside):
+        drawing.budget = 1
+        return drawing.node(beside, drawing.pick(function=2, generator=4, llm=1, custom=1, dynamic=1))
+
+    def branch(beside):
+        return drawing.some(1, 2, lambda: part(beside))
+
+    join = drawing.part("join", branches=drawing.some(2, 3, lambda: branch(drawing.beside_others(where))))
+    for each in parts_of(join["branches"]):
+        if "work" in each:
+            each["work"]["writes"] = drawing.random.sample(keys, drawing.random.randint(1, len(keys)))
+    state = case["state"] | {key: [] for key in drawing.lists}
+    return case | {
+        "root": drawing.part("workflow", stages=[join]),
+        "turns": 1,
+        "compaction": "off",
+        "few_model_calls": False,
+        "state": state,
+    }
+
+
 def parts_of(value):
     """Each part in a case or a part, outer ones first."""
     if isinstance(value, dict) and "kind" in value:

@@ -109,10 +109,6 @@ class NodeBuilder:
         return node(waiting if part["is_async"] else plain, name=part["name"], timeout=timeout)
 
     def generator(self, part):
-        # It writes in the middle of its step, and the sweep can give a whole run only the order in which steps end.
-        writes = [key for key in part["work"]["writes"] if not key.startswith("race")]
-        part = part | {"work": part["work"] | {"writes": writes}}
-
         async def run(ctx, node_input=None):
             # No receipts: what it has stored before it is cut off stays, so it must say the same again.
             seen = None

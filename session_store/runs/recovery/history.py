@@ -1,6 +1,6 @@
 """The run's handle on its session. A later attempt begins on the session as the run found it, and catches up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 from google.adk.events.event import Event
@@ -11,8 +11,8 @@ from session_store.events.flatten import flatten_state
 from session_store.events.jsontext import canonical
 from session_store.events.state import without_temp
 from session_store.intercept.places import Place, here
-from session_store.runs.recovery.changes.in_place import InPlaceChanges, can_change
-from session_store.runs.recovery.changes.state import ABSENT, SeenBefore, TrackedState
+from session_store.runs.recovery.changes.lasting import LastingChanges
+from session_store.runs.recovery.changes.state import ABSENT, Changes, TrackedState
 from session_store.runs.recovery.order import Order, addresses_above
 from session_store.runs.recovery.records import LineKind, Pending, Recorded
 from session_store.runs.recovery.repeats import KeepTime, Repeats
@@ -27,20 +27,19 @@ class SessionHistory:
         recorded: Recorded,
         pending: Pending,
         order: Order,
-        encode: Callable[[Any], Any],
-        decode: Callable[[Any], Any],
+        encode: Callable[..., Any],
+        decode: Callable[..., Any],
         keep_time: KeepTime,
     ) -> None:
         self._recorded, self._pending, self._order = recorded, pending, order
         self._encode, self._decode, self._keep_time = encode, decode, keep_time
         self.session: Session | None = None
-        self._seen_before: dict[tuple[str, str], SeenBefore] = {}
-        self._changed_in_place = {(address, key): each for address, key, each in recorded.others[LineKind.CHANGED]}
-        self.in_place = InPlaceChanges(self._changed_in_place)
+        self.lasting = LastingChanges(recorded, pending, order, encode)
+        self.in_place, self.tracked = self.lasting.in_place, self.lasting.tracked
         self._state = self.tracked({})
         # The number of the session's events when the run first loaded it.
         self.found_seq: int | None = found[0] if (found := recorded.last(LineKind.FOUND)) else None
-        self.repeats = Repeats((), (), keep_time)
+        self.repeats = Repeats((), (), keep_time, self.in_place)
         self._stored: Sequence[tuple[int, Event]] = ()
         # New events of steps that had finished. They are stored only once the whole journal has been found to fit.
         self.held_back: list[NewEvent] = []
@@ -57,19 +56,12 @@ class SessionHistory:
         version = self.session and version_of(self.session)
         return version.seq if isinstance(version, SessionVersion) else 0
 
-    def tracked(self, state: dict[str, Any]) -> TrackedState:
-        return TrackedState(state, self.in_place, self._seen_before)
-
-    def key_in_doubt(self) -> str | None:
-        """One whose value may or may not hold the change of a step that was cut off."""
-        for (address, key), before_changes in self._changed_in_place.items():
-            if before_changes is None and not self._order.has_finished(address):
-                return str(key)
-        return None
-
     def take_stored(self, events: Sequence[tuple[int, Event]]) -> list[Event]:
         """`events` are all after `found_seq`. Returns those that are not the run's own."""
-        self.repeats, self._stored = Repeats(self._recorded.others[LineKind.EVENT], events, self._keep_time), events
+        self.repeats, self._stored = (
+            Repeats(self._recorded.others[LineKind.EVENT], events, self._keep_time, self.in_place),
+            events,
+        )
         return [event for _, event in events if event.id not in self.repeats.own_ids]
 
     def begin(self, session: Session) -> TrackedState:
@@ -80,8 +72,7 @@ class SessionHistory:
             state.put(key, value)
         state.touched.update(found)
         state.on_first_touch, state.stored_events = self._note_first_touch, lambda: self.seq
-        for address, key, *seen, writes in self._recorded.others[LineKind.SAW]:
-            self._seen_before[address, key] = SeenBefore(self._decode(seen[0]) if seen else ABSENT, writes)
+        self.lasting.begin(state, self._decode)
         self.session, self._state = session, state
         session.state = state
 
@@ -101,27 +92,25 @@ class SessionHistory:
         if isinstance(key, str) and not key.startswith(TEMP):
             self._pending.add(LineKind.WAS, key, *([] if value is ABSENT else [self._encode(value)]))
 
-    def note_steps_beside(self, state: TrackedState, step: Place, changes: dict[str, Any]) -> None:
-        """At a step's end. What it stores can hold the changes of steps that are still running."""
-        self._note_what_was_seen(state.built_on(step, changes))
-        for value in changes.values():
-            for address, key, before_changes in self.in_place.of_steps_beside(step, value):
-                if not key.startswith(TEMP):
-                    self._pending.add(LineKind.CHANGED, address, key, before_changes and list(before_changes))
+    def note_end(self, state: TrackedState, step: Place, used: Set[str], changes: dict[str, Any]) -> None:
+        """What the step stores may hold, or rest on, the changes of steps that are still running."""
+        if state is self._state:
+            self.lasting.note_in_state(state, step, used)
+        self.lasting.note_in_values(state, step, changes)
 
     def note_progress(self, events: Sequence[Event]) -> None:
-        """Before their write. If their step is cut off, a sibling may run first, and must not take the same count."""
+        """Before their write. If their step is cut off, a sibling may run first, and must find what they hold."""
         for number, event in enumerate(events, len(self.held_back) + 1):
-            delta = without_temp(event.actions.state_delta) if event.actions else None
-            if delta and (counting := self._state.counted_so_far(self.repeats.address_of(event), delta)):
-                self._note_what_was_seen(counting)
-                values = {key: delta[key] for _, key, *_ in counting}
-                self._order.add(LineKind.OUTSIDE, "", [self._encode(values), [], self.seq + number])
-
-    def _note_what_was_seen(self, counting: Sequence[tuple[str, str, Any, int]]) -> None:
-        for address, key, seen, writes in counting:
-            if not key.startswith(TEMP):
-                self._pending.add(LineKind.SAW, address, key, *([] if seen is ABSENT else [self._encode(seen)]), writes)
+            place = self.repeats.place_of(event)
+            if place and place.is_beside_others:
+                delta = event.actions.state_delta if event.actions else {}
+                shared = [key for key, value in delta.items() if self._state.is_own_object(key, value)]
+                self.lasting.note_in_state(self._state, place, shared)
+                if self._state.is_running(place):
+                    self.lasting.note(
+                        Changes({k: v for k, v in without_temp(delta).items() if k not in shared}, {}),
+                        self.seq + number,
+                    )
 
     def without_repeats(self, session: Session, events: list[Event], root: Place) -> list[Event]:
         """Before an append. Gives the handle the events that an earlier attempt has stored, and returns the others."""
@@ -142,7 +131,7 @@ class SessionHistory:
         for event in events:
             for key, value in event.actions.state_delta.items() if event.actions else ():
                 self._state.touch(key)
-                if value is self._state.peek(key) and can_change(value):
+                if self._state.is_own_object(key, value):
                     self.repeats.note_shared(event, key)
 
     def after_append(self, events: Sequence[Event], seq: float) -> None:
@@ -152,14 +141,13 @@ class SessionHistory:
     def take_outside(self, changes: dict[str, Any], seq: int) -> None:
         """For state that others have changed, up to this event."""
         if changes:
-            removed = [key for key, value in changes.items() if value is ABSENT]
-            change = [self._encode({key: changes[key] for key in changes if key not in removed}), removed, seq]
             self._state.apply(changes, seq + 0.5)
-            self._order.add(LineKind.OUTSIDE, "", change)
+            self.lasting.note(Changes(changes, {}), seq)
 
-    def apply_outside(self, change: Any) -> None:
-        values, removed, seq = change
-        self._state.apply(self._decode(values) | dict.fromkeys(removed, ABSENT), seq + 0.5)
+    def restore(self, line: Any, position: int) -> None:
+        data, removed, stored_events = line
+        values = self._decode(data, self._state, position) | dict.fromkeys(removed, ABSENT)
+        self._state.restore(None, values, stored_events, position)
 
     def see_again(self, event: Event, place: Place) -> None:
         """For an event that a finished step gives again. The events of its parts that came before it go first."""
@@ -173,6 +161,7 @@ class SessionHistory:
 
     def note_input(self, place: Place, index: int) -> None:
         assert self.session
+        self.repeats.inputs[self.session.events[index].id] = place.address
         for address in addresses_above(place.address):
             self._inputs.setdefault(address, {}).setdefault(self.session.events[index].id, index)
 

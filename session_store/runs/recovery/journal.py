@@ -4,6 +4,7 @@ import asyncio
 import bisect
 import contextlib
 import enum
+import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -65,7 +66,7 @@ class Journal:
         self._host, self._recorded, self._outline, self._keep_secrets = host, recorded, outline, keep_secrets
         self._loop, self.is_closed = asyncio.get_running_loop(), False
         self.pending = Pending(recorded.rows)
-        self.order = Order(recorded, self.pending, lambda change: self.history.apply_outside(change))
+        self.order = Order(recorded, self.pending, lambda *line: self.history.restore(*line))
         self._notes = NotedCalls(recorded, self.pending, self.encode, self.decode)
         self.recall, self.remember = self._notes.recall, self._notes.remember
         self.history: SessionHistory = SessionHistory(
@@ -98,9 +99,9 @@ class Journal:
     def encode(self, value: Any, of_the_state: dict[int, str] | None = None) -> Any:
         return values.Encoder(keep_secrets=self._keep_secrets, of_the_state=of_the_state).whole(value)
 
-    def decode(self, data: Any, state: TrackedState | None = None) -> Any:
-        """Values of the `state` that were changed in place get their content."""
-        into_state = None if state is None else state.restore_in_place
+    def decode(self, data: Any, state: TrackedState | None = None, position: float = 0) -> Any:
+        """Values of the `state` that were changed in place get the content that they had at this position."""
+        into_state = None if state is None else functools.partial(state.restore_in_place, position)
         try:
             return values.Decoder(self._on_use_of_a_lost_value, self._may_copy_headers, into_state).decode(data)
         except UnknownClass as unknown:
@@ -159,7 +160,7 @@ class Journal:
         elif found[2] != self._outline.edges:  # This code's nodes may be cut off in turn.
             self.pending.add(LineKind.FOUND, *found[:2], self._outline.edges, *found[3:])
             self.pending.holds_up_effects = True
-        if key := self.history.key_in_doubt():
+        if key := self.history.lasting.key_in_doubt():
             raise self._host.stop_for_good(
                 f"Steps side by side have changed the state's {key!r} in place, and it may hold the change of one that "
                 "was cut off. Give each step a key of its own"
@@ -225,6 +226,12 @@ class Journal:
         await self._start(call, None)
         place.calls += 1
         return f"{name} {place.calls}"
+
+    async def after_call(self, place: Place) -> None:
+        """What a step that was cut off does after its last stored call is new work."""
+        is_cut_off = self.order.position_of(LineKind.OUTCOME, place.address) is None
+        if place.is_step and is_cut_off and self.order.has_reached_all_below(place.address):
+            await self.order.until()
 
     @contextlib.contextmanager
     def _running(self, place: Place) -> Iterator[None]:
@@ -346,6 +353,8 @@ class Journal:
                         held.append(item)
                         continue
                     if not item.partial:
+                        if work.yields_events and (state := state_of(work)) is not None:
+                            state.note_event(place, item.actions.state_delta)
                         so_far, changes = effects_of(work, has_ended=False)
                         early.append([len(self.order.lines), self.encode([item, so_far], changes.in_place)])
                     yield item
@@ -389,6 +398,8 @@ class Journal:
         below: Sequence[Event] = (),
     ) -> int | None:
         place = work.place
+        state = state_of(work)
+        used = set(state.keys_used_by(place)) if state is not None else set()
         effects, changes = self._effects_at_the_end(work)
         fails_in_part = error is not None and not work.may_fail_as_a_whole and _has_started_others(place)
         must_run_again = place.running or fails_in_part
@@ -396,8 +407,8 @@ class Journal:
             return None
         if must_run_again:
             effects.pop("invocation", None)  # Its model calls count again by themselves.
-        if changes.values:  # Only now: a step that is cut off gives no state back.
-            self.history.note_steps_beside(work.invocation.session.state, place, changes.values)
+        if state is not None and used:  # Only now: a step that is cut off gives no state back.
+            self.history.note_end(state, place, used, changes.values)
         self.pending.holds_up_steps = True
         last = self.encode([list(held), effects, error], changes.in_place)
         value = {"outcome": ending.value, "early": early, "last": last}
@@ -417,9 +428,9 @@ class Journal:
         try:
             for after, data in recorded["early"]:
                 await self.order.until(min(after, position))
-                item, effects = self.decode(data, state_of(work))
+                item, effects = self.decode(data, state_of(work), after - 0.5)
                 self.history.see_again(item, place)
-                restore(work, effects)
+                restore(work, effects, after - 0.5)
                 yield item
             await (self.order.forever() if recorded["outcome"] == Ending.STOPPED else self.order.until(position))
         except (asyncio.CancelledError, GeneratorExit):
@@ -428,7 +439,7 @@ class Journal:
             elif not self._host.is_stopped:
                 self.does_not_fit(place, "it is cancelled, where it had finished")
             raise
-        for event in self.decode(recorded.get("below", []), state_of(work)):
+        for event in self.decode(recorded.get("below", []), state_of(work), position):
             self.history.repeats.see(event, place)
             if event.actions.compaction:  # ADK shows it to nobody.
                 bisect.insort(work.invocation.session.events, event, key=lambda each: each.timestamp)
@@ -443,14 +454,14 @@ class Journal:
 
     def _finish_again(self, work: Work, position: int) -> tuple[list[Any], BaseException | None]:
         kind, _, _, recorded = self.order.lines[position]
-        held, effects, error = self.decode(recorded["last"], state_of(work))
+        held, effects, error = self.decode(recorded["last"], state_of(work), position)
         for item in held if work.yields_events else ():
             self.history.repeats.see(item, work.place)
         if kind == LineKind.END:
             self.history.adopt(work.place)
             for time_before, event in self.decode(recorded.get("inputs", [])):
                 self.history.put_input_back(work.place, time_before, event)
-        restore(work, effects)
+        restore(work, effects, position)
         self.order.mark_passed(position)
         return held, error
 

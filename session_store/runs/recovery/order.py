@@ -19,8 +19,8 @@ def addresses_above(address: str) -> Iterator[str]:
 
 
 class Order:
-    def __init__(self, recorded: Recorded, pending: Pending, apply_outside: Callable[[Any], None]) -> None:
-        self.lines, self._pending, self._apply_outside = list(recorded.ordered), pending, apply_outside
+    def __init__(self, recorded: Recorded, pending: Pending, restore: Callable[[Any, int], None]) -> None:
+        self.lines, self._pending, self._restore = list(recorded.ordered), pending, restore
         self._recorded = len(self.lines)
         undone = {position for [positions] in recorded.others[LineKind.UNDO] for position in positions}
         finished = {line[1] for n, line in enumerate(self.lines) if line[0] == LineKind.END and n not in undone}
@@ -35,7 +35,7 @@ class Order:
             elif position not in undone:
                 self._positions[kind, address] = position
                 self._last_below.update(dict.fromkeys(above, position))
-        self._next = 0
+        self._next, self._last_reached = 0, -1
         self._waiting: dict[int, list[asyncio.Future[None]]] = collections.defaultdict(list)
         self._last_line_at = time.monotonic()
         self.on_passed_all: Callable[[], None] = lambda: None
@@ -57,6 +57,9 @@ class Order:
     def has_lines_below(self, address: str) -> bool:
         """Of those that are still to be passed."""
         return self._last_below.get(address, -1) >= self._next
+
+    def has_reached_all_below(self, address: str) -> bool:
+        return self._last_below.get(address, -1) <= self._last_reached
 
     def add(self, kind: LineKind, address: str, value: Any) -> int:
         now = time.monotonic()
@@ -82,6 +85,7 @@ class Order:
         await turn
 
     def mark_passed(self, position: int) -> None:
+        self._last_reached = max(self._last_reached, position if position <= self._next else -1)
         if self.lines[position][0] == LineKind.LEFT:
             self._later(_PASSES_AFTER_A_NODE, position)
         else:
@@ -96,9 +100,9 @@ class Order:
 
     def _advance(self) -> None:
         was_at = self._next
-        while not self.is_passed and (self._next in self._passed or self.lines[self._next][0] == LineKind.OUTSIDE):
-            if self.lines[self._next][0] == LineKind.OUTSIDE:
-                self._apply_outside(self.lines[self._next][3])
+        while not self.is_passed and (self._next in self._passed or self.lines[self._next][0] == LineKind.STATE):
+            if self.lines[self._next][0] == LineKind.STATE:
+                self._restore(self.lines[self._next][3], self._next)
             self._next += 1
         if self.is_passed:
             passed_all, self.on_passed_all = self.on_passed_all, lambda: None

@@ -30,10 +30,10 @@ class LineKind(enum.StrEnum):
     OUTCOME = "outcome"
     LEFT = "left"  # A node has handed its result to what started it.
     TIMEOUT = "timeout"  # A node is cancelled, because its time is up.
-    OUTSIDE = "outside"  # State that others have changed, or that a running step has stored beside others.
+    STATE = "state"  # Values that others have changed, or that hold the lasting changes of running steps.
     # A state key, and its value before the run first touched it. The value is left out if the key was not set.
     WAS = "was"
-    # A step that is still running has changed a state key on which a finished one, or a stored event, has built.
+    # Lasting writes of a running step: its address, the key, the value that it had found if any, and their number.
     SAW = "saw"
     # The same for a value that it has changed in place: the content before each change, or null if that is not known.
     CHANGED = "changed"
@@ -50,7 +50,7 @@ class LineKind(enum.StrEnum):
     UNFIT = "unfit"
 
 
-ORDERED = (LineKind.START, LineKind.END, LineKind.OUTCOME, LineKind.LEFT, LineKind.TIMEOUT, LineKind.OUTSIDE)
+ORDERED = (LineKind.START, LineKind.END, LineKind.OUTCOME, LineKind.LEFT, LineKind.TIMEOUT, LineKind.STATE)
 
 
 @dataclasses.dataclass

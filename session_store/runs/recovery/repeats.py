@@ -12,7 +12,7 @@ from google.adk.sessions.session import Session
 from session_store.events.flatten import flatten_state
 from session_store.events.jsontext import canonical
 from session_store.intercept.places import Place, PlaceKind
-from session_store.runs.recovery.changes.in_place import can_change
+from session_store.runs.recovery.changes.in_place import InPlaceChanges, can_change
 from session_store.runs.recovery.changes.state import TrackedState
 from session_store.runs.recovery.order import addresses_above
 from session_store.runs.recovery.records import Line, LineKind
@@ -24,6 +24,7 @@ KeepTime = Callable[[Place, Event, str], None]
 class _Stored(NamedTuple):
     seq: int
     event: Event
+    address: str
     # The keys for which it held the state's own object. The ends of steps give that its content, and not this event.
     shared: list[str]
 
@@ -31,16 +32,17 @@ class _Stored(NamedTuple):
 @dataclasses.dataclass
 class _New:
     likeness: str
-    address: str
+    place: Place
     shared: list[str] = dataclasses.field(default_factory=list)
     is_edited: bool = False
 
 
-def likeness(event: Event, place: Place) -> str:
+def likeness(event: Event, place: Place, in_place: InPlaceChanges) -> str:
     """What an event has in common with its repeat.
 
     Events that ADK makes come again in the same order, so their kind is enough. A step that was cut off may say
-    something else the second time, so its own events must be equal, apart from ids that it draws at random.
+    something else the second time, so its own events must be equal, apart from ids that it draws at random,
+    and from lists and dicts that it shares with steps beside it.
     """
     parts = (event.content and event.content.parts) or ()
     calls = [(part.function_call or part.function_response) for part in parts]
@@ -52,7 +54,10 @@ def likeness(event: Event, place: Place) -> str:
     if place.is_step:
         said = [part for part, call in zip(parts, calls, strict=True) if not call]
         asked = [_without_ids(call, event) for call in event.get_function_calls()]
-        alike += [said, asked, event.output, actions.route, actions.state_delta]
+        delta = actions.state_delta
+        if place.is_beside_others:
+            delta = {key: value for key, value in delta.items() if not in_place.is_shared_by(place, value)}
+        alike += [said, asked, event.output, actions.route, delta]
     return digest(alike)[0]
 
 
@@ -65,8 +70,10 @@ def _without_ids(call: Any, event: Event) -> Any:
 class Repeats:
     """`keep_time` gets each event of an inner run, with its likeness."""
 
-    def __init__(self, lines: Iterable[Line], stored: Sequence[tuple[int, Event]], keep_time: KeepTime) -> None:
-        self._keep_time = keep_time
+    def __init__(
+        self, lines: Iterable[Line], stored: Sequence[tuple[int, Event]], keep_time: KeepTime, in_place: InPlaceChanges
+    ) -> None:
+        self._keep_time, self._in_place = keep_time, in_place
         by_id = {event.id: (seq, event) for seq, event in stored}
         # Stored events that have not come again yet: by id, by likeness, and by each address at or above their own.
         self._awaited: dict[str, _Stored] = {}
@@ -74,7 +81,7 @@ class Repeats:
         self._below: dict[str, collections.deque[str]] = collections.defaultdict(collections.deque)
         for id, alike, address, *shared in lines:
             if id in by_id:
-                self._awaited[id] = _Stored(*by_id[id], shared)
+                self._awaited[id] = _Stored(*by_id[id], address, shared)
                 self._alike[alike].append(id)
                 for each in (address, *addresses_above(address)):
                     self._below[each].append(id)
@@ -83,6 +90,8 @@ class Repeats:
         # Events on their way to the session: the repeats, and the new ones.
         self._repeats: dict[str, _Stored] = {}
         self._new: dict[str, _New] = {}
+        # The handle has the agents' inputs too, which are never stored. For each one's id, the address that it is for.
+        self.inputs: dict[str, str] = {}
 
     def see(self, event: Event, place: Place, *, keeps_its_id: bool = False) -> None:
         """The innermost place sees an event first. A repeat gets the stored one's ids there, before ADK uses them.
@@ -93,12 +102,12 @@ class Repeats:
             return
         stored = self._awaited.pop(event.id, None)
         if stored is None:
-            alike = "" if keeps_its_id else likeness(event, place)
+            alike = "" if keeps_its_id else likeness(event, place, self._in_place)
             candidates = self._alike.get(alike) if alike else None
             while candidates and stored is None:
                 stored = self._awaited.pop(candidates.popleft(), None)
             if stored is None:
-                self._new[event.id] = _New(alike, place.address)
+                self._new[event.id] = _New(alike, place)
                 if alike and place.is_in_an_inner_run:
                     self._keep_time(place, event, alike)
                 return
@@ -114,11 +123,11 @@ class Repeats:
     def likeness_of(self, event: Event) -> str | None:
         return self._new[event.id].likeness if event.id in self._new else None
 
-    def address_of(self, event: Event) -> str | None:
-        return self._new[event.id].address if event.id in self._new else None
+    def place_of(self, event: Event) -> Place | None:
+        return self._new[event.id].place if event.id in self._new else None
 
     def is_from_below(self, event: Event, address: str) -> bool:
-        return event.id in self._new and self._new[event.id].address.startswith(f"{address}/")
+        return event.id in self._new and self._new[event.id].place.address.startswith(f"{address}/")
 
     def note_edited(self, event: Event) -> None:
         """A plugin has changed its values in place, and is not shown its repeat."""
@@ -131,7 +140,7 @@ class Repeats:
 
     def lines_for(self, ids: Iterable[str]) -> list[Line]:
         known = ((id, self._new[id]) for id in ids if id in self._new)
-        return [[LineKind.EVENT.value, id, new.likeness, new.address, *new.shared] for id, new in known]
+        return [[LineKind.EVENT.value, id, new.likeness, new.place.address, *new.shared] for id, new in known]
 
     def forget(self, ids: Iterable[str]) -> None:
         for id in ids:
@@ -139,11 +148,12 @@ class Repeats:
 
     def put_in_its_place(self, session: Session, event: Event) -> None:
         """Gives the handle what appending the repeat would have given it."""
-        seq, stored, shared = self._repeats.pop(event.id)
-        live = event.actions.state_delta
-        delta = {key: _as_first_given(live.get(key, value), value) for key, value in stored.actions.state_delta.items()}
+        stored, live = self._repeats.pop(event.id), event.actions.state_delta
+        first, shared = stored.event.actions.state_delta, stored.shared
+        delta = {key: _as_first_given(live.get(key, value), value) for key, value in first.items()}
+        delta |= _present(session, shared)
         delta |= {key: value for key, value in live.items() if key.startswith(TEMP) or key in shared}
-        self._add(session, stored, delta, seq)
+        self._add(session, stored, delta)
 
     def adopt(self, session: Session, address: str, before: Event | None = None) -> None:
         """Adds the events from this place that will not come again to the handle: all, or those before one."""
@@ -154,23 +164,28 @@ class Repeats:
             if stored and limit is not None and stored.seq > limit:
                 return
             if self._awaited.pop(ids.popleft(), None) and stored:
-                present = {key: value for key in stored.shared if can_change(value := dict.get(session.state, key))}
-                self._add(session, stored.event, copy.deepcopy(stored.event.actions.state_delta) | present, stored.seq)
+                delta = copy.deepcopy(stored.event.actions.state_delta) | _present(session, stored.shared)
+                self._add(session, stored, delta)
 
-    def _add(self, session: Session, event: Event, delta: dict[str, Any], seq: int) -> None:
+    def _add(self, session: Session, stored: _Stored, delta: dict[str, Any]) -> None:
         """Branches may come back in another order than the stored one, which prompts and summaries go by."""
-        place = len(session.events)
+        place, seq = len(session.events), stored.seq
+        above = {stored.address, *addresses_above(stored.address)}
         for before in reversed(range(place)):
             other = session.events[before].id
-            if self._seqs.get(other, seq) < seq:
+            if self._seqs.get(other, seq) < seq or self.inputs.get(other) in above:
                 break
             if other in self._seqs or other in self._new:
                 place = before
-        session.events.insert(place, event)
+        session.events.insert(place, stored.event)
         if isinstance(session.state, TrackedState):
             session.state.apply(delta, seq)
         else:
             session.state.update(delta)
+
+
+def _present(session: Session, keys: list[str]) -> dict[str, Any]:
+    return {key: value for key in keys if can_change(value := dict.get(session.state, key))}
 
 
 def _as_first_given(live: Any, stored: Any) -> Any:

@@ -39,7 +39,9 @@ class _Record(NamedTuple):
 
 
 class _Ending:
-    def __init__(self, trial: Trial, ignore: Collection[str], races: set[tuple[str | None, str | None]]) -> None:
+    def __init__(
+        self, trial: Trial, ignore: Collection[str], races: set[tuple[str | None, str | None]], cut_off: set[str]
+    ) -> None:
         self._app, self._ignore, self._races = trial.app, ignore, races
         stored = trial.stored
         self.records = [self._record("runs", None, f"run {n}", list(run)) for n, run in enumerate(stored.runs, 1)]
@@ -57,7 +59,10 @@ class _Ending:
         racing = {branch for pair in races for branch in pair if branch}
         self._racing_nodes = {e["node_info"]["path"] for e in stored.events if masked(e["branch"]) in racing}
         by_time = {event["timestamp"]: event["id"] for event in stored.events}
-        self.records += [self._event(event, by_time) for event in self._telling(stored.events)]
+        self.records += [
+            self._event(event, by_time)
+            for event in self._telling(_without_copies(stored.events, cut_off if races else set()))
+        ]
 
     def _telling(self, events: list[PlainEvent]) -> list[PlainEvent]:
         """How many checkpoints a workflow stores, and what they say, depends on when its branches finish."""
@@ -115,6 +120,27 @@ class _Ending:
         return collections.Counter(tuple(sorted(each)) for each in places.values())
 
 
+def _without_copies(events: list[PlainEvent], cut_off: set[str]) -> list[PlainEvent]:
+    """ADK adds a list or a dict to a step's event whoever has changed it, but a step that runs again finds it changed.
+
+    So the events of such steps are compared without the values that other nodes store too.
+    """
+    sources = [masked(event["node_info"]["path"] or event["author"]) for event in events]
+    writers = collections.defaultdict(set)
+    for source, event in zip(sources, events, strict=True):
+        for key, value in event["actions"]["state_delta"].items():
+            if isinstance(value, list | dict):
+                writers[key].add(source)
+    kept = []
+    for source, event in zip(sources, events, strict=True):
+        delta = event["actions"]["state_delta"]
+        own = {key: value for key, value in delta.items() if source not in cut_off or len(writers[key]) < 2}
+        rest = event | {"actions": event["actions"] | {"state_delta": own}}
+        if own == delta or _given(rest).keys() - {*_ROUTINE, "timestamp", "custom_metadata"}:
+            kept.append(rest)
+    return kept
+
+
 def _given(value: Any) -> Any:
     """An event without the fields that are not set. The user's own values stay as they are."""
     if isinstance(value, dict):
@@ -126,7 +152,7 @@ def _given(value: Any) -> Any:
 
 def differences_from(whole: Trial, trial: Trial, ignore: Collection[str]) -> list[Deviation]:
     races = {(masked(a), masked(b)) for each in (whole, trial) for a, b in each.racing_branches()}
-    expected, actual = (_Ending(each, ignore, set(races)) for each in (whole, trial))
+    expected, actual = (_Ending(each, ignore, set(races), trial.cut_off_sources) for each in (whole, trial))
     ours, theirs = expected.lanes(), actual.lanes()
     problems = [problem for lane in ours | theirs for problem in _in_a_lane(ours[lane], theirs[lane])]
     if not problems:

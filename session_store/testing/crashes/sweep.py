@@ -128,11 +128,7 @@ class Sweep:
         yield from self.whole_runs
         pauses = _PAUSES if any(True for _ in trial.racing_branches()) else ()
         in_its_order = (trial.course(pause, moments) for pause in pauses for moments in ((), ON_THE_WAY))
-        with_appends = (
-            trial.course_with_appends(with_checkpoints=with_checkpoints, keeps_touches=keeps_touches)
-            for with_checkpoints in (False, True)
-            for keeps_touches in (True, False)
-        )
+        with_appends = (trial.course_with_appends(with_checkpoints=each) for each in (False, True))
         swapped = itertools.islice(trial.courses_with_a_swap(0.02), _MOST_SWAPS)
         for course in itertools.chain(with_appends, in_its_order, swapped):
             steered = self._trial(course=course)

@@ -40,6 +40,8 @@ class Moment(enum.Enum):
     TOUCHED = enum.auto()
     # An event, or a piece of an answer.
     GAVE = enum.auto()
+    # What it has done so far is in the next write, and is not undone if the step is cut off.
+    LASTS = enum.auto()
     RETURNED = enum.auto()
     RAISED = enum.auto()
     CANCELLED = enum.auto()
@@ -72,6 +74,13 @@ class EventSeen(Note):
     event_id: str
     # BEGAN when its content is copied, and LEFT when its changes reach the state.
     moment: Moment
+
+
+@dataclasses.dataclass(frozen=True)
+class EventGiven(Note):
+    step: StepId
+    # The event's node, or else its author.
+    source: str
 
 
 @dataclasses.dataclass(frozen=True)

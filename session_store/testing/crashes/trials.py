@@ -10,6 +10,8 @@ from session_store.testing.crashes.steering import Course, Mark
 from session_store.testing.crashes.trail import (
     CrashPoint,
     Effect,
+    EventGiven,
+    EventPlace,
     EventSeen,
     Moment,
     PointReached,
@@ -76,6 +78,17 @@ class Trial:
         each = {(e.step, e.name, n if e.key is None else e.key): e for n, e in enumerate(self.all(Effect))}
         return list(each.values())
 
+    @functools.cached_property
+    def cut_off_sources(self) -> set[str]:
+        """Of the steps that have run again after they had stored an event."""
+        given: list[EventGiven] = []
+        sources = set()
+        for notes in self.processes:
+            began = {seen.step for seen in notes.all(StepSeen) if seen.moment is Moment.BEGAN}
+            sources |= {each.source for each in given if each.step in began}
+            given += Notes(before_the_last_write(notes)).all(EventGiven)
+        return sources
+
     def racing_branches(self) -> Iterator[tuple[str | None, str | None]]:
         return ((one.branch, other.branch) for one, other in self._races())
 
@@ -90,37 +103,42 @@ class Trial:
                 elif seen.moment in (Moment.LEFT, Moment.CANCELLED):
                     under_way.pop(seen.step, None)
 
-    def course(self, pause_seconds: float, moments: Collection[Moment] = (), *, keeps_touches: bool = True) -> Course:
-        """The order in which its steps have finished for good, and have come to these `moments` on their way.
-
-        What a step did to the state before it was cut off lasts only if another has stored it, so `keeps_touches`
-        says which attempt counts.
-        """
-        marks: dict[Mark, bool] = {}
-        for notes in self.processes:
-            lasting = len(notes if notes is self.processes[-1] else before_the_last_write(notes))
+    @functools.cached_property
+    def _marks(self) -> dict[Mark, int]:
+        """In the order in which they count, each with the number of the process that has passed it for good."""
+        marks: dict[Mark, int] = {}
+        lasting: set[Mark] = set()
+        for number, notes in enumerate(self.processes):
+            stored = notes if notes is self.processes[-1] else before_the_last_write(notes)
             for position, mark in _marks_in(notes):
-                if not marks.get(mark) and mark.moment in (Moment.RETURNED, Moment.LEFT, *moments):
+                if mark not in lasting:
                     marks.pop(mark, None)
-                    marks[mark] = position < lasting and (keeps_touches or mark.moment is not Moment.TOUCHED)
-        cancelled = {step for step in self.steps if Mark(step, Moment.RETURNED) not in marks}
+                    marks[mark] = number
+                    if any(_makes_last(note, mark.step) for note in stored[position:]):
+                        lasting.add(mark)
+        return marks
+
+    def course(self, pause_seconds: float, moments: Collection[Moment] = ()) -> Course:
+        """The order in which its steps have finished for good, and have come to these `moments` on their way."""
+        marks = [mark for mark in self._marks if mark.moment in (Moment.RETURNED, Moment.LEFT, *moments)]
+        cancelled = {step for step in self.steps if Mark(step, Moment.RETURNED) not in self._marks}
         # The others begin when their first mark is due.
         needed = [mark for mark in marks if mark.moment is not Moment.BEGAN or mark.step in cancelled]
         return Course(needed, set() if moments else cancelled, pause_seconds)
 
-    def course_with_appends(self, *, with_checkpoints: bool, keeps_touches: bool) -> Course:
+    def course_with_appends(self, *, with_checkpoints: bool) -> Course:
         """Steps that share a value see when another's event is stored, and so does an agent that reads the events."""
-        course = self.course(0, ON_THE_WAY, keeps_touches=keeps_touches)
+        course = self.course(0, ON_THE_WAY)
         kinds = {"event", "summary", *["checkpoint"] * with_checkpoints}
         positions = {mark: position for position, mark in enumerate(course.marks)}
         after: dict[int, list[Mark]] = collections.defaultdict(list)
-        for notes in self.processes:
+        for number, notes in enumerate(self.processes):
             stored = {id for write in notes.all(WriteEnded) for id in write.event_ids}
             lasting = len(notes if notes is self.processes[-1] else before_the_last_write(notes))
-            reached = -1
+            reached = max(after, default=-1)  # No event is stored before one of an earlier attempt.
             seen = {position: mark for position, mark in _marks_in(notes, Moment.RESTORED) if position < lasting}
             for position, note in enumerate(notes):
-                if position in seen:
+                if position in seen and self._marks.get(seen[position], 0) <= number:
                     reached = max(reached, positions.get(seen[position], -1))
                 elif isinstance(note, EventSeen) and note.event_id in stored and note.place.kind in kinds:
                     after[reached].append(Mark(note.place, note.moment))
@@ -138,6 +156,13 @@ class Trial:
                     place = course.marks.index(first)
                     rest = sorted(course.marks[place:], key=lambda mark: mark.step != second.step)
                     yield dataclasses.replace(course, marks=[*course.marks[:place], *rest])
+
+
+def _makes_last(note: Note, step: StepId | EventPlace) -> bool:
+    """Whether what the step has done before this note is stored with it."""
+    if not (isinstance(note, StepSeen) and isinstance(step, StepId) and (step == note.step or step.holds(note.step))):
+        return False
+    return note.moment in (*ENDINGS, Moment.LEFT, Moment.LASTS)
 
 
 def _marks_in(notes: Notes, *more_ends: Moment) -> Iterator[tuple[int, Mark]]:

@@ -17,7 +17,9 @@ from session_store.adk.steps import QUEUE_EVENT
 from session_store.intercept.places import Place, Work, here, in_words
 from session_store.runs import idempotency
 from session_store.runs.journaled import JournaledAttempt
+from session_store.runs.recovery.changes.lasting import LastingChanges
 from session_store.runs.recovery.changes.state import TrackedState
+from session_store.runs.recovery.history import SessionHistory
 from session_store.runs.recovery.journal import Journal
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import tables
@@ -28,6 +30,7 @@ from session_store.testing.crashes.points import start_counting
 from session_store.testing.crashes.steering import Course, Mark, Steering, held_after_each_await
 from session_store.testing.crashes.trail import (
     CrashPoint,
+    EventGiven,
     EventPlace,
     EventSeen,
     KeyAsked,
@@ -86,6 +89,9 @@ class Watcher:
         self._thread = threading.current_thread()
         self._replace(TrackedState, "_read", self._use_state)
         self._replace(TrackedState, "__setitem__", self._use_state)
+        self._replace(LastingChanges, "_note_writes", self._note_lasting)
+        self._replace(LastingChanges, "_note_changes_in_place", self._note_lasting)
+        self._replace(SessionHistory, "note_progress", self._note_progress)
         self._replace(Journal, "perform", self._perform)
         self._replace(Journal, "arrange", self._arrange)
         self._replace(Journal, "_finish_again", self._finish_again)
@@ -164,6 +170,18 @@ class Watcher:
                 yield item
         if not has_run:
             self._points.reach(PointKind.WHILE_CATCHING_UP, f"after the journal had answered for {step.words}")
+
+    def _note_lasting(self, original: Any, *arguments: Any) -> Any:
+        if has_noted := original(*arguments):
+            write_note(StepSeen(_id_of(next(each for each in arguments if isinstance(each, Place))), Moment.LASTS))
+        return has_noted
+
+    def _note_progress(self, original: Any, history: SessionHistory, events: list[Event]) -> None:
+        for event in events:
+            if place := history.repeats.place_of(event):
+                write_note(StepSeen(_id_of(place), Moment.LASTS))
+                write_note(EventGiven(_id_of(place), masked(event.node_info.path or event.author)))
+        original(history, events)
 
     def _use_state(self, original: Any, *arguments: Any) -> Any:
         self._touch()

@@ -9,7 +9,7 @@ from session_store.testing.crashes.points import CrashPoint, PointKind
 from session_store.testing.crashes.sweep import Sweep
 from tests import servers
 from tests.conftest import DATABASES, needing_a_server
-from tests.generated import cases, features_of, generate, parts_of
+from tests.generated import cases, contested, features_of, generate, parts_of
 from tests.generated.endings import STEADY
 from tests.generated.sweeping import Tally, conversation_for
 
@@ -29,11 +29,11 @@ def steerable(seeds):
     return [seed for seed in seeds if not has_such_a_race(generate(seed))]
 
 
-def sweep(url, seeds, most_points, *, may_encrypt=True):
+def sweep(url, seeds, most_points, draw=generate):
     """Cases that are encrypted come last, as a database that has got a key refuses writers without one."""
     tally, seeds = Tally(), list(seeds)
     for place, seed in enumerate(seeds):
-        tally.sweep(generate(seed), url, most_points=most_points, encrypted=may_encrypt and 2 * place >= len(seeds))
+        tally.sweep(draw(seed), url, most_points=most_points, encrypted=2 * place >= len(seeds))
     print(dict(tally.counts))
     assert not tally.faults, "\n".join(tally.faults)
     assert tally.counts["recoveries killed"] > 0
@@ -81,6 +81,13 @@ def test_five_thousand_points(batch, request):
     size = SLOW_CASES // SLOW_BATCHES
     counts = sweep(url, range(1000 + batch * size, 1000 + (batch + 1) * size), SLOW_POINTS_FOR_EACH)
     assert counts["points"] >= 5000 / SLOW_BATCHES and counts["summaries"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_branches_that_contest_one_key(url, request):
+    first = 100 * list(IN_CI).index(request.node.callspec.params["url"])
+    assert sweep(url, range(first, first + 40), 8, contested)["points"] >= 300
 
 
 def test_a_case_is_plain_data_that_depends_only_on_its_seed():

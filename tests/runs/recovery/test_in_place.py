@@ -195,3 +195,33 @@ async def test_a_node_that_has_ended_does_not_store_the_change_of_another(tmp_pa
     whole = await (world := World(tmp_path / "whole.db")).play(make)
     assert [event for event in whole.events if "book" in event] == ["flow@1/writer@1 {'cart': ['book']}"]
     assert await world.at("after flow@1/reader@1 read").play(make) == whole
+
+
+async def test_a_caller_whose_child_has_changed_the_list_runs_again(tmp_path):
+    def make(world):
+        called, added = asyncio.Event(), asyncio.Event()
+
+        def child(ctx):
+            ctx.state["cart"].append("child")
+
+        async def caller(ctx):
+            await ctx.run_node(node(child))
+            called.set()
+            if not world.is_later:
+                await added.wait()
+            world.effect("pay", list(ctx.state["cart"]))
+
+        async def sibling(ctx):
+            await called.wait()
+            ctx.state["cart"].append("sibling")
+
+        async def tell():
+            added.set()
+            await asyncio.sleep(0.05)
+
+        root = Workflow(name="flow", edges=[("START", node(caller, rerun_on_resume=True)), ("START", sibling, tell)])
+        return Shape(root, state={"cart": []})
+
+    whole = await (world := World(tmp_path / "whole.db")).play(make)
+    assert whole.effects == [("pay", ["child", "sibling"])]
+    assert await world.at("before pay").play(make) == whole

@@ -8,10 +8,14 @@ from google.adk.agents import BaseAgent, SequentialAgent
 from google.adk.apps.app import EventsCompactionConfig
 from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
 from google.adk.plugins import BasePlugin
+from google.adk.sessions import Session
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.workflow import JoinNode, node
 from google.genai import types
 
+from session_store.intercept.places import Place, PlaceKind
+from session_store.runs.recovery.changes.in_place import InPlaceChanges
+from session_store.runs.recovery.repeats import Repeats
 from tests.runs.recovery.copies import Planned, Shape, World, agent, answer, call, flow
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -244,3 +248,15 @@ async def test_a_call_whose_input_has_its_keys_in_another_order_fits_the_journal
 
     whole = await (world := World(tmp_path / "whole.db")).play(make)
     assert await world.at("before ship").play(make) == whole
+
+
+def test_a_stored_event_stays_behind_the_input_of_its_agent():
+    """A checkpoint that is new in this attempt is stored last, but may come before the input in the handle."""
+    place = Place(None, None, PlaceKind.AGENT, "clerk", "/node:clerk#1/agent:clerk#1", None)
+    stored, checkpoint, given = Event(author="clerk"), Event(author="flow"), Event(author="user")
+    repeats = Repeats([[stored.id, "", f"{place.address}/model:#1"]], [(2, stored)], None, InPlaceChanges({}))
+    repeats.see(checkpoint, place)
+    repeats.inputs[given.id] = place.address
+    session = Session(id="s", app_name="shop", user_id="alice", events=[checkpoint, given])
+    repeats.adopt(session, place.address)
+    assert [event.author for event in session.events] == ["flow", "user", "clerk"]

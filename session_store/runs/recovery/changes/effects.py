@@ -30,11 +30,11 @@ def effects_of(work: Work, *, has_ended: bool) -> Effects:
     return Effects(recorded, changes)
 
 
-def restore(work: Work, recorded: dict[str, Any]) -> None:
+def restore(work: Work, recorded: dict[str, Any], position: float) -> None:
     work.restore(recorded["own"])
     if "state" in recorded:
         values = recorded["state"] | dict.fromkeys(recorded["removed"], ABSENT)
-        work.invocation.session.state.restore(work.place, values, recorded["stored events"])
+        work.invocation.session.state.restore(work.place, values, recorded["stored events"], position)
     if of_invocation := recorded.get("invocation"):
         work.invocation.end_invocation |= of_invocation["ended"]
         for _ in range(of_invocation["calls"]):

@@ -9,7 +9,7 @@ import contextlib
 import copy
 import dataclasses
 import threading
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, Self
 
 from pydantic import BaseModel
@@ -60,7 +60,7 @@ class _Hold:
 
     key: str
     has_made_it: bool
-    # The content before each slice in which the step has changed it. None if its changes cannot be told.
+    # The content before each slice with a change of the step that does not last yet. None if they cannot be told.
     before_changes: list[Any] | None
     # Those changes that an earlier attempt has made, and that this one has yet to come to.
     to_pass: list[Any]
@@ -86,6 +86,7 @@ class InPlaceChanges:
         self._held_by: dict[Place, list[_Shared]] = {}
         self._in_slice: Place | None = None
         self.slice_number = 0
+        self.on_switch: Callable[[Place | None], None] | None = None
         self._thread = threading.get_ident()
 
     def hold(self, step: Place, key: str, value: Any, *, has_made_it: bool = False) -> None:
@@ -98,7 +99,7 @@ class InPlaceChanges:
         if step not in shared.holds:
             self._look(shared, in_slice if in_slice in shared.holds else None)
             earlier = self._recorded.get((step.address, key)) or []
-            shared.holds[step] = _Hold(key, has_made_it, list(earlier), list(earlier))
+            shared.holds[step] = _Hold(key, has_made_it, [], list(earlier))
             self._held_by.setdefault(step, []).append(shared)
             if step is in_slice:
                 self._show_earlier_content(shared, step)
@@ -111,12 +112,31 @@ class InPlaceChanges:
             if not shared.holds:
                 del self._shared[id(shared.value)]
 
-    def of_steps_beside(self, step: Place, value: Any) -> Iterator[tuple[str, str, list[Any] | None]]:
-        """The changes of other running steps that `value` holds, as `recorded` takes them."""
-        if shared := self._shared.get(id(value)):
-            for other, hold in list(shared.holds.items()):
-                if hold.before_changes != [] and other not in step.lineage():
-                    yield other.address, hold.key, hold.before_changes
+    def holders_of(self, value: Any) -> list[tuple[Place, str]]:
+        """The running steps, each with the key under which it has found the value."""
+        return [(step, hold.key) for step, hold in self._holds_on(value).items()]
+
+    def can_be_told(self, value: Any) -> bool:
+        """Whether it is known who has made each change of the value."""
+        return all(hold.before_changes is not None for hold in self._holds_on(value).values())
+
+    def is_shared_by(self, step: Place, value: Any) -> bool:
+        """Whether the step has found the value, and its own changes of it can be told."""
+        hold = self._holds_on(value).get(step)
+        return bool(hold and not hold.has_made_it and hold.before_changes is not None)
+
+    def has_changed(self, step: Place, value: Any) -> bool:
+        return bool((hold := self._holds_on(value).get(step)) and hold.before_changes)
+
+    def take_changes(self, step: Place, value: Any) -> list[Any] | None:
+        """As `recorded` takes them. Each is given once."""
+        if (hold := self._holds_on(value).get(step)) is None:
+            return []
+        taken, hold.before_changes = hold.before_changes, None if hold.before_changes is None else []
+        return taken
+
+    def _holds_on(self, value: Any) -> dict[Place, _Hold]:
+        return dict(shared.holds) if (shared := self._shared.get(id(value))) else {}
 
     def restore(self, value: Any, content: Any) -> Any:
         """For the content that a finished step has left. It is no change of the step whose slice this is."""
@@ -134,6 +154,8 @@ class InPlaceChanges:
         """Begins a slice of the step. Returns the step whose slice it interrupts."""
         left, self._in_slice = self._in_slice, step
         self.slice_number += 1
+        if self.on_switch:
+            self.on_switch(step)
         if self._held_by:
             for shared in list(self._held_by.get(left, ())) if left else ():
                 self._end_slice(shared, left)

@@ -3,18 +3,27 @@
 Events cannot tell either: they do not hold a key's earlier value, nor a change that was made in place.
 """
 
-import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
 from session_store.intercept.places import Place, here
 from session_store.runs.recovery.changes.in_place import InPlaceChanges, Snapshot, can_change, snapshot
-from session_store.runs.recovery.values import NotKept
+from session_store.runs.recovery.values import TEMP, NotKept
 
 ABSENT: Any = object()
+
+
+@dataclasses.dataclass
+class Seen:
+    """A value that a step has found in a key, and how often it has then written that key before it found another."""
+
+    value: Any
+    writes: int = 0
+    # In a later attempt, the slice of its last write. Until that ends, nobody else can have changed the value.
+    slice_number: int | None = None
 
 
 @dataclasses.dataclass
@@ -23,21 +32,17 @@ class _Access:
 
     # The value of each key that it read before it wrote it.
     read: dict[str, Any] = dataclasses.field(default_factory=dict)
-    writes: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    written: set[str] = dataclasses.field(default_factory=set)
+    # The keys that it has written since its last event.
+    just_written: set[str] = dataclasses.field(default_factory=set)
+    # Those that it has read since it last wrote them.
+    just_read: set[str] = dataclasses.field(default_factory=set)
     # The object that each key held at first. If it holds the same in the end, that was changed in place.
     found: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-
-@dataclasses.dataclass
-class SeenBefore:
-    """For a step that runs again, and a key that it has written already."""
-
-    # What it read in its first attempt, and from then on what it writes.
-    value: Any
-    # How many of its writes are part of the state, and have yet to come again.
-    writes: int
-    # The slice of the last of them. Until that ends, nobody else can have changed the value.
-    slice_number: int | None = None
+    # For each key, the object that it has last read or written, and what its next write builds on.
+    last: dict[str, tuple[Any, Seen]] = dataclasses.field(default_factory=dict)
+    # The writes that do not last yet.
+    news: dict[str, list[Seen]] = dataclasses.field(default_factory=dict)
 
 
 class Changes(NamedTuple):
@@ -49,7 +54,7 @@ class Changes(NamedTuple):
 
 class TrackedState(dict[str, Any]):
     def __init__(
-        self, values: dict[str, Any], in_place: InPlaceChanges, seen_before: dict[tuple[str, str], SeenBefore]
+        self, values: dict[str, Any], in_place: InPlaceChanges, seen_before: dict[str, dict[str, list[Seen]]]
     ) -> None:
         super().__init__(values)
         self._in_place = in_place
@@ -60,11 +65,15 @@ class TrackedState(dict[str, Any]):
         # Gives the number of the session's stored events. That stays 0 for the session of an inner run.
         self.stored_events: Callable[[], int] = lambda: 0
         self.touched: set[str] = set()
-        # By the step's address and the key.
+        # The lasting writes of earlier attempts that have yet to come again, by the step's address and the key.
         self._seen_before = seen_before
+        # The present values of the keys for which a step is shown earlier ones.
+        self._hidden: dict[str, Any] = {}
         self._by_step: dict[Place, _Access] = {}
         # The number of the event that last set each key. Fractions stand for what comes between two events.
         self._set_at: dict[str, float] = {}
+        # The position of the journal's line that last set each key.
+        self._restored_at: dict[str, float] = {}
 
     def touch(self, key: str) -> None:
         if key not in self.touched:
@@ -79,14 +88,22 @@ class TrackedState(dict[str, Any]):
         if type(value) is NotKept:
             return value.use() if place.is_step else self.on_lost_value(place, value)
         if place.is_step:
-            seen = self._seen_before.get((place.address, key))
-            if seen and (seen.writes or seen.slice_number == self._in_place.slice_number):
+            if seen := self._seen_again(place, key):
                 return seen.value
             access = self._by_step.setdefault(place, _Access())
+            access.just_read.add(key)
             self._in_place.hold(place, key, value)
-            if key not in access.read and key not in access.writes:
-                access.read[key], access.found[key] = snapshot(value), value
+            if key not in access.last or access.last[key][0] is not value:
+                access.last[key] = value, Seen(content := snapshot(value))
+                if key not in access.read and key not in access.written:
+                    access.read[key], access.found[key] = content, value
         return value
+
+    def _seen_again(self, step: Place, key: str) -> Seen | None:
+        all_seen = self._seen_before.get(step.address, {}).get(key)
+        if all_seen and not all_seen[0].writes and all_seen[0].slice_number != self._in_place.slice_number:
+            del all_seen[0]
+        return all_seen[0] if all_seen else None
 
     def __getitem__(self, key: str) -> Any:
         if (value := self._read(key)) is ABSENT:
@@ -104,15 +121,53 @@ class TrackedState(dict[str, Any]):
         if (place := here.get()) and place.is_step:
             access, present = self._by_step.setdefault(place, _Access()), super().get(key, ABSENT)
             access.found.setdefault(key, present)
-            is_put_back = value is present and isinstance(value, dict | list)
-            access.writes[key] += not is_put_back
-            if not is_put_back and (seen := self._seen_before.get((place.address, key))):
-                if seen.writes:
-                    seen.value, seen.writes, seen.slice_number = value, seen.writes - 1, self._in_place.slice_number
+            if not (value is present and isinstance(value, dict | list)):  # That only puts it back.
+                access.written.add(key)
+                access.just_written.add(key)
+                if not self._is_new_write(place, key, value):
                     return
-                seen.slice_number = None
             self._in_place.hold(place, key, value, has_made_it=value is not present)
         self.put(key, value)
+
+    def _is_new_write(self, step: Place, key: str, value: Any) -> bool:
+        """Notes it, or passes a lasting write of an earlier attempt."""
+        access, all_seen = self._by_step[step], self._seen_before.get(step.address, {}).get(key)
+        if all_seen and not all_seen[0].writes:
+            del all_seen[0]
+        if all_seen:
+            all_seen[0] = Seen(value, all_seen[0].writes - 1, self._in_place.slice_number)
+            return False
+        last, seen = access.last.get(key, (None, None))
+        if seen is None or not (key in access.just_read or last is self.peek(key)):
+            seen = Seen(snapshot(self.peek(key)))
+        access.just_read.discard(key)
+        if not seen.writes:
+            access.news.setdefault(key, []).append(seen)
+        seen.writes += 1
+        access.last[key] = value, seen
+        return True
+
+    def note_event(self, step: Place, delta: dict[str, Any]) -> None:
+        """A step may also write with `Event(state=...)`."""
+        access = self._by_step.setdefault(step, _Access())
+        for key in delta.keys() - access.just_written:
+            if not self.is_own_object(key, delta[key]):
+                access.found.setdefault(key, self.peek(key))
+                self._is_new_write(step, key, delta[key])
+        access.just_written.clear()
+
+    def show_to(self, step: Place | None) -> None:
+        """At the start of each slice. A step that runs again may also read the state as a whole, as with `to_dict`."""
+        for key, value in list(self._hidden.items()):
+            self.put(key, value)
+        for key, all_seen in self._seen_before.get(step.address, {}).items() if step else ():
+            if seen := next((each for each in all_seen if each.writes), None):
+                present = self.peek(key)
+                self.put(key, seen.value)
+                self._hidden[key] = present
+
+    def is_own_object(self, key: str, value: Any) -> bool:
+        return value is self.peek(key) and can_change(value)
 
     def __delitem__(self, key: str) -> None:
         self.pop(key)
@@ -141,6 +196,7 @@ class TrackedState(dict[str, Any]):
 
     def put(self, key: str, value: Any) -> None:
         """Past all tracking."""
+        self._hidden.pop(key, None)
         if value is ABSENT:
             super().pop(key, None)
         else:
@@ -160,8 +216,8 @@ class TrackedState(dict[str, Any]):
             return Changes({}, {})
         values = {
             key: self.peek(key)
-            for key in (*access.read, *access.writes)
-            if key in access.writes
+            for key in (*access.read, *access.written)
+            if key in access.written
             or (type(access.read[key]) is Snapshot and access.read[key] != snapshot(self.peek(key)))
         }
         self._count_for_outer_step(step, {key: access.found[key] for key in values})
@@ -171,48 +227,57 @@ class TrackedState(dict[str, Any]):
         same = [key for key, value in values.items() if value is access.found[key] and can_change(value)]
         return Changes(values, {id(values[key]): key for key in same})
 
-    def restore(self, step: Place, values: dict[str, Any], stored_events: int) -> None:
-        """For what a step had changed when so many events were stored. A later event may have come again already."""
-        self._count_for_outer_step(step, {key: self.peek(key) for key in values})
-        for key, value in values.items():
-            if int(self._set_at.get(key, 0)) <= stored_events:
-                self.put(key, value)
+    def restore(self, step: Place | None, values: dict[str, Any], stored_events: int, position: float) -> None:
+        """For values as they were when so many events were stored. Later ones may have come again already."""
+        if step:
+            self._count_for_outer_step(step, {key: self.peek(key) for key in values})
+        self.apply({key: values[key] for key in values if self._is_newest(key, position)}, stored_events + 0.5)
 
-    def restore_in_place(self, key: str, content: Any) -> Any:
-        return self._in_place.restore(self.peek(key), content)
+    def restore_in_place(self, position: float, key: str, content: Any) -> Any:
+        present = self.peek(key)
+        if self._is_newest(key, position) or type(present) is not type(content):
+            return self._in_place.restore(present, content)
+        return present
+
+    def _is_newest(self, key: str, position: float) -> bool:
+        self._restored_at[key] = max(position, self._restored_at.get(key, position))
+        return self._restored_at[key] == position
 
     def _count_for_outer_step(self, step: Place, found: dict[str, Any]) -> None:
         if found and step.parent and (outer := step.parent.step):
             access = self._by_step.setdefault(outer, _Access())
-            access.writes.update(dict.fromkeys(found, 0))
+            access.written.update(found)
             access.found = found | access.found
 
-    def built_on(self, step: Place, changes: dict[str, Any]) -> list[tuple[str, str, Any, int]]:
-        """Steps beside this one that have read and then written one of these keys, as with a counter.
+    # What is needed to make changes last
 
-        If such a step is cut off, its write is stored as part of this step's. So when it runs again it must read what
-        it read the first time. Each is given by its address, the key, that value, and its number of writes.
-        """
-        return self._counting(changes, but_for=list(step.lineage()))
+    @property
+    def running_steps(self) -> list[Place]:
+        """Those that have used the state."""
+        return list(self._by_step)
 
-    def counted_so_far(self, address: str | None, delta: dict[str, Any]) -> list[tuple[str, str, Any, int]]:
-        """As `built_on`, for an event of a step that goes on beside others. That step itself is among them."""
-        step = next((each for each in self._by_step if each.address == address), None)
-        if step is None or not any(each.has_run_several for each in step.lineage()):
-            return []
-        own = self._by_step[step]
-        counted = [key for key in delta if key in own.read and own.writes[key] and not can_change(delta[key])]
-        return self._counting(dict.fromkeys(counted), but_for=list(step.lineage())[1:])
+    def is_running(self, step: Place) -> bool:
+        return step in self._by_step
 
-    def _counting(self, changes: dict[str, Any], but_for: list[Place]) -> list[tuple[str, str, Any, int]]:
-        return [
-            (
-                other.address,
-                key,
-                from_json(seen) if type(seen := access.read[key]) is Snapshot else seen,
-                access.writes[key],
-            )
-            for other, access in self._by_step.items()
-            for key in changes.keys() & access.read.keys()
-            if access.writes[key] and other not in but_for
-        ]
+    def keys_used_by(self, step: Place) -> Set[str]:
+        return self._by_step[step].found.keys() if step in self._by_step else frozenset()
+
+    def has_read(self, step: Place, key: str) -> bool:
+        return key in self._by_step[step].read
+
+    def has_news(self, step: Place, key: str) -> bool:
+        """Whether it has made a change that does not last yet, and could."""
+        access, value = self._by_step[step], self.peek(key)
+        if key not in access.found or key.startswith(TEMP) or not self._in_place.can_be_told(value):
+            return False
+        if key not in access.news:
+            return self._in_place.has_changed(step, value)
+        # When it runs again it makes another list, and may go on to change that. Not so if it copies to change.
+        is_a_copy = key in access.read and type(access.news[key][0].value) is Snapshot
+        return not can_change(value) or value is not access.last[key][0] or is_a_copy
+
+    def take_writes(self, step: Place, key: str) -> list[Seen]:
+        access = self._by_step[step]
+        if (news := access.news.pop(key, [])) and (last := access.last[key])[1].writes:
+            access.last[key] = last[0], Seen(snapshot(last[0]))
+        return [Seen(from_json(e.value) if type(e.value) is Snapshot else e.value, e.writes) for e in news]
