@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from decimal import Decimal
 
 import pytest
 from google.adk import Event, Workflow
@@ -128,3 +129,27 @@ async def test_a_node_goes_on_after_its_last_call_only_when_the_state_has_caught
 
     whole = await (world := World(tmp_path / "whole.db")).play(make)
     assert (await world.at("before read").play(make)).effects == whole.effects == [("read", 1)]
+
+
+@pytest.mark.parametrize("is_in_place", [True, False], ids=["in place", "by copying"])
+async def test_a_step_that_runs_again_finds_values_of_their_own_types(tmp_path, is_in_place):
+    def make(world):
+        def begin(ctx):
+            ctx.state["prices"] = [Decimal("1.5")]
+
+        async def add(ctx):
+            await asyncio.sleep(0)
+            prices = ctx.state["prices"] if is_in_place else list(ctx.state["prices"])
+            prices.append(prices[0] * 2)
+            ctx.state["prices"] = prices
+            yield Event(message=f"It costs {sum(prices)}")
+            world.effect("pay", sum(ctx.state["prices"]))
+
+        async def beside():
+            await asyncio.sleep(0.05)
+
+        return flow(begin, (add, beside))
+
+    whole = await (world := World(tmp_path / "whole.db")).play(make)
+    assert whole.effects == [("pay", Decimal("4.5"))]
+    assert await world.at("before pay").play(make) == whole

@@ -27,12 +27,26 @@ def can_change(value: Any) -> bool:
     return isinstance(value, dict | list | set) or (hasattr(value, "__dict__") and type(value) is not NotKept)
 
 
+def _has_fields(value: Any) -> bool:
+    return isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
+
+
 def snapshot(value: Any) -> Any:
     """Any other value is its own snapshot."""
     if can_change(value):
         with contextlib.suppress(ValueError, TypeError):
             return Snapshot(to_json(value, bytes_mode="base64", fallback=lambda part: id(part)))
     return value
+
+
+def copy_of(value: Any, content: Any) -> Any:
+    """`content` is the value's snapshot. Reading that is quicker than copying, but gives only JSON's types."""
+    if type(content) is not Snapshot or not (isinstance(value, dict | list | set) or _has_fields(value)):
+        return value
+    plain = from_json(content)
+    with contextlib.suppress(Exception):  # Users' classes may refuse to be compared or copied.
+        return plain if plain == value else copy.deepcopy(value)
+    return plain
 
 
 def refill(target: Any, source: Any) -> Any:
@@ -47,7 +61,7 @@ def refill(target: Any, source: Any) -> Any:
         )
         target.clear()
         target.update(content)
-    elif isinstance(target, BaseModel) or dataclasses.is_dataclass(target):
+    elif _has_fields(target):
         refill(vars(target), vars(source))
     else:
         return source
@@ -72,9 +86,14 @@ class _Hold:
 class _Shared:
     value: Any
     last_seen: Any
+    # What the value was when `last_seen` was taken.
+    last_copy: Any
     holds: dict[Place, _Hold] = dataclasses.field(default_factory=dict)
     # While a step is shown an earlier content: the present one.
     present: Any = None
+
+    def see(self, content: Any) -> None:
+        self.last_seen, self.last_copy = content, copy_of(self.value, content)
 
 
 class InPlaceChanges:
@@ -94,7 +113,7 @@ class InPlaceChanges:
         if shared is None:
             if type(content := snapshot(value)) is not Snapshot:
                 return
-            shared = self._shared[id(value)] = _Shared(value, content)
+            shared = self._shared[id(value)] = _Shared(value, content, copy_of(value, content))
         in_slice = self._in_slice if threading.get_ident() == self._thread else None
         if step not in shared.holds:
             self._look(shared, in_slice if in_slice in shared.holds else None)
@@ -143,7 +162,7 @@ class InPlaceChanges:
         left = self.switch(None)
         value = refill(value, content)
         if shared := self._shared.get(id(value)):
-            shared.last_seen = snapshot(value)
+            shared.see(snapshot(value))
         self.switch(left)
         return value
 
@@ -175,23 +194,25 @@ class InPlaceChanges:
             return
         if snapshot(shared.value) != shared.last_seen:
             del shared.holds[step].to_pass[:1]
-        shared.last_seen, shared.present = snapshot(refill(shared.value, shared.present)), None
+        shared.see(snapshot(refill(shared.value, shared.present)))
+        shared.present = None
 
     def _look(self, shared: _Shared, by: Place | None) -> None:
         """A change since the last look was made by this step. With None, it was made outside all slices."""
         if shared.present is not None or (now := snapshot(shared.value)) == shared.last_seen:
             return
-        before, shared.last_seen, holds = shared.last_seen, now, dict(shared.holds)
+        before, holds = shared.last_copy, dict(shared.holds)
+        shared.see(now)
         unsure = [hold for hold in holds.values() if hold.acts_outside_slices]
         if by is None:
             unsure = unsure or list(holds.values())
-        elif type(shared.value) not in (list, dict):  # Its snapshot cannot be turned into a value again.
+        elif type(shared.value) not in (list, dict):  # Only these are sure to take an earlier content.
             unsure.append(holds[by])
         else:
             # A step that runs again would make the value anew, without the change of another.
             unsure += [hold for other, hold in holds.items() if hold.has_made_it and other not in by.lineage()]
             if not holds[by].has_made_it and (changes := holds[by].before_changes) is not None:
-                changes.append(from_json(before))
+                changes.append(before)
         for hold in unsure:
             hold.before_changes = None
 

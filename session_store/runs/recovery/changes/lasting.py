@@ -29,6 +29,8 @@ class LastingChanges:
         self.in_place = InPlaceChanges(self._changed)
 
     def begin(self, state: TrackedState, decode: Callable[[Any], Any]) -> None:
+        for before_changes in filter(None, self._changed.values()):
+            before_changes[:] = map(decode, before_changes)
         for address, key, *value, writes in self._recorded.others[LineKind.SAW]:
             seen = Seen(decode(value[0]) if value else ABSENT, writes)
             self._seen.setdefault(address, {}).setdefault(key, []).append(seen)
@@ -87,5 +89,7 @@ class LastingChanges:
     def _note_changes_in_place(self, step: Place, key: str, value: Any) -> bool:
         before_changes = [] if key.startswith(TEMP) else self.in_place.take_changes(step, value)
         if before_changes != []:
-            self._pending.add(LineKind.CHANGED, step.address, key, before_changes)
+            self._pending.add(
+                LineKind.CHANGED, step.address, key, before_changes and list(map(self._encode, before_changes))
+            )
         return before_changes != []

@@ -7,10 +7,8 @@ import dataclasses
 from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
-from pydantic_core import from_json
-
 from session_store.intercept.places import Place, here
-from session_store.runs.recovery.changes.in_place import InPlaceChanges, Snapshot, can_change, snapshot
+from session_store.runs.recovery.changes.in_place import InPlaceChanges, Snapshot, can_change, copy_of, snapshot
 from session_store.runs.recovery.values import TEMP, NotKept
 
 ABSENT: Any = object()
@@ -94,7 +92,8 @@ class TrackedState(dict[str, Any]):
             access.just_read.add(key)
             self._in_place.hold(place, key, value)
             if key not in access.last or access.last[key][0] is not value:
-                access.last[key] = value, Seen(content := snapshot(value))
+                content = snapshot(value)
+                access.last[key] = value, Seen(copy_of(value, content))
                 if key not in access.read and key not in access.written:
                     access.read[key], access.found[key] = content, value
         return value
@@ -139,7 +138,7 @@ class TrackedState(dict[str, Any]):
             return False
         last, seen = access.last.get(key, (None, None))
         if seen is None or not (key in access.just_read or last is self.peek(key)):
-            seen = Seen(snapshot(self.peek(key)))
+            seen = Seen(self.peek(key))
         access.just_read.discard(key)
         if not seen.writes:
             access.news.setdefault(key, []).append(seen)
@@ -273,11 +272,11 @@ class TrackedState(dict[str, Any]):
         if key not in access.news:
             return self._in_place.has_changed(step, value)
         # When it runs again it makes another list, and may go on to change that. Not so if it copies to change.
-        is_a_copy = key in access.read and type(access.news[key][0].value) is Snapshot
+        is_a_copy = key in access.read and can_change(access.news[key][0].value)
         return not can_change(value) or value is not access.last[key][0] or is_a_copy
 
     def take_writes(self, step: Place, key: str) -> list[Seen]:
         access = self._by_step[step]
         if (news := access.news.pop(key, [])) and (last := access.last[key])[1].writes:
-            access.last[key] = last[0], Seen(snapshot(last[0]))
-        return [Seen(from_json(e.value) if type(e.value) is Snapshot else e.value, e.writes) for e in news]
+            access.last[key] = last[0], Seen(copy_of(last[0], snapshot(last[0])))
+        return news
