@@ -353,7 +353,7 @@ class Journal:
                         held.append(item)
                         continue
                     if not item.partial:
-                        if work.yields_events and (state := state_of(work)) is not None:
+                        if work.yields_events and item.actions.state_delta and (state := state_of(work)) is not None:
                             state.note_event(place, item.actions.state_delta)
                         so_far, changes = effects_of(work, has_ended=False)
                         early.append([len(self.order.lines), self.encode([item, so_far], changes.in_place)])

@@ -45,7 +45,9 @@ def copy_of(value: Any, content: Any) -> Any:
         return value
     plain = from_json(content)
     with contextlib.suppress(Exception):  # Users' classes may refuse to be compared or copied.
-        return plain if plain == value else copy.deepcopy(value)
+        if plain != value:
+            to_json(value, bytes_mode="base64")  # It raises for what is no data, such as a client.
+            return copy.deepcopy(value)
     return plain
 
 

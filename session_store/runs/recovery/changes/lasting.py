@@ -89,7 +89,6 @@ class LastingChanges:
     def _note_changes_in_place(self, step: Place, key: str, value: Any) -> bool:
         before_changes = [] if key.startswith(TEMP) else self.in_place.take_changes(step, value)
         if before_changes != []:
-            self._pending.add(
-                LineKind.CHANGED, step.address, key, before_changes and list(map(self._encode, before_changes))
-            )
+            encoded = before_changes and list(map(self._encode, before_changes))
+            self._pending.add(LineKind.CHANGED, step.address, key, encoded)
         return before_changes != []

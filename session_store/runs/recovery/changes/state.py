@@ -267,7 +267,7 @@ class TrackedState(dict[str, Any]):
     def has_news(self, step: Place, key: str) -> bool:
         """Whether it has made a change that does not last yet, and could."""
         access, value = self._by_step[step], self.peek(key)
-        if key not in access.found or key.startswith(TEMP) or not self._in_place.can_be_told(value):
+        if key not in access.found or str(key).startswith(TEMP) or not self._in_place.can_be_told(value):
             return False
         if key not in access.news:
             return self._in_place.has_changed(step, value)
