@@ -151,6 +151,9 @@ def lock_out_readers(tx: Transaction, table: sa.Table) -> None:
     tx.execute(_LockTable(table) if tx.dialect.name == "postgresql" else sa.select(table).with_for_update())
 
 
+POSTGRESQL_CLOCK = "date_part('epoch', statement_timestamp())"
+
+
 class DatabaseClock(sa.sql.functions.FunctionElement[float]):
     """Seconds since the epoch on the database server, when the statement began. No time zone has a part in it."""
 
@@ -161,6 +164,6 @@ class DatabaseClock(sa.sql.functions.FunctionElement[float]):
 @compiles(DatabaseClock)
 def _compile_clock(element: DatabaseClock, compiler: SQLCompiler, **kw: Any) -> str:
     return {
-        "postgresql": "date_part('epoch', statement_timestamp())",
+        "postgresql": POSTGRESQL_CLOCK,
         "sqlite": "((julianday('now') - 2440587.5) * 86400.0)",
     }.get(compiler.dialect.name, "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6)")

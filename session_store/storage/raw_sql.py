@@ -3,11 +3,13 @@
 import operator
 import re
 
+from session_store.database.transaction import POSTGRESQL_CLOCK
+
 # Stands for the schema until the parameters are numbered, because its name may hold a dollar sign.
 SCHEMA = "{schema}"
 THIS_SESSION = "app_name = $app AND user_id = $user AND id = $session"
 OF_THIS_SESSION = "app_name = $app AND user_id = $user AND session_id = $session"
-CLOCK = "date_part('epoch', statement_timestamp())"
+CLOCK = POSTGRESQL_CLOCK
 
 
 class RawSql:
