@@ -135,11 +135,11 @@ class InPlaceChanges:
 
     def holders_of(self, value: Any) -> list[tuple[Place, str]]:
         """The running steps, each with the key under which it has found the value."""
-        return [(step, hold.key) for step, hold in self._holds_on(value).items()]
+        return [(step, hold.key) for step, hold in list(self._holds_on(value).items())]
 
     def can_be_told(self, value: Any) -> bool:
         """Whether it is known who has made each change of the value."""
-        return all(hold.before_changes is not None for hold in self._holds_on(value).values())
+        return all(hold.before_changes is not None for hold in list(self._holds_on(value).values()))
 
     def is_shared_by(self, step: Place, value: Any) -> bool:
         """Whether the step has found the value, and its own changes of it can be told."""
@@ -157,7 +157,7 @@ class InPlaceChanges:
         return taken
 
     def _holds_on(self, value: Any) -> dict[Place, _Hold]:
-        return dict(shared.holds) if (shared := self._shared.get(id(value))) else {}
+        return shared.holds if (shared := self._shared.get(id(value))) else {}
 
     def restore(self, value: Any, content: Any) -> Any:
         """For the content that a finished step has left. It is no change of the step whose slice this is."""

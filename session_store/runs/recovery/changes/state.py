@@ -267,13 +267,14 @@ class TrackedState(dict[str, Any]):
     def has_news(self, step: Place, key: str) -> bool:
         """Whether it has made a change that does not last yet, and could."""
         access, value = self._by_step[step], self.peek(key)
-        if key not in access.found or str(key).startswith(TEMP) or not self._in_place.can_be_told(value):
+        if key not in access.found or str(key).startswith(TEMP):
             return False
         if key not in access.news:
-            return self._in_place.has_changed(step, value)
+            return self._in_place.has_changed(step, value) and self._in_place.can_be_told(value)
         # When it runs again it makes another list, and may go on to change that. Not so if it copies to change.
         is_a_copy = key in access.read and can_change(access.news[key][0].value)
-        return not can_change(value) or value is not access.last[key][0] or is_a_copy
+        may_last = not can_change(value) or value is not access.last[key][0] or is_a_copy
+        return may_last and self._in_place.can_be_told(value)
 
     def take_writes(self, step: Place, key: str) -> list[Seen]:
         access = self._by_step[step]
