@@ -15,7 +15,8 @@ from session_store import ColumnSessionService
 from session_store.testing import record_effect
 from session_store.testing.crashes.conversation import Conversation
 from session_store.testing.crashes.sweep import Sweep
-from session_store.testing.crashes.trail import TurnFailed, WriteEnded
+from session_store.testing.crashes.trail import TurnFailed
+from session_store.testing.crashes.trials import stored_ids
 from session_store.testing.processes.notes import Note, write_note
 from tests.generated import Observer, answer, build, generate, run_options
 from tests.generated.work import REPEATED
@@ -52,7 +53,7 @@ def shown_again(trial):
     stored = set()
     for notes in trial.processes:
         yield from ("the plugin was shown a stored event again" for each in notes.all(Shown) if each.event_id in stored)
-        stored.update(id for write in notes.all(WriteEnded) for id in write.event_ids)
+        stored |= stored_ids(notes)
 
 
 def shared_keys(trial):

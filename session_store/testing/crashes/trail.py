@@ -103,12 +103,19 @@ class Effect(Note):
 @dataclasses.dataclass(frozen=True)
 class WriteBegan(Note):
     number: int
+    event_ids: list[str]
+    # The first of the journal's rows that it writes, if any.
+    journal_row: int | None
 
 
 @dataclasses.dataclass(frozen=True)
 class WriteEnded(Note):
-    number: int
-    event_ids: list[str]
+    write: WriteBegan
+
+
+@dataclasses.dataclass(frozen=True)
+class JournalRead(Note):
+    rows: int
 
 
 class PointKind(enum.Enum):

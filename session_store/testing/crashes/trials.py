@@ -13,6 +13,7 @@ from session_store.testing.crashes.trail import (
     EventGiven,
     EventPlace,
     EventSeen,
+    JournalRead,
     Moment,
     PointReached,
     StepId,
@@ -45,6 +46,8 @@ class Trial:
             call = functools.partial(converse, conversation, self.app, self.all(TurnSent), fatal, course)
             # As in production, a recovery goes through a set in another order than the process before it.
             [result] = run_in_new_processes(call, prepare=warm_up, hash_seed=1 + len(self.processes) % 2)
+            if self.processes:
+                _complete_last_write(self.processes[-1], result.notes)
             self.processes.append(result.notes)
             self.error = result.error
             if not result.notes.last(KilledItself):
@@ -133,7 +136,7 @@ class Trial:
         positions = {mark: position for position, mark in enumerate(course.marks)}
         after: dict[int, list[Mark]] = collections.defaultdict(list)
         for number, notes in enumerate(self.processes):
-            stored = {id for write in notes.all(WriteEnded) for id in write.event_ids}
+            stored = stored_ids(notes)
             lasting = len(notes if notes is self.processes[-1] else before_the_last_write(notes))
             reached = max(after, default=-1)  # No event is stored before one of an earlier attempt.
             seen = {position: mark for position, mark in _marks_in(notes, Moment.RESTORED) if position < lasting}
@@ -175,7 +178,21 @@ def _marks_in(notes: Notes, *more_ends: Moment) -> Iterator[tuple[int, Mark]]:
             yield position, Mark(seen.step, Moment.RETURNED)
 
 
+def _complete_last_write(killed: Notes, recovery: Notes) -> None:
+    """The database may commit a write whose process is killed before it hears of that. The journal then has its row."""
+    write, found = killed.last(WriteBegan), recovery.all(JournalRead)
+    is_stored = write and found and write.journal_row is not None and write.journal_row < found[0].rows
+    if write and is_stored and WriteEnded(write) not in killed:
+        events = [seen for seen in killed.all(EventSeen) if seen.event_id in write.event_ids]
+        killed += [WriteEnded(write), *(dataclasses.replace(seen, moment=Moment.LEFT) for seen in events)]
+
+
+def stored_ids(notes: Notes) -> set[str]:
+    """Of the events that this process has stored."""
+    return {id for ended in notes.all(WriteEnded) for id in ended.write.event_ids}
+
+
 def before_the_last_write(notes: Notes) -> list[Note]:
     """What happened before the beginning of the last write that was completed."""
     last = notes.last(WriteEnded)
-    return notes[: notes.index(WriteBegan(last.number))] if last else []
+    return notes[: notes.index(last.write)] if last else []

@@ -24,7 +24,7 @@ from session_store.runs.recovery.journal import Journal
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import tables
 from session_store.storage.owners import SessionKey
-from session_store.storage.runs import run_rows
+from session_store.storage.runs import journal_rows, run_rows
 from session_store.storage.store import Store
 from session_store.testing.crashes.points import start_counting
 from session_store.testing.crashes.steering import Course, Mark, Steering, held_after_each_await
@@ -33,6 +33,7 @@ from session_store.testing.crashes.trail import (
     EventGiven,
     EventPlace,
     EventSeen,
+    JournalRead,
     KeyAsked,
     Moment,
     PointKind,
@@ -98,6 +99,7 @@ class Watcher:
         self._replace(ColumnSessionService, "append_event", self._append_event)
         self._replace(InvocationContext, QUEUE_EVENT, self._queue_event)
         self._replace(Store, "append", self._append)
+        self._replace(journal_rows, "read_steps", self._read_journal)
         self._replace(idempotency, "key_place", self._key_place)
         if course and any(isinstance(mark.step, EventPlace) for mark in course.marks):
             # A step would wait for the journal's write, and that for an append which is being delayed.
@@ -128,12 +130,13 @@ class Watcher:
             self._steering.passed(mark)
             write_note(EventSeen(place, event_id, moment))
 
-    async def _append(self, original: Any, store: Store, key: Any, seen: Any, events: Any, *rest: Any) -> Any:
+    async def _append(self, original: Any, store: Store, key: Any, seen: Any, events: Any, lease: Any = None) -> Any:
         if key.app_name != self._app:
-            return await original(store, key, seen, events, *rest)
-        write_note(WriteBegan(number := next(self._writes)))
-        appended = await original(store, key, seen, events, *rest)
-        write_note(WriteEnded(number, [event.row.id for event in events]))
+            return await original(store, key, seen, events, lease)
+        row = lease.page.position if lease and lease.page and lease.page.pieces else None
+        write_note(write := WriteBegan(next(self._writes), [event.row.id for event in events], row))
+        appended = await original(store, key, seen, events, lease)
+        write_note(WriteEnded(write))
         what = "the journal"
         if events:
             what = f"event {appended.version.seq}, from {events[-1].row.node_path or events[-1].row.author},"
@@ -141,6 +144,10 @@ class Watcher:
             await self._at_an_event(event.row.id, Moment.LEFT)
         self._points.reach(PointKind.AFTER_A_WRITE, f"after {what} was stored")
         return appended
+
+    def _read_journal(self, original: Any, *arguments: Any) -> Any:
+        write_note(JournalRead(len(rows := original(*arguments))))
+        return rows
 
     def _finish_again(self, original: Any, journal: Journal, work: Work, position: int) -> Any:
         write_note(StepSeen(_id_of(work.place), Moment.RESTORED))

@@ -1,10 +1,15 @@
 """Generated agents end as a whole run does, wherever a real process is killed."""
 
+import asyncio
 import collections
+import dataclasses
+import functools
 import json
 
 import pytest
 
+from session_store import ColumnSessionService
+from session_store.service import unprepared_store_of
 from session_store.testing.crashes.points import CrashPoint, PointKind
 from session_store.testing.crashes.sweep import Sweep
 from tests import servers
@@ -56,6 +61,27 @@ def test_an_agent_inside_an_agent_tool_finds_its_earlier_events_in_its_invocatio
     with Sweep(conversation_for(generate(1112), sqlite_url)) as one:
         one.run_whole()
         assert not one.crash_at([CrashPoint(PointKind.AT_A_STEPS_END, 10)]).problems
+
+
+def with_late_answers(url):
+    service = ColumnSessionService(url)
+    database = unprepared_store_of(service).database
+    commit = database.share_commit
+
+    async def commit_and_wait(work):
+        return await asyncio.sleep(0.01, await commit(work))
+
+    database.share_commit = commit_and_wait
+    return service
+
+
+def test_a_write_that_is_committed_just_before_the_crash_and_never_acknowledged(sqlite_url):
+    conversation = conversation_for(contested(233), sqlite_url)
+    with Sweep(dataclasses.replace(conversation, open_service=functools.partial(with_late_answers, sqlite_url))) as one:
+        one.run_whole()
+        for point in [each for each in one.points if each.kind is not PointKind.AFTER_A_WRITE and each.number <= 6]:
+            verdict = one.crash_at([point])
+            assert (verdict.stop_reason, verdict.problems) == (None, []), verdict.where
 
 
 @pytest.mark.parametrize(("seed", "write"), [(1233, 41), (1234, 51)], ids=["after a reply", "without an output"])
