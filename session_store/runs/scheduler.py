@@ -349,7 +349,9 @@ class Scheduler:
             number = stopped[0].number
         was_here = stop(lambda lease: (lease.key, lease.number) == (key, number))
         try:
-            run = await self.store.database.write(lambda tx: takeovers.request_cancel(tx, key, number))
+            run = await self.store.database.write(
+                lambda tx: takeovers.request_cancel(tx, self.store.codec, key, number)
+            )
         except DatabaseError:
             if was_here:
                 return True

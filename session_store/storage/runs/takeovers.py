@@ -78,16 +78,18 @@ def _is_at_the_front(tx: Transaction, run: Row) -> bool:
     return ahead is None or ahead.end_time is not None
 
 
-def request_cancel(tx: Transaction, key: SessionKey, number: int | None) -> Row | None:
+def request_cancel(tx: Transaction, codec: Codec, key: SessionKey, number: int | None) -> Row | None:
     """Marks a run, by default the first that has not ended, and returns it. One that nobody carries out ends here."""
-    runs = run_rows.unfinished(tx, key) if lock_head(tx, key) else ()
-    run = next((each for each in runs if number in (None, each.number)), None)
-    if run is None:
+    head = lock_head(tx, key)
+    run = next((each for each in run_rows.unfinished(tx, key) if number in (None, each.number)), None)
+    if head is None or run is None:
         return None
     held = run_rows.held_by(run)
     tx.execute(_ASK_TO_CANCEL, held)
     if run.status == Status.WAITING:
         states.change(tx, held, Change.SKIP if _is_at_the_front(tx, run) else Change.PASS_ON, new_holder=0, seconds=0)
     elif not run_rows.is_alive(run):
+        if run.holder:  # As in `claim`: an append of that holder may be waiting for our lock.
+            checksums.make_handles_stale(tx, codec, key, head.version)
         states.change(tx, held, Change.CANCEL)
     return run
