@@ -39,6 +39,9 @@ class Transaction:
     def execute_many(self, statement: Statement, many: Sequence[Parameters]) -> None:
         raise NotImplementedError
 
+    def updates_a_row(self, update: Statement, parameters: Parameters) -> bool:
+        raise NotImplementedError
+
     @functools.cached_property
     def remembered(self) -> dict[Any, Any]:
         """For what is looked up only once in a transaction."""
@@ -79,6 +82,9 @@ class CoreTransaction(Transaction):
     def execute_many(self, statement: Statement, many: Sequence[Parameters]) -> None:
         if many:
             self._connection.execute(statement, many)
+
+    def updates_a_row(self, update: Statement, parameters: Parameters) -> bool:
+        return bool(self._connection.execute(update, parameters).rowcount)
 
 
 class Compiled:

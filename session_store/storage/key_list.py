@@ -45,6 +45,19 @@ def key_to_write_with(tx: Transaction, keyring: Keyring) -> EncryptionKey | None
     return key
 
 
+def is_allowed(key_id: str | None) -> sa.ColumnElement[bool]:
+    """For a statement on MySQL or SQLite that asks in place of `key_to_write_with`, and takes the same locks."""
+    keys = tables.keys.c
+    counted = sa.case((sa.and_(keys.id == key_id, keys.retired == 0), keys.id)) if key_id else keys.id
+    count = _ALL_LOCKED.with_only_columns(sa.func.count(counted)).order_by(None).scalar_subquery()
+    return count > 0 if key_id else count == 0
+
+
+def note_as_allowed(tx: Transaction, keyring: Keyring, key: EncryptionKey | None) -> None:
+    """After a statement that has met `is_allowed`."""
+    tx.remembered[keyring] = key
+
+
 def _choose(tx: Transaction, keyring: Keyring) -> EncryptionKey | None:
     listed = read(tx, keyring, hold=True)
     in_use = [key_id for key_id, retired in listed.items() if not retired]

@@ -30,6 +30,10 @@ _WAY_OUT = {
 }
 _PHASE = sa.select(tables.upgrade.c.phase)
 _PHASE_LOCKED = share_locked(_PHASE)
+# As `read_phase` with `hold`, and `require_settled`. A condition inside the subquery would leave its row unlocked.
+IS_SETTLED = sa.func.coalesce(_PHASE_LOCKED.scalar_subquery(), sa.literal_column(f"'{Phase.DROPPED}'")).in_(
+    [sa.literal_column(f"'{phase}'") for phase in SETTLED_PHASES]
+)
 
 
 class UnfinishedUpgradeError(UpgradeError):

@@ -22,7 +22,15 @@ from session_store.storage.owners import Owner, SessionKey, matching, names_a_us
 from session_store.storage.phases import Phase, UnfinishedUpgradeError, read_phase, require_settled
 from session_store.storage.runs.run_rows import Lease
 from session_store.storage.schema import revisions
-from session_store.storage.sessions import appending, loading, owned_rows, quick_append, reading, writing
+from session_store.storage.sessions import (
+    appending,
+    guarded_append,
+    loading,
+    owned_rows,
+    quick_append,
+    reading,
+    writing,
+)
 from session_store.storage.sessions.cache import AttachmentCache
 from session_store.storage.sessions.deleting import Eraser, not_deleted
 from session_store.storage.sessions.loading import Selection
@@ -206,6 +214,8 @@ class Store:
                 return Appended(reached, list(range(len(events))), list(range(len(events))))
 
         def append(tx: Transaction) -> Appended:
+            if reached := guarded_append.try_append(tx, codec, key, seen, events, lease):
+                return Appended(reached, [0], [0])
             require_settled(read_phase(tx, hold=True))
             return appending.append(tx, codec, key, seen, events, self.quiet_period, lease)
 

@@ -38,10 +38,10 @@ def send_values_as_data(connection: sa.Connection) -> None:
     def safe_row(row: Any) -> Any:
         return {name: safe(value) for name, value in row.items()} if isinstance(row, dict) else tuple(map(safe, row))
 
-    def rewrite(statement: str, parameters: Any, **_: Any) -> tuple[str, Any]:
+    def rewrite(_: object, cursor: object, statement: str, parameters: Any, *rest: object) -> tuple[str, Any]:
         return statement, list(map(safe_row, parameters)) if isinstance(parameters, list) else safe_row(parameters)
 
-    sa.event.listen(connection, "before_cursor_execute", rewrite, retval=True, named=True)
+    sa.event.listen(connection, "before_cursor_execute", rewrite, retval=True)
 
 
 def _require_safe_bytes(asyncmy: Any) -> None:

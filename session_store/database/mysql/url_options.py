@@ -47,6 +47,8 @@ def configure(url: sa.URL, options: dict[str, Any]) -> sa.URL:
         arguments.setdefault("connect_timeout", CONNECT_TIMEOUT_SECONDS)
     # REPEATABLE READ would lock the gaps between keys, and writers of different sessions would deadlock.
     options.setdefault("isolation_level", "READ COMMITTED")
+    # A `Connection` rolls back by itself when it closes. The pool's ROLLBACK would be a round trip after each commit.
+    options.setdefault("pool_reset_on_return", None)
     _configure_tls(query, arguments, url.get_driver_name())
     return url.set(query=query | {"charset": "utf8mb4"})
 

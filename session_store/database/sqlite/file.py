@@ -295,6 +295,10 @@ class _SqliteTransaction(Transaction):
         compiled = self._compile(statement)
         self._connection.executemany(compiled.sql, map(compiled.arguments, many))
 
+    def updates_a_row(self, update: Statement, parameters: Parameters) -> bool:
+        compiled = self._compile(update)
+        return bool(self._connection.execute(compiled.sql, compiled.arguments(parameters)).rowcount)
+
     def alone_in_failing(self, work: Callable[[Transaction], T]) -> T | Exception:
         """Undoes only this work if it raises. After an error of SQLite's, the whole transaction may be gone."""
         self._connection.execute("SAVEPOINT member")

@@ -151,6 +151,8 @@ OF_HOLDER = RUNS.where(
     OF_SESSION, _c.number > sa.bindparam("item") - sa.literal_column("100"), _c.holder == sa.bindparam("holding")
 )
 FIND_HELD = RUNS.where(HELD)
+# It has no row if the lease is lost.
+CANCEL_REQUESTED = sa.select(_c.cancel_requested).where(HELD)
 LEASE_END = DatabaseClock() + sa.bindparam("seconds", type_=sa.Double(asdecimal=False))
 _RENEW = tables.runs.update().where(HELD).values(lease_until=LEASE_END)
 HAS_LAPSED = _c.lease_until <= DatabaseClock()
@@ -235,7 +237,7 @@ async def renew(database: Database, lease: Lease) -> Row | None:
 
 def require_held(tx: Transaction, lease: Lease, invocation_id: str | None) -> None:
     """For an append, under the session's lock. A takeover needs that lock too, so the answer holds until the commit."""
-    if (run := tx.first(FIND_HELD, lease.where)) is None:
+    if (run := tx.first(CANCEL_REQUESTED, lease.where)) is None:
         raise lost(lease.key)
     lease.is_cancelled = bool(run.cancel_requested)
     if lease.lacks_invocation and invocation_id is not None:

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from session_store.adk import SessionNotFoundError, StaleSessionError
 from session_store.database.lookups import ForUniqueKeys
-from session_store.database.transaction import DatabaseClock, Transaction
+from session_store.database.transaction import Transaction
 from session_store.errors import DuplicateEventError
 from session_store.events.codec import Codec, NewEvent
 from session_store.storage import tables
@@ -15,21 +15,11 @@ from session_store.storage.interrupts.replies import ReplyGuard
 from session_store.storage.owners import SessionKey
 from session_store.storage.runs import journal_rows, run_rows
 from session_store.storage.sessions import notices
-from session_store.storage.sessions.reading import THIS_SESSION, events_by_id
+from session_store.storage.sessions.reading import events_by_id
 from session_store.storage.sessions.records import Appended, NumberedRow, SessionVersion, Unmarked
 from session_store.storage.sessions.state import Delta, write_state
-from session_store.storage.sessions.writing import LockedHead, insert_events, lock_head
+from session_store.storage.sessions.writing import ADVANCE, LockedHead, advanced_to, insert_events, lock_head
 
-_ADVANCE = (
-    tables.sessions.update()
-    .where(THIS_SESSION)
-    .values(
-        incarnation=sa.bindparam("new_incarnation"),
-        seq=sa.bindparam("new_seq"),
-        update_time=sa.bindparam("new_time"),
-        write_time=DatabaseClock(),
-    )
-)
 _ID_AT = ForUniqueKeys(sa.select(tables.events.c.id), *tables.events.primary_key)
 
 
@@ -64,8 +54,7 @@ def append(
         )
     if written := [events[place] for place in appended.written]:
         numbered = list(enumerate(written, start=head.version.seq + 1))
-        advanced = {"new_incarnation": appended.version.incarnation, "new_seq": appended.version.seq}
-        tx.execute(_ADVANCE, key.where | advanced | {"new_time": written[-1].row.timestamp})
+        tx.execute(ADVANCE, key.where | advanced_to(appended.version, written[-1]))
         insert_events(tx, codec, {key: numbered}, guard.check if guard else None)
         if lease and lease.announces:
             announcements.track(tx, codec, lease, numbered)

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from session_store.adk import AlreadyExistsError
 from session_store.database.transaction import DatabaseClock, Transaction
-from session_store.events.codec import COLUMN_NAMES, Codec
+from session_store.events.codec import COLUMN_NAMES, Codec, NewEvent
 from session_store.events.state import StateChanges
 from session_store.storage import key_list, tables
 from session_store.storage.interrupts import index
@@ -30,6 +30,16 @@ _LOCK_HEAD = (
     )
     .where(THIS_SESSION)
     .with_for_update()
+)
+ADVANCE = (
+    tables.sessions.update()
+    .where(THIS_SESSION)
+    .values(
+        incarnation=sa.bindparam("new_incarnation"),
+        seq=sa.bindparam("new_seq"),
+        update_time=sa.bindparam("new_time"),
+        write_time=DatabaseClock(),
+    )
 )
 _EVENT_COLUMN_NAMES = (*SessionKey._fields, "seq", *COLUMN_NAMES)
 
@@ -64,6 +74,11 @@ def lock_head(tx: Transaction, key: SessionKey) -> LockedHead | None:
     """Locks the session's row until the transaction ends. Every writer of a session starts here."""
     row = tx.first(_LOCK_HEAD, key.where)
     return LockedHead(SessionVersion.of(row), row.update_time, row.idle_seconds, bool(row.is_followed)) if row else None
+
+
+def advanced_to(version: SessionVersion, last: NewEvent) -> dict[str, Any]:
+    """The parameters for ADVANCE, besides the session's key."""
+    return {"new_incarnation": version.incarnation, "new_seq": version.seq, "new_time": last.row.timestamp}
 
 
 def already_exists(key: SessionKey) -> Exception:
