@@ -168,8 +168,8 @@ async def test_round_trips_of_each_operation(postgresql_url):
             await counted("get", service.get_session(**KEY))
             await counted("list", service.list_sessions(app_name="shop"))
             await counted("delete", service.delete_session(**KEY))
-    in_one = dict.fromkeys(["append", "append with state", "batch", "get"], 1)
-    assert trips == in_one | {"create": 2, "ask": 9, "answer": 13, "list": 7, "delete": 6}
+    in_one = dict.fromkeys(["create", "append", "append with state", "batch", "get"], 1)
+    assert trips == in_one | {"ask": 9, "answer": 13, "list": 7, "delete": 6}
 
 
 async def test_psycopg_works_through_the_default_statements(postgresql_url):

@@ -6,6 +6,7 @@ import pytest
 
 from session_store import ColumnSessionService
 from session_store.adk import StaleSessionError
+from tests.generated.sweeping import KEYS
 from tests.protection.support import sends
 from tests.relay import Relay
 from tests.servers import sql
@@ -121,3 +122,14 @@ async def test_a_cached_event_that_was_lost_is_not_returned_before_one_that_was_
     async with ColumnSessionService(url) as other:
         await other.append_events(await other.get_session(**KEY), [said("other"), last])
     assert texts(await service.get_session(**KEY)) == ["other", "last"]
+
+
+@pytest.mark.parametrize("keys", [[], KEYS], ids=["clear", "encrypted"])
+async def test_a_new_sessions_handle_is_what_a_load_gives(url, keys):
+    async with ColumnSessionService(url, encryption_keys=keys) as service:
+        await service.create_session(**KEY | {"user_id": "bob"}, state={"user:bob": 1, "app:z": 1, "app:a\0": 1})
+        await service.create_session(**KEY | {"session_id": "s0"}, state={"user:y": (1,), "user:b": 1, "other": 1})
+        state = {"user:new": 2, "z": 2, "user:y": 2, "app:b": float("inf"), "a": None, "temp:t": 2}
+        created, loaded = await service.create_session(**KEY, state=state), await service.get_session(**KEY)
+    assert list(created.state) == ["z", "a", "app:z", "app:a\0", "app:b", "user:y", "user:b", "user:new"]
+    assert (created, list(created.state)) == (loaded, list(loaded.state))

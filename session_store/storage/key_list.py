@@ -45,11 +45,11 @@ def key_to_write_with(tx: Transaction, keyring: Keyring) -> EncryptionKey | None
     return key
 
 
-def is_allowed(key_id: str | None) -> sa.ColumnElement[bool]:
+def is_allowed(key_id: str | None, dialect: str) -> sa.ColumnElement[bool]:
     """For a statement on MySQL or SQLite that asks in place of `key_to_write_with`, and takes the same locks."""
-    keys = tables.keys.c
+    keys, listed = tables.keys.c, _ALL_LOCKED if dialect in MYSQL_DIALECTS else _ALL
     counted = sa.case((sa.and_(keys.id == key_id, keys.retired == 0), keys.id)) if key_id else keys.id
-    count = _ALL_LOCKED.with_only_columns(sa.func.count(counted)).order_by(None).scalar_subquery()
+    count: sa.ColumnElement[int] = listed.with_only_columns(sa.func.count(counted)).order_by(None).scalar_subquery()
     return count > 0 if key_id else count == 0
 
 

@@ -168,12 +168,10 @@ class Store:
             return created
 
         database = self.database
-        if database.writes_in_one_statement and await quick_append.try_create(
-            database, self.codec, key, first, now, state
+        if database.writes_in_one_statement and (
+            quickly := await quick_append.try_create(database, self.codec, key, first, now, state)
         ):
-            loaded = await self.load(key, Selection())
-            if loaded and loaded.version.origin == first.origin:
-                return loaded
+            return quickly
         created = await self.write_in_phase(create)
         await self._wait_for_shared_state(key, [state])
         return created

@@ -38,7 +38,7 @@ def try_append(
         return None
     reached, encryption_key = seen.after(codec, [event.row]), codec.keyring.writing
     expected = {"seen_incarnation": seen.incarnation, "seen_seq": seen.seq, "event_id": event.row.id}
-    statement = _statement(encryption_key.id if encryption_key else None, bool(lease))
+    statement = _statement(tx.dialect.name, encryption_key.id if encryption_key else None, bool(lease))
     if not tx.updates_a_row(statement, (lease or key).where | expected | advanced_to(reached, event)):
         return None
     key_list.note_as_allowed(tx, codec.keyring, encryption_key)
@@ -50,12 +50,12 @@ def try_append(
 
 
 @functools.cache
-def _statement(key_id: str | None, is_leased: bool) -> Statement:
+def _statement(dialect: str, key_id: str | None, is_leased: bool) -> Statement:
     with_the_id = sa.select(_events.seq).where(ITS_EVENTS, _events.id == sa.bindparam("event_id"))
     may_go_on = run_rows.CANCEL_REQUESTED.scalar_subquery() == sa.literal_column("0")
     return ADVANCE.where(
         IS_SETTLED,
-        key_list.is_allowed(key_id),
+        key_list.is_allowed(key_id, dialect),
         _sessions.incarnation == sa.bindparam("seen_incarnation"),
         _sessions.seq == sa.bindparam("seen_seq"),
         with_the_id.scalar_subquery().is_(None),

@@ -23,7 +23,7 @@ from session_store.storage.runs.journal_rows import STEPS
 from session_store.storage.runs.run_rows import Lease
 from session_store.storage.sessions.notices import NOTICE
 from session_store.storage.sessions.reading import EVENT_COLUMNS, payload_bytes
-from session_store.storage.sessions.records import SessionVersion
+from session_store.storage.sessions.records import SessionVersion, StoredSession
 from session_store.storage.sessions.state import STATE_TABLES, Delta, changed_rows, later_time
 
 # The PostgreSQL type of each column, by its name.
@@ -58,6 +58,13 @@ class _Variant(NamedTuple):
     is_leased: bool
     names_invocation: bool
     has_page: bool
+
+
+class _StoredEntry(NamedTuple):
+    ordinal: int
+    name: str
+    exact_name: str | None
+    value: str
 
 
 async def try_append(
@@ -115,14 +122,23 @@ async def try_append(
 
 async def try_create(
     database: Database, codec: Codec, key: SessionKey, first: SessionVersion, now: float, changes: StateChanges
-) -> bool:
-    """False if nothing was written: the id is taken, an earlier session has left rows, or ADK's tables remain."""
+) -> StoredSession | None:
+    """None if nothing was written: the id is taken, an earlier session has left rows, or ADK's tables remain."""
     encryption_key, state = codec.keyring.writing, changed_rows(key, [Delta(0, now, changes)])
     parameters = key.where | {"incarnation": first.incarnation, "now": now}
     for scope, entries in state.items():
         parameters |= _arrays(scope, _STATE, STATE_TABLES[scope].encrypted(codec, encryption_key, entries))
     sql = _creating(database.prefix, encryption_key.id if encryption_key else None, tuple(state))
-    return await database.write_in_one_statement(sql.text, sql.arguments(parameters))
+    rows = await database.write_in_one_round_trip(sql.text, [sql.arguments(parameters)])
+    if not rows:
+        return None
+    merged: dict[str, Any] = {}
+    for scope, table in STATE_TABLES.items():
+        # The statement does not see its own writes.
+        found = sorted((_StoredEntry(*row[1:]) for row in rows if row[0] == scope), key=lambda each: each[:2])
+        values = codec.decode_state(table.owner_of(key), found) | codec.decode_entries(changes.get(scope, ()))
+        merged |= {table.prefix + name: value for name, value in values.items()}
+    return StoredSession(key, first, now, merged, [])
 
 
 @functools.cache
@@ -137,7 +153,12 @@ def _creating(prefix: str, key_id: str | None, scopes: tuple[Scope, ...]) -> Raw
         WHERE NOT EXISTS (SELECT FROM {SCHEMA}store_upgrade WHERE phase <> '{Phase.DROPPED}')
           AND {may_write(key_id)} AND NOT ({leftovers})
         ON CONFLICT (app_name, user_id, id) DO NOTHING RETURNING 1)"""
-    return RawSql(f"WITH {', '.join([head, *_state_steps(scopes)])} SELECT FROM head", prefix)
+    results = f"""SELECT NULL::text, NULL::bigint, NULL::text, NULL::text, NULL::text FROM head
+        UNION ALL SELECT '{Scope.APP}', ordinal, name, exact_name, value::text FROM head, {SCHEMA}store_app_states
+            WHERE app_name = $app
+        UNION ALL SELECT '{Scope.USER}', ordinal, name, exact_name, value::text FROM head, {SCHEMA}store_user_states
+            WHERE app_name = $app AND user_id = $user"""
+    return RawSql(f"WITH {', '.join([head, *_state_steps(scopes)])} {results}", prefix)
 
 
 def _state_steps(scopes: tuple[Scope, ...]) -> Iterator[str]:
