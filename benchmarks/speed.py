@@ -166,8 +166,9 @@ async def run(kind, server_url, rounds):
         yield "A 10-node turn", await interleaved(ten_node_turn, contenders | in_memory, rounds)
         yield "A 10-node turn, with creating its session", await interleaved(turn_on_a_new_session, with_state, rounds)
         yield DURABLE_TURN, await durable_turn(contenders, rounds)
-        both = {name: contenders[name] for name in (peers.OURS, peers.ADK)}
-        yield "64 durable turns at once, per turn", await interleaved(many_turns, both, min(rounds, 3))
+        # The bare driver and memory show how much of the time is ADK's own.
+        few = {name: contenders[name] for name in (peers.OURS, peers.ADK, peers.BARE) if name in contenders}
+        yield "64 durable turns at once, per turn", await interleaved(many_turns, few | in_memory, min(rounds, 3))
         first, again = await loads(contenders, rounds)
         yield "First load of 1,000 events", first
         yield "Loading them again after another's append", again
