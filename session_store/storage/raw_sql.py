@@ -3,13 +3,10 @@
 import operator
 import re
 
-from session_store.database.transaction import POSTGRESQL_CLOCK
-
 # Stands for the schema until the parameters are numbered, because its name may hold a dollar sign.
 SCHEMA = "{schema}"
 THIS_SESSION = "app_name = $app AND user_id = $user AND id = $session"
 OF_THIS_SESSION = "app_name = $app AND user_id = $user AND session_id = $session"
-CLOCK = POSTGRESQL_CLOCK
 
 
 class RawSql:

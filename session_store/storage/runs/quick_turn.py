@@ -7,8 +7,9 @@ would look at the runs as they were before it got the lock. If it writes nothing
 import functools
 
 from session_store.database.base import Database
+from session_store.database.transaction import POSTGRESQL_CLOCK
 from session_store.events.codec import Codec
-from session_store.storage.raw_sql import CLOCK, OF_THIS_SESSION, SCHEMA, THIS_SESSION, RawSql, may_write
+from session_store.storage.raw_sql import OF_THIS_SESSION, SCHEMA, THIS_SESSION, RawSql, may_write
 from session_store.storage.runs.journal_rows import PIECE_CHARACTERS, STEPS
 from session_store.storage.runs.run_rows import Kind, Status
 from session_store.storage.runs.turns import ARRIVED, PlaceInQueue, RunRequest, place_of
@@ -48,7 +49,7 @@ def _statement(prefix: str) -> RawSql:
             INSERT INTO {SCHEMA}store_runs (app_name, user_id, session_id, number, session_origin, kind, status,
                 holder, lease_until, attempts, cancel_requested, create_time, start_seq)
             SELECT $app, $user, $session, number, incarnation >> {CHECKSUM_BITS}, '{Kind.RUN}', '{Status.RUNNING}',
-                $holder, {CLOCK} + $seconds, 1, 0, {CLOCK}, seq FROM head),
+                $holder, {POSTGRESQL_CLOCK} + $seconds, 1, 0, {POSTGRESQL_CLOCK}, seq FROM head),
         page AS (
             INSERT INTO {SCHEMA}store_journal (app_name, user_id, session_id, part, run, position, data)
             SELECT $app, $user, $session, '{STEPS}', number, 0, '["{ARRIVED}",' || seq || ']' || chr(10) || $journal

@@ -12,12 +12,13 @@ import sqlalchemy as sa
 
 from session_store.database.base import Database
 from session_store.database.tasks.large import LARGE_BYTES
+from session_store.database.transaction import POSTGRESQL_CLOCK
 from session_store.events.codec import COLUMN_NAMES, Codec, NewEvent
 from session_store.events.state import Scope, StateChanges
 from session_store.storage import tables
 from session_store.storage.owners import SessionKey
 from session_store.storage.phases import SETTLED_PHASES, Phase
-from session_store.storage.raw_sql import CLOCK, OF_THIS_SESSION, SCHEMA, THIS_SESSION, RawSql, may_write
+from session_store.storage.raw_sql import OF_THIS_SESSION, SCHEMA, THIS_SESSION, RawSql, may_write
 from session_store.storage.runs import journal_rows
 from session_store.storage.runs.journal_rows import STEPS
 from session_store.storage.runs.run_rows import Lease
@@ -204,7 +205,7 @@ def _text(variant: _Variant, waiting: str) -> str:
         f"""head AS (
             UPDATE {SCHEMA}store_sessions
             SET incarnation = $incarnation, seq = $seq, update_time = coalesce($update_time, update_time),
-                write_time = {CLOCK}
+                write_time = {POSTGRESQL_CLOCK}
             WHERE {THIS_SESSION} AND incarnation = $seen_incarnation AND seq = $seen_seq
               AND NOT EXISTS (SELECT FROM {SCHEMA}store_upgrade WHERE phase NOT IN ({_SETTLED}))
               AND {may_write(variant.key_id)} {waiting}
