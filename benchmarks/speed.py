@@ -25,6 +25,10 @@ class Contender(NamedTuple):
     open: Any = None
 
 
+def durable_if_ours(contender):
+    return session_store.DurableRunner if contender.open is peers.ColumnSessionService else Runner
+
+
 async def one_append(contender, count=200):
     session, batch = await new_session(contender.service), events(count)
     return await milliseconds(append_all(contender.service, session, batch), count)
@@ -41,7 +45,7 @@ async def many_sessions(contender):
 
 
 async def ten_node_turn(contender, durable=False, clock=time.perf_counter):
-    kind = session_store.DurableRunner if durable and contender.open is peers.ColumnSessionService else Runner
+    kind = durable_if_ours(contender) if durable else Runner
     runner = kind(app_name="bench", node=ten_nodes(), session_service=contender.service)
     sessions = [await new_session(contender.service) for _ in range(10)]
 
@@ -52,9 +56,17 @@ async def ten_node_turn(contender, durable=False, clock=time.perf_counter):
     return await milliseconds(turns(), len(sessions), clock)
 
 
+async def turn_that_reads_a_list(contender):
+    """ADK and the journal both look for changes that a node has made in place."""
+    service, cart = contender.service, [{"id": n, "name": "x" * 50, "tags": ["a", "b"]} for n in range(2000)]
+    workflow = ten_nodes(lambda ctx: len(ctx.state["cart"]))
+    runner = durable_if_ours(contender)(app_name="bench", node=workflow, session_service=service)
+    session = await service.create_session(app_name="bench", user_id="u", state={"cart": cart})
+    return await milliseconds(run_turn(runner, key_of(session), "go"))
+
+
 async def many_turns(contender):
-    kind = session_store.DurableRunner if contender.open is peers.ColumnSessionService else Runner
-    runner = kind(app_name="bench", node=ten_nodes(), session_service=contender.service)
+    runner = durable_if_ours(contender)(app_name="bench", node=ten_nodes(), session_service=contender.service)
     sessions = [await new_session(contender.service, f"u{number}") for number in range(64)]
 
     async def all_at_once():
@@ -166,6 +178,8 @@ async def run(kind, server_url, rounds):
         yield "A 10-node turn", await interleaved(ten_node_turn, contenders | in_memory, rounds)
         yield "A 10-node turn, with creating its session", await interleaved(turn_on_a_new_session, with_state, rounds)
         yield DURABLE_TURN, await durable_turn(contenders, rounds)
+        both = {name: contenders[name] for name in (peers.OURS, peers.ADK)}
+        yield "The same, each node reading a list of 170 KB", await interleaved(turn_that_reads_a_list, both, rounds)
         # The bare driver and memory show how much of the time is ADK's own.
         few = {name: contenders[name] for name in (peers.OURS, peers.ADK, peers.BARE) if name in contenders}
         yield "64 durable turns at once, per turn", await interleaved(many_turns, few | in_memory, min(rounds, 3))

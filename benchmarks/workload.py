@@ -31,10 +31,11 @@ def events(count):
     return made
 
 
-def ten_nodes():
-    def step(node_input):
-        return {"note": " ".join(_WORDS * 4)}
+def _note(node_input):
+    return {"note": " ".join(_WORDS * 4)}
 
+
+def ten_nodes(step=_note):
     return Workflow(name="ten", edges=[("START", *(FunctionNode(func=step, name=f"n{n}") for n in range(10)))])
 
 

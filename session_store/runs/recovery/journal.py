@@ -14,8 +14,8 @@ from google.adk.sessions.session import Session
 from session_store.adk import steps as private
 from session_store.intercept.places import Place, PlaceKind, Work, here, in_words, within
 from session_store.runs.recovery import unanswered_calls, values
+from session_store.runs.recovery.changes.contents import snapshot
 from session_store.runs.recovery.changes.effects import Effects, effects_of, restore, state_of
-from session_store.runs.recovery.changes.in_place import snapshot
 from session_store.runs.recovery.changes.state import TrackedState
 from session_store.runs.recovery.failures import positions_to_undo
 from session_store.runs.recovery.history import SessionHistory

@@ -12,7 +12,8 @@ from google.adk.sessions.session import Session
 from session_store.events.flatten import flatten_state
 from session_store.events.jsontext import canonical
 from session_store.intercept.places import Place, PlaceKind
-from session_store.runs.recovery.changes.in_place import InPlaceChanges, can_change
+from session_store.runs.recovery.changes.contents import can_change
+from session_store.runs.recovery.changes.in_place import InPlaceChanges
 from session_store.runs.recovery.changes.state import TrackedState
 from session_store.runs.recovery.order import addresses_above
 from session_store.runs.recovery.records import Line, LineKind

@@ -5,69 +5,14 @@ which is then cut off. When that one runs again it gets the content that it had 
 A step runs in *slices*, from one `await` to the next, and a change belongs to the step in whose slice it appears.
 """
 
-import contextlib
 import copy
 import dataclasses
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, Self
 
-from pydantic import BaseModel
-from pydantic_core import from_json, to_json
-
 from session_store.intercept.places import Place
-from session_store.runs.recovery.values import NotKept
-
-
-class Snapshot(bytes):
-    """The content of a value that can be changed in place."""
-
-
-def can_change(value: Any) -> bool:
-    return isinstance(value, dict | list | set) or (hasattr(value, "__dict__") and type(value) is not NotKept)
-
-
-def _has_fields(value: Any) -> bool:
-    return isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
-
-
-def snapshot(value: Any) -> Any:
-    """Any other value is its own snapshot."""
-    if can_change(value):
-        with contextlib.suppress(ValueError, TypeError):
-            return Snapshot(to_json(value, bytes_mode="base64", fallback=lambda part: id(part)))
-    return value
-
-
-def copy_of(value: Any, content: Any) -> Any:
-    """`content` is the value's snapshot. Reading that is quicker than copying, but gives only JSON's types."""
-    if type(content) is not Snapshot or not (isinstance(value, dict | list | set) or _has_fields(value)):
-        return value
-    plain = from_json(content)
-    with contextlib.suppress(Exception):  # Users' classes may refuse to be compared or copied.
-        if plain != value:
-            to_json(value, bytes_mode="base64")  # It raises for what is no data, such as a client.
-            return copy.deepcopy(value)
-    return plain
-
-
-def refill(target: Any, source: Any) -> Any:
-    """Gives `target` the content of `source`, so that all who hold it see that. Returns `source` if it cannot."""
-    if type(target) is not type(source) or target is source:
-        return source
-    if isinstance(target, list):
-        target[:] = [*map(refill, target, source), *source[len(target) :]]
-    elif isinstance(target, dict | set):
-        content = (
-            {key: refill(target.get(key), each) for key, each in source.items()} if type(target) is dict else source
-        )
-        target.clear()
-        target.update(content)
-    elif _has_fields(target):
-        refill(vars(target), vars(source))
-    else:
-        return source
-    return target
+from session_store.runs.recovery.changes.contents import Snapshot, copy_of, refill, snapshot
 
 
 @dataclasses.dataclass

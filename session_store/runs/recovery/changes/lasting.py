@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from session_store.intercept.places import Place
+from session_store.runs.recovery.changes.contents import unpacked
 from session_store.runs.recovery.changes.in_place import InPlaceChanges
 from session_store.runs.recovery.changes.state import ABSENT, Changes, Seen, TrackedState
 from session_store.runs.recovery.order import Order
@@ -82,13 +83,13 @@ class LastingChanges:
 
     def _note_writes(self, state: TrackedState, step: Place, key: str) -> bool:
         for seen in (all_seen := [] if key.startswith(TEMP) else state.take_writes(step, key)):
-            value = [] if seen.value is ABSENT else [self._encode(seen.value)]
+            value = [] if seen.value is ABSENT else [self._encode(unpacked(seen.value))]
             self._pending.add(LineKind.SAW, step.address, key, *value, seen.writes)
         return bool(all_seen)
 
     def _note_changes_in_place(self, step: Place, key: str, value: Any) -> bool:
         before_changes = [] if key.startswith(TEMP) else self.in_place.take_changes(step, value)
         if before_changes != []:
-            encoded = before_changes and list(map(self._encode, before_changes))
+            encoded = before_changes and [self._encode(unpacked(each)) for each in before_changes]
             self._pending.add(LineKind.CHANGED, step.address, key, encoded)
         return before_changes != []

@@ -8,7 +8,8 @@ from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
 from session_store.intercept.places import Place, here
-from session_store.runs.recovery.changes.in_place import InPlaceChanges, Snapshot, can_change, copy_of, snapshot
+from session_store.runs.recovery.changes.contents import Snapshot, can_change, copy_of, snapshot
+from session_store.runs.recovery.changes.in_place import InPlaceChanges
 from session_store.runs.recovery.values import TEMP, NotKept
 
 ABSENT: Any = object()
