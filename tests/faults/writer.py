@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import os
 import random
 import signal
 
@@ -122,6 +123,9 @@ class Writer:
         for number in itertools.count():
             await self.append(session, lane, number)
             await beat.wait()
+            if (lane, number) == (OWN_LANES[0], 1):
+                # The next fault waits for a new writer or a restarting server, so those get the CPU first.
+                os.nice(15)
 
     async def run_agents(self):
         runners = durable_runners(self.service)
