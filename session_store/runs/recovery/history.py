@@ -102,7 +102,8 @@ class SessionHistory:
         """Before their write. If their step is cut off, a sibling may run first, and must find what they hold."""
         for number, event in enumerate(events, len(self.held_back) + 1):
             place = self.repeats.place_of(event)
-            if place and place.is_beside_others:
+            # ADK stores what a node has changed after its last event by itself, from no step's place.
+            if place and (place.is_beside_others or not place.parent):
                 delta = event.actions.state_delta if event.actions else {}
                 shared = [key for key, value in delta.items() if self._state.is_own_object(key, value)]
                 self.lasting.note_in_state(self._state, place, shared)

@@ -6,6 +6,7 @@ from decimal import Decimal
 
 import pytest
 from google.adk import Event, Workflow
+from google.adk.plugins import BasePlugin
 from google.adk.workflow import node
 
 from tests.runs.recovery.copies import Shape, World, flow
@@ -153,3 +154,40 @@ async def test_a_step_that_runs_again_finds_values_of_their_own_types(tmp_path, 
     whole = await (world := World(tmp_path / "whole.db")).play(make)
     assert whole.effects == [("pay", Decimal("4.5"))]
     assert await world.at("before pay").play(make) == whole
+
+
+async def test_a_change_stays_that_adk_has_stored_for_a_node_after_its_end(tmp_path):
+    def make(world):
+        ended, quoted, added = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+        def add(ctx, item):
+            ctx.state["cart"].append(item)
+            ctx.state["cart"] = ctx.state["cart"]
+
+        class BeforeItIsStored(BasePlugin):
+            async def on_event_callback(self, *, invocation_context, event):
+                if event.actions.state_delta and not world.is_later:
+                    ended.set()
+                    await quoted.wait()
+
+        async def first(ctx):
+            yield Event(message="begun")
+            add(ctx, "first")
+
+        async def second(ctx):
+            await (added if world.is_later else ended).wait()
+            add(ctx, "second")
+            quoted.set()
+            await added.wait()
+
+        async def third(ctx):
+            while not (world.is_later or len(world.copies) > 2):
+                await asyncio.sleep(0.002)
+            add(ctx, "third")
+            added.set()
+
+        return Shape(flow((first, second, third)), state={"cart": []}, app={"plugins": [BeforeItIsStored("late")]})
+
+    whole = await (world := World(tmp_path / "whole.db")).play(make)
+    recovered = await world.at("after flow@1/first@1 {'cart': ['first', 'second']}").play(make)
+    assert recovered.state == whole.state == {"cart": ["first", "second", "third"]}

@@ -59,11 +59,12 @@ class LastingChanges:
     def note_in_state(self, state: TrackedState, place: Place, keys: Iterable[str]) -> None:
         """For the place's own changes, for those of others to these keys, and for all that those rest on.
 
-        The steps above the place need none: they run again before the journal goes on inside them.
+        The steps above the place need none: they run again before the journal goes on inside them. For an event
+        of the run itself those are not known, so all are left out that are beside no other.
         """
         above, used = list(place.lineage())[1:], {*keys, *state.keys_used_by(place)}
         values, in_place = {}, {}
-        others = [each for each in state.running_steps if each not in above]
+        others = [each for each in state.running_steps if each not in above and (above or each.is_beside_others)]
         while due := [each for each in others if any(state.has_news(each, key) for key in used)]:
             for step in due:
                 used |= state.keys_used_by(step)
