@@ -12,8 +12,8 @@ from session_store.service import store_of
 from session_store.storage.owners import SessionKey
 from session_store.storage.runs import takeovers, turns
 from session_store.storage.runs.run_rows import Kind, new_holder
-from session_store.storage.sessions import guarded_append
 from session_store.storage.sessions.handles import version_of
+from session_store.storage.shortcuts import guarded_append
 from tests.generated.sweeping import KEYS
 from tests.servers import sql
 from tests.support import KEY, said, texts

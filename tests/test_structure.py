@@ -72,7 +72,7 @@ def test_each_way_of_using_a_private_name_is_seen(code):
 def test_only_the_codec_makes_rows_and_only_two_modules_insert_events():
     assert modules_with(r"(?<!class )\b(EventRow|StateEntry)\(") == {"events/codec"}
     inserting = r"(insert|upsert)\(\s*tables\.events\b|tables\.events\.insert|INSERT INTO \S*store_events"
-    assert modules_with(inserting) == {"storage/sessions/writing", "storage/sessions/quick_append"}
+    assert modules_with(inserting) == {"storage/sessions/writing", "storage/shortcuts/quick_append"}
 
 
 def test_in_legacy_only_the_dialects_know_one_database_from_another():

@@ -18,9 +18,10 @@ from session_store.errors import InvalidInputError, QueueFullError, ReplyRefused
 from session_store.runs.following.follower import Follower
 from session_store.runs.scheduler import LostItsPlace, Outcome, Scheduler, Turn, Work
 from session_store.storage.owners import SessionKey
-from session_store.storage.runs import quick_turn, run_rows, turns
+from session_store.storage.runs import run_rows, turns
 from session_store.storage.runs.run_rows import RunInfo, Status
 from session_store.storage.runs.turns import Admission, PlaceInQueue, RunRequest
+from session_store.storage.shortcuts import quick_turn
 from session_store.telemetry import metrics
 
 # Even a caller that does not wait for other runs waits this long for the session's row.

@@ -22,20 +22,13 @@ from session_store.storage.owners import Owner, SessionKey, matching, names_a_us
 from session_store.storage.phases import Phase, UnfinishedUpgradeError, read_phase, require_settled
 from session_store.storage.runs.run_rows import Lease
 from session_store.storage.schema import revisions
-from session_store.storage.sessions import (
-    appending,
-    guarded_append,
-    loading,
-    owned_rows,
-    quick_append,
-    reading,
-    writing,
-)
+from session_store.storage.sessions import appending, loading, owned_rows, reading, writing
 from session_store.storage.sessions.cache import AttachmentCache
 from session_store.storage.sessions.deleting import Eraser, not_deleted
 from session_store.storage.sessions.loading import Selection
 from session_store.storage.sessions.records import Appended, SessionHead, SessionVersion, StoredSession, Unmarked
 from session_store.storage.sessions.state import Delta, write_state
+from session_store.storage.shortcuts import guarded_append, quick_append
 from session_store.storage.whole import ReadOptions, SharedState, WholeSession
 
 if TYPE_CHECKING:

@@ -11,8 +11,9 @@ from session_store.database.tasks.background import background
 from session_store.errors import EncryptionError
 from session_store.service import store_of
 from session_store.storage.owners import SessionKey
-from session_store.storage.runs import quick_turn, states, turns
+from session_store.storage.runs import states, turns
 from session_store.storage.runs.run_rows import Kind, new_holder
+from session_store.storage.shortcuts import quick_turn
 from tests.generated.sweeping import KEYS
 from tests.relay import Relay
 from tests.runs.support import Gate, durable, statuses

@@ -18,7 +18,6 @@ from session_store.events.state import Scope, StateChanges
 from session_store.storage import tables
 from session_store.storage.owners import SessionKey
 from session_store.storage.phases import SETTLED_PHASES, Phase
-from session_store.storage.raw_sql import OF_THIS_SESSION, SCHEMA, THIS_SESSION, RawSql, may_write
 from session_store.storage.runs import journal_rows
 from session_store.storage.runs.journal_rows import STEPS
 from session_store.storage.runs.run_rows import Lease
@@ -26,6 +25,7 @@ from session_store.storage.sessions.notices import NOTICE
 from session_store.storage.sessions.reading import EVENT_COLUMNS, payload_bytes
 from session_store.storage.sessions.records import SessionVersion, StoredSession
 from session_store.storage.sessions.state import STATE_TABLES, Delta, changed_rows, later_time
+from session_store.storage.shortcuts.raw_sql import OF_THIS_SESSION, SCHEMA, THIS_SESSION, RawSql, may_write
 
 # The PostgreSQL type of each column, by its name.
 _Types = Mapping[str, str]

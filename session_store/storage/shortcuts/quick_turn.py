@@ -9,11 +9,11 @@ import functools
 from session_store.database.base import Database
 from session_store.database.transaction import POSTGRESQL_CLOCK
 from session_store.events.codec import Codec
-from session_store.storage.raw_sql import OF_THIS_SESSION, SCHEMA, THIS_SESSION, RawSql, may_write
 from session_store.storage.runs.journal_rows import PIECE_CHARACTERS, STEPS
 from session_store.storage.runs.run_rows import Kind, Status
 from session_store.storage.runs.turns import ARRIVED, PlaceInQueue, RunRequest, place_of
 from session_store.storage.sessions.records import CHECKSUM_BITS
+from session_store.storage.shortcuts.raw_sql import OF_THIS_SESSION, SCHEMA, THIS_SESSION, RawSql, may_write
 
 
 async def try_take(database: Database, codec: Codec, request: RunRequest) -> PlaceInQueue | None:

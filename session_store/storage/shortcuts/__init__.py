@@ -1,0 +1,1 @@
+"""Quick ways for the commonest writes. Each writes nothing unless all is ordinary, and a transaction then decides."""
