@@ -67,6 +67,10 @@ async def table_scans(url, table):
     return dict(await _statistics(url, "SELECT relname, seq_scan FROM pg_stat_user_tables"))[table]
 
 
+async def rows_scanned(url):
+    return dict(await _statistics(url, "SELECT relname, seq_tup_read FROM pg_stat_user_tables"))
+
+
 async def index_entries_read(url):
     return dict(await _statistics(url, "SELECT relname, sum(idx_tup_read) FROM pg_stat_user_indexes GROUP BY 1"))
 

@@ -94,6 +94,14 @@ async def test_an_upgrade_reads_each_row_a_few_times_whatever_the_statistics_say
     assert max((await plans.index_entries_read(postgresql_url)).values()) < 20 * 2500
 
 
+async def test_an_upgrade_of_many_short_sessions_does_not_scan_its_copy_for_each(postgresql_url):
+    await restore("1.19.0-postgresql", postgresql_url)
+    events = await bulk.repeat(postgresql_url, 100)
+    assert (await legacy.upgrade(postgresql_url)).ok
+    scanned = await plans.rows_scanned(postgresql_url)
+    assert max(rows for table, rows in scanned.items() if table.startswith("store_")) < 20 * events
+
+
 async def test_old_events_without_a_usable_index_are_not_scanned_for_each_event(postgresql_url):
     await restore(WITH_JSON["postgresql"], postgresql_url)
     await bulk.fill(postgresql_url, 500)

@@ -39,8 +39,10 @@ def _any_row(among: Tables) -> Statement:
 
 
 @functools.cache
-def _lookup(table: sa.Table, kind: type[ForKeys]) -> ForKeys:
-    return kind(keys_in(table), *key_columns(table))
+def _lookup(table: sa.Table, by_first_row: bool = False) -> ForKeys:
+    """`by_first_row` is for PostgreSQL alone. With DISTINCT it would sort all later rows to find that one."""
+    columns = key_columns(table)
+    return ForUniqueKeys(sa.select(*columns), *columns) if by_first_row else ForKeys(keys_in(table), *columns)
 
 
 def delete(tx: Transaction, key: SessionKey, among: Tables = tables.OF_A_SESSION) -> None:
@@ -77,7 +79,7 @@ def delete_in_steps(tx: Transaction, key: SessionKey, table: sa.Table, size: int
 
 
 def tables_with_rows(tx: Transaction, keys: Sequence[SessionKey], among: Iterable[sa.Table]) -> list[str]:
-    return [table.name for table in among if _lookup(table, ForKeys).rows(tx, keys)]
+    return [table.name for table in among if _lookup(table).rows(tx, keys)]
 
 
 def delete_leftovers(tx: Transaction, new: Sequence[SessionKey], among: Tables = tables.OF_A_SESSION) -> None:
@@ -86,7 +88,8 @@ def delete_leftovers(tx: Transaction, new: Sequence[SessionKey], among: Tables =
     There is rarely anything to delete, so it looks first wherever that takes fewer round trips.
     """
     if len(new) > 1:
-        new = sorted({SessionKey.of(row) for table in among for row in _lookup(table, ForUniqueKeys).rows(tx, new)})
+        by_first_row = tx.dialect.name == "postgresql" and not tx.is_sharded
+        new = sorted({SessionKey.of(row) for table in among for row in _lookup(table, by_first_row).rows(tx, new)})
     elif new and tx.dialect.name in MYSQL_DIALECTS and not tx.rows(_any_row(among), new[0].where)[0].found:
         return
     for key in new:
