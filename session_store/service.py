@@ -357,8 +357,9 @@ async def store_of(service: ColumnSessionService) -> Store:
 
 def _checked_key(app_name: str, user_id: str, session_id: str) -> SessionKey:
     key = SessionKey(app_name, user_id, session_id)
-    for field, value in zip(key._fields, key, strict=True):
-        check_id(field, value)
+    if not key.is_storable:
+        for field, value in zip(key._fields, key, strict=True):
+            check_id(field, value)
     return key
 
 

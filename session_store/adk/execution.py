@@ -47,6 +47,8 @@ def takes_a_context(tool: FunctionTool) -> bool:
 
 def only_arranges(node: Any) -> bool:
     """Whether it is one of ADK's nodes that start others, and do no work of their own."""
+    if type(node) is FunctionNode:  # Looking for a name that a Pydantic model lacks is slow.
+        return False
     is_worker = type(node).__name__ == "_ParallelWorker" or getattr(node, "_inner_node", None) is not None
     return is_worker or isinstance(node, Workflow | JoinNode)
 
@@ -64,6 +66,17 @@ def is_tool_node(node: Any) -> bool:
 
 def is_plain_function(node: Any) -> bool:
     return type(node)._run_impl is FunctionNode._run_impl
+
+
+def has_one_result(node: Any) -> bool:
+    """Whether it is a tool's node, or a function that is no generator."""
+    if not is_plain_function(node):
+        return is_tool_node(node)
+    function = function_of(node)
+    if inspect.isfunction(function):
+        return not function.__code__.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR)
+    both = function, type(function).__call__
+    return not any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in both)
 
 
 def function_of(node: Any) -> Any:

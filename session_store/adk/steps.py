@@ -118,6 +118,11 @@ def attempt_that_failed(node_runner: Any, *arguments: Any) -> tuple[str, str, in
     return node_runner._node.name, node_runner.run_id, arguments[-1]
 
 
+def has_handed_out_a_container(state: Any) -> bool:
+    """Otherwise FIND_CHANGES has nothing to do. True in a release that keeps them under another name."""
+    return bool(getattr(state, "_snapshots", True))
+
+
 def stop_looking_for_changes(context: Any) -> None:
     """Newer releases note a change in any list or dict that a node has read, each time that its actions are read."""
     _ = context.actions
@@ -127,11 +132,11 @@ def stop_looking_for_changes(context: Any) -> None:
 def node_result(context: Any) -> dict[str, Any]:
     """Only what differs from a new context."""
     given = vars(context)
-    return {name: given[name] for name, unset in _NODE_RESULT.items() if _differs(given.get(name, unset), unset)}
-
-
-def _differs(value: Any, unset: Any) -> bool:
-    return bool(value) if isinstance(unset, set) else value is not unset
+    return {
+        name: value
+        for name, unset in _NODE_RESULT.items()
+        if (value := given.get(name, unset)) is not unset and (type(unset) is not set or value)
+    }
 
 
 def restore_node_result(context: Any, result: dict[str, Any]) -> None:

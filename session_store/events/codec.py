@@ -46,7 +46,7 @@ class EventRow(NamedTuple):
     attachments: Attachments = NO_ATTACHMENTS
 
     def texts(self) -> list[str]:
-        return [value for value in self if isinstance(value, str)]
+        return list(filter(str.__instancecheck__, self))  # type: ignore[arg-type]
 
 
 COLUMN_NAMES = EventRow._fields[:-1]

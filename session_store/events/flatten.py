@@ -220,7 +220,7 @@ class _Flattener:
     def _adk_model(self, model: BaseModel, shape: _Shape, levels: int, style: _Style) -> dict[str, Any]:
         self._enter(0, levels)
         kept_when_none, dropped_when_empty, renamed, has_exclusions = shape
-        values = model.__dict__ | extra if (extra := model.model_extra) else model.__dict__
+        values = model.__dict__ | extra if (extra := model.__pydantic_extra__) else model.__dict__
         fields = {name: value for name, value in values.items() if value is not None or name in kept_when_none}
         if has_exclusions:
             fields = without_excluded(fields, model.__class__)

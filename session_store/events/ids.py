@@ -10,6 +10,8 @@ MAX_ID_BYTES = 512
 
 
 def is_storable_id(value: object) -> bool:
+    if isinstance(value, str) and value.isascii():
+        return len(value) <= MAX_ID_BYTES and "\0" not in value
     return isinstance(value, str) and for_text_column(value) == value and len(value.encode()) <= MAX_ID_BYTES
 
 

@@ -56,9 +56,8 @@ class Place:
         self.journal, self.parent, self.kind, self.name, self.address = journal, parent, kind, name, address
         # What runs here: a runner, a node's context, an agent or a function call.
         self.subject = subject
-        # The innermost step at or above this place.
-        self.step: Place | None = self if is_step else parent and parent.step
         self.is_step = is_step
+        self._step_above: Place | None = parent and parent.step
         self.is_in_a_tool: bool = parent is not None and (kind is PlaceKind.TOOL or parent.is_in_a_tool)
         # As inside an `AgentTool`, whose session is never stored.
         self.is_in_an_inner_run: bool = parent is not None and (kind is PlaceKind.RUN or parent.is_in_an_inner_run)
@@ -83,6 +82,11 @@ class Place:
         self.twin = 0
         self.call_ids: dict[str | None, int] = collections.defaultdict(int)
 
+    @property
+    def step(self) -> "Place | None":
+        """The innermost one at or above this place. As a field it would be a cycle, and keep the session in memory."""
+        return self if self.is_step else self._step_above
+
     def next_address(self, kind: PlaceKind, name: str) -> str:
         label = name if name.isidentifier() else quote(name, safe="", errors="surrogatepass")
         return f"{self.address}/{kind}:{label}#{self.counts.get((kind, name), 0) + 1}"
@@ -103,7 +107,7 @@ class Place:
 
     @property
     def is_beside_others(self) -> bool:
-        return any(each.has_run_several for each in self.lineage())
+        return self.has_run_several or (self.parent is not None and self.parent.is_beside_others)
 
     def lineage(self) -> Iterator["Place"]:
         """This place, and those above it up to the root."""
@@ -172,6 +176,8 @@ class Work:
     timeout: str = ""
     # Whether a failure may be recorded although the step has started others.
     may_fail_as_a_whole: bool = True
+    # Called once it has given its last item without an error, whether it has run or was answered from the journal.
+    on_finished: Callable[[], None] = lambda: None
 
 
 class StepJournal(Protocol):

@@ -53,7 +53,7 @@ def install() -> None:
         wrapping(owner, name, here, while_the_run_lasts)
 
     if hasattr(State, private.FIND_CHANGES):
-        hook(State, private.FIND_CHANGES, _in_no_place)
+        wrap(State, private.FIND_CHANGES, here, _in_no_place)
     hook(Runner, "run_async", _run_runner)
     hook(Runner, private.NEW_INVOCATION, _new_invocation)
     hook(InMemorySessionService, "append_event", _append_in_memory)
@@ -96,11 +96,8 @@ async def _result_of(place: Place, call: Callable[[], Awaitable[Any]], invocatio
 
 
 def _set_fields(model: Any) -> dict[str, Any]:
-    return {name: value for name, value in vars(model).items() if value is not None and not _is_empty(value)}
-
-
-def _is_empty(value: Any) -> bool:
-    return type(value) is dict and not value
+    fields = vars(model).items()
+    return {name: value for name, value in fields if value is not None and (type(value) is not dict or value)}
 
 
 def _restore_actions(actions: Any, recorded: dict[str, Any]) -> None:
@@ -208,8 +205,12 @@ def _run_node(parent: Place, original: Any, node: BaseNode, *, ctx: Any, node_in
         _restore_actions(ctx.actions, recorded["actions"])
         private.restore_node_result(ctx, recorded["result"])
 
-    is_plain = execution.is_plain_function(node) and not _is_generator(execution.function_of(node))
-    has_one_result = is_plain or execution.is_tool_node(node)
+    def note_a_silent_end() -> None:
+        """ADK knows that a node has finished only by its output, and would run one without it again after a reply."""
+        if not private.node_result(ctx):
+            journal.note_silent_end(place, ctx.node_path)
+
+    has_one_result = execution.has_one_result(node)
     work = Work(
         place,
         run_unless_finished,
@@ -222,8 +223,9 @@ def _run_node(parent: Place, original: Any, node: BaseNode, *, ctx: Any, node_in
         timeout="" if node.timeout is None else _timeout.get(),
         # ADK numbers the nodes of the next attempt after those of this one.
         may_fail_as_a_whole=node.retry_config is None,
+        on_finished=note_a_silent_end,
     )
-    return _noting_a_silent_end(place, ctx, journal.perform(work))
+    return journal.perform(work)
 
 
 def _make_node_context(place: Place, original: Any, node_runner: Any, *arguments: Any, **options: Any) -> Any:
@@ -254,22 +256,6 @@ def _search_for_an_earlier_run(place: Place, original: Any, scheduler: Any, cont
     """As above. A tool's node may have the path of another tool's, which a recovery has not gone through again."""
     if place.is_in_a_tool or not place.journal.is_new_path(execution.invocation_of(context).session, node_path):
         original(scheduler, context, node_path)
-
-
-def _is_generator(function: Any) -> bool:
-    both = (function,) if inspect.isfunction(function) else (function, type(function).__call__)
-    return any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in both)
-
-
-async def _noting_a_silent_end(
-    place: Place, context: Any, events: AsyncGenerator[Event, None]
-) -> AsyncGenerator[Event, None]:
-    """ADK knows that a node has finished only by its output, and would run one that has none again after a reply."""
-    async with contextlib.aclosing(events):
-        async for event in events:
-            yield event
-    if not private.node_result(context):
-        place.journal.note_silent_end(place, context.node_path)
 
 
 def _start_node(place: Place, original: Any, workflow: Any, loop_state: Any, ctx: Any, name: str, trigger: Any) -> Any:
@@ -340,11 +326,9 @@ async def _decide_on_retry(place: Place, original: Any, node_runner: Any, *argum
 
 def _in_no_place(place: Place, original: Any, state: State) -> None:
     """ADK also looks at a node's state from its caller's place. That is no use of the state by the caller."""
-    token = here.set(None)
-    try:
-        original(state)
-    finally:
-        here.reset(token)
+    if private.has_handed_out_a_container(state):
+        with _at(None):
+            original(state)
 
 
 # Agents

@@ -102,10 +102,13 @@ class Attempt:
             return self.stop(Stop.CUT_OFF, error=error)
         return self.stop(Stop.UNFIT if isinstance(error, MissingKeyError) else Stop.FAILED, type(error).__name__, error)
 
-    async def confirm_lease(self) -> None:
-        """Before new work. A process that was frozen must not start what another has run meanwhile."""
-        if time.monotonic() - self.lease.renewed_at >= self.lease.seconds - self.options.renewal_seconds:
-            self._note_renewal(await run_rows.renew(self.store.database, self.lease))
+    @property
+    def may_have_lost_its_lease(self) -> bool:
+        """A process that was frozen must not start what another has run meanwhile."""
+        return time.monotonic() - self.lease.renewed_at >= self.lease.seconds - self.options.renewal_seconds
+
+    async def renew(self) -> None:
+        self._note_renewal(await run_rows.renew(self.store.database, self.lease))
 
     def _note_renewal(self, row: Row | None) -> None:
         if row is None or row.cancel_requested:

@@ -172,6 +172,8 @@ class JournaledAttempt:
         async with self._seam.writing:
             page = self._last_page()
         invocation, session = journal.invocation_id, journal.history.session
+        if journal.is_closed:
+            journal.history.let_go()
         memory = None
         if invocation and session and attempt.stopped in (None, Stop.FAILED, Stop.CANCELLED):
             may_be_resumed = attempt.stopped is not None or awaits_a_reply(session, invocation)
@@ -222,9 +224,11 @@ class JournaledAttempt:
     async def before_work(self, place: Place) -> None:
         self._seam.require_not_overtaken()
         is_the_runs_own = place.parent is self._journal.root
-        with self._stopping_at_errors():
-            await self._attempt.confirm_lease()
-            if is_the_runs_own and place.kind is PlaceKind.SUMMARY and self._attempt.options.when_busy == "reject":
+        if self._attempt.may_have_lost_its_lease:
+            with self._stopping_at_errors():
+                await self._attempt.renew()
+        if is_the_runs_own and place.kind is PlaceKind.SUMMARY and self._attempt.options.when_busy == "reject":
+            with self._stopping_at_errors():
                 await self._store.database.write(self._mark_as_closing)
         tidies_up = is_the_runs_own and place.kind is PlaceKind.CALLBACK and self._attempt.stopped is Stop.CANCELLED
         if self.is_stopped and not tidies_up:

@@ -1,7 +1,6 @@
 """What an attempt reads and writes: ADK's calls on the run's session, and the journal that goes with them."""
 
 import asyncio
-import dataclasses
 from collections.abc import Callable, Sequence
 
 from google.adk.events.event import Event
@@ -141,6 +140,8 @@ class JournaledSeam(LeasedSeam):
             history.note_progress(events)
             appended = await self._write(session, encoded)
         history.after_append(events, appended.version.seq)
+        if not earlier:
+            return appended
         return appended._replace(unseen=[place for place in places if place + earlier in appended.unseen])
 
     async def flush(self) -> None:
@@ -163,7 +164,7 @@ class JournaledSeam(LeasedSeam):
         ids = [event.row.id for event in events]
         while appended is None:
             page, lines = pending.page(history.repeats.lines_for(ids))
-            appended = await self._try_append(session, events, dataclasses.replace(self._attempt.lease, page=page))
+            appended = await self._try_append(session, events, self._attempt.lease.with_page(page))
         pending.stored(page, lines)
         history.held_back.clear()
         history.repeats.forget(ids)

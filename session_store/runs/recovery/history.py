@@ -88,6 +88,10 @@ class SessionHistory:
         self._order.begin()
         return state
 
+    def let_go(self) -> None:
+        """The journal's parts refer to each other, and would hold the session until Python looks for such cycles."""
+        self.session, self._stored, self._state = None, (), self.tracked({})
+
     def _note_first_touch(self, key: str, value: Any) -> None:
         if isinstance(key, str) and not key.startswith(TEMP):
             self._pending.add(LineKind.WAS, key, *([] if value is ABSENT else [self._encode(value)]))

@@ -1,42 +1,30 @@
 """One attempt's journal: it records each step that finishes, and answers for those that an earlier attempt finished."""
 
 import asyncio
-import bisect
 import contextlib
-import enum
 import functools
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from typing import Any, Protocol
 
 from google.adk.events.event import Event
 from google.adk.sessions.session import Session
 
-from session_store.adk import steps as private
 from session_store.intercept.places import Place, PlaceKind, Work, here, in_words, within
 from session_store.runs.recovery import unanswered_calls, values
 from session_store.runs.recovery.changes.contents import snapshot
-from session_store.runs.recovery.changes.effects import Effects, effects_of, restore, state_of
 from session_store.runs.recovery.changes.state import TrackedState
 from session_store.runs.recovery.failures import positions_to_undo
 from session_store.runs.recovery.history import SessionHistory
 from session_store.runs.recovery.invocation_memory import InvocationMemory
 from session_store.runs.recovery.notes import NotedCalls
 from session_store.runs.recovery.order import Order, addresses_above
+from session_store.runs.recovery.outcomes import STARTS_OTHERS, Outcomes
 from session_store.runs.recovery.outline import Outline
 from session_store.runs.recovery.records import LineKind, Pending, Recorded
 from session_store.runs.recovery.timeouts import NodeTimeout
 from session_store.runs.recovery.values import NotKept, UnknownClass
 from session_store.storage.runs.run_rows import DOES_NOT_FIT
 from session_store.telemetry import tracing
-
-_STARTS_OTHERS = (PlaceKind.NODE, PlaceKind.AGENT)
-
-
-class Ending(enum.StrEnum):
-    RETURNED = "returned"
-    RAISED = "raised"
-    # It was cancelled, or its consumer stopped reading.
-    STOPPED = "stopped"
 
 
 class JournalHost(Protocol):
@@ -85,8 +73,9 @@ class Journal:
         self._lost_headers: dict[Place | None, NotKept] = {}
         # Those of the nodes that are running, by address.
         self._timeouts: dict[str, NodeTimeout] = {}
-        # The errors that steps have raised, with the positions of their lines.
-        self._errors: list[tuple[int, BaseException]] = []
+        self._outcomes = Outcomes(
+            self.pending, self.order, self.history, self.encode, self.decode, lambda: host.is_stopped
+        )
 
     @property
     def is_over(self) -> bool:
@@ -131,7 +120,7 @@ class Journal:
         return self._host.stop_as_unfit(f"{DOES_NOT_FIT}: it {how} {in_words(address)}")
 
     def note_failure(self, error: BaseException) -> None:
-        self.pending.add(LineKind.UNDO, positions_to_undo(self.order.lines, self._errors, error))
+        self.pending.add(LineKind.UNDO, positions_to_undo(self.order.lines, self._outcomes.errors, error))
 
     # The start of a runner, and of a place
 
@@ -209,7 +198,7 @@ class Journal:
         """Whether what is stored already shows that this place may start, and with what."""
         outer = place.parent
         assert outer
-        if place.kind not in _STARTS_OTHERS:
+        if place.kind not in STARTS_OTHERS:
             return place.kind is not PlaceKind.CALL
         if place.kind is PlaceKind.AGENT and outer.kind is PlaceKind.NODE and outer.name == place.name:
             return True
@@ -232,18 +221,6 @@ class Journal:
         is_cut_off = self.order.position_of(LineKind.OUTCOME, place.address) is None
         if place.is_step and is_cut_off and self.order.has_reached_all_below(place.address):
             await self.order.until()
-
-    @contextlib.contextmanager
-    def _running(self, place: Place) -> Iterator[None]:
-        outer = place.parent
-        assert outer
-        counted = place.kind in _STARTS_OTHERS
-        outer.running += counted
-        outer.has_run_several |= outer.running > 1
-        try:
-            yield
-        finally:
-            outer.running -= counted
 
     async def _leave(self, place: Place) -> None:
         self.history.adopt(place)
@@ -269,7 +246,7 @@ class Journal:
     async def arrange(
         self, place: Place, events: AsyncGenerator[Event, None], input: Any
     ) -> AsyncGenerator[Event, None]:
-        with self._running(place):
+        with _Running(place):
             async with contextlib.aclosing(within(place, events)) as each_event:
                 await self._start(place, input)
                 try:
@@ -287,7 +264,7 @@ class Journal:
             await timeout.run(node)
         except TimeoutError as error:
             if timeout.position is not None:
-                self._errors.append((timeout.position, error))
+                self._outcomes.errors.append((timeout.position, error))
             raise
         finally:
             del self._timeouts[address]
@@ -297,7 +274,7 @@ class Journal:
     async def perform(self, work: Work) -> AsyncGenerator[Any, None]:
         place = work.place
         place.invocation = work.invocation
-        with self._running(place):
+        with _Running(place):
             lost = await self._start(place, work.input)
             if place.kind is PlaceKind.MODEL and place.parent:
                 lost = self._lost_for.pop(place.parent, None)
@@ -312,11 +289,12 @@ class Journal:
                 timeout = self._timeouts.get(work.timeout)
                 with timeout.paused() if timeout else contextlib.nullcontext():
                     await self._before_new_work(place)
-            items = self._run(work) if position is None else self._give_again(work, position)
+            items = self._outcomes.run(work) if position is None else self._outcomes.give_again(work, position)
             async with contextlib.aclosing(items):
                 async for item in items:
                     yield item
             await self._leave(place)
+        work.on_finished()
 
     async def _before_new_work(self, place: Place) -> None:
         # A step that had started others runs again at once, as the journal goes on inside it.
@@ -335,135 +313,6 @@ class Journal:
     async def store(self) -> None:
         if self.order.is_passed:
             await self._host.store()
-
-    async def _run(self, work: Work) -> AsyncGenerator[Any, None]:
-        place = work.place
-        early: list[Any] = []
-        held: list[Any] = []
-        error: BaseException | None = None
-        given: set[str] = set()
-        try:
-            async with contextlib.aclosing(within(place, work.run())) as items:
-                async for item in self.history.in_place.in_slices(place, items):
-                    given.update([item.id] if work.yields_events else ())
-                    is_held = bool(held) or work.is_last(item)
-                    if work.yields_events:
-                        self.history.repeats.see(item, place, keeps_its_id=is_held and not place.is_in_a_tool)
-                    if is_held:
-                        held.append(item)
-                        continue
-                    if not item.partial:
-                        if work.yields_events and item.actions.state_delta and (state := state_of(work)) is not None:
-                            state.note_event(place, item.actions.state_delta)
-                        so_far, changes = effects_of(work, has_ended=False)
-                        early.append([len(self.order.lines), self.encode([item, so_far], changes.in_place)])
-                    yield item
-        except (asyncio.CancelledError, GeneratorExit):
-            self._end(work, Ending.STOPPED, early)
-            raise
-        except Exception as raised:
-            error = raised
-        position = self.order.position_of(LineKind.OUTCOME, place.address)
-        await self.order.until(position)
-        if position is None:
-            ending = Ending.RETURNED if error is None else Ending.RAISED
-            position = self._end(work, ending, early, held, error, self._unstored_events_below(work, given))
-        else:
-            self._effects_at_the_end(work)
-            held, error = self._finish_again(work, position)
-        for item in held:
-            yield item
-        if error is not None:
-            self._errors += [] if position is None else [(position, error)]
-            raise error
-
-    def _unstored_events_below(self, work: Work, given: set[str]) -> list[Event]:
-        """Those of the nodes that a step has started inside an `AgentTool`, and the summaries of its agents there.
-
-        A recovery does not run these nodes again, but their events change state, and are in later prompts.
-        """
-        place, session = work.place, work.invocation and work.invocation.session
-        if session is None or self.history.is_own(session) or not _has_started_others(place):
-            return []
-        repeats = self.history.repeats
-        return [each for each in session.events if each.id not in given and repeats.is_from_below(each, place.address)]
-
-    def _end(
-        self,
-        work: Work,
-        ending: Ending,
-        early: list[Any],
-        held: Sequence[Any] = (),
-        error: BaseException | None = None,
-        below: Sequence[Event] = (),
-    ) -> int | None:
-        place = work.place
-        state = state_of(work)
-        used = set(state.keys_used_by(place)) if state is not None else set()
-        effects, changes = self._effects_at_the_end(work)
-        fails_in_part = error is not None and not work.may_fail_as_a_whole and _has_started_others(place)
-        must_run_again = place.running or fails_in_part
-        if self._host.is_stopped or not self.order.is_passed or (must_run_again and ending is Ending.STOPPED):
-            return None
-        if must_run_again:
-            effects.pop("invocation", None)  # Its model calls count again by themselves.
-        if state is not None and used:  # Only now: a step that is cut off gives no state back.
-            self.history.note_end(state, place, used, changes.values)
-        self.pending.holds_up_steps = True
-        last = self.encode([list(held), effects, error], changes.in_place)
-        value = {"outcome": ending.value, "early": early, "last": last}
-        if below:
-            value["below"] = self.encode(list(below), changes.in_place)
-        if not must_run_again and (inputs := self.history.inputs_left_below(place)):
-            value["inputs"] = self.encode(inputs)
-        return self.order.add(LineKind.OUTCOME if must_run_again else LineKind.END, place.address, value)
-
-    def _effects_at_the_end(self, work: Work) -> Effects:
-        effects = effects_of(work, has_ended=True)  # ADK looks at the state once more for this.
-        self.history.in_place.release(work.place)
-        return effects
-
-    async def _give_again(self, work: Work, position: int) -> AsyncGenerator[Any, None]:
-        place, recorded = work.place, self.order.lines[position][3]
-        try:
-            for after, data in recorded["early"]:
-                await self.order.until(min(after, position))
-                item, effects = self.decode(data, state_of(work), after - 0.5)
-                self.history.see_again(item, place)
-                restore(work, effects, after - 0.5)
-                yield item
-            await (self.order.forever() if recorded["outcome"] == Ending.STOPPED else self.order.until(position))
-        except (asyncio.CancelledError, GeneratorExit):
-            if recorded["outcome"] == Ending.STOPPED:
-                self._finish_again(work, position)
-            elif not self._host.is_stopped:
-                self.does_not_fit(place, "it is cancelled, where it had finished")
-            raise
-        for event in self.decode(recorded.get("below", []), state_of(work), position):
-            self.history.repeats.see(event, place)
-            if event.actions.compaction:  # ADK shows it to nobody.
-                bisect.insort(work.invocation.session.events, event, key=lambda each: each.timestamp)
-            else:
-                await private.emit(work.invocation, event)
-        held, error = self._finish_again(work, position)
-        for item in held:
-            yield item
-        if error is not None:
-            self._errors.append((position, error))
-            raise error
-
-    def _finish_again(self, work: Work, position: int) -> tuple[list[Any], BaseException | None]:
-        kind, _, _, recorded = self.order.lines[position]
-        held, effects, error = self.decode(recorded["last"], state_of(work), position)
-        for item in held if work.yields_events else ():
-            self.history.repeats.see(item, work.place)
-        if kind == LineKind.END:
-            self.history.adopt(work.place)
-            for time_before, event in self.decode(recorded.get("inputs", [])):
-                self.history.put_input_back(work.place, time_before, event)
-        restore(work, effects, position)
-        self.order.mark_passed(position)
-        return held, error
 
     # Events that ADK does not store, or shows to plugins
 
@@ -493,5 +342,16 @@ class Journal:
         return changed
 
 
-def _has_started_others(place: Place) -> bool:
-    return any(kind in _STARTS_OTHERS for kind, _ in place.counts)
+class _Running:
+    """Counts a node or an agent among those that run right below its parent."""
+
+    def __init__(self, place: Place) -> None:
+        assert place.parent
+        self._outer, self._count = place.parent, place.kind in STARTS_OTHERS
+
+    def __enter__(self) -> None:
+        self._outer.running += self._count
+        self._outer.has_run_several |= self._outer.running > 1
+
+    def __exit__(self, *_: object) -> None:
+        self._outer.running -= self._count

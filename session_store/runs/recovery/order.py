@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from session_store.runs.recovery.records import Line, LineKind, Pending, Recorded
+from session_store.runs.recovery.records import LineKind, Pending, Recorded
 
 # After a node has handed over its result, ADK needs a few passes of the event loop to act on it. The next line waits
 # that long, or ADK would take two results for simultaneous that were not.
@@ -63,11 +63,10 @@ class Order:
 
     def add(self, kind: LineKind, address: str, value: Any) -> int:
         now = time.monotonic()
-        line: Line = [kind.value, address, round(now - self._last_line_at), value]
-        self._last_line_at = now
-        self._pending.add(kind, *line[1:])
+        seconds, self._last_line_at = round(now - self._last_line_at), now
+        self._pending.add(kind, address, seconds, value)
         # Only the outcome is looked at again.
-        self.lines.append([*line[:3], {"outcome": value["outcome"]} if kind is LineKind.END else None])
+        self.lines.append([kind, address, seconds, {"outcome": value["outcome"]} if kind is LineKind.END else None])
         return len(self.lines) - 1
 
     async def until(self, position: int | None = None) -> None:

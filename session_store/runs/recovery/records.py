@@ -94,7 +94,7 @@ class Pending:
         return bool(self._lines)
 
     def add(self, kind: LineKind, *values: Any) -> None:
-        self._lines.append([kind.value, *values])
+        self._lines.append([str(kind), *values])
 
     def page(self, more: Iterable[Line] = ()) -> tuple[JournalPage, int]:
         """With the number of lines to give to `stored`. A page that is sent again replaces the first."""

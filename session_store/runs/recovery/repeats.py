@@ -141,7 +141,7 @@ class Repeats:
 
     def lines_for(self, ids: Iterable[str]) -> list[Line]:
         known = ((id, self._new[id]) for id in ids if id in self._new)
-        return [[LineKind.EVENT.value, id, new.likeness, new.place.address, *new.shared] for id, new in known]
+        return [[str(LineKind.EVENT), id, new.likeness, new.place.address, *new.shared] for id, new in known]
 
     def forget(self, ids: Iterable[str]) -> None:
         for id in ids:

@@ -38,6 +38,7 @@ _ADKS_OWN = ("temp:adk_", "temp:_adk")
 _LONG_TEXT = 256
 _WITH_HEADERS = (types.HttpOptions, types.HttpResponse)
 _PLAIN = (type(None), bool)
+_ONLY_TEXT = frozenset({str})
 # Values that are their text: the tag, the way to the text, and the way back.
 _AS_TEXT: dict[type, tuple[str, Callable[[Any], str], Callable[[str], Any]]] = {
     bytes: ("bytes", lambda data: base64.b64encode(data).decode(), base64.b64decode),
@@ -169,7 +170,7 @@ class Encoder:
         if kind is list:
             return [self._encode(item) for item in value]
         if kind is dict:
-            if TAG not in value and all(type(key) is str for key in value):
+            if TAG not in value and _ONLY_TEXT.issuperset(map(type, value)):
                 # A dict that is built from a set has another order in each process.
                 return self._members(dict(sorted(value.items())) if self._for_digest else value)
             return {TAG: "dict", "of": [[self._encode(key), self._member(key, each)] for key, each in value.items()]}
@@ -210,12 +211,12 @@ class Encoder:
         return type(name) is str and name.startswith(TEMP) and not self._keep_secrets
 
     def _model(self, model: BaseModel, name: str) -> Any:
-        given, unset = model.__pydantic_fields_set__, _empty_defaults(type(model))
-        fields = {
-            field: value
-            for field, value in vars(model).items()
-            if field in given or not (value is None or type(value) is dict) or value != unset.get(field, ...)
-        }
+        given, (none_by_default, empty_by_default) = model.__pydantic_fields_set__, _empty_defaults(type(model))
+        may_go = none_by_default - given
+        fields = {field: value for field, value in vars(model).items() if value is not None or field not in may_go}
+        for field in empty_by_default - given:
+            if type(fields.get(field)) is dict and not fields[field]:
+                del fields[field]
         if self._for_digest:
             return {TAG: "model", "of": self._members({n: v for n, v in fields.items() if v is not None})}
         if isinstance(model, _WITH_HEADERS) and not self._keep_secrets and fields.get("headers") not in (None, {}):
@@ -342,13 +343,10 @@ def _not_kept(what: str) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _empty_defaults(model: type[BaseModel]) -> dict[str, Any]:
-    """The fields that need not be written while they are None or an empty dict."""
-    return {
-        name: None if field.default is None else {}
-        for name, field in model.model_fields.items()
-        if field.default is None or field.default_factory is dict
-    }
+def _empty_defaults(model: type[BaseModel]) -> tuple[set[str], set[str]]:
+    """The fields that need not be written while they are None, and while they are an empty dict."""
+    fields = model.model_fields.items()
+    return {n for n, each in fields if each.default is None}, {n for n, each in fields if each.default_factory is dict}
 
 
 @functools.lru_cache(maxsize=1024)

@@ -115,6 +115,12 @@ class Lease:
     def on(cls, run: Row, holder: int, seconds: float) -> "Lease":
         return cls(SessionKey.of(run), run.number, holder, run.start_seq, run.invocation_id is None, seconds)
 
+    def with_page(self, page: JournalPage) -> "Lease":
+        """`dataclasses.replace` takes several times as long."""
+        copy = Lease(**vars(self))
+        copy.page = page
+        return copy
+
     @property
     def where(self) -> dict[str, Any]:
         """The parameters for HELD."""
