@@ -1,5 +1,6 @@
 """When a dependency changes a private name that the store borrows, the store falls back or says what is wrong."""
 
+import functools
 import importlib
 
 import aiosqlite
@@ -15,6 +16,7 @@ from pydantic import BaseModel, PrivateAttr
 
 from session_store import ColumnSessionService, adk
 from session_store.adk import execution, steps
+from session_store.database.postgresql import idle_connections
 from session_store.database.sqlite import file
 from session_store.database.tasks import greenlets
 from session_store.errors import DependencyError
@@ -101,6 +103,25 @@ async def test_sqlite_works_through_the_public_api_of_a_changed_aiosqlite(sqlite
     monkeypatch.delattr(file, "_on_its_thread")
     await assert_works(sqlite_url)
     assert caplog.text.count("has changed inside") == 1
+
+
+@pytest.mark.parametrize("has_changed", [False, True])
+async def test_a_pool_that_has_changed_inside_is_used_through_its_checkout(
+    postgresql_url, monkeypatch, caplog, has_changed
+):
+    checkouts, connect = [], sqlalchemy.Pool.connect
+    monkeypatch.setattr(sqlalchemy.Pool, "connect", lambda pool: checkouts.append(1) or connect(pool))
+    afresh = functools.cache(idle_connections._pool_is_as_expected.__wrapped__)
+    monkeypatch.setattr(idle_connections, "_pool_is_as_expected", afresh)
+    if has_changed:
+        monkeypatch.delattr(sqlalchemy.pool.base._ConnectionRecord, "_is_hard_or_soft_invalidated")
+    async with ColumnSessionService(postgresql_url) as service:
+        session = await service.create_session(**KEY)
+        checkouts.clear()
+        await service.append_event(session, said("hello"))
+        assert (len(checkouts), service.db_engine.pool.checkedout()) == (has_changed, 0)
+        assert texts(await service.get_session(**KEY)) == ["hello"]
+    assert caplog.text.count("pool has changed inside") == has_changed
 
 
 @pytest.mark.parametrize("slots", [BaseModel.__slots__[1:], (*BaseModel.__slots__, "__pydantic_new__")])

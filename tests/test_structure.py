@@ -18,6 +18,7 @@ TREES = {name: ast.parse(text) for name, text in SOURCES.items()}
 # Private names of the standard library, and those of other libraries that docs/architecture.md lists.
 NOT_ADKS = {"_replace", "_asdict", "_make", "_fields", "_exit", "_lru_cache_wrapper", "_max_overflow"}
 NOT_ADKS |= {"_execute", "_conn", "_transport", "_connect", "_request_authentication"}
+NOT_ADKS |= {"_pool", "_do_return_conn", "_is_hard_or_soft_invalidated"}
 
 
 def modules_with(pattern):

@@ -27,7 +27,7 @@ class ForKeys:
 
     def rows(self, tx: Transaction, keys: Sequence[Sequence[Any]]) -> list[Row]:
         """The statement's ORDER BY holds among the rows of one key, and not from key to key."""
-        if keys and self._indexed and tx.dialect.name == "postgresql" and not tx.is_sharded:
+        if keys and self._indexed and tx.is_unsharded_postgresql:
             parts = zip(*dict.fromkeys(map(tuple, keys)), strict=True)
             # `str` would give the name of a member of a `str` enum, not its value.
             texts = ([each if isinstance(each, str) else str(each) for each in part] for part in parts)

@@ -30,6 +30,10 @@ class Transaction:
     dialect: sa.Dialect
     is_sharded = False
 
+    @property
+    def is_unsharded_postgresql(self) -> bool:
+        return self.dialect.name == "postgresql" and not self.is_sharded
+
     def rows(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> Sequence[Row]:
         raise NotImplementedError
 

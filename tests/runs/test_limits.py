@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import gc
 import threading
+import weakref
 
 import asyncpg
 import pytest
@@ -276,3 +278,21 @@ async def test_behind_pgbouncer_its_query_timeout_frees_the_lock_of_a_frozen_pro
                 await run_turn(durable(service, echo(Gate()), wait_seconds=0), KEY, "go")
             await run_turn(durable(service, echo(Gate()), wait_seconds=30), KEY, "go")
             frozen.terminate()
+
+
+async def test_an_ended_run_frees_its_session_without_the_garbage_collector(service, session):
+    handles = []
+
+    def look(ctx):
+        handles.append(weakref.ref(ctx.session))
+        return "seen"
+
+    runner = durable(service, flow(look))
+    await run_turn(runner, KEY, "warm up")
+    gc.disable()
+    try:
+        await run_turn(runner, KEY, "go")
+        await run_turn(runner, KEY, "again")
+        assert handles[1]() is None
+    finally:
+        gc.enable()

@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 import asyncpg
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine
+from sqlalchemy.pool.base import ManagesConnection
 
 from session_store.database.base import FOREIGN_KEY_IN_THE_WAY, SHORT_WAITS, TOO_MANY_CONNECTIONS, Database, Mode
 from session_store.database.command_lock import JobLock
-from session_store.database.postgresql import bulk, listening, url_options
+from session_store.database.postgresql import bulk, idle_connections, listening, url_options
 from session_store.database.retries import Disconnected, Failure
-from session_store.database.tasks.greenlets import await_, greenlet_spawn, in_greenlet
+from session_store.database.tasks.greenlets import await_, greenlet_spawn
 from session_store.database.tasks.groups import Groups
 from session_store.database.transaction import NO_PARAMETERS, Compiled, Parameters, Row, Statement, Transaction
 from session_store.errors import DatabaseError, InvalidInputError
@@ -215,8 +216,6 @@ class AsyncpgDatabase(PostgresDatabase):
     def __init__(self, engine: AsyncEngine, *, owned: bool, schema: str | None) -> None:
         super().__init__(engine, owned=owned, schema=schema)
         self._groups = Groups(largest=_LARGEST_GROUP, one_at_a_time=False)
-        if owned:
-            sa.event.listen(engine.sync_engine, "do_connect", _require_a_greenlet)
 
     @classmethod
     def configure(cls, url: sa.URL, options: dict[str, Any]) -> sa.URL:
@@ -225,6 +224,11 @@ class AsyncpgDatabase(PostgresDatabase):
     def end_stalled_transactions_after(self, seconds: float) -> None:
         milliseconds = round(1000 * min(max(seconds, _SHORTEST_STALL_SECONDS), 3600))
         self._limit_on_stalls = f"; SET LOCAL idle_in_transaction_session_timeout = {milliseconds}"
+
+    async def query(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> Sequence[Row]:
+        """It needs no greenlet."""
+        fetch = functools.partial(_fetch, self._compiled(statement), parameters)
+        return await self._retrying(lambda engine: self._with_driver(engine, fetch), Mode.STATEMENT)
 
     async def _run_once(self, engine: sa.Engine, work: Callable[[Transaction], T], mode: Mode) -> T:
         def transact(driver: Any) -> T:
@@ -242,9 +246,12 @@ class AsyncpgDatabase(PostgresDatabase):
 
     async def _with_driver(self, engine: sa.Engine, work: Callable[[Any], Awaitable[T]]) -> T:
         """Returning the connection to its pool needs no I/O here, so a cancellation cannot lose it."""
-        if self.has_default_pool and (idle := _idle_connection(engine)):
-            with contextlib.closing(idle):
+        pool = engine.pool
+        if self.has_default_pool and (idle := idle_connections.take(pool)):
+            try:
                 return await self._using(idle, work)
+            finally:
+                idle_connections.give_back(pool, idle)
 
         def borrow() -> T:
             with contextlib.closing(self._connect(engine.raw_connection)) as pooled:
@@ -252,7 +259,7 @@ class AsyncpgDatabase(PostgresDatabase):
 
         return await greenlet_spawn(borrow)
 
-    async def _using(self, pooled: sa.PoolProxiedConnection, work: Callable[[Any], Awaitable[T]]) -> T:
+    async def _using(self, pooled: ManagesConnection, work: Callable[[Any], Awaitable[T]]) -> T:
         driver: Any = pooled.driver_connection
         try:
             return await work(_UnnamedStatements(driver) if self._keeps_no_connections else driver)
@@ -311,22 +318,12 @@ class AsyncpgDatabase(PostgresDatabase):
         return await self._groups.run(alone, arguments, lambda: self.write_in_one_statement(alone, arguments), together)
 
 
-def _idle_connection(engine: sa.Engine) -> sa.PoolProxiedConnection | None:
-    """If one can be had without a greenlet, which is a tenth of an append's time. A user's listener may need one."""
-    pool: Any = engine.pool
-    if pool.checkedin() and not (pool.dispatch.checkout or pool.dispatch.reset or pool.dispatch.checkin):
-        with contextlib.suppress(sa.exc.MissingGreenlet):  # It was lost, and has to be opened again.
-            return engine.raw_connection()
-    return None
+async def _fetch(compiled: Compiled, parameters: Parameters, driver: Any) -> Sequence[Row]:
+    rows = await driver.fetch(compiled.sql, *compiled.arguments(parameters))
+    return compiled.named(rows, rows[0].keys()) if rows else []
 
 
-def _require_a_greenlet(*_: object) -> None:
-    """SQLAlchemy would raise the same, but leave a coroutine behind, of which Python warns."""
-    if not in_greenlet():
-        raise sa.exc.MissingGreenlet("An async engine connects only from async code.")
-
-
-async def _roll_back(pooled: sa.PoolProxiedConnection) -> bool:
+async def _roll_back(pooled: ManagesConnection) -> bool:
     """Returns whether the connection is usable again. If it is not, it is taken out of the pool."""
     driver: Any = pooled.driver_connection
     idle = False
@@ -340,7 +337,7 @@ async def _roll_back(pooled: sa.PoolProxiedConnection) -> bool:
     return idle
 
 
-def _discard(pooled: sa.PoolProxiedConnection) -> None:
+def _discard(pooled: ManagesConnection) -> None:
     pooled.driver_connection.terminate()  # type: ignore[union-attr]
     # Soft: the pool replaces it at its next use, and does no I/O now.
     pooled.invalidate(soft=True)
@@ -375,9 +372,7 @@ class _AsyncpgTransaction(Transaction):
         self._schema = schema
 
     def rows(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> Sequence[Row]:
-        compiled = self._compile(statement)
-        rows = await_(self._driver.fetch(compiled.sql, *compiled.arguments(parameters)))
-        return compiled.named(rows, rows[0].keys()) if rows else []
+        return await_(_fetch(self._compile(statement), parameters, self._driver))
 
     def execute(self, statement: Statement, parameters: Parameters = NO_PARAMETERS) -> None:
         self.rows(statement, parameters)

@@ -331,7 +331,9 @@ class Decoder:
 def digest(value: Any) -> tuple[str, NotKept | None]:
     """A short text that is the same for equal values in every attempt, and a part of it that was not kept, if any."""
     encoder = Encoder(for_digest=True)
-    return _hash(encoder.whole(value)), encoder.met
+    encoded = encoder.whole(value)
+    is_a_hash = type(encoded) is dict and len(encoded) == 1
+    return encoded[TAG] if is_a_hash else _hash(encoded), encoder.met
 
 
 def _hash(data: Any) -> str:

@@ -92,7 +92,7 @@ TRANSITIONS = {
 def change(tx: Transaction, held: Parameters, what: Change, *, error: str | None = None, **values: Any) -> None:
     """Does nothing unless the row still has the holder that `held` names, and is in a state that allows the change."""
     parameters = {**held, "new_error": error, **values}
-    lock, statements = _statements(what, tx.dialect.name == "postgresql", notices.are_sent(tx))
+    lock, statements = _statements(what, tx.dialect.name == "postgresql", tx.is_unsharded_postgresql)
     if lock is None or tx.rows(lock, parameters):
         for statement in statements:
             tx.execute(statement, parameters)

@@ -16,11 +16,7 @@ NOTICE = f"pg_notify('{CHANNEL}', CAST(incarnation >> 32 AS text))"
 IF_FOLLOWED: Statement = sa.select(sa.literal_column(NOTICE).label("sent")).where(THIS_SESSION, IS_FOLLOWED)
 
 
-def are_sent(tx: Transaction) -> bool:
-    return tx.dialect.name == "postgresql" and not tx.is_sharded
-
-
 def send(tx: Transaction, key: SessionKey) -> None:
     """At the commit."""
-    if are_sent(tx):
+    if tx.is_unsharded_postgresql:
         tx.execute(IF_FOLLOWED, key.where)

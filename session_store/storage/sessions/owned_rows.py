@@ -67,7 +67,7 @@ def _step(table: sa.Table, size: int, is_first: bool, by_address: bool) -> tuple
 
 def delete_in_steps(tx: Transaction, key: SessionKey, table: sa.Table, size: int) -> bool:
     """About `size` rows in each statement, none of which reads more. Returns whether they are all gone."""
-    after, by_address = None, table is tables.events and tx.dialect.name == "postgresql" and not tx.is_sharded
+    after, by_address = None, table is tables.events and tx.is_unsharded_postgresql
     while True:
         following, delete_them = _step(table, size, after is None, by_address)
         parameters = key.where | {"after": after}
@@ -88,7 +88,7 @@ def delete_leftovers(tx: Transaction, new: Sequence[SessionKey], among: Tables =
     There is rarely anything to delete, so it looks first wherever that takes fewer round trips.
     """
     if len(new) > 1:
-        by_first_row = tx.dialect.name == "postgresql" and not tx.is_sharded
+        by_first_row = tx.is_unsharded_postgresql
         new = sorted({SessionKey.of(row) for table in among for row in _lookup(table, by_first_row).rows(tx, new)})
     elif new and tx.dialect.name in MYSQL_DIALECTS and not tx.rows(_any_row(among), new[0].where)[0].found:
         return

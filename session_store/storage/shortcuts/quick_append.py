@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from session_store.database.base import Database
-from session_store.database.tasks.large import LARGE_BYTES
+from session_store.database.tasks.large import LARGE_BYTES, aside
 from session_store.database.transaction import POSTGRESQL_CLOCK
 from session_store.events.codec import COLUMN_NAMES, Codec, NewEvent
 from session_store.events.state import Scope, StateChanges
@@ -95,7 +95,7 @@ async def try_append(
         "seq": reached.seq,
         "update_time": rows[-1].timestamp if rows else None,
     }
-    stored = [codec.encrypt_row(encryption_key, key, seq, event.row) for seq, event in numbered]
+    stored = [codec.encrypt_row(encryption_key, key, n, event.row) for n, event in numbered] if encryption_key else rows
     if len(stored) == 1:
         parameters.update(zip(COLUMN_NAMES, stored[0], strict=False))
     elif stored:
@@ -133,13 +133,18 @@ async def try_create(
     rows = await database.write_in_one_round_trip(sql.text, [sql.arguments(parameters)])
     if not rows:
         return None
+    to_decrypt = sum([len(row[-1] or "") for row in rows]) if codec.keyring.first else 0
+    return StoredSession(key, first, now, await aside(to_decrypt, lambda: _merged(codec, key, rows, changes)), [])
+
+
+def _merged(codec: Codec, key: SessionKey, rows: Sequence[Sequence[Any]], changes: StateChanges) -> dict[str, Any]:
+    """The shared state that the statement has found, with its own writes, which it does not see."""
     merged: dict[str, Any] = {}
     for scope, table in STATE_TABLES.items():
-        # The statement does not see its own writes.
         found = sorted((_StoredEntry(*row[1:]) for row in rows if row[0] == scope), key=lambda each: each[:2])
         values = codec.decode_state(table.owner_of(key), found) | codec.decode_entries(changes.get(scope, ()))
         merged |= {table.prefix + name: value for name, value in values.items()}
-    return StoredSession(key, first, now, merged, [])
+    return merged
 
 
 @functools.cache
