@@ -182,7 +182,11 @@ class _Flattener:
             for key, member in value.items():
                 name = key if type(key) is str else self._key(key)
                 self._room -= len(name)
-                flat[name] = self._value(member, levels - 1, style)
+                if type(member) is str:
+                    self._room -= len(member)
+                    flat[name] = member
+                else:
+                    flat[name] = self._value(member, levels - 1, style)
             if len(flat) < len(value):
                 raise InvalidInputError("Two keys of one dict, such as 1 and '1', are the same in JSON. Rename one.")
         elif isinstance(value, _COLLECTIONS):

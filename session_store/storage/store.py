@@ -202,7 +202,7 @@ class Store:
         if database.writes_in_one_statement and isinstance(seen, SessionVersion):
             reached = await quick_append.try_append(database, codec, key, seen, events, lease)
             if reached:
-                return Appended(reached, list(range(len(events))), list(range(len(events))))
+                return Appended(reached, places := list(range(len(events))), places)
 
         def append(tx: Transaction) -> Appended:
             if reached := guarded_append.try_append(tx, codec, key, seen, events, lease):
