@@ -21,6 +21,7 @@ from session_store.runs.recovery.changes.lasting import LastingChanges
 from session_store.runs.recovery.changes.state import TrackedState
 from session_store.runs.recovery.history import SessionHistory
 from session_store.runs.recovery.journal import Journal
+from session_store.runs.recovery.outcomes import Outcomes
 from session_store.service import ColumnSessionService, store_of
 from session_store.storage import tables
 from session_store.storage.owners import SessionKey
@@ -95,7 +96,7 @@ class Watcher:
         self._replace(SessionHistory, "note_progress", self._note_progress)
         self._replace(Journal, "perform", self._perform)
         self._replace(Journal, "arrange", self._arrange)
-        self._replace(Journal, "_finish_again", self._finish_again)
+        self._replace(Outcomes, "_finish_again", self._finish_again)
         self._replace(ColumnSessionService, "append_event", self._append_event)
         self._replace(InvocationContext, QUEUE_EVENT, self._queue_event)
         self._replace(Store, "append", self._append)
@@ -149,9 +150,9 @@ class Watcher:
         write_note(JournalRead(len(rows := original(*arguments))))
         return rows
 
-    def _finish_again(self, original: Any, journal: Journal, work: Work, position: int) -> Any:
+    def _finish_again(self, original: Any, outcomes: Outcomes, work: Work, position: int) -> Any:
         write_note(StepSeen(_id_of(work.place), Moment.RESTORED))
-        return original(journal, work, position)
+        return original(outcomes, work, position)
 
     def _key_place(self, original: Any, step: Place | None, context: Any) -> Any:
         source = original(step, context)
