@@ -32,6 +32,7 @@ from session_store import ColumnSessionService, DurableRunner
 from session_store.adk import a2a as adks_executor
 from session_store.serving.a2a import sdk
 from session_store.serving.a2a.sdk import IS_0_3
+from session_store.serving.a2a.ties import Tie
 from tests import servers
 from tests.front_ends.a2a_client import Client, Refused, message, outcome, reply_to, state
 from tests.front_ends.shop import LEASE_SECONDS, clerk
@@ -184,6 +185,25 @@ async def test_an_approval_sent_twice_pays_once(replica, order, options):
     with pytest.raises(Refused, match="terminal state"):
         await a.send(reply_to(asked, YES))
     assert len(order.payments) == 1
+
+
+@either_executor
+async def test_an_end_that_was_joined_to_older_progress_gets_its_result(replica, order, options, database, monkeypatch):
+    a = await replica(**options)
+    save, torn = a.store.save, []
+
+    async def overtaken(task, context=None):
+        """Another replica had read the result, and so writes the status alone, over a row that lacks the result."""
+        if task.artifacts and not torn:
+            torn.append(task := await a.store.get(task.id, context))
+            task = Tie.of(task).beginning_of(task)
+            ended = {"history": task.history, "metadata": task.metadata, "status": sdk.status(sdk.COMPLETED)}
+            task = types.Task(id=task.id, context_id=task.context_id, **ended)
+        await save(task, context)
+
+    monkeypatch.setattr(a.store, "save", overtaken)
+    task = await a.send(message(order.word))
+    assert torn and await stored(database, task) == ("completed", [f"Paid for {order.word}."])
 
 
 async def test_a_wrong_reply_is_refused_and_the_task_still_waits(replica, order):

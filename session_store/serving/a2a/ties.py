@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import json
+import operator
 from typing import Any, NamedTuple
 
 from a2a.server.tasks import TaskManager
@@ -83,6 +84,8 @@ async def save(store: Any, task: Any, call_context: Any, *, after_its_run: bool 
             if theirs and (ours is None or theirs.order > ours.order):
                 return False
             if theirs and ours and theirs.order == ours.order and awaits_its_run(stored) == after_its_run:
+                if not after_its_run and _is_torn(stored, task):
+                    await writer.save_task_event(copy.deepcopy(task))
                 return False
             await writer.save_task_event(copy.deepcopy(task))
             break
@@ -91,3 +94,15 @@ async def save(store: Any, task: Any, call_context: Any, *, after_its_run: bool 
                 raise
             await asyncio.sleep(0.05)
     return True
+
+
+def _is_torn(stored: Any, ended: Any) -> bool:
+    """The SDK's SQL store updates only the columns that differ from what it has just read.
+
+    So one replica's end can be joined to another's older progress. That other one comes to the end too, and mends it.
+    """
+
+    def sizes(task: Any) -> tuple[int, int]:
+        return len(task.history or ()), sum(len(artifact.parts) for artifact in task.artifacts or ())
+
+    return stored.status.state == ended.status.state and any(map(operator.lt, sizes(stored), sizes(ended)))
